@@ -1,0 +1,109 @@
+"""The op interface on Triton: which kernel serves a call, and the scratch memory."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import triton
+from torch import Tensor
+
+from shoal.kernels.gpu import matmul, rowwise, sampling
+from shoal.kernels.gpu.decode import Decoder
+from shoal.kernels.gpu.graphs import Recorder, Replay
+from shoal.kernels.gpu.prefill import prefill
+from shoal.kernels.gpu.tiles import Chip
+from shoal.kernels.ops import Batch, Draw, HeadNorm, Matrix, Ops, Pages
+
+SCRATCH_BYTES = 256 << 20
+
+
+class TritonOps(Ops):
+    """All calls share one scratch buffer, allocated here, so they must not overlap on two streams."""
+
+    name = "triton"
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        exact: bool,
+        scratch_bytes: int = SCRATCH_BYTES,
+        chip: Chip | None = None,  # tile for this chip, not for the device's own
+    ) -> None:
+        super().__init__(device, dtype)
+        if device.type != "cuda" and chip is None and not triton.knobs.runtime.interpret:
+            raise ValueError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1 to run on {device}.")
+        self.exact = exact
+        self._chip = chip or Chip.of(device)
+        self._scratch = self.empty((scratch_bytes,), torch.uint8)
+        self._decode = Decoder(self._chip, self._scratch, exact=exact)
+        self._recorder = Recorder()
+
+    def _selected(self) -> torch.cuda.device:
+        """Triton launches on the calling thread's current GPU, wherever its arguments live."""
+        return torch.cuda.device(self._scratch.get_device())  # -1, the CPU, selects nothing
+
+    def replay_sizes(self, max_rows: int) -> Sequence[int]:
+        if self.device.type != "cuda":
+            return ()
+        sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 64))
+        return (*(size for size in sizes if size < max_rows), max_rows)
+
+    def capture(self, run: Callable[[], None]) -> Callable[[], None]:
+        if self.device.type != "cuda":
+            return run
+        with self._selected():
+            return Replay(self._recorder.record(run), owners=(self, run))
+
+    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
+        with self._selected():
+            rowwise.embed(tokens, table, out)
+
+    def add_rms_norm(
+        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
+    ) -> None:
+        with self._selected():
+            rowwise.add_rms_norm(residual, delta, weight, eps, out)
+
+    def _vendor_serves(self, out: Tensor) -> bool:
+        # torch's float32 matmul drops to TF32 at a process-wide switch, and only some of its builds can
+        # write float32 logits from 16-bit inputs.
+        return not self.exact and out.dtype != torch.float32
+
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        with self._selected():
+            if self._vendor_serves(out):
+                matmul.vendor_linear(x, matrix, out)
+            else:
+                matmul.ordered_linear(self._chip, x, matrix, out, gated=False)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        with self._selected():
+            if self._vendor_serves(out):
+                matmul.vendor_gated_linear(x, matrix, out, self._scratch)
+            else:
+                matmul.ordered_linear(self._chip, x, matrix, out, gated=True)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages
+    ) -> None:
+        with self._selected():
+            rowwise.rotate_and_store(qkv, rotary, norm, batch, pages)
+
+    def attention(self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+        sequences = batch.query_starts.shape[0] - 1
+        equal_lengths = qkv.shape[0] == sequences * batch.longest_query
+        with self._selected():
+            if batch.longest_query > 1:
+                prefill(self._chip, qkv, scale, batch, pages, out, exact=self.exact)
+            # Only the device knows whether a mixed step has single rows. Each kernel skips the other's.
+            if batch.longest_query == 1 or not equal_lengths:
+                self._decode(qkv, scale, batch, pages, out)
+
+    def logsumexp(self, logits: Tensor, out: Tensor) -> None:
+        with self._selected():
+            sampling.logsumexp(logits, out)
+
+    def sample(self, logits: Tensor, draw: Draw, out: Tensor) -> None:
+        with self._selected():
+            sampling.sample(logits, draw, out)
