@@ -1,0 +1,3 @@
+from shoal.api.cli import main
+
+main()

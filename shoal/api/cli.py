@@ -1,0 +1,167 @@
+"""The `shoal` command. Whatever is slow to import waits until a command needs it."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from shoal.api.flags import config_file_flag, flags, given, read_config_file, take
+from shoal.api.results import Choice
+from shoal.config import EngineConfig, KvCacheConfig, ServerConfig
+from shoal.errors import ConfigError, ShoalError
+from shoal.request import SamplingParams
+
+if TYPE_CHECKING:
+    from shoal.api.door import Door
+
+_GENERATE_PARAMS = (
+    *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
+    *(
+        "presence_penalty",
+        "frequency_penalty",
+        "repetition_penalty",
+        "priority",
+        "cache_salt",
+        "kv_cache_retention",
+    ),
+)
+_address_flag = click.option(
+    "--address",
+    default="127.0.0.1:50051",
+    show_default=True,
+    metavar="HOST:PORT",
+    help="The server's gRPC port.",
+)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="shoal")
+def shoal() -> None:
+    """Serve language models on Ray. MODEL is a hub id or a folder."""
+
+
+def _engine_settings(model: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    from_file = read_config_file(options.pop("config"))
+    settings = from_file | given(options | {"model": model})
+    if "model" not in settings:
+        raise ConfigError("name a MODEL, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    return settings
+
+
+@shoal.command()
+@click.argument("arguments", nargs=-1, metavar="MODEL PROMPT")
+@click.option("--address", metavar="HOST:PORT", help="Ask this server's gRPC port, in place of MODEL.")
+@click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
+@click.option(
+    "--json", "as_json", is_flag=True, help="Print one object: text, token_ids, finish_reason, usage."
+)
+@flags(SamplingParams, only=_GENERATE_PARAMS)
+@config_file_flag
+@flags(EngineConfig)
+@flags(KvCacheConfig)
+def generate(
+    arguments: tuple[str, ...], address: str | None, raw: bool, as_json: bool, **options: Any
+) -> None:
+    """Answer one prompt, streamed to standard output."""
+    params = SamplingParams.from_dict(given(take(options, SamplingParams)))
+    if len(arguments) not in ((1,) if address else (1, 2) if options["config"] else (2,)):
+        raise click.UsageError(
+            "give MODEL and PROMPT, or --address and PROMPT. Quote a prompt that has spaces."
+        )
+    *model, text = arguments
+    door: Door
+    if address:
+        from shoal.api.client import Client
+
+        if ignored := given(options):
+            raise ConfigError(
+                f"--{next(iter(ignored)).replace('_', '-')} is the server's to set, not --address's"
+            )
+        door = Client(address)
+    else:
+        settings = _engine_settings(model[0] if model else None, options)
+        take(settings, ServerConfig)  # so that one file serves both commands
+        EngineConfig.from_dict(settings)  # a bad one should not wait for the imports
+        from shoal.api.engine import Engine
+
+        door = Engine(**settings)
+    with door:
+        answer = Choice(0)
+        for piece in door.stream(text if raw else [{"role": "user", "content": text}], params):
+            answer.extend(piece)
+            if not as_json:
+                print(piece.text, end="", flush=True)
+            elif piece.usage:
+                whole = {
+                    "text": answer.text,
+                    "token_ids": answer.token_ids,
+                    "finish_reason": answer.finish_reason,
+                }
+                print(json.dumps(whole | {"usage": asdict(piece.usage)}), end="")
+        print(flush=True)
+
+
+@shoal.command()
+@click.argument("model", required=False, metavar="MODEL")
+@flags(ServerConfig)
+@config_file_flag
+@flags(EngineConfig)
+@flags(KvCacheConfig)
+def serve(model: str | None, **options: Any) -> None:
+    """Serve a model over the OpenAI API and gRPC."""
+    settings = _engine_settings(model, options)
+    server_config = ServerConfig.from_dict(take(settings, ServerConfig))
+    engine_config = EngineConfig.from_dict(settings)
+    from shoal.api import server
+
+    server.serve(engine_config, server_config)
+
+
+@shoal.command()
+@_address_flag
+@click.option("--json", "as_json", is_flag=True, help="Print all of it, as JSON.")
+def status(address: str, as_json: bool) -> None:
+    """Show a server's workers and their caches."""
+    from shoal.api.client import Client
+    from shoal.api.status_table import print_status
+
+    with Client(address, timeout=10) as client:
+        state = client.status()
+    if as_json:
+        print(json.dumps(state, indent=2))
+    else:
+        print_status(state)
+
+
+@shoal.command()
+@_address_flag
+def events(address: str) -> None:
+    """Follow a server's KV events, one JSON object a line."""
+    from shoal.api.client import Client
+
+    with Client(address) as client:
+        for event in client.events():
+            print(json.dumps(event), flush=True)
+
+
+def main() -> None:
+    log = logging.getLogger("shoal")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # which unwinds, and so stops Ray
+    try:
+        shoal(prog_name="shoal", standalone_mode=False)
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        sys.exit(128 + signal.SIGINT)
+    except (ShoalError, TimeoutError) as error:
+        sys.exit(f"shoal: {error}")

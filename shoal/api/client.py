@@ -1,0 +1,85 @@
+"""A gRPC client with the same methods as `Engine`. It needs neither Ray nor torch."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import ExitStack, aclosing, contextmanager
+from typing import Any
+
+import grpc
+from google.protobuf.message import Message
+from google.protobuf.message_factory import GetMessageClass
+
+from shoal.api import protobufs
+from shoal.api.door import Door
+from shoal.api.proto import inference_pb2 as pb
+from shoal.api.protobufs import SERVICE
+from shoal.api.results import Choice, Prompt
+from shoal.errors import EngineError, RequestError
+from shoal.request import SamplingParams
+
+_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
+
+
+class Client(Door):
+    """Talks to `shoal serve`. A call that takes over `timeout` seconds raises TimeoutError, and is aborted."""
+
+    def __init__(self, address: str = "127.0.0.1:50051", *, timeout: float | None = None) -> None:
+        super().__init__(ExitStack())
+        self._address = address
+        self._timeout = timeout
+        self._channel = self._wait(self._connect())
+
+    async def _connect(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self._address, options=[("grpc.max_receive_message_length", -1)])
+
+    async def _disconnect(self) -> None:
+        await self._channel.close()
+
+    def _call(self, name: str, request: Message, timeout: float | None) -> Any:
+        method = SERVICE.methods_by_name[name]
+        kind: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+        reader = GetMessageClass(method.output_type).FromString
+        return kind(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, reader)(
+            request, timeout=timeout
+        )
+
+    @contextmanager
+    def _own_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.aio.AioRpcError as error:
+            if error.code() in _REFUSALS:
+                raise RequestError(error.details()) from None
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                raise TimeoutError(f"{self._address} did not finish within {self._timeout} s") from None
+            raise EngineError(
+                f"no answer from Shoal's gRPC port at {self._address}: {error.details()}"
+            ) from None
+
+    async def _read(self, name: str, request: Message, timeout: float | None) -> AsyncGenerator[Any]:
+        call = self._call(name, request, timeout)
+        try:
+            with self._own_errors():
+                while (message := await call.read()) is not grpc.aio.EOF:
+                    yield message
+        finally:
+            call.cancel()
+
+    async def _pieces(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]:
+        request = pb.GenerateRequest(**protobufs.prompt_fields(prompt), params=protobufs.write_params(params))
+        async with aclosing(self._read("Generate", request, self._timeout)) as messages:
+            async for message in messages:
+                yield protobufs.read_piece(message)
+
+    async def _events(self) -> AsyncGenerator[dict[str, Any]]:
+        async with aclosing(self._read("SubscribeKvEvents", pb.SubscribeKvEventsRequest(), None)) as messages:
+            async for message in messages:
+                yield protobufs.read_event(message)
+
+    async def _tokenize(self, prompt: Prompt) -> list[int]:
+        request = pb.TokenizeRequest(**protobufs.prompt_fields(prompt))
+        with self._own_errors():
+            return list((await self._call("Tokenize", request, self._timeout)).token_ids)
+
+    async def _status(self) -> dict[str, Any]:
+        with self._own_errors():
+            return protobufs.to_dict(await self._call("GetStatus", pb.GetStatusRequest(), self._timeout))

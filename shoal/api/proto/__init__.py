@@ -1,0 +1,1 @@
+"""The gRPC interface. `make proto` regenerates the modules here from inference.proto."""

@@ -1,0 +1,141 @@
+"""The index's change log. Replaying it, or a snapshot and what follows, rebuilds the index exactly."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class StoredBlock(NamedTuple):
+    block_hash: int
+    tokens: bytes  # of array("i"); the last block of a sequence may be short
+    cache_level: int  # the best tier that holds it
+    priority: int
+
+
+@dataclass(slots=True)
+class Created:
+    """The index is empty. Every log and every snapshot starts so."""
+
+    num_blocks_per_cache_level: list[int]
+
+
+@dataclass(slots=True)
+class Stored:
+    """A chain of blocks, each the parent of the next."""
+
+    parent_hash: int | None
+    blocks: list[StoredBlock]
+
+
+@dataclass(slots=True)
+class Removed:
+    """These blocks have left their last tier. Children come before their parents."""
+
+    block_hashes: list[int]
+
+
+@dataclass(slots=True)
+class Updated:
+    block_hash: int
+    cache_level: tuple[int, int]  # old and new, which may be equal
+    priority: tuple[int, int]
+
+
+Change = Created | Stored | Removed | Updated
+
+
+@dataclass(slots=True)
+class Event:
+    """Exactly one of the changes is set."""
+
+    event_id: int
+    window_size: int
+    created: Created | None = None
+    stored: Stored | None = None
+    removed: Removed | None = None
+    updated: Updated | None = None
+
+    @classmethod
+    def of(cls, event_id: int, window_size: int, change: Change) -> "Event":
+        event = cls(event_id, window_size)
+        setattr(event, type(change).__name__.lower(), change)
+        return event
+
+    @property
+    def change(self) -> Change:
+        change = self.stored or self.removed or self.updated or self.created
+        assert change is not None
+        return change
+
+
+@dataclass(slots=True)
+class EventBatch:
+    """The events from `first_id` up to `next_id`, or a snapshot that stands for all before `next_id`."""
+
+    first_id: int = 0
+    next_id: int = 0
+    events: list[Event] = field(default_factory=list)
+    snapshot: bool = False
+
+
+class EventLog:
+    """Holds events until they are taken. Past its capacity it only counts them, which leaves a gap."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._batch = EventBatch()
+        self._sealed = 0  # events below this id may not grow any more
+
+    def __bool__(self) -> bool:
+        return self._batch.next_id > self._batch.first_id
+
+    def seal(self) -> int:
+        """Returns an id that parts all changes so far from all later ones."""
+        self._sealed = self._batch.next_id
+        return self._sealed
+
+    def append(self, window_size: int, change: Change) -> None:
+        batch = self._batch
+        if not self.capacity:
+            return
+        last_is_open = batch.next_id > self._sealed and batch.events[-1].event_id == batch.next_id - 1
+        if last_is_open and self._merge(batch.events[-1], window_size, change):
+            return
+        if len(batch.events) < self.capacity:
+            batch.events.append(Event.of(batch.next_id, window_size, change))
+        batch.next_id += 1
+
+    @staticmethod
+    def _merge(last: Event, window_size: int, change: Change) -> bool:
+        if last.window_size != window_size:
+            return False
+        if isinstance(change, Removed) and last.removed:
+            last.removed.block_hashes += change.block_hashes
+        elif isinstance(change, Stored) and last.stored and last.stored.blocks[-1][0] == change.parent_hash:
+            last.stored.blocks += change.blocks
+        else:
+            return False
+        return True
+
+    def take(self) -> EventBatch:
+        batch, self._batch = self._batch, EventBatch(self.seal(), self.seal())
+        return batch
+
+
+class Follower:
+    """One reader's place in one log."""
+
+    def __init__(self) -> None:
+        self._next_id = 0
+
+    def accept(self, batch: EventBatch) -> list[Event] | None:
+        """The events that are new to this reader; or None if some are missing, and it needs a snapshot."""
+        if batch.next_id <= self._next_id:
+            return []
+        if batch.snapshot:
+            events = batch.events
+        elif batch.first_id <= self._next_id and len(batch.events) == batch.next_id - batch.first_id:
+            events = batch.events[self._next_id - batch.first_id :]
+        else:
+            return None
+        self._next_id = batch.next_id
+        return events

@@ -1,0 +1,88 @@
+"""Published pages by key. Every change to them passes through here, and so becomes an event."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+
+from shoal.cache.events import EventLog, Removed, Stored, StoredBlock, Updated
+from shoal.cache.keys import TOKEN_BYTES, block_hash
+from shoal.cache.pool import DEVICE, HOST, Page
+
+_TOKENS = attrgetter("tokens")
+
+
+def _level(page: Page) -> int:
+    return DEVICE if page.on_device else HOST
+
+
+def _shared_tokens(a: bytes, b: bytes) -> int:
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
+    return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
+
+
+class Index:
+    """A forest: a page's parent is published for as long as it is, unless the parent is a root key."""
+
+    def __init__(self, log: EventLog, window_size: int) -> None:
+        self.pages: dict[bytes, Page] = {}
+        self._children: dict[bytes, list[Page]] = {}  # by the parent's key, sorted by tokens
+        self._log = log
+        self._window_size = window_size
+
+    def children(self, key: bytes) -> Sequence[Page]:
+        return self._children.get(key, ())
+
+    def closest_child(self, parent: bytes, tokens: bytes) -> tuple[Page | None, int]:
+        """The child that starts with the most of `tokens`, and how many. It is next to them in the order."""
+        siblings = self.children(parent)
+        at = bisect_left(siblings, tokens, key=_TOKENS)
+        best, most = None, 0
+        for page in siblings[max(at - 1, 0) : at + 1]:
+            if (shared := _shared_tokens(page.tokens, tokens)) > most:
+                best, most = page, shared
+        return best, most
+
+    def add(self, page: Page, key: bytes, parent: bytes, tokens: bytes) -> None:
+        page.key, page.parent, page.tokens = key, parent, tokens
+        self.pages[key] = page
+        insort(self._children.setdefault(parent, []), page, key=_TOKENS)
+        self._log.append(self._window_size, self._stored(page))
+
+    def remove(self, leaf: Page) -> None:
+        siblings = self._children[leaf.parent]
+        if len(siblings) == 1:
+            del self._children[leaf.parent]
+        else:
+            del siblings[bisect_left(siblings, leaf.tokens, key=_TOKENS)]
+        del self.pages[leaf.key]
+        self._log.append(self._window_size, Removed([block_hash(leaf.key)]))
+        leaf.key = b""
+
+    def moved(self, page: Page) -> None:
+        """The page has gained or lost its device copy."""
+        if page.key:
+            levels = (HOST, DEVICE) if page.on_device else (DEVICE, HOST)
+            self._log.append(self._window_size, Updated(block_hash(page.key), levels, (page.priority,) * 2))
+
+    def set_priority(self, page: Page, priority: int) -> None:
+        if page.key and priority != page.priority:
+            change = Updated(block_hash(page.key), (_level(page),) * 2, (page.priority, priority))
+            self._log.append(self._window_size, change)
+        page.priority = priority
+
+    def descend(self, tops: Sequence[Page]) -> Iterator[Page]:
+        """These pages and all below them, depth first."""
+        stack = list(tops)
+        while stack:
+            yield (page := stack.pop())
+            stack += self.children(page.key)
+
+    def describe(self, log: EventLog) -> None:
+        tops = [page for page in self.pages.values() if page.parent not in self.pages]
+        for page in self.descend(tops):
+            log.append(self._window_size, self._stored(page))
+
+    def _stored(self, page: Page) -> Stored:
+        parent = block_hash(page.parent) if page.parent in self.pages else None
+        return Stored(parent, [StoredBlock(block_hash(page.key), page.tokens, _level(page), page.priority)])

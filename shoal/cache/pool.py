@@ -1,0 +1,80 @@
+"""Pages, and the slots of one tier with the order in which their pages leave."""
+
+from collections import OrderedDict
+from typing import Final
+
+from shoal.request import DEFAULT_RETENTION
+
+DEVICE: Final = 0
+HOST: Final = 1
+NO_SLOT: Final = -1
+
+
+class Page:
+    """One block's content, wherever it sits. Until it has a key it is private to one lease."""
+
+    __slots__ = (
+        "duration_ms",
+        "expires",
+        "holders",
+        "key",
+        "moving_to",
+        "parent",
+        "priority",
+        "slots",
+        "tokens",
+    )
+
+    def __init__(self, slot: int) -> None:
+        self.slots = [slot, NO_SLOT]  # by tier
+        self.key = b""
+        self.parent = b""
+        self.tokens = b""
+        self.holders = 0
+        self.moving_to: int | None = None  # a transfer pins both slots; the one in this tier is not yet valid
+        self.priority = DEFAULT_RETENTION
+        self.duration_ms: int | None = None
+        self.expires: float | None = None
+
+    @property
+    def on_device(self) -> bool:
+        return self.slots[DEVICE] != NO_SLOT and self.moving_to != DEVICE
+
+    @property
+    def idle(self) -> bool:
+        return not self.holders and self.moving_to is None
+
+
+class Pool:
+    """Idle pages leave by lowest priority, then by longest idle. Every operation takes constant time."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.free = list(range(capacity - 1, -1, -1))  # a stack, so that untouched memory stays untouched
+        self._queues: dict[int, OrderedDict[Page, None]] = {}
+
+    def __contains__(self, page: Page) -> bool:
+        return page in self._queues.get(page.priority, ())
+
+    def enqueue(self, page: Page, *, first: bool = False) -> None:
+        queue = self._queues.get(page.priority)
+        if queue is None:
+            queue = self._queues[page.priority] = OrderedDict()
+        queue[page] = None
+        queue.move_to_end(page, last=not first)
+
+    def dequeue(self, page: Page) -> None:
+        queue = self._queues.get(page.priority)
+        if queue is not None:
+            queue.pop(page, None)
+            if not queue:
+                del self._queues[page.priority]
+
+    def pop(self, max_priority: int = 100) -> Page | None:
+        if not self._queues or (priority := min(self._queues)) > max_priority:
+            return None
+        queue = self._queues[priority]
+        page, _ = queue.popitem(last=False)
+        if not queue:
+            del self._queues[priority]
+        return page

@@ -1,0 +1,90 @@
+"""What the processes say to each other. Batches cross Ray as msgpack: a call costs far more than a byte."""
+
+import asyncio
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from shoal.cache.events import EventBatch
+from shoal.request import Request
+
+T = TypeVar("T")
+
+encode = msgspec.msgpack.encode
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind)
+
+
+def decode(data: bytes, kind: type[T]) -> T:
+    decoded: T = _decoder(kind).decode(data)  # type: ignore[arg-type]
+    return decoded
+
+
+Command = Request | str  # start a request, or abort the one with this id
+
+
+@dataclass(slots=True)
+class Report:
+    """Worker to controller. The events go with the progress, so that a booking ends as its pages appear."""
+
+    events: EventBatch
+    prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request, its cached tokens)
+    ended: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Gathered:
+    """One rank's events, as the controller took them in."""
+
+    batch: int  # the number of the gather
+    rank: int
+    epoch: int
+    events: EventBatch
+
+
+@dataclass(slots=True)
+class EventPage:
+    entries: list[Gathered]
+    cursor: int  # to ask with next
+    skipped: bool  # the reader is new, or fell behind what is kept
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    id: str
+    address: str
+    cores: int
+    free_memory: int
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    weights: bytes
+    namespace: bytes
+    kernels: str
+    exact: bool
+    max_model_len: int
+    plan: str
+
+
+class Mailbox(Generic[T]):
+    """What is put in while the last batch is being sent becomes the next batch. One event loop only."""
+
+    def __init__(self) -> None:
+        self._items: list[T] = []
+        self._filled = asyncio.Event()
+
+    def put(self, *items: T) -> None:
+        self._items += items
+        self._filled.set()
+
+    async def take(self) -> list[T]:
+        await self._filled.wait()
+        self._filled.clear()
+        items, self._items = self._items, []
+        return items

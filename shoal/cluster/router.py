@@ -1,0 +1,110 @@
+"""Chooses each request's worker.
+
+The cache-aware cost of a rank, in tokens, is continuous in both its overlap and its load:
+
+    the prompt's tokens that it would compute, where one held on its host counts as a quarter
+    + QUEUE_WEIGHT x the prompt tokens that it has yet to compute for others
+    + CROWD_WEIGHT x its requests x (the prompt's length + CROWD_FLOOR)
+
+The queue weighs less than the request's own tokens: waiting delays one request, while recomputing also takes
+time from all that follow. Crowding grows with the prompt as the overlap does, so the lead in requests at
+which a hot prefix spills to another rank is the same for short prompts and long ones.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shoal.cluster.prefix_index import PrefixIndex
+
+HOST_CREDIT = 0.75
+QUEUE_WEIGHT = 0.1
+CROWD_WEIGHT = 0.1
+CROWD_FLOOR = 256
+
+
+@dataclass(slots=True)
+class Load:
+    """Booked at dispatch, so that a burst sees itself before any worker has reported it."""
+
+    alive: bool = True
+    requests: int = 0
+    queued_tokens: int = 0
+    last_used: int = -1
+    predicted_cached_tokens: int = 0  # both over the requests that reached their first token
+    actual_cached_tokens: int = 0
+
+
+@dataclass(slots=True)
+class _Booking:
+    rank: int
+    predicted: int
+    queued_tokens: int
+    promised: Sequence[int]
+
+
+class Router:
+    def __init__(self, policy: str, ranks: int, tokens_per_block: int) -> None:
+        self.index = PrefixIndex(ranks)
+        self.loads = [Load() for _ in range(ranks)]
+        self._policy = policy
+        self._size = tokens_per_block
+        self._bookings: dict[str, _Booking] = {}
+        self._dispatched = 0
+
+    def route(self, request_id: str, prompt_length: int, blocks: Sequence[int]) -> int | None:
+        """Choose a rank and book the request on it; None if all are dead. `blocks` are the prompt's hashes."""
+        overlaps = self.index.overlaps(blocks[: (prompt_length - 1) // self._size])
+        costs = self._costs(prompt_length, overlaps)
+        living = [(costs[rank], load.last_used, rank) for rank, load in enumerate(self.loads) if load.alive]
+        if not living:
+            return None
+        rank = min(living)[2]
+        predicted = overlaps[2 * rank] * self._size
+        booking = self._bookings[request_id] = _Booking(
+            rank, predicted, prompt_length - predicted, blocks[overlaps[2 * rank + 1] :]
+        )
+        self.index.promise(rank, booking.promised)
+        load = self.loads[rank]
+        load.requests += 1
+        load.queued_tokens += booking.queued_tokens
+        load.last_used = self._dispatched
+        self._dispatched += 1
+        return rank
+
+    def _costs(self, prompt_length: int, overlaps: list[int]) -> Sequence[float]:
+        if self._policy == "round-robin":
+            return [0] * len(self.loads)  # which leaves the least recently used
+        crowd = CROWD_WEIGHT * (prompt_length + CROWD_FLOOR)
+        busy = [QUEUE_WEIGHT * load.queued_tokens + crowd * load.requests for load in self.loads]
+        if self._policy == "least-loaded":
+            return busy
+        held, on_device = self._size * HOST_CREDIT, self._size * (1 - HOST_CREDIT)
+        ranks = zip(busy, overlaps[::2], overlaps[1::2], strict=True)
+        return [prompt_length - held * anywhere - on_device * near + load for load, anywhere, near in ranks]
+
+    def rank_of(self, request_id: str) -> int | None:
+        return booking.rank if (booking := self._bookings.get(request_id)) else None
+
+    def prefilled(self, request_id: str, cached_tokens: int) -> None:
+        """From here on the rank's own events speak for the request's blocks."""
+        if booking := self._bookings.get(request_id):
+            load = self.loads[booking.rank]
+            load.predicted_cached_tokens += booking.predicted
+            load.actual_cached_tokens += cached_tokens
+            self._settle(booking)
+
+    def ended(self, request_id: str) -> None:
+        if booking := self._bookings.pop(request_id, None):
+            self._settle(booking)
+            self.loads[booking.rank].requests -= 1
+
+    def lose(self, rank: int) -> None:
+        self.loads[rank].alive = False
+        self.index.forget(rank)
+        for request_id in [key for key, booking in self._bookings.items() if booking.rank == rank]:
+            self.ended(request_id)
+
+    def _settle(self, booking: _Booking) -> None:
+        self.index.withdraw(booking.rank, booking.promised)
+        self.loads[booking.rank].queued_tokens -= booking.queued_tokens
+        booking.queued_tokens, booking.promised = 0, ()

@@ -1,0 +1,188 @@
+"""Every setting, defined once. A field is a Python argument, a flag, and a key in a config file."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Self
+
+import msgpack
+
+from shoal._fields import (
+    BOOLEAN,
+    NUMBER,
+    SIZE,
+    TEXT,
+    Checked,
+    choice,
+    integer,
+    listed,
+    nested,
+    number,
+    refuse_unknown,
+    setting,
+)
+from shoal.errors import ConfigError
+
+_FORMAT_VERSION = 1
+_POSITIVE = integer(1)
+_FRACTION = NUMBER.where("a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
+_PAGE_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvCacheConfig(Checked):
+    """How each worker's KV cache is sized, shared and reported."""
+
+    enable_block_reuse: bool = setting(True, BOOLEAN, "Share cached blocks between requests.")
+    tokens_per_block: int = setting(32, _PAGE_SIZE, "Tokens in a block: a power of two.")
+    max_tokens: int | None = setting(
+        None, _POSITIVE.or_none, "Cap on each worker's device pool, in tokens.", flag="kv_max_tokens"
+    )
+    free_gpu_memory_fraction: float = setting(
+        0.9, _FRACTION, "Cap on the device pool, as a share of the memory that is free after loading."
+    )
+    max_gpu_total_bytes: int = setting(
+        0, SIZE, "Cap on the device pool, in bytes. 0 is none, but 2GiB on a CPU with no cap in tokens."
+    )
+    host_cache_size: int | None = setting(
+        None, SIZE.or_none, "Host memory for each worker, to which evicted blocks are offloaded."
+    )
+    secondary_offload_min_priority: int = setting(
+        30, integer(0, 100), "An evicted block of lower priority is dropped, not offloaded."
+    )
+    enable_partial_reuse: bool = setting(True, BOOLEAN, "Reuse the leading part of a block too.")
+    copy_on_partial_reuse: bool = setting(
+        True, BOOLEAN, "Copy a partly matched block. Otherwise only an idle last block is taken over."
+    )
+    max_attention_window: tuple[int, ...] | None = setting(
+        None, listed(_POSITIVE, 1024).or_none, "Each layer's window. Refused: no layer has windows yet."
+    )
+    sink_token_length: int | None = setting(
+        None, integer(0).or_none, "Leading tokens that stay in a window. Refused: no layer has windows yet."
+    )
+    cross_kv_cache_fraction: float = setting(
+        0.5, _FRACTION, "Cross-attention's share of the pool. Others are refused: no model has it yet."
+    )
+    event_buffer_max_size: int = setting(
+        10_000, integer(0), "KV events kept for a reader before it gets a snapshot. 0 turns events off."
+    )
+    attention_dp_events_gather_period_ms: int = setting(
+        5, integer(1, 60_000), "Time between gathers of KV events from all ranks."
+    )
+    use_uvm: bool = setting(
+        False,
+        BOOLEAN.where("false (to hold more than the device does, set host_cache_size)", lambda x: not x),
+        "Only false is accepted: use --host-cache-size.",
+    )
+    dtype: str = setting(
+        "auto",
+        choice("auto", "fp8", "nvfp4"),
+        "The type of cached values. Only auto, the model's own, has kernels yet.",
+        flag="kv_cache_dtype",
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.host_cache_size and not self.enable_block_reuse:
+            raise ConfigError("host_cache_size holds blocks for reuse, so it needs enable_block_reuse")
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Also reads TensorRT-LLM's retired `onboard_blocks`."""
+        if "onboard_blocks" in values:
+            values = dict(values)
+            if not BOOLEAN.parse(values.pop("onboard_blocks")):
+                message = "onboard_blocks=false is ignored: blocks come back whenever host_cache_size is set"
+                warnings.warn(message, stacklevel=2)
+        return super().from_dict(values)
+
+    def to_bytes(self) -> bytes:
+        """A versioned msgpack form, which every later release reads."""
+        return bytes(msgpack.packb({"version": _FORMAT_VERSION, "fields": asdict(self)}))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        try:
+            stored = msgpack.unpackb(data)
+            version, values = stored["version"], dict(stored["fields"])
+        except (ValueError, TypeError, KeyError):
+            raise ConfigError("these bytes did not come from KvCacheConfig.to_bytes()") from None
+        if version != _FORMAT_VERSION:
+            raise ConfigError(f"this KvCacheConfig has format {version!r}; upgrade Shoal to read it")
+        return cls.from_dict(values)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.from_bytes, (self.to_bytes(),)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig(Checked):
+    """What to run, and where."""
+
+    model: str = setting("", TEXT)
+    revision: str | None = setting(None, TEXT.or_none, "A branch, tag or commit of a hub model.")
+    served_model_name: str | None = setting(None, TEXT.or_none, "The name that clients use. Default: MODEL.")
+    load_format: str = setting("auto", choice("auto", "dummy"), "dummy makes random weights from the config.")
+    dtype: str = setting(
+        "auto", choice("auto", "float32", "bfloat16", "float16"), "The weights' type. auto: the checkpoint's."
+    )
+    device: str = setting("auto", choice("auto", "cuda", "cpu"), "auto: cuda if the cluster has a GPU.")
+    workers: int | None = setting(
+        None, integer(1, 4096).or_none, "Model replicas. Default: one for each free GPU, else one."
+    )
+    cpu_threads: int | None = setting(
+        None, integer(1, 1024).or_none, "Threads for each CPU worker. Default: its share of the node's cores."
+    )
+    ray_address: str | None = setting(
+        None, TEXT.or_none, "A Ray cluster to join. Default: the enclosing Ray job's, else a private one."
+    )
+    placement_timeout: float = setting(
+        120.0, number(1, 86_400), "Seconds to wait for the cluster to find room for the workers."
+    )
+    max_model_len: int | None = setting(
+        None, integer(2).or_none, "Most tokens in a prompt and its answer. Default: all that fit."
+    )
+    max_num_seqs: int | None = setting(
+        None, integer(1, 8192).or_none, "Most running requests on a worker. Default: 256 (GPU), 64 (CPU)."
+    )
+    max_num_batched_tokens: int | None = setting(
+        None, integer(1, 2**20).or_none, "Most tokens in a step. Default: 8192 (GPU), 512 (CPU)."
+    )
+    exact: bool | None = setting(
+        None, BOOLEAN.or_none, "Bit-equal answers in any batch. Default: on for CPUs, off for GPUs."
+    )
+    enforce_eager: bool = setting(False, BOOLEAN, "Launch decode steps op by op, without graphs.")
+    routing: str = setting(
+        "cache-aware",
+        choice("cache-aware", "least-loaded", "round-robin"),
+        "How a request's worker is chosen.",
+    )
+    kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))  # noqa: RUF009
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.routing == "cache-aware" and not self.kv_cache_config.event_buffer_max_size:
+            raise ConfigError("cache-aware routing needs KV events: raise event_buffer_max_size, or "
+                              "set routing to least-loaded")  # fmt: skip
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        """Cache settings may also stand at the top, under their flags' names. There they win."""
+        flat = {field.metadata["flag"] or field.name: field.name for field in fields(KvCacheConfig)}
+        flat["onboard_blocks"] = "onboard_blocks"
+        refuse_unknown(values, [*(field.name for field in fields(cls)), *flat], ConfigError)
+        own = {key: value for key, value in values.items() if key not in flat}
+        cache = own.get("kv_cache_config") or {}
+        cache = asdict(cache) if isinstance(cache, KvCacheConfig) else cache
+        if isinstance(cache, Mapping):
+            cache = {**cache, **{flat[key]: value for key, value in values.items() if key in flat}}
+        return cls(**own | {"kv_cache_config": cache})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig(Checked):
+    """Where `shoal serve` listens."""
+
+    host: str = setting("127.0.0.1", TEXT, "The address to listen on.")
+    port: int = setting(8000, integer(0, 65535), "The HTTP port. 0 takes any free one.")
+    grpc_port: int = setting(50051, integer(0, 65535), "The gRPC port. 0 takes any free one.")

@@ -1,0 +1,66 @@
+"""Finding the builds of the C core that this processor can run, and handing them programs."""
+
+import ctypes
+import struct
+from enum import IntEnum
+from functools import cache
+from pathlib import Path
+
+from torch import Tensor
+
+_FASTEST_FIRST = ("avx512bf16", "avx512", "avx2", "neon")
+_WORDS_PER_OP = 24
+
+
+class Kind(IntEnum):
+    EMBED = 0
+    ADD_RMS_NORM = 1
+    LINEAR = 2
+    ROTATE_AND_STORE = 3
+    ATTENTION = 4
+    LOGSUMEXP = 5
+    SAMPLE = 6
+
+
+Argument = Tensor | int | float | None
+
+
+class Program:
+    """Ops as core.c reads them. It keeps alive the tensors whose addresses it holds."""
+
+    def __init__(self) -> None:
+        self.code = bytearray()
+        self.length = 0
+        self.tensors: list[Tensor] = []
+
+    def append(self, kind: Kind, *arguments: Argument) -> None:
+        self.tensors += [x for x in arguments if isinstance(x, Tensor)]
+        words = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in arguments]
+        layout = "".join("d" if isinstance(x, float) else "q" for x in arguments)
+        self.code += struct.pack("q" + layout, kind, *words).ljust(8 * _WORDS_PER_OP, b"\0")
+        self.length += 1
+
+
+class Core:
+    def __init__(self, name: str, library: ctypes.CDLL) -> None:
+        self.name = name
+        self.panel: int = library.shoal_panel()  # columns in a panel of packed weights
+        self.bf16_dot = bool(library.shoal_bf16_dot())
+        self._run = library.shoal_run
+        self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
+
+    def run(self, program: Program, threads: int) -> None:
+        """Other Python threads run meanwhile."""
+        if self._run(bytes(program.code), program.length, threads):
+            raise MemoryError("the CPU kernels could not allocate their counters")
+
+
+@cache
+def available_cores() -> tuple[Core, ...]:
+    """Fastest first; none if Shoal was installed without a C compiler, or the processor is too old."""
+    libraries = (
+        (name, ctypes.CDLL(str(path)))
+        for name in _FASTEST_FIRST
+        for path in Path(__file__).parent.glob(f"core-{name}.so")
+    )
+    return tuple(Core(name, library) for name, library in libraries if library.shoal_supported())

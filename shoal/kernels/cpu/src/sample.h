@@ -1,0 +1,120 @@
+// Choosing a token, without sorting the vocabulary.
+#pragma once
+#include "simd.h"
+
+typedef struct {
+    const float *logits;
+    float *out;
+    i64 rows, width;
+} LogSumExp;
+
+static float largest(const float *x, i64 count) {
+    vec peaks = splat(-INFINITY);
+    for (i64 i = 0; i < count; i += LANES) peaks = vmax(peaks, load_rest(x + i, count - i, -INFINITY));
+    return lane_max(peaks);
+}
+
+static void logsumexp(const LogSumExp *op, i64 row) {
+    const float *x = op->logits + row * op->width, peak = largest(x, op->width);
+    vec masses = splat(0);
+    for (i64 i = 0; i < op->width; i += LANES) masses += vexp(load_rest(x + i, op->width - i, -INFINITY) - peak);
+    op->out[row] = peak + logf(lane_sum(masses));
+}
+
+typedef struct {
+    const float *logits, *temperature;
+    const int32_t *top_k;
+    const float *top_p, *min_p;
+    const uint64_t *noise_key;
+    int32_t *out;
+    float *scratch;  // [threads, 3, width + LANES]
+    i64 rows, width;
+} Sample;
+
+// Floats as integers in the same order. It is its own inverse.
+INLINE int32_t flip(int32_t bits) { return bits < 0 ? bits ^ INT32_MAX : bits; }
+
+INLINE float ranked_float(i64 rank) {
+    int32_t bits = flip(rank);
+    float x;
+    memcpy(&x, &bits, 4);
+    return x;
+}
+
+// The total weight of the logits at or above `floor`. Without weights, their number.
+INLINE float weight_from(const float *logits, const float *weights, i64 count, float floor) {
+    vec total = splat(0);
+    for (i64 i = 0; i < count; i += LANES) {
+        vec weight = weights ? load_rest(weights + i, count - i, 0) : splat(1);
+        total += choose(load_rest(logits + i, count - i, NAN) >= floor, weight, splat(0));
+    }
+    return lane_sum(total);
+}
+
+// The highest floor that keeps at least `target` of the weight, by bisection over a float's 32 bits.
+INLINE float find_floor(const float *logits, const float *weights, i64 count, float target) {
+    i64 low = flip(0xff800000), high = 0x7f800000;  // the two infinities
+    while (low < high) {
+        i64 middle = low + (high - low + 1) / 2;
+        float kept = weight_from(logits, weights, count, ranked_float(middle));
+        if (!weights && kept == target) return ranked_float(middle);
+        if (kept >= target) low = middle;
+        else high = middle - 1;
+    }
+    return ranked_float(low);
+}
+
+// A floor that keeps the top k and few more: the k-th largest among the maxima of disjoint groups.
+static float rough_floor(const float *logits, i64 count, i64 k, float *maxima) {
+    const i64 span = 32 * LANES, spans = count / span;
+    if (spans * LANES < k) return -INFINITY;
+    for (i64 s = 0; s < spans; s++) {
+        vec peaks = splat(-INFINITY);
+        for (i64 i = 0; i < span; i += LANES) peaks = vmax(peaks, load(logits + s * span + i));
+        store(maxima + s * LANES, peaks);
+    }
+    return find_floor(maxima, NULL, spans * LANES, k);
+}
+
+INLINE uint32_t mix(uint32_t x) {
+    x = (x ^ x >> 16) * 0x85ebca6b;
+    x = (x ^ x >> 13) * 0xc2b2ae35;
+    return x ^ x >> 16;
+}
+
+static void sample(const Sample *op, i64 row, i64 thread) {
+    const i64 width = op->width, top_k = op->top_k[row];
+    const float *all = op->logits + row * width, peak = largest(all, width), temperature = op->temperature[row];
+    float *logits = op->scratch + thread * 3 * (width + LANES), *weights = logits + width + LANES;
+    int32_t *tokens = (int32_t *)(weights + width + LANES);
+
+    float floor = temperature == 0 ? peak : top_k < width ? rough_floor(all, width, top_k, weights) : -INFINITY;
+    i64 count = 0;
+    for (i64 i = 0; i < width; i += LANES) {
+        if (lane_max(load_rest(all + i, width - i, -INFINITY)) < floor) continue;
+        for (i64 token = i; token < MIN(i + LANES, width); token++) {
+            logits[count] = all[token], tokens[count] = token;
+            count += all[token] >= floor;
+        }
+    }
+    op->out[row] = count ? tokens[0] : 0;
+    if (temperature == 0) return;
+
+    if (top_k < count) floor = find_floor(logits, NULL, count, top_k);
+    for (i64 i = 0; i < count; i += LANES) store(weights + i, vexp((load(logits + i) - peak) / temperature));
+    if (op->top_p[row] < 1) {
+        float target = op->top_p[row] * weight_from(logits, weights, count, floor);
+        floor = fmaxf(floor, fminf(peak, find_floor(logits, weights, count, target)));
+    }
+
+    // The largest weight / noise wins. Noise exceeds its uniform draw, so few tokens need the logarithm.
+    const uint32_t low = op->noise_key[row], high = op->noise_key[row] >> 32;
+    const float min_p = op->min_p[row];
+    float best = 0;
+    for (i64 i = 0; i < count; i++) {
+        float uniform = MIN(((float)mix(mix(tokens[i] ^ low) + high) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+        if (weights[i] <= best * uniform || logits[i] < floor || weights[i] < min_p) continue;
+        float speed = weights[i] / -log1pf(-uniform);
+        if (speed > best) best = speed, op->out[row] = tokens[i];
+    }
+}

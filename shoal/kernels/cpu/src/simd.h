@@ -1,0 +1,169 @@
+// The little that differs between instruction sets. All else is written over `vec`.
+//
+// The build turns contraction off, so a multiply-add fuses only where `fused` asks. That is what keeps
+// differently unrolled copies of one loop bit-equal.
+#pragma once
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 8") for
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+
+// A register tile is TILE_ROWS x TILE_VECS accumulators, which with its operands fills the register file.
+#define TILE_ROWS 6
+#if defined(__AVX512F__)
+#define LANES 16
+#define TILE_VECS 4
+#elif defined(__AVX2__)
+#define LANES 8
+#define TILE_VECS 2
+#elif defined(__aarch64__)
+#define LANES 4
+#define TILE_VECS 4
+#else
+#error "Shoal's CPU kernels need AVX2 or 64-bit Arm"
+#endif
+
+#ifdef __AVX512BF16__
+#define BF16_DOT 1
+#else
+#define BF16_DOT 0
+#endif
+
+typedef int64_t i64;
+typedef float vec __attribute__((vector_size(LANES * 4)));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+typedef enum { F32, F16, BF16 } Type;
+
+#if defined(__AVX512F__)
+#include <immintrin.h>
+INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+#elif defined(__AVX2__)
+#include <immintrin.h>
+INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
+INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+#else
+#include <arm_neon.h>
+INLINE vec fused(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
+INLINE vec vmax(vec a, vec b) { return vmaxq_f32(a, b); }
+INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+#endif
+
+#ifdef __aarch64__
+INLINE uint16_t to_f16(float x) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(x))), 0); }
+INLINE void relax(void) { __asm__ volatile("yield"); }
+#else
+INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE void relax(void) { _mm_pause(); }
+#endif
+
+INLINE i64 size_of(Type type) { return type == F32 ? 4 : 2; }
+
+// Activations are float32, unless the processor multiplies the weights' own type.
+INLINE Type activation_type(Type weights) { return BF16_DOT && weights == BF16 ? BF16 : F32; }
+
+INLINE vec splat(float x) { return x - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE void store(void *p, vec v) { memcpy(p, &v, sizeof v); }
+
+INLINE vec load(const void *p) {
+    vec v;
+    memcpy(&v, p, sizeof v);
+    return v;
+}
+
+INLINE ivec lane_ids(void) {
+    static const int32_t ids[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (ivec)load(ids);
+}
+
+// The next vector of an array with `left` values to go. Nothing past its end is read.
+INLINE vec load_rest(const float *p, i64 left, float fill) {
+    if (left >= LANES) return load(p);
+    vec v = splat(fill);
+    memcpy(&v, p, left * 4);
+    return v;
+}
+
+INLINE vec swap_lanes(vec v, int distance) {
+    vec swapped;
+    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+    return swapped;
+}
+
+INLINE float lane_sum(vec v) {
+    UNROLLED (int distance = LANES / 2; distance; distance /= 2) v += swap_lanes(v, distance);
+    return v[0];
+}
+
+INLINE float lane_max(vec v) {
+    UNROLLED (int distance = LANES / 2; distance; distance /= 2) v = vmax(v, swap_lanes(v, distance));
+    return v[0];
+}
+
+// exp(x) for x <= 88, as 2^n * exp(r) with |r| <= ln(2) / 2. Exactly 0 below -87 and 1 at 0; NaN stays NaN.
+INLINE vec vexp(vec x) {
+    const vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+    vec shifted = fused(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+    vec series = fused(r, splat(1.0f / 720), splat(1.0f / 120));
+    series = fused(r, fused(r, series, splat(1.0f / 24)), splat(1.0f / 6));
+    series = fused(r, fused(r, fused(r, series, splat(0.5f)), splat(1)), splat(1));
+    return choose(x < -87.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+INLINE uint16_t to_bf16(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, 4);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE float from_bf16(uint16_t x) {
+    uint32_t bits = (uint32_t)x << 16;
+    float value;
+    memcpy(&value, &bits, 4);
+    return value;
+}
+
+// Store the first min(left, LANES) lanes as activations.
+INLINE void store_activations(Type type, void *p, vec v, i64 left) {
+#if BF16_DOT
+    if (type == BF16) {
+        _mm256_mask_storeu_epi16(p, left >= LANES ? 0xffff : (1 << left) - 1, (__m256i)_mm512_cvtneps_pbh(v));
+        return;
+    }
+#endif
+    if (left >= LANES) store(p, v);
+    else memcpy(p, &v, left * 4);
+}
+
+// Load them again; lanes past the end are 0.
+INLINE vec load_activations(Type type, const void *p, i64 left) {
+#if BF16_DOT
+    if (type == BF16) {
+        __m256i halves = _mm256_maskz_loadu_epi16(left >= LANES ? 0xffff : (1 << left) - 1, p);
+        return (vec)((uvec)_mm512_cvtepu16_epi32(halves) << 16);
+    }
+#endif
+    return load_rest(p, left, 0);
+}
+
+// Call `body(constant, ...)` with a run-time value turned into a compile-time one, to be specialised on.
+#define WITH_TYPE(type, body, ...) \
+    ((type) == BF16 ? body(BF16, __VA_ARGS__) : (type) == F16 ? body(F16, __VA_ARGS__) : body(F32, __VA_ARGS__))
+#define WITH_ROWS(rows, body, ...)                 \
+    switch (rows) {                                \
+    case 1: body(1, __VA_ARGS__); break;           \
+    case 2: body(2, __VA_ARGS__); break;           \
+    case 3: body(3, __VA_ARGS__); break;           \
+    case 4: body(4, __VA_ARGS__); break;           \
+    case 5: body(5, __VA_ARGS__); break;           \
+    default: body(TILE_ROWS, __VA_ARGS__); break;  \
+    }

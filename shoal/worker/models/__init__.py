@@ -1,0 +1,1 @@
+"""Models, each written once over the op interface."""

@@ -1,0 +1,85 @@
+"""The memory behind the cache's slots, and the copies between them."""
+
+import logging
+import mmap
+import weakref
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from shoal.cache.kv_cache import PageCopy, Transfer
+from shoal.cache.pool import HOST
+from shoal.errors import ConfigError
+from shoal.kernels.ops import Ops
+
+_log = logging.getLogger(__name__)
+
+
+def _runs(transfer: Transfer) -> list[tuple[slice, slice]]:
+    """(device, host) slices: pages that are neighbours in both tiers go as one copy."""
+    pairs = sorted(zip(transfer.device_slots, transfer.host_slots, strict=True))
+    runs = []
+    for _, group in groupby(enumerate(pairs), lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
+        run = [pair for _, pair in group]
+        runs.append((slice(run[0][0], run[-1][0] + 1), slice(run[0][1], run[-1][1] + 1)))
+    return runs
+
+
+def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """torch's own pinned allocator would round the size up to a power of two."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    tensor = torch.frombuffer(memory, dtype=dtype).view(shape)
+    runtime = torch.cuda.cudart()
+    if int(runtime.cudaHostRegister(tensor.data_ptr(), size, 0)):
+        raise ConfigError(f"{size} bytes of host memory could not be pinned: lower host_cache_size")
+    address = tensor.data_ptr()
+    weakref.finalize(tensor, lambda keep=memory: runtime.cudaHostUnregister(address))  # type: ignore[misc]
+    return tensor
+
+
+class PageStore:
+    """One group's pools. A page holds all of the group's layers side by side, so it moves in one piece."""
+
+    def __init__(self, ops: Ops, page_shape: tuple[int, ...], device_slots: int, host_slots: int) -> None:
+        self.device = ops.empty((device_slots, *page_shape), ops.dtype)
+        on_gpu = ops.device.type == "cuda"
+        allocate = _pinned if on_gpu and host_slots else ops.empty
+        self._host = allocate((host_slots, *page_shape), ops.dtype)
+        # Transfers run beside the compute: on a stream of their own, or on a CPU in a thread.
+        self._stream = torch.cuda.Stream(ops.device) if on_gpu else None
+        self._thread = ThreadPoolExecutor(1, "shoal-transfers")
+        self._started: deque[tuple[int, Future[None]]] = deque()
+
+    def copy(self, copy: PageCopy) -> None:
+        self.device[copy.destination] = self.device[copy.source]
+
+    def start(self, transfer: Transfer) -> None:
+        """It follows all that has been launched so far, which may still use the slots."""
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        self._started.append((transfer.id, self._thread.submit(self._move, transfer)))
+
+    def _move(self, transfer: Transfer) -> None:
+        with torch.cuda.stream(self._stream), torch.inference_mode():
+            try:
+                for device, host in _runs(transfer):
+                    if transfer.destination == HOST:
+                        self._host[host].copy_(self.device[device], non_blocking=True)
+                    else:
+                        self.device[device].copy_(self._host[host], non_blocking=True)
+            finally:
+                if self._stream is not None:
+                    self._stream.synchronize()
+
+    def finished(self) -> list[tuple[int, bool]]:
+        ended = []
+        while self._started and self._started[0][1].done():
+            transfer_id, future = self._started.popleft()
+            if error := future.exception():
+                _log.warning("a page transfer failed, so its pages will be recomputed: %s", error)
+            ended.append((transfer_id, error is None))
+        return ended

@@ -1,0 +1,179 @@
+"""Carries out steps on the device, and never waits for it.
+
+The device keeps each seat's tokens and page table. A step's sampled tokens are written there, so the next
+step can be launched before the host has seen them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.kernels.ops import Batch, Ops, Pages
+from shoal.request import SamplingParams
+from shoal.worker.models.llama import Llama
+from shoal.worker.pages import PageStore
+from shoal.worker.sampler import Sampler, Scores
+from shoal.worker.staging import download, upload
+from shoal.worker.step import Chunk, Step, StepResult
+
+
+@dataclass
+class _Pending:
+    seats: list[int] = field(default_factory=list)  # of the rows that sampled
+    tokens: Tensor | None = None
+    scores: Scores | None = None
+    scored: list[tuple[int, int]] = field(default_factory=list)  # (seat, alternatives) for its rows
+    prompt_scores: list[tuple[int, int, Scores]] = field(default_factory=list)  # (seat, alternatives, scores)
+    done: torch.cuda.Event | None = None
+
+    def result(self) -> StepResult:
+        if self.done is not None:
+            self.done.synchronize()
+        result = StepResult()
+        if self.tokens is not None:
+            result.tokens = {
+                seat: [token] for seat, token in zip(self.seats, self.tokens.tolist(), strict=True)
+            }
+        if self.scores is not None:
+            result.logprobs = {
+                seat: [self.scores.row(row, top)] for row, (seat, top) in enumerate(self.scored)
+            }
+        for seat, top, scores in self.prompt_scores:
+            rows = [scores.row(row, top) for row in range(len(scores.tokens))]
+            result.prompt_logprobs.setdefault(seat, []).extend(rows)
+        return result
+
+
+class ModelRunner:
+    def __init__(self, model: Llama, ops: Ops, seats: int, max_len: int, tokens_per_block: int) -> None:
+        self._model = model
+        self._ops = ops
+        self._device = ops.device
+        spec, max_rows = model.spec, len(model.hidden_states)
+        self.page_shape = (spec.layers, 2, spec.kv_heads, tokens_per_block, spec.head_dim)
+        zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
+        self._history = zeros(seats, max_len)
+        self._table = zeros(seats, -(-max_len // tokens_per_block))
+        # A step's inputs sit at fixed addresses, so that it can be replayed.
+        self._tokens, self._positions, self._seats = zeros(max_rows), zeros(max_rows), zeros(max_rows)
+        self._query_starts = zeros(seats + 1)
+        self._decode_starts = torch.arange(seats + 1, dtype=torch.int32, device=ops.device)
+        self._logits = ops.empty((seats, spec.vocabulary), torch.float32)
+        self._sampler = Sampler(ops, self._history, spec.vocabulary)
+        self._params: dict[int, SamplingParams] = {}
+        self.attach(PageStore(ops, self.page_shape, 1, 0), replay=False)
+
+    def attach(self, store: PageStore, *, replay: bool) -> None:
+        """Run on these pools from now on. Until the memory is planned, one page stands in for them."""
+        self._store = store
+        self._cache = [Pages(layer, self._table) for layer in store.device.unbind(1)]
+        most = min(len(self._history), len(self._tokens))
+        self._replay_sizes = self._ops.replay_sizes(most) if replay else ()
+        self._replays: dict[int, Callable[[], None]] = {}
+        if self._device.type == "cuda":  # capturing there is too slow to leave until it is needed
+            self._seats.fill_(-1)
+            self._positions.zero_()
+            for rows in reversed(self._replay_sizes):
+                self._replay(rows)
+
+    def _replay(self, rows: int) -> Callable[[], None]:
+        if rows not in self._replays:
+            self._replays[rows] = self._ops.capture(self._forward(rows, self._decode_starts[: rows + 1], 1))
+        return self._replays[rows]
+
+    def _forward(self, rows: int, query_starts: Tensor, longest: int) -> Callable[[], None]:
+        batch = Batch(self._positions[:rows], self._seats[:rows], query_starts, longest)
+        return partial(self._model.forward, self._tokens[:rows], batch, self._cache)
+
+    def finished_transfers(self) -> list[tuple[int, bool]]:
+        return self._store.finished()
+
+    @torch.no_grad()
+    def launch(self, step: Step) -> _Pending:
+        for seat, request, tokens in step.joins:
+            self._history[seat, : len(tokens)] = upload(tokens, np.int32, self._device)
+            self._sampler.seat(seat, request)
+            self._params[seat] = request.params
+        if step.pages:
+            # A place may have changed twice, and only the last slot counts.
+            slots = {seat * self._table.shape[1] + place: slot for _, seat, place, slot in step.pages}
+            places = upload(list(slots), np.int64, self._device)
+            self._table.view(-1).index_copy_(0, places, upload(list(slots.values()), np.int32, self._device))
+        for copy in step.copies:
+            self._store.copy(copy)
+        for transfer in step.transfers:
+            self._store.start(transfer)
+        pending = _Pending()
+        if step.chunks:
+            ends = self._compute(step.chunks)
+            self._score_prompts(step.chunks, ends, pending)
+            self._sample(step.chunks, ends, pending)
+        if self._device.type == "cuda":
+            pending.done = torch.cuda.Event()
+            pending.done.record()
+        return pending
+
+    def _compute(self, chunks: list[Chunk]) -> list[int]:
+        """Run the model. Returns the row at which each chunk ends."""
+        seats, starts, ends = np.array([chunk[:3] for chunk in chunks]).T
+        counts = ends - starts
+        row_ends = counts.cumsum()
+        rows = int(row_ends[-1])
+        replayed = (
+            next((size for size in self._replay_sizes if size >= rows), 0) if rows == len(chunks) else 0
+        )
+        inputs = np.zeros((3, replayed or rows), np.int64)  # position, seat, and index into the history
+        inputs[0, :rows] = np.arange(rows) + (ends - row_ends).repeat(counts)
+        inputs[1, :rows] = seats.repeat(counts)
+        inputs[2] = inputs[1] * self._history.shape[1] + inputs[0]
+        inputs[1, rows:] = -1
+        positions, row_seats, index = upload(inputs, np.int64, self._device)
+        self._positions[: len(index)] = positions
+        self._seats[: len(index)] = row_seats
+        torch.index_select(self._history.view(-1), 0, index, out=self._tokens[: len(index)])
+        if replayed:
+            self._replay(replayed)()
+        else:
+            query_starts = self._query_starts[: len(chunks) + 1]
+            query_starts[1:] = upload(row_ends, np.int32, self._device)
+            self._forward(rows, query_starts, int(counts.max()))()
+        return list(row_ends.tolist())
+
+    def _score_prompts(self, chunks: list[Chunk], row_ends: list[int], pending: _Pending) -> None:
+        """A few rows at a time: a long prompt's logits would not fit at once."""
+        for chunk, row_end in zip(chunks, row_ends, strict=True):
+            for first in chunk.scored[:: len(self._logits)]:
+                count, row = min(len(self._logits), chunk.scored.stop - first), row_end - chunk.end + first
+                self._model.logits(self._model.hidden_states[row : row + count], self._logits[:count])
+                following = self._history[chunk.seat, first + 1 : first + 1 + count]
+                scores = self._sampler.score(self._logits[:count], following)
+                pending.prompt_scores.append(
+                    (chunk.seat, self._params[chunk.seat].prompt_logprobs or 0, scores)
+                )
+
+    def _sample(self, chunks: list[Chunk], row_ends: list[int], pending: _Pending) -> None:
+        sampling = [(end - 1, c.seat, c.end) for c, end in zip(chunks, row_ends, strict=True) if c.samples]
+        if not sampling:
+            return
+        rows, seats, positions = zip(*sampling, strict=True)
+        places = [seat * self._history.shape[1] + position for _, seat, position in sampling]
+        row_index, history_index = upload([rows, places], np.int64, self._device)
+        logits = self._logits[: len(rows)]
+        self._model.logits(self._model.hidden_states.index_select(0, row_index), logits)
+
+        wanted = {
+            row: top for row, seat in enumerate(seats) if (top := self._params[seat].logprobs) is not None
+        }
+        if wanted:
+            scored_rows = upload(list(wanted), np.int64, self._device)
+            unadjusted = logits[scored_rows]
+        tokens = self._sampler.choose(logits, seats, positions)
+        self._history.view(-1).index_copy_(0, history_index, tokens)
+        pending.seats, pending.tokens = list(seats), download(tokens)
+        if wanted:
+            pending.scores = self._sampler.score(unadjusted, tokens[scored_rows])
+            pending.scored = [(seats[row], top) for row, top in wanted.items()]

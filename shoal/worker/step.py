@@ -1,0 +1,58 @@
+"""What passes between the scheduler and a runner. It is all plain data."""
+
+from array import array
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from shoal.cache.kv_cache import PageCopy, Transfer
+from shoal.request import Logprob, Request
+
+
+class Join(NamedTuple):
+    """A request takes a seat: the row, in the runner's tables, that is its own until it leaves."""
+
+    seat: int
+    request: Request
+    tokens: "array[int]"  # the prompt, and what it generated before a preemption
+
+
+class Chunk(NamedTuple):
+    """Positions to compute. The runner has their tokens, even those that the scheduler has not yet seen."""
+
+    seat: int
+    start: int
+    end: int
+    samples: bool  # choose the token at `end`
+    scored: range  # positions whose logits give a prompt logprob
+
+
+@dataclass(slots=True)
+class Step:
+    """Carried out in the order of its fields."""
+
+    joins: list[Join] = field(default_factory=list)
+    pages: list[tuple[int, int, int, int]] = field(default_factory=list)  # (group, seat, place, slot)
+    copies: list[PageCopy] = field(default_factory=list)
+    transfers: list[Transfer] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class StepResult:
+    """By seat."""
+
+    tokens: dict[int, list[int]] = field(default_factory=dict)
+    logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+
+
+class Pending(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the step."""
+
+
+class Runner(Protocol):
+    def launch(self, step: Step) -> Pending: ...
+
+    def finished_transfers(self) -> list[tuple[int, bool]]:
+        """The id and success of each transfer that has ended since the last call."""
