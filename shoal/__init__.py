@@ -24,12 +24,7 @@ __all__ = [
     "ShoalError",
 ]
 
-_MODULES = {
-    "Client": "api.client",
-    "Engine": "api.engine",
-    "KvCacheConfig": "config",
-    "SamplingParams": "request",
-}
+_MODULES = {"Client": "api.client", "Engine": "api.engine", "KvCacheConfig": "config", "SamplingParams": "request"}
 
 
 def __getattr__(name: str) -> object:

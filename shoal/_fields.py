@@ -95,9 +95,7 @@ def nested(kind: type["Checked"]) -> Rule:
             return value
         return kind.from_dict(json.loads(value) if isinstance(value, str) else value)
 
-    return Rule(
-        f"an object with {', '.join(field.name for field in dataclasses.fields(kind))}", parse, "JSON"
-    )
+    return Rule(f"an object with {', '.join(field.name for field in dataclasses.fields(kind))}", parse, "JSON")
 
 
 NUMBER = Rule("a number", _parse_number, "X")

@@ -153,11 +153,9 @@ class EngineConfig(Checked):
     )
     enforce_eager: bool = setting(False, BOOLEAN, "Launch decode steps op by op, without graphs.")
     routing: str = setting(
-        "cache-aware",
-        choice("cache-aware", "least-loaded", "round-robin"),
-        "How a request's worker is chosen.",
+        "cache-aware", choice("cache-aware", "least-loaded", "round-robin"), "How a request's worker is chosen."
     )
-    kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))  # noqa: RUF009
+    kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -176,7 +174,8 @@ class EngineConfig(Checked):
         cache = asdict(cache) if isinstance(cache, KvCacheConfig) else cache
         if isinstance(cache, Mapping):
             cache = {**cache, **{flat[key]: value for key, value in values.items() if key in flat}}
-        return cls(**own | {"kv_cache_config": cache})
+        own["kv_cache_config"] = cache
+        return cls(**own)
 
 
 @dataclass(frozen=True, kw_only=True)

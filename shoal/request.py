@@ -50,9 +50,7 @@ class KvCacheRetention(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for first, second in pairwise(
-            sorted(self.token_range_retention_configs, key=lambda r: r.token_start)
-        ):
+        for first, second in pairwise(sorted(self.token_range_retention_configs, key=lambda r: r.token_start)):
             if first.token_end is None or first.token_end > second.token_start:
                 starts = f"{first.token_start} and {second.token_start}"
                 raise RequestError(f"the retention ranges that start at {starts} overlap")
@@ -109,9 +107,7 @@ class SamplingParams(Checked):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise RequestError(
-                f"min_tokens ({self.min_tokens}) must be at most max_tokens ({self.max_tokens})"
-            )
+            raise RequestError(f"min_tokens ({self.min_tokens}) must be at most max_tokens ({self.max_tokens})")
 
 
 @dataclass(slots=True)

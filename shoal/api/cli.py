@@ -21,21 +21,10 @@ if TYPE_CHECKING:
 
 _GENERATE_PARAMS = (
     *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
-    *(
-        "presence_penalty",
-        "frequency_penalty",
-        "repetition_penalty",
-        "priority",
-        "cache_salt",
-        "kv_cache_retention",
-    ),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority", "cache_salt", "kv_cache_retention"),
 )
 _address_flag = click.option(
-    "--address",
-    default="127.0.0.1:50051",
-    show_default=True,
-    metavar="HOST:PORT",
-    help="The server's gRPC port.",
+    "--address", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT", help="The server's gRPC port."
 )
 
 
@@ -57,31 +46,23 @@ def _engine_settings(model: str | None, options: dict[str, Any]) -> dict[str, An
 @click.argument("arguments", nargs=-1, metavar="MODEL PROMPT")
 @click.option("--address", metavar="HOST:PORT", help="Ask this server's gRPC port, in place of MODEL.")
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
-@click.option(
-    "--json", "as_json", is_flag=True, help="Print one object: text, token_ids, finish_reason, usage."
-)
+@click.option("--json", "as_json", is_flag=True, help="Print one object: text, token_ids, finish_reason, usage.")
 @flags(SamplingParams, only=_GENERATE_PARAMS)
 @config_file_flag
 @flags(EngineConfig)
 @flags(KvCacheConfig)
-def generate(
-    arguments: tuple[str, ...], address: str | None, raw: bool, as_json: bool, **options: Any
-) -> None:
+def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json: bool, **options: Any) -> None:
     """Answer one prompt, streamed to standard output."""
     params = SamplingParams.from_dict(given(take(options, SamplingParams)))
     if len(arguments) not in ((1,) if address else (1, 2) if options["config"] else (2,)):
-        raise click.UsageError(
-            "give MODEL and PROMPT, or --address and PROMPT. Quote a prompt that has spaces."
-        )
+        raise click.UsageError("give MODEL and PROMPT, or --address and PROMPT. Quote a prompt that has spaces.")
     *model, text = arguments
     door: Door
     if address:
         from shoal.api.client import Client
 
         if ignored := given(options):
-            raise ConfigError(
-                f"--{next(iter(ignored)).replace('_', '-')} is the server's to set, not --address's"
-            )
+            raise ConfigError(f"--{next(iter(ignored)).replace('_', '-')} is the server's to set, not --address's")
         door = Client(address)
     else:
         settings = _engine_settings(model[0] if model else None, options)
@@ -97,11 +78,7 @@ def generate(
             if not as_json:
                 print(piece.text, end="", flush=True)
             elif piece.usage:
-                whole = {
-                    "text": answer.text,
-                    "token_ids": answer.token_ids,
-                    "finish_reason": answer.finish_reason,
-                }
+                whole = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
                 print(json.dumps(whole | {"usage": asdict(piece.usage)}), end="")
         print(flush=True)
 

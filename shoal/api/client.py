@@ -38,9 +38,7 @@ class Client(Door):
         method = SERVICE.methods_by_name[name]
         kind: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
         reader = GetMessageClass(method.output_type).FromString
-        return kind(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, reader)(
-            request, timeout=timeout
-        )
+        return kind(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, reader)(request, timeout=timeout)
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:
@@ -51,9 +49,7 @@ class Client(Door):
                 raise RequestError(error.details()) from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"{self._address} did not finish within {self._timeout} s") from None
-            raise EngineError(
-                f"no answer from Shoal's gRPC port at {self._address}: {error.details()}"
-            ) from None
+            raise EngineError(f"no answer from Shoal's gRPC port at {self._address}: {error.details()}") from None
 
     async def _read(self, name: str, request: Message, timeout: float | None) -> AsyncGenerator[Any]:
         call = self._call(name, request, timeout)

@@ -81,9 +81,7 @@ class CompletionCall:
         self._params = params
         self._generations = generations
         self._usages: list[Usage] = []
-        self._offsets: dict[
-            int, int
-        ] = {}  # for each choice that has begun, the characters of its tokens so far
+        self._offsets: dict[int, int] = {}  # for each choice that has begun, the characters of its tokens so far
         self._header = {
             "id": f"cmpl-{uuid.uuid4().hex}",
             "object": "text_completion",
@@ -94,9 +92,7 @@ class CompletionCall:
     @classmethod
     async def prepare(cls, frontend: Frontend, body: CompletionBody) -> "CompletionCall":
         params = body.params()
-        return cls(
-            frontend, body, params, [await frontend.prepare(prompt, params) for prompt in body.prompts()]
-        )
+        return cls(frontend, body, params, [await frontend.prepare(prompt, params) for prompt in body.prompts()])
 
     async def whole(self) -> dict[str, Any]:
         choices = [Choice(index) for index in range(len(self._generations) * self._params.n)]
@@ -124,9 +120,7 @@ class CompletionCall:
             except Exception as error:
                 merged.put_nowait(error)
 
-        tasks = [
-            asyncio.create_task(forward(i * self._params.n, each)) for i, each in enumerate(self._generations)
-        ]
+        tasks = [asyncio.create_task(forward(i * self._params.n, each)) for i, each in enumerate(self._generations)]
         try:
             while len(self._usages) < len(tasks):
                 if isinstance(piece := await merged.get(), Exception):
@@ -142,21 +136,13 @@ class CompletionCall:
         number = piece.index // self._params.n
         prompt, is_first = self._generations[number].prompt, piece.index not in self._offsets
         self._offsets.setdefault(piece.index, 0)
-        choice: dict[str, Any] = {
-            "index": piece.index,
-            "text": piece.text,
-            "finish_reason": piece.finish_reason,
-        }
+        choice: dict[str, Any] = {"index": piece.index, "text": piece.text, "finish_reason": piece.finish_reason}
         tokens, scores = piece.token_ids, list[Logprob | None](piece.logprobs)
         if is_first and self._body.echo:
             given = self._body.prompts()[number]
-            choice["text"] = (
-                given if isinstance(given, str) else self._vocabulary.decode(prompt)
-            ) + piece.text
+            choice["text"] = (given if isinstance(given, str) else self._vocabulary.decode(prompt)) + piece.text
             tokens, scores = prompt + tokens, [None, *piece.prompt_logprobs, *scores]
-        choice["logprobs"] = (
-            None if self._params.logprobs is None else self._logprobs(piece.index, tokens, scores)
-        )
+        choice["logprobs"] = None if self._params.logprobs is None else self._logprobs(piece.index, tokens, scores)
         if is_first and (self._body.model_extra or {}).get("prompt_logprobs") is not None:
             choice["prompt_logprobs"] = [None, *map(self._by_token_id, piece.prompt_logprobs)]
         if self._body.return_token_ids:
@@ -176,10 +162,7 @@ class CompletionCall:
             "token_logprobs": [score and _finite(score.logprob) for score in scores],
             "top_logprobs": [
                 score
-                and {
-                    spell(token): _finite(value)
-                    for token, value in (*score.top, (score.token_id, score.logprob))
-                }
+                and {spell(token): _finite(value) for token, value in (*score.top, (score.token_id, score.logprob))}
                 for score in scores
             ],
             "text_offset": offsets,
@@ -188,6 +171,4 @@ class CompletionCall:
     def _by_token_id(self, score: Logprob) -> dict[str, Any]:
         entries = ((score.token_id, score.logprob), *score.top)
         spell = self._vocabulary.spell
-        return {
-            str(token): {"logprob": _finite(value), "decoded_token": spell(token)} for token, value in entries
-        }
+        return {str(token): {"logprob": _finite(value), "decoded_token": spell(token)} for token, value in entries}

@@ -70,9 +70,7 @@ class Door(ABC):
     async def agenerate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
         return await self._await(self._complete(prompt, params))
 
-    def generate_many(
-        self, prompts: Iterable[Prompt], params: SamplingParams = _DEFAULTS
-    ) -> list[Completion]:
+    def generate_many(self, prompts: Iterable[Prompt], params: SamplingParams = _DEFAULTS) -> list[Completion]:
         """Run the prompts together. If one is refused, the rest are aborted."""
         return self._wait(self._complete_many(list(prompts), params))
 

@@ -68,7 +68,7 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
 class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         self.flatten_mapping(node)
-        return _unique(self.construct_pairs(node, deep=True))  # type: ignore[no-untyped-call]
+        return _unique(self.construct_pairs(node, deep=True))
 
 
 def read_config_file(name: str | None) -> dict[str, Any]:

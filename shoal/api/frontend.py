@@ -55,14 +55,10 @@ class Frontend:
         if params.min_tokens and len(stop_ids) == vocabulary.size:
             raise RequestError("min_tokens cannot be met, since every token is among stop_token_ids")
         if params.stop and vocabulary.backend is None:
-            raise RequestError(
-                "this model has no tokenizer files, so it has no text to stop at: use stop_token_ids"
-            )
+            raise RequestError("this model has no tokenizer files, so it has no text to stop at: use stop_token_ids")
         seed = str(secrets.randbits(63) if params.seed is None else params.seed).encode()
         seeds = [int.from_bytes(digest(seed, choice.to_bytes(4))[:8]) for choice in range(params.n)]
-        requests = [
-            Request(str(next(self._ids)), tokens, params, max_tokens, stop_ids, seed) for seed in seeds
-        ]
+        requests = [Request(str(next(self._ids)), tokens, params, max_tokens, stop_ids, seed) for seed in seeds]
         return Generation(self.supervisor, vocabulary, requests)
 
     def _answer_length(self, prompt_length: int, params: SamplingParams) -> int:
@@ -85,11 +81,7 @@ class Frontend:
         return room if params.max_tokens is None else params.max_tokens
 
     async def status(self) -> dict[str, Any]:
-        model = {
-            "model": self.model_name,
-            "revision": self._revision,
-            "max_model_len": self.supervisor.max_model_len,
-        }
+        model = {"model": self.model_name, "revision": self._revision, "max_model_len": self.supervisor.max_model_len}
         return model | await self.supervisor.status()
 
     async def events(self) -> AsyncGenerator[dict[str, Any]]:

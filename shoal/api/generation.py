@@ -23,9 +23,7 @@ class _Answer:
     def add(self, output: Output) -> Choice:
         """Token by token, so that the answer does not depend on how many came together."""
         self.cached_tokens = output.cached_tokens
-        piece = Choice(
-            self._index, prompt_logprobs=output.prompt_logprobs, finish_reason=output.finish_reason
-        )
+        piece = Choice(self._index, prompt_logprobs=output.prompt_logprobs, finish_reason=output.finish_reason)
         for token in output.tokens:
             self.tokens += 1
             piece.token_ids.append(token)
@@ -72,8 +70,7 @@ class Generation:
         for index in sorted(self._open):
             answer = self._answers[index]
             self._receive(
-                index,
-                Output(answer.request.id, answer.tokens, [], answer.cached_tokens, finish_reason="abort"),
+                index, Output(answer.request.id, answer.tokens, [], answer.cached_tokens, finish_reason="abort")
             )
 
     def _receive(self, index: int, output: Output | EngineError) -> None:
@@ -86,7 +83,5 @@ class Generation:
             self._open.remove(index)
         if not self._open:
             cached_tokens = min(answer.cached_tokens for answer in self._answers)
-            piece.usage = Usage(
-                len(self.prompt), sum(answer.tokens for answer in self._answers), cached_tokens
-            )
+            piece.usage = Usage(len(self.prompt), sum(answer.tokens for answer in self._answers), cached_tokens)
         self._pieces.put_nowait(piece)

@@ -56,9 +56,7 @@ class _Inference:
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
-            return pb.TokenizeResponse(
-                token_ids=await self._frontend.tokenize(protobufs.read_prompt(request))
-            )
+            return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(protobufs.read_prompt(request)))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
         async with _errors_as_status(context):
@@ -79,18 +77,12 @@ class GrpcServer:
         handlers = {}
         for method in SERVICE.methods:
             wrap: Any = (
-                grpc.unary_stream_rpc_method_handler
-                if method.server_streaming
-                else grpc.unary_unary_rpc_method_handler
+                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
             )
             reader, writer = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-            handlers[method.name] = wrap(
-                getattr(inference, method.name), reader.FromString, writer.SerializeToString
-            )
-        self._server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)]
-        )
-        self._health: Any = health.aio.HealthServicer()  # type: ignore[attr-defined]
+            handlers[method.name] = wrap(getattr(inference, method.name), reader.FromString, writer.SerializeToString)
+        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
+        self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server

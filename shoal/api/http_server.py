@@ -106,9 +106,7 @@ def create_app(frontend: Frontend) -> FastAPI:
     @app.get("/v1/models")
     async def models() -> Response:
         model = {"id": frontend.model_name, "object": "model", "created": started, "owned_by": "shoal"}
-        return _json(
-            {"object": "list", "data": [model | {"max_model_len": frontend.supervisor.max_model_len}]}
-        )
+        return _json({"object": "list", "data": [model | {"max_model_len": frontend.supervisor.max_model_len}]})
 
     @app.get("/health")
     async def health() -> Response:

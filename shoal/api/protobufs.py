@@ -43,9 +43,7 @@ def prompt_fields(prompt: Prompt) -> dict[str, Any]:
             return {"chat": pb.Chat(messages=[pb.ChatMessage(**message) for message in prompt])}  # type: ignore[arg-type]
         return {"token_ids": pb.TokenIds(ids=prompt)}  # type: ignore[arg-type]
     except (TypeError, ValueError) as error:
-        raise RequestError(
-            f"a prompt must be text, token ids, or messages with a role and content ({error})"
-        ) from None
+        raise RequestError(f"a prompt must be text, token ids, or messages with a role and content ({error})") from None
 
 
 def read_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
@@ -64,15 +62,11 @@ def read_params(params: pb.SamplingParams) -> SamplingParams:
 
 def _write_logprob(entry: Logprob) -> pb.Logprob:
     tokens, values = [token for token, _ in entry.top], [value for _, value in entry.top]
-    return pb.Logprob(
-        token_id=entry.token_id, logprob=entry.logprob, top_token_ids=tokens, top_logprobs=values
-    )
+    return pb.Logprob(token_id=entry.token_id, logprob=entry.logprob, top_token_ids=tokens, top_logprobs=values)
 
 
 def _read_logprob(entry: pb.Logprob) -> Logprob:
-    return Logprob(
-        entry.token_id, entry.logprob, list(zip(entry.top_token_ids, entry.top_logprobs, strict=True))
-    )
+    return Logprob(entry.token_id, entry.logprob, list(zip(entry.top_token_ids, entry.top_logprobs, strict=True)))
 
 
 def write_piece(piece: Choice) -> pb.GenerateResponse:

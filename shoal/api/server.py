@@ -30,24 +30,17 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise ConfigError(
-            f"cannot listen on {host}:{port} ({error.strerror}): change --host or {flag}"
-        ) from None
+        raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}): change --host or {flag}") from None
 
 
 def serve(engine: EngineConfig, config: ServerConfig) -> None:
     """Returns after SIGINT or SIGTERM. Raises if the engine is lost, so that whatever runs it can restart it."""
     with contextlib.ExitStack() as cleanup:
         # A port that is taken should be found before the model is loaded.
-        with (
-            _listen(config.host, config.port, "--port"),
-            _listen(config.host, config.grpc_port, "--grpc-port"),
-        ):
+        with _listen(config.host, config.port, "--port"), _listen(config.host, config.grpc_port, "--grpc-port"):
             pass
         frontend = Frontend(cleanup, engine)
-        uvloop.run(
-            _serve(frontend, config, cleanup.enter_context(_listen(config.host, config.port, "--port")))
-        )
+        uvloop.run(_serve(frontend, config, cleanup.enter_context(_listen(config.host, config.port, "--port"))))
 
 
 async def _serve(frontend: Frontend, config: ServerConfig, listener: socket.socket) -> None:
@@ -57,25 +50,19 @@ async def _serve(frontend: Frontend, config: ServerConfig, listener: socket.sock
     host = f"[{config.host}]" if ":" in config.host else config.host
     grpc_server = GrpcServer(frontend, f"{host}:{config.grpc_port}")
     http_server = _HttpServer(
-        uvicorn.Config(
-            create_app(frontend), log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS + 1
-        )
+        uvicorn.Config(create_app(frontend), log_level="warning", timeout_graceful_shutdown=_GRACE_SECONDS + 1)
     )
     running = asyncio.create_task(frontend.supervisor.run())
     running.add_done_callback(lambda _: stop.set())
     http = asyncio.create_task(http_server.serve([listener]))
     await grpc_server.start()
     ports = (listener.getsockname()[1], grpc_server.port)
-    _log.info(
-        "Serving %s: HTTP on http://%s:%d, gRPC on %s:%d", frontend.model_name, host, ports[0], host, ports[1]
-    )
+    _log.info("Serving %s: HTTP on http://%s:%d, gRPC on %s:%d", frontend.model_name, host, ports[0], host, ports[1])
 
     await stop.wait()
     lost = running.done()
     http_server.should_exit = True
-    asyncio.get_running_loop().call_later(
-        _GRACE_SECONDS, running.cancel
-    )  # which ends open streams with an error
+    asyncio.get_running_loop().call_later(_GRACE_SECONDS, running.cancel)  # which ends open streams with an error
     await asyncio.gather(http, grpc_server.stop(_GRACE_SECONDS))
     if lost:
         running.result()

@@ -5,17 +5,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-_COLUMNS = (
-    "rank",
-    "state",
-    "node",
-    "kernels",
-    "running",
-    "waiting",
-    "served",
-    "device blocks",
-    "host blocks",
-)
+_COLUMNS = ("rank", "state", "node", "kernels", "running", "waiting", "served", "device blocks", "host blocks")
 
 
 def print_status(status: dict[str, Any]) -> None:
@@ -34,9 +24,7 @@ def print_status(status: dict[str, Any]) -> None:
             f"{cache['host_used_num_blocks']}/{cache['host_max_num_blocks']}",
             f"{worker['actual_cached_tokens']} ({worker['predicted_cached_tokens']})",
         )
-    console.width = max(
-        console.width, console.measure(table, options=console.options.update(width=400)).maximum
-    )
+    console.width = max(console.width, console.measure(table, options=console.options.update(width=400)).maximum)
     console.print(table)
     for worker in status["workers"]:
         if worker["last_failure"]:

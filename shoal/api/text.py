@@ -48,9 +48,7 @@ class Vocabulary:
                 return self._encode_text(self._render(prompt), add_special_tokens=False)
             return list(map(operator.index, prompt))  # type: ignore[arg-type]
         except TypeError:
-            raise RequestError(
-                "a prompt must be text, a list of token ids, or a list of chat messages"
-            ) from None
+            raise RequestError("a prompt must be text, a list of token ids, or a list of chat messages") from None
 
     def _encode_text(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if self.backend is None:
@@ -142,9 +140,7 @@ class StopStrings:
             self.stopped, self._held = True, ""
             return text[: min(found)]
         first = max(0, len(text) - max(map(len, self._stops)) + 1)
-        starts = (
-            at for at in range(first, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)
-        )
+        starts = (at for at in range(first, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         keep = next(starts, len(text))
         self._held = text[keep:]
         return text[:keep]

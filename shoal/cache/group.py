@@ -118,11 +118,7 @@ class Group:
 
     def _start_expiry(self, page: Page, due: float) -> None:
         if len(self._expiries) > 2 * len(self.index.pages):
-            live = {
-                id(entry[2]): entry
-                for entry in self._expiries
-                if entry[2].key and entry[2].expires == entry[0]
-            }
+            live = {id(entry[2]): entry for entry in self._expiries if entry[2].key and entry[2].expires == entry[0]}
             self._expiries = sorted(live.values())
         page.expires = due
         heapq.heappush(self._expiries, (due, id(page), page))
@@ -133,11 +129,7 @@ class Group:
             return
         # Children that were worth a place on the host need their parent there.
         worth_keeping = children or page.priority >= self._offload_min_priority
-        if (
-            page.slots[HOST] == NO_SLOT
-            and worth_keeping
-            and self._reserve_host(100 if children else page.priority)
-        ):
+        if page.slots[HOST] == NO_SLOT and worth_keeping and self._reserve_host(100 if children else page.priority):
             page.slots[HOST] = self.pools[HOST].free.pop()
             self._leaving += 1
             self._start_copy(page, HOST)

@@ -24,9 +24,7 @@ def block_hash(key: bytes) -> int:
 class KeyChain:
     """A growing token sequence, and the key of each of its full pages."""
 
-    def __init__(
-        self, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int
-    ) -> None:
+    def __init__(self, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int) -> None:
         self.tokens = tokens
         self.root = digest(b"root", namespace, (salt or "").encode())
         self._size = tokens_per_block

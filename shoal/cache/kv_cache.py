@@ -106,9 +106,7 @@ class KvCache:
         keys, indexes = chain.keys(), [group.index.pages for group in self.groups]
         kinds = [group.kind for group in self.groups]
         whole = longest_hit(kinds, lambda group, i: keys[i] in indexes[group], limit // self._size)
-        tables = [
-            {i: pages[keys[i]] for i in kind.needs(whole)} for kind, pages in zip(kinds, indexes, strict=True)
-        ]
+        tables = [{i: pages[keys[i]] for i in kind.needs(whole)} for kind, pages in zip(kinds, indexes, strict=True)]
         match = Match(whole * self._size, tables, [])
         if self.config.enable_partial_reuse and (rest := chain.page(whole, limit)):
             found = [group.index.closest_child(chain.parent(whole), rest) for group in self.groups]
@@ -135,9 +133,7 @@ class KvCache:
     def fits(self, match: Match, tokens: int, others: Sequence[tuple[Lease, int]]) -> bool:
         """Whether a new lease, and the others, could all grow to their lengths in tokens."""
         for g, group in enumerate(self.groups):
-            shared = sum(
-                page.holders > 0 and page.slots[DEVICE] != NO_SLOT for page in match.tables[g].values()
-            )
+            shared = sum(page.holders > 0 and page.slots[DEVICE] != NO_SLOT for page in match.tables[g].values())
             promised = sum(self._missing(lease, g, length) for lease, length in others)
             if self.pages_for(tokens) - shared + promised > group.available:
                 return False
@@ -148,18 +144,14 @@ class KvCache:
         return all(self._missing(lease, g, tokens) <= group.available for g, group in enumerate(self.groups))
 
     def _missing(self, lease: Lease, g: int, tokens: int) -> int:
-        absent = (
-            0 if lease.arrived else sum(page.slots[DEVICE] == NO_SLOT for page in self._matched(lease, g))
-        )
+        absent = 0 if lease.arrived else sum(page.slots[DEVICE] == NO_SLOT for page in self._matched(lease, g))
         return absent + max(0, self.pages_for(tokens) - lease.length[g])
 
     @staticmethod
     def _matched(lease: Lease, g: int) -> list[Page]:
         return [*lease.tables[g].values(), *([lease.originals[g]] if g in lease.originals else [])]
 
-    def lease(
-        self, chain: KeyChain, match: Match, prompt_length: int, retention: KvCacheRetention | None
-    ) -> Lease:
+    def lease(self, chain: KeyChain, match: Match, prompt_length: int, retention: KvCacheRetention | None) -> Lease:
         whole, shared = divmod(match.tokens, self._size)
         lease = Lease(chain, prompt_length, retention, match.tables, whole, [whole] * len(self.groups))
         for g, group in enumerate(self.groups):
@@ -222,9 +214,7 @@ class KvCache:
         if not lease.originals:
             lease.arrived = True
             lease.changes = [
-                (g, place, page.slots[DEVICE])
-                for g, table in enumerate(lease.tables)
-                for place, page in table.items()
+                (g, place, page.slots[DEVICE]) for g, table in enumerate(lease.tables) for place, page in table.items()
             ]
         return lease.arrived
 
@@ -289,9 +279,7 @@ class KvCache:
             for destination, pages in enumerate(group.unsent):
                 if pages:
                     slots = [[page.slots[tier] for page in pages] for tier in (DEVICE, HOST)]
-                    transfers.append(
-                        Transfer(self._next_transfer, g, destination, slots[DEVICE], slots[HOST])
-                    )
+                    transfers.append(Transfer(self._next_transfer, g, destination, slots[DEVICE], slots[HOST]))
                     self._transfers[self._next_transfer] = (transfers[-1], pages.copy())
                     self._next_transfer += 1
                     pages.clear()
@@ -320,17 +308,12 @@ class KvCache:
 
     def _describe(self, log: EventLog) -> None:
         for group in self.groups:
-            log.append(
-                group.kind.window_size, Created([pool.capacity for pool in group.pools if pool.capacity])
-            )
+            log.append(group.kind.window_size, Created([pool.capacity for pool in group.pools if pool.capacity]))
             group.index.describe(log)
 
     def stats(self) -> dict[str, object]:
         """A cached block that nobody holds counts as free."""
-        total, free = (
-            sum(g.pools[DEVICE].capacity for g in self.groups),
-            sum(g.available for g in self.groups),
-        )
+        total, free = (sum(g.pools[DEVICE].capacity for g in self.groups), sum(g.available for g in self.groups))
         hosts = [group.pools[HOST] for group in self.groups]
         looked_up = self._counters.reused_blocks + self._counters.missed_blocks
         return {

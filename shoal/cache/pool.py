@@ -13,17 +13,7 @@ NO_SLOT: Final = -1
 class Page:
     """One block's content, wherever it sits. Until it has a key it is private to one lease."""
 
-    __slots__ = (
-        "duration_ms",
-        "expires",
-        "holders",
-        "key",
-        "moving_to",
-        "parent",
-        "priority",
-        "slots",
-        "tokens",
-    )
+    __slots__ = ("duration_ms", "expires", "holders", "key", "moving_to", "parent", "priority", "slots", "tokens")
 
     def __init__(self, slot: int) -> None:
         self.slots = [slot, NO_SLOT]  # by tier

@@ -23,7 +23,7 @@ _REMINDER_SECONDS = 10.0
 
 def create_actor(cleanup: ExitStack, kind: type, *arguments: object, **options: Any) -> Any:
     # Readers' long polls must not use up the calls that an async actor takes at once.
-    actor = ray.remote(kind).options(max_concurrency=100_000, **options).remote(*arguments)
+    actor: Any = ray.remote(kind).options(max_concurrency=100_000, **options).remote(*arguments)
     cleanup.callback(lambda: ray.is_initialized() and ray.kill(actor))
     return actor
 
@@ -52,9 +52,7 @@ def place_workers(
         placed, pending = ray.wait(nodes, num_returns=count, timeout=patience)
         if not pending:
             return actors, _results(nodes)
-        total, free = (
-            int(pool.get(resource, 0)) for pool in (ray.cluster_resources(), ray.available_resources())
-        )
+        total, free = (int(pool.get(resource, 0)) for pool in (ray.cluster_resources(), ray.available_resources()))
         state = f"{len(placed)} of {count} worker(s) have started"
         if each:
             state += f". Each needs {each} {resource}; the cluster has {total}, of which {free} free"

@@ -75,31 +75,19 @@ def _start_private(cleanup: contextlib.ExitStack, actors: int) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata servers
     # Ray's calls go on needing these in this process.
     cleanup.callback(AuthenticationTokenLoader.instance().reset_cache)
-    lasting = {
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_USAGE_STATS_ENABLED": "0",
-    }
+    lasting = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
     cleanup.enter_context(_environment(lasting))
     AuthenticationTokenLoader.instance().reset_cache()
     cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
     ray_constants.ENABLE_RAY_CLUSTER = False  # it was read from the environment when Ray was imported
 
     real_home = Path.home()
-    kept = {
-        "XDG_CACHE_HOME": real_home / ".cache",
-        "TRITON_HOME": real_home,
-        "PYTHONUSERBASE": site.getuserbase(),
-    }
+    kept = {"XDG_CACHE_HOME": real_home / ".cache", "TRITON_HOME": real_home, "PYTHONUSERBASE": site.getuserbase()}
     inherited = {name: os.environ.get(name, str(path)) for name, path in kept.items()}
     with _environment(inherited | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
         # Ray starts a process ahead of time for each of its CPUs. Our actors then ask for none.
         _init(
-            cleanup,
-            address="local",
-            num_cpus=actors,
-            include_dashboard=False,
-            object_store_memory=_OBJECT_STORE_BYTES,
+            cleanup, address="local", num_cpus=actors, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES
         )
 
 

@@ -51,9 +51,7 @@ class Supervisor:
         """Carry requests and outputs until cancelled, or until there is a `failure`."""
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [
-                    group.create_task(job) for job in (self._send(), *map(self._receive, range(self.ranks)))
-                ]
+                tasks = [group.create_task(job) for job in (self._send(), *map(self._receive, range(self.ranks)))]
                 await self._failed.wait()
                 for task in tasks:
                     task.cancel()

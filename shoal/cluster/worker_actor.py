@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import ray
@@ -22,6 +22,8 @@ from shoal.request import Output, Request
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.memory import free_host_memory
 from shoal.worker.worker import Worker, build_worker
+
+T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _IDLE_WAIT = 1.0  # an idle worker still turns over, so that retention expires
@@ -54,14 +56,10 @@ class WorkerActor:
         self._event_loop = asyncio.get_running_loop()
         self._crashed = asyncio.wrap_future(self._crash)
         built: Future[Worker] = Future()
-        threading.Thread(
-            target=self._run, args=(built, threads, host_memory), name="shoal-steps", daemon=True
-        ).start()
+        threading.Thread(target=self._run, args=(built, threads, host_memory), name="shoal-steps", daemon=True).start()
         worker = await self._answer(built)
         ops, plan = worker.ops, worker.plan
-        return WorkerInfo(
-            worker.weights, worker.namespace, ops.name, ops.exact, plan.max_model_len, str(plan)
-        )
+        return WorkerInfo(worker.weights, worker.namespace, ops.name, ops.exact, plan.max_model_len, str(plan))
 
     async def submit(self, data: bytes) -> None:
         self._inbox.put(partial(self._obey, decode(data, list[Command])))
@@ -108,11 +106,13 @@ class WorkerActor:
             "cache": scheduler.cache.stats() | sizes,
         }
 
-    async def _answer(self, future: Future[Any]) -> Any:
+    async def _answer(self, future: Future[T]) -> T:
         """Wait for the stepping thread, or raise what ended it."""
         answer = asyncio.wrap_future(future)
         await asyncio.wait((answer, self._crashed), return_when=asyncio.FIRST_COMPLETED)
-        return (answer if answer.done() else self._crashed).result()
+        if not answer.done():
+            await self._crashed
+        return answer.result()
 
     def _run(self, built: Future[Worker], threads: int, host_memory: int) -> None:
         try:
@@ -150,9 +150,7 @@ class WorkerActor:
     def _turn(self) -> None:
         loop = self._worker.loop
         if outputs := loop.turn():
-            self._prefilled += [
-                (output.request_id, output.cached_tokens) for output in outputs if not output.offset
-            ]
+            self._prefilled += [(output.request_id, output.cached_tokens) for output in outputs if not output.offset]
             finished = [output.request_id for output in outputs if output.finish_reason]
             self._ended += finished
             self._served += len(finished)

@@ -116,9 +116,7 @@ class Ops(ABC):
         """out [rows, inputs] float32 = the table's rows at tokens [rows] int32."""
 
     @abstractmethod
-    def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         """residual += delta, then out = norm(residual) * weight. The residual and weight are float32."""
 
     @abstractmethod
@@ -130,9 +128,7 @@ class Ops(ABC):
         """out = silu(gate(x)) * up(x)."""
 
     @abstractmethod
-    def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages
-    ) -> None:
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
         """Rotate the queries in place, and write rotated keys and the values to their pages.
 
         qkv is [rows, (heads + 2 * kv_heads) * head_dim]. rotary is [positions, head_dim] float32: cosines,

@@ -43,9 +43,7 @@ class ReferenceOps(Ops):
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
         out.copy_(table.data[tokens])
 
-    def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         if delta is not None:
             residual += delta
         out.copy_(_rms_norm(residual, weight, eps))
@@ -57,9 +55,7 @@ class ReferenceOps(Ops):
         gate, up = F.linear(x, matrix.data, matrix.bias).float().chunk(2, dim=-1)
         out.copy_(F.silu(gate) * up)
 
-    def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages
-    ) -> None:
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
         _, _, kv_heads, tokens_per_block, head_dim = pages.data.shape
         heads = qkv.unflatten(1, (-1, head_dim))
         query, key, value = heads.float().tensor_split((-2 * kv_heads, -kv_heads), dim=1)

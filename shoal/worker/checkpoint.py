@@ -25,12 +25,11 @@ def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
-            super().__init__(*args, **options | {"delay": 2, "leave": False, "disable": None})
+            options.update(delay=2, leave=False, disable=None)
+            super().__init__(*args, **options)
 
     try:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowOnly)
-        )
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowOnly))
     except errors.GatedRepoError:
         reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
     except errors.RevisionNotFoundError:

@@ -62,9 +62,7 @@ def plan_memory(
 ) -> MemoryPlan:
     """The smallest cap wins. The pool must hold one request of the greatest length, or it would wait for ever."""
     size = config.tokens_per_block
-    caps = {
-        "free_gpu_memory_fraction": int(max(free_bytes, 0) * config.free_gpu_memory_fraction) // page_bytes
-    }
+    caps = {"free_gpu_memory_fraction": int(max(free_bytes, 0) * config.free_gpu_memory_fraction) // page_bytes}
     if config.max_tokens is not None:
         caps["kv_max_tokens"] = -(-config.max_tokens // size)
     if config.max_gpu_total_bytes or (on_cpu and config.max_tokens is None):

@@ -35,13 +35,9 @@ class _Pending:
             self.done.synchronize()
         result = StepResult()
         if self.tokens is not None:
-            result.tokens = {
-                seat: [token] for seat, token in zip(self.seats, self.tokens.tolist(), strict=True)
-            }
+            result.tokens = {seat: [token] for seat, token in zip(self.seats, self.tokens.tolist(), strict=True)}
         if self.scores is not None:
-            result.logprobs = {
-                seat: [self.scores.row(row, top)] for row, (seat, top) in enumerate(self.scored)
-            }
+            result.logprobs = {seat: [self.scores.row(row, top)] for row, (seat, top) in enumerate(self.scored)}
         for seat, top, scores in self.prompt_scores:
             rows = [scores.row(row, top) for row in range(len(scores.tokens))]
             result.prompt_logprobs.setdefault(seat, []).extend(rows)
@@ -123,9 +119,7 @@ class ModelRunner:
         counts = ends - starts
         row_ends = counts.cumsum()
         rows = int(row_ends[-1])
-        replayed = (
-            next((size for size in self._replay_sizes if size >= rows), 0) if rows == len(chunks) else 0
-        )
+        replayed = next((size for size in self._replay_sizes if size >= rows), 0) if rows == len(chunks) else 0
         inputs = np.zeros((3, replayed or rows), np.int64)  # position, seat, and index into the history
         inputs[0, :rows] = np.arange(rows) + (ends - row_ends).repeat(counts)
         inputs[1, :rows] = seats.repeat(counts)
@@ -151,9 +145,7 @@ class ModelRunner:
                 self._model.logits(self._model.hidden_states[row : row + count], self._logits[:count])
                 following = self._history[chunk.seat, first + 1 : first + 1 + count]
                 scores = self._sampler.score(self._logits[:count], following)
-                pending.prompt_scores.append(
-                    (chunk.seat, self._params[chunk.seat].prompt_logprobs or 0, scores)
-                )
+                pending.prompt_scores.append((chunk.seat, self._params[chunk.seat].prompt_logprobs or 0, scores))
 
     def _sample(self, chunks: list[Chunk], row_ends: list[int], pending: _Pending) -> None:
         sampling = [(end - 1, c.seat, c.end) for c, end in zip(chunks, row_ends, strict=True) if c.samples]
@@ -165,9 +157,7 @@ class ModelRunner:
         logits = self._logits[: len(rows)]
         self._model.logits(self._model.hidden_states.index_select(0, row_index), logits)
 
-        wanted = {
-            row: top for row, seat in enumerate(seats) if (top := self._params[seat].logprobs) is not None
-        }
+        wanted = {row: top for row, seat in enumerate(seats) if (top := self._params[seat].logprobs) is not None}
         if wanted:
             scored_rows = upload(list(wanted), np.int64, self._device)
             unadjusted = logits[scored_rows]

@@ -24,7 +24,7 @@ def _noise_keys(seeds: npt.NDArray[np.uint64], positions: npt.NDArray[np.uint64]
     x = seeds + positions * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return (x ^ (x >> np.uint64(31))).view(np.int64)
+    return np.asarray(x ^ (x >> np.uint64(31))).astype(np.int64)
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,7 @@ class Scores:
     top_logprobs: Tensor
 
     def row(self, row: int, top: int) -> Logprob:
-        likeliest = zip(
-            self.top_tokens[row, :top].tolist(), self.top_logprobs[row, :top].tolist(), strict=True
-        )
+        likeliest = zip(self.top_tokens[row, :top].tolist(), self.top_logprobs[row, :top].tolist(), strict=True)
         return Logprob(int(self.tokens[row]), float(self.logprobs[row]), list(likeliest))
 
 
@@ -104,8 +102,7 @@ class Sampler:
         whole = [(*place, len(request.prompt)) for place, request in zip(places, requests, strict=True)]
         rows, seats, lengths, prompt_lengths = upload(np.transpose(whole), np.int64, device)
         weights = [
-            (r.params.repetition_penalty, r.params.frequency_penalty, r.params.presence_penalty)
-            for r in requests
+            (r.params.repetition_penalty, r.params.frequency_penalty, r.params.presence_penalty) for r in requests
         ]
         repetition, frequency, presence = upload(np.transpose(weights), np.float32, device)[:, :, None]
 

@@ -66,9 +66,7 @@ class Scheduler:
         """The request must fit the pool alone, and have an id of its own."""
         assert request.id not in self._sequences
         tokens = array("i", request.prompt)
-        chain = KeyChain(
-            self._namespace, request.params.cache_salt, tokens, self.cache.config.tokens_per_block
-        )
+        chain = KeyChain(self._namespace, request.params.cache_salt, tokens, self.cache.config.tokens_per_block)
         self._arrivals += 1
         sequence = self._sequences[request.id] = _Sequence(request, self._arrivals, chain)
         insort(self.waiting, sequence, key=_RANK)
@@ -134,9 +132,7 @@ class Scheduler:
         """Whether the next page that `other` will publish is one that `sequence` would compute as well."""
         size = self.cache.config.tokens_per_block
         place, theirs = other.computed // size, other.chain.keys()
-        if not self.cache.config.enable_block_reuse or place >= min(
-            len(theirs), sequence.reuse_limit // size
-        ):
+        if not self.cache.config.enable_block_reuse or place >= min(len(theirs), sequence.reuse_limit // size):
             return False
         return theirs[place] == sequence.chain.keys()[place]
 

@@ -41,7 +41,8 @@ class CpuOps(Ops):
             with contextlib.suppress(AttributeError, OSError):  # only advice, which not every system takes
                 memory.madvise(mmap.MADV_HUGEPAGE)
             self._arena = torch.frombuffer(memory, dtype=torch.uint8)
-        carved, self._arena = self._arena[:size], self._arena[(size + 63) // 64 * 64 :]
+        carved: Tensor = self._arena[:size]
+        self._arena = self._arena[(size + 63) // 64 * 64 :]
         return carved.view(dtype).view(*shape)
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -82,16 +83,12 @@ class CpuOps(Ops):
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
         self._emit(Kind.EMBED, tokens, table.data, out, self._type, *out.shape)
 
-    def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         self._emit(Kind.ADD_RMS_NORM, residual, delta, weight, out, _TYPES[out.dtype], *out.shape, float(eps))
 
     def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, gated: bool) -> None:
         sizes = (len(out), matrix.outputs, matrix.inputs)
-        self._emit(
-            Kind.LINEAR, x, matrix.data, matrix.bias, out, self._type, _TYPES[out.dtype], gated, *sizes
-        )
+        self._emit(Kind.LINEAR, x, matrix.data, matrix.bias, out, self._type, _TYPES[out.dtype], gated, *sizes)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._linear(x, matrix, out, gated=False)
@@ -107,9 +104,7 @@ class CpuOps(Ops):
         strides = (pages.data.stride(0) * self.dtype.itemsize, pages.table.stride(0))
         return (*memory, self._type, rows, heads, kv_heads, head_dim, page_tokens, *strides)
 
-    def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages
-    ) -> None:
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
         norms = (norm.query, norm.key, float(norm.eps)) if norm else ()
         self._emit(Kind.ROTATE_AND_STORE, *self._paged(qkv, batch, pages), rotary, *norms)
 

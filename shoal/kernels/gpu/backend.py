@@ -59,9 +59,7 @@ class TritonOps(Ops):
         with self._selected():
             rowwise.embed(tokens, table, out)
 
-    def add_rms_norm(
-        self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor
-    ) -> None:
+    def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         with self._selected():
             rowwise.add_rms_norm(residual, delta, weight, eps, out)
 
@@ -84,9 +82,7 @@ class TritonOps(Ops):
             else:
                 matmul.ordered_linear(self._chip, x, matrix, out, gated=True)
 
-    def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages
-    ) -> None:
+    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
         with self._selected():
             rowwise.rotate_and_store(qkv, rotary, norm, batch, pages)
 

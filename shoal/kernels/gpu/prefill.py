@@ -16,9 +16,7 @@ _SEARCH_WIDTH = tl.constexpr(256)
 
 
 @triton.jit
-def _first_tile(
-    first_row: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
+def _first_tile(first_row: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
     """Allowing each sequence one spare tile numbers the tiles without a running sum."""
     return first_row * GROUP // ROWS + sequence
 
@@ -96,9 +94,7 @@ def _prefill(
     tl.store(out + (rows * GROUP * KV_HEADS + heads) * HEAD_DIM + dims, normalise(total, weighted), mask=real)
 
 
-def prefill(
-    chip: Chip, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, *, exact: bool
-) -> None:
+def prefill(chip: Chip, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, *, exact: bool) -> None:
     rows, width = out.shape
     sequences = batch.query_starts.shape[0] - 1
     heads = head_constants(pages, width)

@@ -13,9 +13,7 @@ _ROTATE_TILE = 1024
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _embed(
-    tokens: tl.tensor, table: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr
-) -> None:
+def _embed(tokens: tl.tensor, table: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     token = tl.load(tokens + row).to(tl.int64)

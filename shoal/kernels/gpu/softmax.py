@@ -101,9 +101,7 @@ def attend(
         # One flat loop, not one for each segment, keeps the pipeline of loads full. Close a segment here and
         # not at the loop's end: Hopper is still computing `weighted` there, and would serialise its products.
         if EXACT and start % SEGMENT.value == 0:
-            past_peak, past_total, past_weighted = merge(
-                past_peak, past_total, past_weighted, peak, total, weighted
-            )
+            past_peak, past_total, past_weighted = merge(past_peak, past_total, past_weighted, peak, total, weighted)
             peak = empty_peak  # enough to start afresh, since the old sums now get a share of 0
 
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True) * scale)

@@ -48,9 +48,7 @@ class Llama:
                 head_norm=HeadNorm(head_norms[0], head_norms[1], spec.eps) if head_norms else None,
                 output=stacked({f"{attention}.o_proj": hidden}, queries, spec.output_bias),
                 mlp_norm=norm(f"{at}.post_attention_layernorm"),
-                gate_up=stacked(
-                    {f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}, hidden, spec.mlp_bias, True
-                ),
+                gate_up=stacked({f"{mlp}.gate_proj": wide, f"{mlp}.up_proj": wide}, hidden, spec.mlp_bias, True),
                 down=stacked({f"{mlp}.down_proj": hidden}, wide, spec.mlp_bias),
             )
 

@@ -1,0 +1,157 @@
+"""Compiles what TritonOps launches, for GPUs that need not be present.
+
+Triton picks its interpreter at import, so this runs as a process of its own, without TRITON_INTERPRET:
+
+    python -m tests.kernels.gpu_compile sm_90 bfloat16:exact:attention:128x4 float32:fast:matmul
+
+A case is dtype:mode:ops, with head_dim x group for attention. Each new kernel prints one line of JSON.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shoal.kernels.gpu import TritonOps
+from shoal.kernels.gpu.tiles import Chip, Family
+from shoal.kernels.ops import Batch, Draw, HeadNorm, Pages
+
+TARGETS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), Chip(Family.AMPERE, 108)),
+    "sm_90": (GPUTarget("cuda", 90, 32), Chip(Family.HOPPER, 132)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(Family.ROCM, 304)),
+}
+
+
+@dataclass
+class AbsentDriver:
+    target: GPUTarget
+
+    def get_current_target(self):
+        return self.target
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+
+def integers(*shape):
+    return torch.empty(shape, dtype=torch.int32)
+
+
+def launch_attention(ops, shape):
+    head_dim, group = map(int, shape.split("x"))
+    kv_heads = 8
+    # As large as a real pool, and never touched: AMD addresses a buffer under 2 GiB in another way.
+    slots = 2**31 // (2 * kv_heads * 16 * head_dim)
+    pool = ops.empty((slots, 2, kv_heads, 16, head_dim), ops.dtype)
+    norm = HeadNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6)
+    for rows, sequences, longest_query in ((64, 16, 49), (1, 1, 1), (17, 17, 1), (7, 1, 7)):
+        batch = Batch(integers(rows + 1)[1:], integers(rows), integers(sequences + 1), longest_query)
+        pages = Pages(pool, integers(256, rows))
+        qkv = ops.empty((rows, (group + 2) * kv_heads * head_dim), ops.dtype)
+        ops.rotate_and_store(qkv, torch.empty(8, head_dim), norm if group % 2 else None, batch, pages)
+        ops.attention(qkv, 0.1, batch, pages, ops.empty((rows, group * kv_heads * head_dim), ops.dtype))
+
+
+def launch_matmul(ops):
+    # Outside exact mode this would really multiply, so there the sizes are small.
+    width, row_counts = (4096, (1, 16, 17, 256, 4096)) if ops.exact else (64, (1, 16, 17))
+    plain = ops.pack(ops.empty((width, width), ops.dtype))
+    gated = ops.pack(plain.data, ops.empty((width,), ops.dtype), gated=True)
+    for rows in row_counts:
+        x = ops.empty((rows, width), ops.dtype)
+        ops.linear(x, plain, ops.empty((rows, width), torch.float32))
+        ops.gated_linear(x, gated, ops.empty((rows, width // 2), ops.dtype))
+
+
+def launch_rowwise(ops):
+    table = ops.pack(ops.empty((16, 4096), ops.dtype))
+    for rows in (1, 16, 17):
+        residual, out = torch.empty(rows, 4096), ops.empty((rows, 4096), ops.dtype)
+        ops.embed(integers(rows), table, residual)
+        ops.add_rms_norm(residual, out, torch.empty(4096), 1e-6, out)
+
+
+def launch_sampling(ops):
+    for rows in (1, 16, 17):
+        logits, floats = torch.empty(rows, 128256), torch.empty(rows)
+        ops.logsumexp(logits, floats)
+        ops.sample(logits, Draw(floats, integers(rows), floats, floats, integers(rows).long()), integers(rows))
+
+
+def nvidia_report(kernel):
+    ptx = kernel.asm["ptx"]
+    dumps = ["--dump-resource-usage"] + ["--dump-sass"] * ("wgmma" in ptx)  # disassembling is slow
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *dumps, binary.name], text=True)
+    return {
+        "registers": int(re.search(r"REG:(\d+)", listing)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", listing)[1]),
+        "matrix_instructions": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", ptx))),
+        # When ptxas cannot tell that a wgmma's registers are left alone, it waits after every one.
+        "serialised": 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR"),
+        "wide_loads": bool(re.search(r"cp\.async\.cg.*(0x10|16)\b|ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
+    }
+
+
+def amd_report(kernel):
+    assembly = kernel.asm["amdgcn"]
+    return {
+        "registers": int(re.search(r"\.vgpr_count:\s+(\d+)", assembly)[1]),
+        "spilled_bytes": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", assembly)[1]),
+        "matrix_instructions": sorted(set(re.findall(r"v_mfma\w+", assembly))),
+        "wide_loads": "load_dwordx4" in assembly,
+    }
+
+
+def report(kernel):
+    ir = kernel.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#\w+) = (.*)$", ir, re.MULTILINE))
+    float_sums = re.findall(r"arith\.addf[^\n]*\n\s*tt\.reduce\.return[^\n]*\n[^\n]*?tensor<(\w+), (#\w+)>", ir)
+    return {
+        "kernel": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        # The shape and layout of what is summed decide the order of the additions.
+        "sums": [f"{shape} {layouts[layout]}" for shape, layout in float_sums],
+        **(nvidia_report(kernel) if "ptx" in kernel.asm else amd_report(kernel)),
+    }
+
+
+def main(target_name, *cases):
+    target, chip = TARGETS[target_name]
+    triton.runtime.driver.set_active(AbsentDriver(target))
+    launch, launched = triton.JITFunction.run, {}
+
+    def compile_only(function, *args, grid, warmup, **kwargs):
+        kernel = launch(function, *args, grid=grid, warmup=True, **kwargs)
+        launched[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    launchers = {
+        "attention": launch_attention,
+        "matmul": launch_matmul,
+        "rowwise": launch_rowwise,
+        "sampling": launch_sampling,
+    }
+    for case in cases:
+        dtype, mode, name, *shape = case.split(":")
+        launched.clear()
+        ops = TritonOps(torch.device("cpu"), getattr(torch, dtype), exact=mode == "exact", chip=chip)
+        launchers[name](ops, *shape)
+        for kernel in launched.values():
+            print(json.dumps({"case": case, **report(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,134 @@
+"""Rotation, page writes and attention in Triton.
+
+Every case has NaN in unwritten memory, wild page-table entries and padding rows: see `checks.Layer`.
+"""
+
+import dataclasses
+from itertools import count
+
+import pytest
+import torch
+
+from benchmarks import kernel_checks as checks
+from benchmarks.kernel_checks import Heads, Layer
+from shoal.kernels.ops import SEGMENT, Batch, Pages
+from shoal.kernels.reference import ReferenceOps
+from tests.kernels.gpu_backend import DEVICE, each_dtype, each_mode, triton_ops
+
+SMALL = Heads(head_dim=16, group=2, kv_heads=1)
+SPLIT_BYTES = 2 * (16 + 8) * 4  # of scratch memory, for SMALL
+
+
+@each_dtype
+@each_mode
+def test_a_mixed_step_across_a_segment_edge(dtype, exact):
+    chunks = [(0, 1), (SEGMENT - 20, 37), (SEGMENT - 1, 1), (0, 9)]
+    checks.check_attention(triton_ops(dtype, exact=exact), Heads(16, 4, 2, normed=True), chunks)
+
+
+@each_mode
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(64, 3, 2, tokens_per_block=2),
+        Heads(80, 7, 1, tokens_per_block=4, normed=True),
+        Heads(96, 1, 3, tokens_per_block=128),
+        Heads(128, 4, 1, tokens_per_block=512),
+        Heads(256, 8, 1),
+        Heads(6, 19, 1),  # more heads in a group than rows in a decode tile
+    ],
+    ids=str,
+)
+def test_head_sizes_groups_and_page_sizes(exact, heads):
+    checks.check_attention(triton_ops(exact=exact), heads, [(45, 22), (3, 1)])
+
+
+@each_dtype
+def test_chunks_and_decode_give_the_bits_of_one_prefill(dtype):
+    checks.check_exact_attention(triton_ops(dtype), Heads(16, 1, 1, normed=True), SEGMENT + 40)
+
+
+def test_the_page_size_changes_no_bits():
+    ops, length = triton_ops(), 70
+    small, large = (
+        Layer(ops, dataclasses.replace(SMALL, tokens_per_block=size), [length]).step([(0, 0, length)])
+        for size in (2, 128)
+    )
+    assert torch.equal(small, large)
+
+
+@pytest.mark.parametrize("splits", [1, 3, 6, 100])
+def test_decode_has_the_bits_of_prefill_however_few_splits_fit(splits):
+    # float32, where no final rounding can hide a different order of merges.
+    ops, lengths = triton_ops(torch.float32, scratch_bytes=splits * SPLIT_BYTES), [3 * SEGMENT + 9, 5, 270]
+    layer = Layer(ops, SMALL, lengths)
+    layer.store([(seat, 0, length) for seat, length in enumerate(lengths)])
+    in_prefill = layer.step([(seat, length - 2, length) for seat, length in enumerate(lengths)])[1::2]
+    in_decode = layer.step([(seat, length - 1, length) for seat, length in enumerate(lengths)])
+    assert torch.equal(in_decode, in_prefill)
+
+
+@pytest.mark.parametrize("scratch_bytes", [4 * SPLIT_BYTES, 1 << 20])
+def test_long_and_short_contexts_share_the_splits_outside_exact_mode(scratch_bytes):
+    checks.check_attention(triton_ops(exact=False, scratch_bytes=scratch_bytes), SMALL, [(2300, 1), (1, 1)])
+
+
+def test_offsets_pass_two_to_the_31():
+    # Only the pool's last few pages are ever touched, so the rest takes no memory on a CPU.
+    checks.check_attention(triton_ops(), SMALL, [(20, 5), (9, 1)], offset=2**31)
+
+
+def test_prefill_finds_its_sequence_among_hundreds():
+    lengths = [2] * 258 + [40]
+    spans = [(seat, 0, length) for seat, length in enumerate(lengths)]
+    heads = Heads(16, 1, 1)
+    actual = Layer(triton_ops(exact=False), heads, lengths).step(spans)
+    expected = Layer(ReferenceOps(DEVICE, torch.float16), heads, lengths).step(spans)
+    checks.assert_close("attention", actual, expected, torch.float16)
+
+
+@each_mode
+def test_a_step_of_padding_alone_writes_nothing(exact):
+    layer = Layer(triton_ops(exact=exact), SMALL, [1])
+    layer.step([], padding=3)
+    assert layer.memory.isnan().all()
+
+
+@each_mode
+def test_a_recorded_decode_step_follows_its_inputs(exact):
+    ops, lengths = triton_ops(exact=exact), [SEGMENT + 5, 3]
+    layer = Layer(ops, SMALL, lengths)
+    layer.store([(seat, 0, length) for seat, length in enumerate(lengths)])
+    qkv, batch = layer.store([], padding=2)
+    out = ops.empty((2, layer.width), ops.dtype)
+    replay = ops.capture(lambda: ops.attention(qkv, SMALL.head_dim**-0.5, batch, layer.pages, out))
+
+    spans = [(seat, length - 1, length) for seat, length in enumerate(lengths)]
+    real_qkv, real_batch = layer.store(spans)
+    qkv.copy_(real_qkv)
+    batch.positions.copy_(real_batch.positions)
+    batch.seats.copy_(real_batch.seats)
+    replay()
+    assert torch.equal(out, layer.step(spans)[:, 1])
+
+
+@each_mode
+def test_a_large_decode_step_needs_no_values_on_the_host_and_no_memory(exact, monkeypatch):
+    ops, launches = triton_ops(exact=exact), count()
+    from triton.runtime.jit import KernelInterface
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: next(launches))
+    with torch.device("meta"):  # tensors without values: reading one raises
+        rows, table = torch.empty(256, dtype=torch.int32), torch.empty(256, 131072 // 16, dtype=torch.int32)
+        batch = Batch(rows, rows, torch.empty(257, dtype=torch.int32), longest_query=1)
+        pages = Pages(torch.empty(1 << 16, 2, 8, 16, 128).half(), table)
+        qkv, out = torch.empty(256, 48 * 128).half(), torch.empty(256, 32 * 128).half()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ops.attention(qkv, 0.1, batch, pages, out)
+    assert next(launches) == 3
+    assert {event.name for event in profile.events()} <= {"aten::slice", "aten::as_strided", "aten::alias"}
+
+
+def test_a_head_too_wide_is_refused_by_name():
+    with pytest.raises(ValueError, match="up to 256 values, not 320"):
+        Layer(triton_ops(), Heads(320, 1, 1), [1]).step([(0, 0, 1)])

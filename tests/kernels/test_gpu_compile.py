@@ -1,0 +1,103 @@
+"""What the compiler makes of TritonOps's own launches, for three GPUs. None needs to be present."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+# sm_80 has more, but its tiles also serve sm_86, sm_89 and sm_120.
+SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+CASES = [
+    "bfloat16:exact:attention:128x4",
+    "bfloat16:fast:attention:128x4",
+    "bfloat16:exact:attention:256x8",
+    "bfloat16:fast:attention:256x8",
+    "bfloat16:exact:attention:80x7",
+    "bfloat16:fast:attention:96x3",
+    "float32:exact:attention:64x1",
+    "bfloat16:exact:matmul",
+    "bfloat16:fast:matmul",
+    "float32:exact:matmul",
+    "bfloat16:exact:rowwise",
+    "float32:exact:rowwise",
+    "float32:exact:sampling",
+]
+MATRIX_KERNELS = {"_prefill", "_attend_splits", "_matmul"}
+
+
+@pytest.fixture(scope="module", params=SHARED_BYTES)
+def target(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def kernels(target):
+    compiler = subprocess.run(
+        [sys.executable, "-m", "tests.kernels.gpu_compile", target, *CASES],
+        cwd=Path(__file__).parents[2],
+        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        capture_output=True,
+        text=True,
+    )
+    assert compiler.returncode == 0, compiler.stderr
+    reports = [json.loads(line) for line in compiler.stdout.splitlines()]
+    assert {report["case"] for report in reports} == set(CASES)
+    return reports
+
+
+def select(kernels, case, names=MATRIX_KERNELS):
+    found = [kernel for kernel in kernels if kernel["case"].startswith(case) and kernel["kernel"] in names]
+    assert found
+    return found
+
+
+def test_shared_memory_fits(target, kernels):
+    assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target]] == []
+
+
+def test_nothing_spills(kernels):
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
+
+
+def test_weights_pages_and_logits_are_read_16_bytes_at_a_time(kernels):
+    streaming = select(kernels, "", MATRIX_KERNELS | {"_add_rms_norm", "_sample", "_logsumexp"})
+    assert [kernel for kernel in streaming if not kernel["wide_loads"]] == []
+
+
+def test_bfloat16_runs_on_matrix_units_without_stalls(target, kernels):
+    for kernel in select(kernels, "bfloat16"):
+        assert kernel["matrix_instructions"], kernel
+        assert not kernel.get("serialised"), kernel
+    for kernel in select(kernels, "bfloat16", {"_matmul", "_prefill"}):
+        if target == "sm_90" and kernel["case"] != "bfloat16:exact:attention:256x8":
+            assert all(name.startswith("wgmma") for name in kernel["matrix_instructions"]), kernel
+
+
+def test_float32_is_never_rounded_for_a_matrix_unit(kernels):
+    for kernel in select(kernels, "float32"):
+        assert set(kernel["matrix_instructions"]) <= {"v_mfma_f32_16x16x4_f32"}, kernel
+
+
+def test_exact_prefill_and_decode_compile_to_the_same_arithmetic(kernels):
+    for case in (case for case in CASES if "exact:attention" in case):
+        prefill, decode = select(kernels, case)
+        assert prefill["sums"] == decode["sums"] != []
+        assert prefill["matrix_instructions"] == decode["matrix_instructions"]
+
+
+def test_every_matmul_tile_sums_with_the_same_instruction(kernels):
+    used = {name for kernel in select(kernels, "bfloat16:exact:matmul") for name in kernel["matrix_instructions"]}
+    assert len({re.sub(r"m64n\d+", "m64", name) for name in used}) == 1  # a wgmma's width is free
+
+
+def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
+    variants = Counter((kernel["case"], kernel["kernel"]) for kernel in kernels)
+    for (case, name), count in variants.items():
+        assert count <= (6 if name == "_matmul" else 1), (case, name)  # three tiles, gated or not

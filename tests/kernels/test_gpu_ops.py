@@ -1,0 +1,74 @@
+"""The Triton ops other than attention and sampling. In exact mode the checks also compare bits."""
+
+import pytest
+import torch
+
+from benchmarks import kernel_checks as checks
+from shoal.kernels.reference import ReferenceOps
+from tests.kernels.gpu_backend import DEVICE, each_dtype, each_mode, triton_ops
+
+
+def test_the_toy_checks_pass_in_bfloat16(capsys):
+    checks.check_kernels(triton_ops(torch.bfloat16), toy=True)
+    lines = capsys.readouterr().out.splitlines()
+    assert any(line.startswith("exact_attention") for line in lines)
+    assert all(line.endswith(": ok") for line in lines)
+
+
+def test_the_checks_catch_an_attention_that_is_slightly_wrong():
+    class Blunt(ReferenceOps):
+        def attention(self, qkv, scale, batch, pages, out):
+            super().attention(qkv, 0.95 * scale, batch, pages, out)
+
+    with pytest.raises(AssertionError, match="mixed step"):
+        checks.check_kernels(Blunt(DEVICE, torch.bfloat16), toy=True)
+
+
+def test_the_toy_timings_cover_each_kernel(capsys):
+    checks.time_kernels(triton_ops(), toy=True)
+    subjects = {line.split(",")[0] for line in capsys.readouterr().out.splitlines()}
+    assert subjects == {"copy", "decode attention", "prefill attention", "matmul"}
+
+
+@each_dtype
+def test_embed(dtype):
+    checks.check_embed(triton_ops(dtype), vocabulary=40, width=1100)
+
+
+@each_dtype
+@pytest.mark.parametrize("width", [64, 1100])
+def test_add_rms_norm(dtype, width):
+    checks.check_norm(triton_ops(dtype), rows=5, width=width)
+
+
+@each_dtype
+@each_mode
+@pytest.mark.parametrize(("outputs", "inputs", "biased"), [(32, 128, False), (37, 75, True)])
+def test_linear(dtype, exact, outputs, inputs, biased):
+    checks.check_linear(triton_ops(dtype, exact=exact), 35, outputs, inputs, biased)
+
+
+def test_a_row_is_the_same_in_the_largest_and_the_smallest_tile():
+    # Over a thousand rows take the largest tile, and a second band of them; one row takes the smallest.
+    checks.check_linear(triton_ops(), rows=1100, outputs=40, inputs=136, biased=True)
+
+
+def test_a_gated_matmul_larger_than_the_scratch_memory_takes_turns():
+    checks.check_linear(triton_ops(exact=False, scratch_bytes=1024), 11, outputs=64, inputs=32, biased=True)
+
+
+@pytest.mark.parametrize("max_rows", [1, 3, 8, 100, 256, 1000])
+def test_replay_sizes_ascend_to_the_limit_and_waste_little(max_rows):
+    ops = triton_ops()
+    ops.device = torch.device("cuda")
+    sizes = list(ops.replay_sizes(max_rows))
+    assert sizes == sorted(set(sizes))
+    assert sizes[-1] == max_rows
+    for rows in range(1, max_rows + 1):
+        assert min(size for size in sizes if size >= rows) <= max(rows + 7, 1.25 * rows)
+
+
+def test_the_interpreter_has_nothing_to_replay():
+    ops = triton_ops()
+    ops.device = torch.device("cpu")
+    assert not ops.replay_sizes(256)
