@@ -120,6 +120,7 @@ class Request:
     max_tokens: int
     stop_ids: list[int]  # the caller's and the model's
     seed: int  # 64 bits; differs between a request's choices
+    generated: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
 
 
 @dataclass(frozen=True, slots=True)

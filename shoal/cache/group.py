@@ -10,6 +10,7 @@ reaches the head of a queue too early is set aside, and goes back to the head wh
 
 import heapq
 from collections.abc import Callable
+from itertools import count
 
 from shoal.cache.events import EventLog
 from shoal.cache.index import Index
@@ -37,6 +38,7 @@ class Group:
         self._offload_min_priority = offload_min_priority
         self._clock = clock
         self._expiries: list[tuple[float, int, Page]] = []  # a heap, with stale entries
+        self._releases = count()  # orders those that expire together
 
     @property
     def available(self) -> int:
@@ -64,12 +66,12 @@ class Group:
         self.held += 1
         return page
 
-    def reserve(self, count: int) -> int:
-        """Evict until `count` device slots are free or on their way. Returns how many are free now."""
+    def reserve(self, slots: int) -> int:
+        """Evict until so many device slots are free or on their way. Returns how many are free now."""
         pool = self.pools[DEVICE]
-        while len(pool.free) + self._leaving < count and (page := pool.pop()):
+        while len(pool.free) + self._leaving < slots and (page := pool.pop()):
             self._evict(page)
-        return min(count, len(pool.free))
+        return min(slots, len(pool.free))
 
     def load(self, page: Page) -> None:
         """Start to bring a held page back from the host. `reserve` must have found room."""
@@ -118,10 +120,10 @@ class Group:
 
     def _start_expiry(self, page: Page, due: float) -> None:
         if len(self._expiries) > 2 * len(self.index.pages):
-            live = {id(entry[2]): entry for entry in self._expiries if entry[2].key and entry[2].expires == entry[0]}
+            live = {entry[2]: entry for entry in self._expiries if entry[2].key and entry[2].expires == entry[0]}
             self._expiries = sorted(live.values())
         page.expires = due
-        heapq.heappush(self._expiries, (due, id(page), page))
+        heapq.heappush(self._expiries, (due, next(self._releases), page))
 
     def _evict(self, page: Page) -> None:
         children = self.index.children(page.key)
@@ -134,8 +136,9 @@ class Group:
             self._leaving += 1
             self._start_copy(page, HOST)
             self._wake_parent(page)
-        else:
+        elif page.slots[HOST] != NO_SLOT or all(child.moving_to != HOST for child in children):
             self._leave_device(page)
+        # Otherwise it stays aside until a child has landed, and may then take that child's place.
 
     def _leave_device(self, page: Page) -> None:
         if page.slots[HOST] == NO_SLOT:
@@ -181,6 +184,7 @@ class Group:
                     self.pools[tier].enqueue(page)
 
     def _start_copy(self, page: Page, destination: int) -> None:
+        self._dequeue(page)  # making room for it may have dropped its child, and so woken it
         page.moving_to = destination
         self.unsent[destination].append(page)
 
@@ -190,5 +194,6 @@ class Group:
 
     def _free(self, page: Page, tier: int) -> None:
         if page.slots[tier] != NO_SLOT:
+            self.pools[tier].dequeue(page)
             self.pools[tier].free.append(page.slots[tier])
             page.slots[tier] = NO_SLOT

@@ -65,8 +65,18 @@ class Lease:
     length: list[int]  # of each table, in pages
     originals: dict[int, Page] = field(default_factory=dict)  # by group: held until they have been copied
     arrived: bool = False  # every matched token is on the device
-    lost: bool = False  # a load failed: release the lease and match again
     changes: list[tuple[int, int, int]] = field(default_factory=list)  # (group, place, slot) for the runner
+
+    def pages(self, group: int) -> list[Page]:
+        """All that it holds, heads before tails."""
+        return [*self.tables[group].values(), *([self.originals[group]] if group in self.originals else [])]
+
+    @property
+    def lost(self) -> bool:
+        """A load has failed. It must be released, and the sequence matched again."""
+        return not self.arrived and any(
+            not page.key and page.slots[DEVICE] == NO_SLOT for g in range(len(self.tables)) for page in self.pages(g)
+        )
 
 
 @dataclass(slots=True)
@@ -101,6 +111,9 @@ class KvCache:
     def pages_for(self, tokens: int) -> int:
         return -(-tokens // self._size)
 
+    def has(self, key: bytes) -> bool:
+        return all(key in group.index.pages for group in self.groups)
+
     def match(self, chain: KeyChain, limit: int) -> Match:
         """The longest start of the sequence, of at most `limit` tokens, that every group has in some tier."""
         keys, indexes = chain.keys(), [group.index.pages for group in self.groups]
@@ -132,10 +145,13 @@ class KvCache:
 
     def fits(self, match: Match, tokens: int, others: Sequence[tuple[Lease, int]]) -> bool:
         """Whether a new lease, and the others, could all grow to their lengths in tokens."""
+        whole, shared = divmod(match.tokens, self._size)
         for g, group in enumerate(self.groups):
-            shared = sum(page.holders > 0 and page.slots[DEVICE] != NO_SLOT for page in match.tables[g].values())
-            promised = sum(self._missing(lease, g, length) for lease, length in others)
-            if self.pages_for(tokens) - shared + promised > group.available:
+            needed = self.pages_for(tokens) - whole
+            if match.partial and not self._may_take_over(group, original := match.partial[g], shared):
+                needed = max(needed, 1 + (not original.held_on_device))
+            needed += sum(not page.held_on_device for page in match.tables[g].values())
+            if needed + sum(self._missing(lease, g, length) for lease, length in others) > group.available:
                 return False
         return True
 
@@ -144,12 +160,13 @@ class KvCache:
         return all(self._missing(lease, g, tokens) <= group.available for g, group in enumerate(self.groups))
 
     def _missing(self, lease: Lease, g: int, tokens: int) -> int:
-        absent = 0 if lease.arrived else sum(page.slots[DEVICE] == NO_SLOT for page in self._matched(lease, g))
-        return absent + max(0, self.pages_for(tokens) - lease.length[g])
-
-    @staticmethod
-    def _matched(lease: Lease, g: int) -> list[Page]:
-        return [*lease.tables[g].values(), *([lease.originals[g]] if g in lease.originals else [])]
+        """The most slots that the lease will hold on its way to so many tokens, less those that it holds."""
+        fresh = max(0, self.pages_for(tokens) - lease.length[g])
+        if lease.arrived:
+            return fresh
+        if original := lease.originals.get(g):  # it and its copy are held together, but only for a moment
+            fresh = max(1, fresh - (original.holders == 1))
+        return fresh + sum(page.slots[DEVICE] == NO_SLOT for page in lease.pages(g))
 
     def lease(self, chain: KeyChain, match: Match, prompt_length: int, retention: KvCacheRetention | None) -> Lease:
         whole, shared = divmod(match.tokens, self._size)
@@ -194,13 +211,11 @@ class KvCache:
         return page
 
     def _bring_in(self, lease: Lease) -> bool:
+        assert not lease.lost
         waiting = False
         for g, group in enumerate(self.groups):
-            pages = self._matched(lease, g)
+            pages = lease.pages(g)
             absent = [page for page in pages if page.slots[DEVICE] == NO_SLOT]
-            if any(not page.key for page in absent):
-                lease.lost = True
-                return False
             for page in absent[: group.reserve(len(absent))]:
                 group.load(page)
             waiting = waiting or not all(page.on_device for page in pages)
@@ -255,7 +270,7 @@ class KvCache:
                         self._retain(lease, group, place, table[place])
                         group.index.add(table[place], page_key(parent, tokens), parent, tokens)
         for g, group in enumerate(self.groups):
-            for page in reversed(self._matched(lease, g)):
+            for page in reversed(lease.pages(g)):
                 group.release(page)
 
     def _retain(self, lease: Lease, group: Group, place: int, page: Page) -> None:

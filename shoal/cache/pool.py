@@ -31,6 +31,10 @@ class Page:
         return self.slots[DEVICE] != NO_SLOT and self.moving_to != DEVICE
 
     @property
+    def held_on_device(self) -> bool:
+        return self.holders > 0 and self.slots[DEVICE] != NO_SLOT
+
+    @property
     def idle(self) -> bool:
         return not self.holders and self.moving_to is None
 

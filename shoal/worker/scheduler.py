@@ -6,6 +6,9 @@ prefill in chunks, cache hits and decoding alike:
     0 ........ computed ........ planned ........ expected
       settled, and        in steps that      known, or being sampled
       safe to publish     are in flight      by a step in flight
+
+Each stream gets its token from the budget first. Half of the rest goes to the first prefill in rank, so that
+it cannot starve, and half to those with the least left, so that a short prompt need not wait for a long one.
 """
 
 from array import array
@@ -28,15 +31,23 @@ class _Sequence:
         self.rank = (request.params.priority, arrival)  # lower goes first
         self.chain = chain
         self.prompt_length = len(request.prompt)
-        self.last = self.prompt_length + max(request.max_tokens - 1, 0)  # the final token is never computed
-        self.to_score = 0 if request.params.prompt_logprobs is None else self.prompt_length - 1
+        self.expected = len(chain.tokens)
+        # A request that resumes with its whole answer samples nothing, as if its max_tokens were 0.
+        self.max_length = self.expected if self.stopped else self.prompt_length + request.max_tokens
+        self.last = max(self.max_length - 1, self.expected)  # the final token is never computed
+        scores = request.params.prompt_logprobs is not None and not request.generated
+        self.to_score = self.prompt_length - 1 if scores else 0
         self.prompt_logprobs: list[Logprob] = []
         self.cached_tokens: int | None = None
         self.lease: Lease | None = None
         self.seat = -1
         self.joined = False
         self.computed = self.planned = 0
-        self.expected = self.prompt_length
+
+    @property
+    def stopped(self) -> bool:
+        tokens = self.chain.tokens
+        return len(tokens) > self.prompt_length and tokens[-1] in self.request.stop_ids
 
     @property
     def goal(self) -> int:
@@ -65,7 +76,7 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """The request must fit the pool alone, and have an id of its own."""
         assert request.id not in self._sequences
-        tokens = array("i", request.prompt)
+        tokens = array("i", request.prompt + request.generated)
         chain = KeyChain(self._namespace, request.params.cache_salt, tokens, self.cache.config.tokens_per_block)
         self._arrivals += 1
         sequence = self._sequences[request.id] = _Sequence(request, self._arrivals, chain)
@@ -85,40 +96,50 @@ class Scheduler:
         self.cache.expire()
         for sequence in [s for s in self.running if s.lease and s.lease.lost]:
             self._requeue(sequence)
-        self._admit()
-        step, owners = Step(), []
-        # One token is set aside for each decoding request, so that no prefill can stall a stream.
+        ends: dict[_Sequence, int] = {}
         budget = self._budget
-        spare = max(0, budget - sum(s.goal - s.planned == 1 for s in self.running))
-        for sequence in self.running:  # which may lose its tail meanwhile
-            wanted = sequence.goal - sequence.planned
-            count = min(wanted, budget if wanted == 1 else spare)
-            if count and (end := self._make_room(sequence, sequence.planned + count)) > sequence.planned:
-                assert sequence.lease
-                budget -= end - sequence.planned
-                spare -= end - sequence.planned if wanted > 1 else 0
-                owners.append((sequence, sequence.lease))
-                self._add_chunk(step, sequence, sequence.lease, end)
+        for sequence, share in self._claims(self._admit()):
+            start = ends.get(sequence, sequence.planned)
+            # Even with no budget left, this starts to load its pages.
+            end = self._make_room(sequence, min(sequence.goal, start + min(share, budget)))
+            if end > start:
+                ends[sequence] = end
+                budget -= end - start
+        # Only now, since making room for one may have preempted another.
+        step, owners = Step(), [(s, s.lease) for s in self.running if s in ends and s.lease]
+        for sequence, lease in owners:
+            self._add_chunk(step, sequence, lease, ends[sequence])
         step.copies, step.transfers = self.cache.take_moves(headroom=self._budget)
         if not (step.chunks or step.copies or step.transfers):
             return None
         self._in_flight.append(owners)
         return step
 
-    def _admit(self) -> None:
-        if not self.waiting:
-            return
+    def _claims(self, awaited: dict[_Sequence, int]) -> list[tuple[_Sequence, int]]:
+        """Who may take at most how many tokens, in order, for as long as the budget lasts."""
+        claims = [(s, 1) for s in self.running if s.goal - s.planned == 1]
+        left = {s: s.goal - s.planned for s in self.running if s.goal - s.planned > 1}
+        if left:
+            first = next(iter(left))
+            insort(claims, (first, max(1, (self._budget - len(claims)) // 2)), key=lambda claim: claim[0].rank)
+            left[first] //= 2  # to pass it at half speed shortens the mean wait only below half its length
+            order = sorted(left, key=lambda s: (s.rank[0], min(left[s], awaited.get(s, left[s]))))
+            claims += [(s, self._budget) for s in order]
+        return claims
+
+    def _admit(self) -> dict[_Sequence, int]:
+        """Returns the prefills whose pages others wait for, each with the least that one of those has left."""
+        awaited: dict[_Sequence, int] = {}
+        prefills = [s for s in self.running if s.expected - s.computed > 2] if self.waiting else []
         at = 0
-        prefills = [s for s in self.running if s.expected - s.computed > 2]
         while at < len(self.waiting):
             sequence = self.waiting[at]
-            ahead = [s for s in prefills if s.lease and s.rank < sequence.rank]
-            if sum(s.goal - s.planned for s in ahead if s.lease and s.lease.arrived) >= self._budget:
-                return
             outranks = self.running and self.running[-1].rank[0] > sequence.rank[0]
             if not self._seats and not outranks:
-                return
-            if any(self._is_computing_for(other, sequence) for other in ahead):
+                break
+            if other := next((s for s in prefills if self._is_computing_for(s, sequence)), None):
+                left = sequence.goal - other.computed
+                awaited[other] = min(left, awaited.get(other, left))
                 at += 1
             elif self._seats and self._start(sequence):
                 del self.waiting[at]
@@ -126,15 +147,18 @@ class Scheduler:
             elif outranks:
                 self._preempt(self.running[-1])
             else:
-                return
+                break
+        return awaited
 
     def _is_computing_for(self, other: _Sequence, sequence: _Sequence) -> bool:
         """Whether the next page that `other` will publish is one that `sequence` would compute as well."""
+        if not (self.cache.config.enable_block_reuse and other.lease and other.rank[0] <= sequence.rank[0]):
+            return False
         size = self.cache.config.tokens_per_block
         place, theirs = other.computed // size, other.chain.keys()
-        if not self.cache.config.enable_block_reuse or place >= min(len(theirs), sequence.reuse_limit // size):
+        if place >= min(len(theirs), sequence.reuse_limit // size):
             return False
-        return theirs[place] == sequence.chain.keys()[place]
+        return theirs[place] == sequence.chain.keys()[place] and not self.cache.has(theirs[place])
 
     def _start(self, sequence: _Sequence) -> bool:
         match = self.cache.match(sequence.chain, sequence.reuse_limit)
@@ -151,7 +175,7 @@ class Scheduler:
         """For how many of so many tokens there is room now. The lowest ranks give way, down to its own."""
         while (lease := sequence.lease) is not None:
             room = self.cache.grow(lease, tokens)
-            if room == tokens or lease.lost or self.cache.can_grow(lease, tokens):
+            if room == tokens or self.cache.can_grow(lease, tokens):
                 return room
             self._preempt(self.running[-1])
         return 0
@@ -162,15 +186,15 @@ class Scheduler:
             sequence.joined = True
             step.joins.append(Join(seat, sequence.request, sequence.chain.tokens[:]))
             if sequence.cached_tokens is None:
-                sequence.cached_tokens = start
-                self.cache.count_hit(start, sequence.prompt_length)
+                sequence.cached_tokens = min(start, sequence.prompt_length)
+                self.cache.count_hit(sequence.cached_tokens, sequence.prompt_length)
         if lease.changes:
             step.pages += [(group, seat, place, slot) for group, place, slot in lease.changes]
             lease.changes.clear()
         scored = _NOTHING
         if start < sequence.to_score:
             scored = range(max(start, len(sequence.prompt_logprobs)), min(end, sequence.to_score))
-        samples = end == sequence.expected and sequence.request.max_tokens > 0
+        samples = end == sequence.expected < sequence.max_length
         step.chunks.append(Chunk(seat, start, end, samples, scored))
         sequence.planned = end
         sequence.expected += samples
@@ -194,16 +218,14 @@ class Scheduler:
         for token in result.tokens.get(sequence.seat, ()):
             tokens.append(token)
             output.tokens.append(token)
-            if token in request.stop_ids:
-                output.finish_reason = "stop"
+            if sequence.stopped:
                 break
         if request.params.logprobs is not None and output.tokens:
             output.logprobs = result.logprobs[sequence.seat][: len(output.tokens)]
         if not output.offset:
             output.prompt_logprobs = sequence.prompt_logprobs
-        if not output.finish_reason and output.offset + len(output.tokens) == request.max_tokens:
-            output.finish_reason = "length"
-        if output.finish_reason:
+        if sequence.stopped or len(tokens) >= sequence.max_length:
+            output.finish_reason = "stop" if sequence.stopped else "length"
             self.abort(request.id)
         return output
 
