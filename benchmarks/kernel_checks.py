@@ -182,6 +182,32 @@ def check_exact_attention(ops: Ops, heads: Heads, length: int) -> None:
         assert_equal(f"positions {first} to {end}", out[1:], whole[first:end])
 
 
+def check_replay(ops: Ops, heads: Heads, lengths: Sequence[int]) -> None:
+    """A decode step, recorded on padding alone, follows its inputs and gives the bits of direct calls."""
+    layer, rows = Layer(ops, heads, lengths), len(lengths)
+    layer.store([(seat, 0, length - 2) for seat, length in enumerate(lengths)])
+    qkv, batch = layer.store([], padding=rows)
+    matrix = ops.pack(noise(ops, 2 * 24, layer.width, seed=0), gated=True)
+    attended, out = (_nans(ops, rows, width, dtype=qkv.dtype) for width in (layer.width, matrix.outputs))
+
+    def run() -> None:
+        ops.rotate_and_store(qkv, layer.rotary, layer.norm, batch, layer.pages)
+        ops.attention(qkv, heads.head_dim**-0.5, batch, layer.pages, attended)
+        ops.gated_linear(attended, matrix, out)
+
+    replay = ops.capture(run)
+    for back, seats in ((2, range(rows)), (1, range(rows)[::-1])):
+        batch.seats.copy_(_integers(ops, seats))
+        batch.positions.copy_(_integers(ops, [lengths[seat] - back for seat in seats]))
+        results = []
+        for step in (replay, run):  # in this order, so that the replay finds its keys unwritten
+            qkv.copy_(torch.stack([layer.inputs[seat][-back] for seat in seats]))
+            out.fill_(math.nan)
+            step()
+            results.append(out.clone())
+        assert_equal("replayed step", *results)
+
+
 def check_logsumexp(ops: Ops, rows: int, vocabulary: int) -> None:
     logits = 4 * noise(ops, rows, vocabulary, seed=0)
     logits[0] += 200  # whose exponential overflows
@@ -230,6 +256,7 @@ def _toy_checks(ops: Ops) -> list[partial[None]]:
         partial(check_norm, ops, 5, 72),
         partial(check_linear, ops, 70, 72, 88, True),
         partial(check_attention, ops, Heads(32, 3, 2, normed=True), [(0, 23), (SEGMENT + 9, 1), (20, 5)]),
+        partial(check_replay, ops, Heads(32, 3, 2, normed=True), [40, 3]),
         partial(check_logsumexp, ops, 4, 1003),
         partial(check_sample, ops, 7, 1003),
         *[partial(check_exact_attention, ops, Heads(32, 2, 1), SEGMENT + 12)] * ops.exact,
@@ -248,6 +275,7 @@ def _full_checks(ops: Ops) -> list[partial[None]]:
         *[partial(check_attention, ops, heads, chunks) for heads in shapes],
         *[partial(check_attention, ops, llama, chunks, 2**31)] * (ops.device.type == "cuda"),
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
+        partial(check_replay, ops, llama, [5000, 3, SEGMENT + 1]),
         partial(check_logsumexp, ops, 9, 128256),
         *[partial(check_sample, ops, 84, vocabulary) for vocabulary in (50257, 128256)],
     ]

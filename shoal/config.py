@@ -26,6 +26,11 @@ from shoal.errors import ConfigError
 _FORMAT_VERSION = 1
 _POSITIVE = integer(1)
 _FRACTION = NUMBER.where("a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
+_SOME_BYTES = SIZE.where("a size above 0, such as 128KiB", bool)
+_ENDPOINT = TEXT.where(
+    "an address such as tcp://127.0.0.1:5557 or, to connect to a reader, >tcp://HOST:PORT",
+    lambda text: text.startswith(("tcp://", ">tcp://")) and 0 < int(text.rpartition(":")[2]) < 2**16,
+).or_none
 _PAGE_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
@@ -185,3 +190,23 @@ class ServerConfig(Checked):
     host: str = setting("127.0.0.1", TEXT, "The address to listen on.")
     port: int = setting(8000, integer(0, 65535), "The HTTP port. 0 takes any free one.")
     grpc_port: int = setting(50051, integer(0, 65535), "The gRPC port. 0 takes any free one.")
+    kv_events_endpoint: str | None = setting(
+        None, _ENDPOINT, "Publish KV events in vLLM's format here, on the port plus the rank. They reveal prompts."
+    )
+    kv_events_replay_endpoint: str | None = setting(None, _ENDPOINT, "Answer requests for missed events here.")
+    kv_events_topic: str | None = setting(None, TEXT.or_none, "The topic of published events. Default: none.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.kv_events_replay_endpoint or self.kv_events_topic) and not self.kv_events_endpoint:
+            raise ConfigError("a topic or a replay endpoint needs kv_events_endpoint, such as tcp://127.0.0.1:5557")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SimulationConfig(Checked):
+    """The figures that stand in for a GPU and a model in `shoal simulate`."""
+
+    prefill_tokens_per_second: float = setting(20_000, number(1, 1e12), "Prompt tokens that a worker computes.")
+    decode_step_ms: float = setting(15, number(0, 1e6), "The time for each token of an answer.")
+    kv_bytes_per_token: int = setting(128 << 10, _SOME_BYTES, "What a token takes in the host tier.")
+    host_bytes_per_second: int = setting(25 * 10**9, _SOME_BYTES, "The speed of a load from the host tier.")

@@ -6,7 +6,11 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
 
+from shoal import Client
 from tests.models import REAL_MODEL, save_model
+from tests.processes import Server, wait_until_idle
+
+torch.set_num_threads(1)  # its threads spin, and would slow the processes that tests start
 
 
 @pytest.fixture(scope="session")
@@ -32,3 +36,18 @@ def shared_ray():
 
     with ray_session():
         yield
+
+
+@pytest.fixture(scope="session")
+def server(tiny):
+    """`shoal serve` with the small model on one worker."""
+    with Server(tiny, "--served-model-name", "tiny", "--kv-max-tokens", "16384") as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    """Each test must leave the server idle, with no page held."""
+    with Client(server.address) as connected:
+        yield connected
+        wait_until_idle(connected)

@@ -1,18 +1,20 @@
 """The `shoal` command. Whatever is slow to import waits until a command needs it."""
 
+import gc
 import json
 import logging
 import os
 import signal
 import sys
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shoal.api.flags import config_file_flag, flags, given, read_config_file, take
 from shoal.api.results import Choice
-from shoal.config import EngineConfig, KvCacheConfig, ServerConfig
+from shoal.config import EngineConfig, KvCacheConfig, ServerConfig, SimulationConfig
 from shoal.errors import ConfigError, ShoalError
 from shoal.request import SamplingParams
 
@@ -22,6 +24,10 @@ if TYPE_CHECKING:
 _GENERATE_PARAMS = (
     *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority", "cache_salt", "kv_cache_retention"),
+)
+_SIMULATED_CACHE_FIELDS = (
+    *("max_tokens", "tokens_per_block", "host_cache_size", "attention_dp_events_gather_period_ms"),
+    *("enable_block_reuse", "enable_partial_reuse", "copy_on_partial_reuse"),
 )
 _address_flag = click.option(
     "--address", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT", help="The server's gRPC port."
@@ -126,6 +132,35 @@ def events(address: str) -> None:
             print(json.dumps(event), flush=True)
 
 
+@shoal.command()
+@click.argument("trace", metavar="TRACE")
+@click.option("--json", "as_json", is_flag=True, help="Print the outcome as JSON.")
+@click.option("--plot", metavar="FILE", help="Also draw it, as a .png, .svg or .pdf file.")
+@flags(EngineConfig, only=("workers", "routing", "max_num_seqs"))
+@flags(KvCacheConfig, only=_SIMULATED_CACHE_FIELDS)
+@flags(SimulationConfig)
+def simulate(trace: str, as_json: bool, plot: str | None, **options: Any) -> None:
+    """Replay a Mooncake-format trace through the router and caches, without a model."""
+    from tqdm import tqdm
+
+    from shoal.api import simulation_report
+    from shoal.cluster.simulation import Simulation
+    from shoal.cluster.trace import read_trace
+
+    if plot and not (plot.lower().endswith((".png", ".svg", ".pdf")) and Path(plot).parent.is_dir()):
+        raise ConfigError(f"--plot needs a .png, .svg or .pdf file in a folder that exists, not {plot}")
+    timing = SimulationConfig.from_dict(given(take(options, SimulationConfig)))
+    simulation = Simulation(EngineConfig.from_dict(given(options) | {"model": "none"}), timing)
+    requests = read_trace(trace)
+    gc.disable()  # it would search millions of pages, over and over, for cycles that they never form
+    with tqdm(total=len(requests), unit=" requests", delay=2, leave=False, disable=None) as progress:
+        simulation.run(requests, progress.update)
+    summary = simulation.summary()
+    print(json.dumps(summary, indent=2) if as_json else simulation_report.describe(summary))
+    if plot:
+        simulation_report.plot(summary, simulation.served, plot)
+
+
 def main() -> None:
     log = logging.getLogger("shoal")
     log.addHandler(logging.StreamHandler())
@@ -140,5 +175,5 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit(128 + signal.SIGINT)
-    except (ShoalError, TimeoutError) as error:
+    except (ShoalError, OSError) as error:
         sys.exit(f"shoal: {error}")

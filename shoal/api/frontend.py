@@ -3,8 +3,10 @@
 import asyncio
 import secrets
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
 from itertools import count
+from pathlib import Path
 from typing import Any
 
 from shoal.api.generation import Generation
@@ -17,9 +19,16 @@ from shoal.config import EngineConfig
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
 from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.models.spec import ModelSpec
 
 _INLINE_CHARACTERS = 2048  # longer text is tokenised on a thread, so that streams go on meanwhile
+
+
+def _read_model(folder: Path, max_model_len: int | None) -> Vocabulary:
+    from shoal.worker.models.spec import ModelSpec
+
+    spec = ModelSpec.read(folder)
+    spec.context_length(max_model_len)
+    return Vocabulary(folder, spec.vocabulary, spec.config.eos_token_id)
 
 
 class Frontend:
@@ -27,12 +36,11 @@ class Frontend:
 
     def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
         checkpoint = Checkpoint.pin(config.model, config.revision)
-        folder = checkpoint.folder()
-        spec = ModelSpec.read(folder)
-        spec.context_length(config.max_model_len)
         self.model_name = config.served_model_name or config.model
-        self.vocabulary = Vocabulary(folder, spec)
-        self.supervisor = Supervisor(cleanup, config, checkpoint)
+        with ThreadPoolExecutor(1) as thread:  # its imports take about as long as Ray's start
+            vocabulary = thread.submit(_read_model, checkpoint.folder(), config.max_model_len)
+            self.supervisor = Supervisor(cleanup, config, checkpoint, vetted=vocabulary)
+        self.vocabulary = vocabulary.result()
         self._revision = checkpoint.commit
         self._ids = count()
 

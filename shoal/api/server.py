@@ -13,6 +13,7 @@ import uvloop
 from shoal.api.frontend import Frontend
 from shoal.api.grpc_server import GrpcServer
 from shoal.api.http_server import create_app
+from shoal.api.zmq_events import ZmqPublisher
 from shoal.config import EngineConfig, ServerConfig
 from shoal.errors import ConfigError, EngineError
 
@@ -39,11 +40,18 @@ def serve(engine: EngineConfig, config: ServerConfig) -> None:
         # A port that is taken should be found before the model is loaded.
         with _listen(config.host, config.port, "--port"), _listen(config.host, config.grpc_port, "--grpc-port"):
             pass
-        frontend = Frontend(cleanup, engine)
-        uvloop.run(_serve(frontend, config, cleanup.enter_context(_listen(config.host, config.port, "--port"))))
+        if config.kv_events_endpoint and not engine.kv_cache_config.event_buffer_max_size:
+            raise ConfigError("kv_events_endpoint needs KV events: set event_buffer_max_size above 0")
+        frontend, publisher = Frontend(cleanup, engine), None
+        if config.kv_events_endpoint:
+            publisher = ZmqPublisher(cleanup, config, engine.kv_cache_config, frontend.supervisor.ranks)
+        listener = cleanup.enter_context(_listen(config.host, config.port, "--port"))
+        uvloop.run(_serve(frontend, config, listener, publisher))
 
 
-async def _serve(frontend: Frontend, config: ServerConfig, listener: socket.socket) -> None:
+async def _serve(
+    frontend: Frontend, config: ServerConfig, listener: socket.socket, publisher: ZmqPublisher | None
+) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -54,6 +62,9 @@ async def _serve(frontend: Frontend, config: ServerConfig, listener: socket.sock
     )
     running = asyncio.create_task(frontend.supervisor.run())
     running.add_done_callback(lambda _: stop.set())
+    if publisher:
+        publishing = asyncio.create_task(publisher.run(frontend.supervisor.events()))
+        running.add_done_callback(lambda _: publishing.cancel())
     http = asyncio.create_task(http_server.serve([listener]))
     await grpc_server.start()
     ports = (listener.getsockname()[1], grpc_server.port)

@@ -8,12 +8,10 @@ from typing import Any
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
-from transformers import AutoTokenizer
 
 from shoal.api.results import Prompt
 from shoal.errors import ConfigError, RequestError
 from shoal.worker.checkpoint import read_json
-from shoal.worker.models.spec import ModelSpec
 
 _CONTEXT_TOKENS = 8  # of the prompt, that decide how the first new token is spelt
 
@@ -21,8 +19,10 @@ _CONTEXT_TOKENS = 8  # of the prompt, that decide how the first new token is spe
 class Vocabulary:
     """A model's tokens. Without tokenizer files it still takes and gives token ids."""
 
-    def __init__(self, folder: Path, spec: ModelSpec) -> None:
-        self.size = spec.vocabulary
+    def __init__(self, folder: Path, size: int, eos_ids: int | list[int] | None) -> None:
+        from transformers import AutoTokenizer  # slow, so it waits until Ray is starting
+
+        self.size = size
         self._tokenizer: Any = None
         self.backend: Tokenizer | None = None
         if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
@@ -33,7 +33,7 @@ class Vocabulary:
                 raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
         sources = (
             read_json(folder / "generation_config.json").get("eos_token_id"),
-            spec.config.eos_token_id,
+            eos_ids,
             getattr(self._tokenizer, "eos_token_id", None),
         )
         listed = [token for ids in sources for token in (ids if isinstance(ids, list) else [ids])]
@@ -108,6 +108,7 @@ class Detokenizer:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # the bare class, when a new token changes how earlier ones read
             self._stream = DecodeStream(skip_special_tokens=True)
+            self._stream.step(self._tokenizer, token)  # so that the next token is not spelt as a text's first
             text = self._decode_held()
         return "" if text is None else self._speak(text)
 

@@ -12,10 +12,10 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.cache.events import EventBatch, Follower
-from shoal.cache.keys import KeyChain, block_hash
+from shoal.cache.keys import KeyChain
 from shoal.cluster.event_buffer import EventBuffer
 from shoal.cluster.messages import Command, Gathered, Mailbox, Report, decode, encode
-from shoal.cluster.router import Router
+from shoal.cluster.router import Router, routing_blocks
 from shoal.config import EngineConfig
 from shoal.request import Request
 
@@ -67,11 +67,9 @@ class Controller:
         return placements
 
     def _blocks(self, request: Request) -> list[int]:
-        if not (self._cache.enable_block_reuse and self._cache.event_buffer_max_size):
-            return []
         tokens = array("i", request.prompt)
         chain = KeyChain(self._namespace, request.params.cache_salt, tokens, self._cache.tokens_per_block)
-        return [block_hash(key) for key in chain.keys()]  # noqa: SIM118
+        return routing_blocks(chain, self._cache)
 
     async def _until_lost(self, rank: int, job: Coroutine[Any, Any, None]) -> None:
         try:

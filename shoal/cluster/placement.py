@@ -14,7 +14,7 @@ from shoal.cluster.messages import NodeInfo, WorkerInfo
 from shoal.cluster.worker_actor import WorkerActor
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, ShoalError
-from shoal.kernels.select import NO_CPU_KERNELS
+from shoal.kernels import NO_CPU_KERNELS
 from shoal.worker.checkpoint import Checkpoint
 
 _log = logging.getLogger("shoal")

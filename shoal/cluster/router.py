@@ -14,12 +14,19 @@ which a hot prefix spills to another rank is the same for short prompts and long
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shoal.cache.keys import KeyChain, block_hash
 from shoal.cluster.prefix_index import PrefixIndex
+from shoal.config import KvCacheConfig
 
 HOST_CREDIT = 0.75
 QUEUE_WEIGHT = 0.1
 CROWD_WEIGHT = 0.1
 CROWD_FLOOR = 256
+
+
+def routing_blocks(prompt: KeyChain, config: KvCacheConfig) -> list[int]:
+    """The hashes by which workers will announce the prompt's blocks; none if they will announce nothing."""
+    return list(map(block_hash, prompt.keys())) if config.enable_block_reuse and config.event_buffer_max_size else []
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -28,13 +29,15 @@ Receiver = Callable[[Output | EngineError], None]
 class Supervisor:
     """Starting blocks. After that, use it from the one event loop that awaits `run`."""
 
-    def __init__(self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, vetted: Future[Any]) -> None:
+        """The actors start at once, but no weights are fetched before `vetted` has a result."""
         private = starts_private(config.ray_address)
-        if private and config.load_format != "dummy":
-            checkpoint.weight_files()  # once, and here, where the user can watch the download
         cleanup.enter_context(ray_session(config.ray_address, actors=(config.workers or 1) + 1))
         self._controller = create_actor(cleanup, Controller, config, num_cpus=0)
         self._workers, nodes = place_workers(cleanup, config, checkpoint, private)
+        vetted.result()
+        if private and config.load_format != "dummy":
+            checkpoint.weight_files()  # once, and here, where the user can watch the download
         infos = load_workers(config, self._workers, nodes)
         self._controller.attach.remote(self._workers, infos[0].namespace).future().result()
         self.max_model_len = min(info.max_model_len for info in infos)

@@ -8,20 +8,21 @@ import threading
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Any, TypeVar
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import psutil
 import ray
-import torch
 from ray._private.utils import get_num_cpus
 
 from shoal.cluster.messages import Command, Mailbox, NodeInfo, Report, WorkerInfo, decode, encode
 from shoal.config import EngineConfig
-from shoal.errors import ConfigError
 from shoal.request import Output, Request
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.memory import free_host_memory
-from shoal.worker.worker import Worker, build_worker
+
+if TYPE_CHECKING:
+    from shoal.worker.worker import Worker
 
 T = TypeVar("T")
 
@@ -32,9 +33,11 @@ _TRANSFER_WAIT = 0.0005
 
 class WorkerActor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: str) -> None:
+        # torch is slow to import, so only the actor's own process does, and it starts at once.
+        threading.Thread(target=import_module, args=("shoal.worker.worker",), daemon=True).start()
         self._config = config
         self._checkpoint = checkpoint
-        self._device = torch.device(device)
+        self._device = device
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outputs: Mailbox[Output] = Mailbox()
         self._crash: Future[None] = Future()
@@ -49,10 +52,6 @@ class WorkerActor:
         return NodeInfo(node_id, ray.util.get_node_ip_address(), _usable_cores(), free_host_memory())
 
     async def load(self, threads: int, host_memory: int) -> WorkerInfo:
-        if self._device.type == "cuda" and not torch.cuda.is_available():
-            raise ConfigError(
-                "Ray found a GPU, but this torch cannot use it: install a GPU build, or set device to cpu"
-            )
         self._event_loop = asyncio.get_running_loop()
         self._crashed = asyncio.wrap_future(self._crash)
         built: Future[Worker] = Future()
@@ -114,12 +113,11 @@ class WorkerActor:
             await self._crashed
         return answer.result()
 
-    def _run(self, built: Future[Worker], threads: int, host_memory: int) -> None:
+    def _run(self, built: "Future[Worker]", threads: int, host_memory: int) -> None:
+        from shoal.worker.worker import start_worker
+
         try:
-            torch.set_num_threads(threads)
-            self._worker = build_worker(self._config, self._checkpoint, self._device, threads, host_memory)
-            if self._worker.ops.name != "reference":
-                torch.set_num_threads(1)  # its threads would spin on the cores that the kernels need
+            self._worker = start_worker(self._config, self._checkpoint, self._device, threads, host_memory)
             built.set_result(self._worker)
             while True:
                 self._read_inbox()

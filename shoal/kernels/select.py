@@ -3,14 +3,10 @@
 import torch
 
 from shoal.errors import ConfigError
+from shoal.kernels import NO_CPU_KERNELS
 from shoal.kernels.cpu import CpuOps, available_cores
 from shoal.kernels.ops import Ops
 from shoal.kernels.reference import ReferenceOps
-
-NO_CPU_KERNELS = (
-    "the CPU kernels are not built for this processor. Install Shoal with a C compiler present, "
-    "on x86-64 with AVX2 or on 64-bit Arm"
-)
 
 
 def select_ops(device: torch.device, dtype: torch.dtype, exact: bool | None, threads: int) -> Ops:

@@ -39,6 +39,17 @@ class Worker:
     namespace: bytes  # the root of its keys: all that shapes a page's bytes
 
 
+def start_worker(config: EngineConfig, checkpoint: Checkpoint, device: str, threads: int, host_memory: int) -> Worker:
+    """In a process of its own, whose threads are the worker's to set."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise ConfigError("Ray found a GPU, but this torch cannot use it: install a GPU build, or set device to cpu")
+    torch.set_num_threads(threads)
+    worker = build_worker(config, checkpoint, torch.device(device), threads, host_memory)
+    if worker.ops.name != "reference":
+        torch.set_num_threads(1)  # its threads would spin on the cores that the kernels need
+    return worker
+
+
 def build_worker(
     config: EngineConfig,
     checkpoint: Checkpoint,

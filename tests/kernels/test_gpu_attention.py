@@ -96,20 +96,7 @@ def test_a_step_of_padding_alone_writes_nothing(exact):
 
 @each_mode
 def test_a_recorded_decode_step_follows_its_inputs(exact):
-    ops, lengths = triton_ops(exact=exact), [SEGMENT + 5, 3]
-    layer = Layer(ops, SMALL, lengths)
-    layer.store([(seat, 0, length) for seat, length in enumerate(lengths)])
-    qkv, batch = layer.store([], padding=2)
-    out = ops.empty((2, layer.width), ops.dtype)
-    replay = ops.capture(lambda: ops.attention(qkv, SMALL.head_dim**-0.5, batch, layer.pages, out))
-
-    spans = [(seat, length - 1, length) for seat, length in enumerate(lengths)]
-    real_qkv, real_batch = layer.store(spans)
-    qkv.copy_(real_qkv)
-    batch.positions.copy_(real_batch.positions)
-    batch.seats.copy_(real_batch.seats)
-    replay()
-    assert torch.equal(out, layer.step(spans)[:, 1])
+    checks.check_replay(triton_ops(exact=exact), SMALL, [SEGMENT + 5, 3])
 
 
 @each_mode

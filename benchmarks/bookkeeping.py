@@ -1,0 +1,81 @@
+"""What the router and the cache's bookkeeping cost at scale. No model is involved."""
+
+import random
+import statistics
+import time
+import tracemalloc
+from array import array
+
+from shoal.cache.events import Stored, StoredBlock
+from shoal.cache.keys import KeyChain
+from shoal.cache.kinds import FullAttention
+from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.cluster.router import Router, routing_blocks
+from shoal.config import KvCacheConfig
+
+CONFIG = KvCacheConfig()
+SIZE = CONFIG.tokens_per_block
+RANKS, INDEXED_BLOCKS, PROMPT = 256, 1_000_000, 8000
+
+
+def chain(tokens: "array[int]") -> KeyChain:
+    return KeyChain(b"", None, tokens, SIZE)
+
+
+def random_tokens(rng: random.Random, count: int) -> "array[int]":
+    return array("i", rng.randbytes(4 * count))
+
+
+def routing(rng: random.Random) -> None:
+    """Every rank holds the system prompt, and its own conversations that go on from there."""
+    system = random_tokens(rng, 1024)
+    conversations = []
+    while len(conversations) * ((PROMPT - 2048) // SIZE) < INDEXED_BLOCKS:
+        conversations.append(system + random_tokens(rng, PROMPT - 2048))
+    tracemalloc.start()
+    router = Router("cache-aware", RANKS, SIZE)
+    for number, tokens in enumerate(conversations):
+        blocks = [StoredBlock(block, b"", 0, 35) for block in routing_blocks(chain(tokens), CONFIG)]
+        router.index.apply(number % RANKS, Stored(None, blocks))
+    held = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    print(f"index: {len(router.index):,} blocks on {RANKS} ranks, {held / len(router.index):.0f} bytes each")
+
+    for name, known in (("a later turn", conversations), ("a new conversation", [system])):
+        times = []
+        for number in range(2000):
+            start = rng.choice(known)
+            tokens = start + random_tokens(rng, PROMPT - len(start))
+            began = time.perf_counter()
+            router.route(str(number), PROMPT, routing_blocks(chain(tokens), CONFIG))
+            times.append(1000 * (time.perf_counter() - began))
+            router.ended(str(number - 500))
+        for number in range(2000):
+            router.ended(str(number))
+        median, slow = statistics.median(times), statistics.quantiles(times, n=100)[-1]
+        print(f"hash, route and book {name} of {PROMPT:,} tokens: median {median:.2f} ms, p99 {slow:.2f} ms")
+
+
+def allocation(rng: random.Random, slots: int) -> None:
+    """In a full pool, so that every page which is allocated and published also evicts one."""
+    cache = KvCache(CONFIG, [GroupPlan(FullAttention(2**20), slots, 0)])
+    pages, times = 64, []
+    for _ in range(slots // pages + 2000):
+        tokens = chain(random_tokens(rng, pages * SIZE))
+        tokens.keys()
+        began = time.perf_counter()
+        lease = cache.lease(tokens, cache.match(tokens, pages * SIZE - 1), pages * SIZE, None)
+        cache.grow(lease, pages * SIZE)
+        cache.publish(lease, pages * SIZE)
+        cache.release(lease, pages * SIZE)
+        times.append((time.perf_counter() - began) / pages)
+        cache.log.take()
+    print(
+        f"evict, allocate, publish and release in {slots:,} blocks: {1e6 * statistics.median(times[-2000:]):.1f} us each"
+    )
+
+
+if __name__ == "__main__":
+    routing(random.Random(0))
+    for pool in (32_000, 320_000):
+        allocation(random.Random(0), pool)

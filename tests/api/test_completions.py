@@ -1,0 +1,121 @@
+"""/v1/completions and the small routes, through the official client where it has a word for them."""
+
+import json
+import socket
+
+import httpx
+import openai
+import pytest
+
+from shoal import SamplingParams
+from tests.api.test_grpc import ENDLESS, finishes_early
+from tests.processes import total, wait_for
+from tests.worker.driver import random_tokens
+
+GREEDY = {"model": "tiny", "max_tokens": 12, "temperature": 0, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture
+def api(server, client):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as connected:
+        yield connected
+
+
+def test_the_answer_is_the_same_on_both_doors(api, client):
+    expected = client.generate("Hello", SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=2))
+    for prompt in ("Hello", client.tokenize("Hello")):
+        answer = api.completions.create(prompt=prompt, logprobs=2, **GREEDY)
+        [choice] = answer.choices
+        assert (choice.text, choice.finish_reason) == (expected.text, "length")
+        assert choice.logprobs.token_logprobs == [entry.logprob for entry in expected.logprobs]
+        assert all(len(top) == 2 for top in choice.logprobs.top_logprobs)
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens, answer.usage.total_tokens) == (6, 12, 18)
+
+
+def test_a_stream_ends_with_its_usage(api):
+    prompt = random_tokens(100, seed=21)
+    whole = api.completions.create(prompt=prompt, **GREEDY)
+    *chunks, last = api.completions.create(prompt=prompt, stream=True, stream_options={"include_usage": True}, **GREEDY)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
+    assert chunks[-1].choices[0].finish_reason == "length"
+    assert last.choices == []
+    assert [each.usage.prompt_tokens_details.cached_tokens for each in (whole, last)] == [0, 99]
+
+
+def test_several_prompts_times_n(api):
+    answer = api.completions.create(prompt=["one", "two"], n=2, **GREEDY)
+    singles = [api.completions.create(prompt=prompt, **GREEDY).choices[0].text for prompt in ("one", "two")]
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(
+        enumerate(sorted(singles * 2, key=singles.index))
+    )
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (8, 48)
+
+
+def test_echo_with_no_tokens_scores_the_prompt(api, client):
+    prompt = list(b"Hello")
+    [choice] = api.completions.create(model="tiny", prompt=[prompt], max_tokens=0, echo=True, logprobs=1).choices
+    expected = client.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=1)).prompt_logprobs
+    assert (choice.text, choice.logprobs.tokens, choice.logprobs.text_offset) == ("Hello", [*"Hello"], [0, 1, 2, 3, 4])
+    assert choice.logprobs.token_logprobs == [None, *(entry.logprob for entry in expected)]
+
+
+def test_a_salt_holds_across_doors(api, client):
+    prompt = random_tokens(70, seed=22)
+    client.generate(prompt, SamplingParams(max_tokens=1, cache_salt="A"))
+    answers = [api.completions.create(model="tiny", prompt=prompt, extra_body={"cache_salt": s}) for s in "BA"]
+    assert [answer.usage.prompt_tokens_details.cached_tokens for answer in answers] == [0, 69]
+
+
+def test_nulls_are_unset_fields_and_ids_come_on_request(server, client):
+    nulls = dict.fromkeys(["stop", "seed", "top_p", "logit_bias", "logprobs", "n", "stream", "best_of", "suffix"])
+    body = {"prompt": "a", "ignore_eos": True, "return_token_ids": True} | nulls
+    [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
+    assert (len(choice["token_ids"]), choice["prompt_token_ids"]) == (16, client.tokenize("a"))
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ('{"prompt": "a", "temperature": NaN}', 400, "temperature must be a number from 0 to 100"),
+        ('{"prompt": "a", "top_p": 0}', 400, "top_p must be a number above 0"),
+        ('{"prompt": "a", "max_tokens": true}', 400, "max_tokens must be an integer"),
+        ('{"prompt": "a", "temprature": 1}', 400, "did you mean temperature?"),
+        ('{"prompt": "a", "max_tokens": 5000, "stream": true}', 400, "set max_tokens to 2046 or fewer"),
+        ('{"prompt": "a", "logit_bias": {"x": 1}}', 400, "logit_bias must be a map"),
+        ('{"prompt": "\\ud800"}', 400, "prompt"),
+        ('{"prompt": []}', 400, "the prompt is empty"),
+        ('{"prompt": [1.5]}', 400, "prompt must be text, a list of token ids"),
+        ("{}", 400, "prompt must be text"),
+        ('{"prompt": ', 400, "not valid JSON"),
+        ("[]", 400, "must be a JSON object"),
+        ('{"prompt": "a", "model": "other"}', 404, "the model here is 'tiny'"),
+    ],
+)
+def test_a_bad_body_gets_openais_error(server, body, status, message):
+    response = httpx.post(f"{server.url}/v1/completions", content=body, headers={"content-type": "application/json"})
+    assert response.status_code == status
+    assert message in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_hanging_up_aborts(server, client, stream):
+    def hang_up():
+        body = json.dumps({"prompt": "Hello", "stream": stream} | ENDLESS)
+        head = (
+            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
+        )
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
+            connection.sendall(f"{head}\r\n\r\n{body}".encode())
+            wait_for(lambda: total(client, "running"))
+
+    finishes_early(client, hang_up)
+
+
+def test_models_health_and_status(api, server, client):
+    assert [(model.id, model.max_model_len) for model in api.models.list()] == [("tiny", 2048)]
+    assert httpx.get(f"{server.url}/health").status_code == 200
+    status = httpx.get(f"{server.url}/status").json()
+    [worker], [other_door] = status["workers"], client.status()["workers"]
+    assert (worker["rank"], worker["state"], worker["kernels"], worker["exact"]) == (0, "ready", "cpu", True)
+    assert (worker.keys(), worker["cache"]) == (other_door.keys(), other_door["cache"])
+    assert {worker["pid"], status["controller"]["pid"]} < {process.pid for process in server.descendants()}

@@ -1,0 +1,129 @@
+"""The real scheduler, cache and loop on the fake runner and a fake clock, audited at every turn."""
+
+from array import array
+from dataclasses import dataclass, field, replace
+
+from shoal.cache.keys import KeyChain
+from shoal.cache.kinds import FullAttention
+from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.config import KvCacheConfig
+from shoal.request import KvCacheRetention, Request, SamplingParams, TokenRange
+from shoal.worker.loop import StepLoop
+from shoal.worker.scheduler import Scheduler
+from tests.cache.audit import NAMESPACE, audit_contents, audit_slots
+from tests.cache.fake_runner import FakeRunner, prompt_scores, undisturbed
+
+WINDOW = 16_384
+
+
+def span(start, count):
+    return list(range(start, start + count))
+
+
+def keep(priority, duration_ms=None):
+    """Request parameters that give the whole prompt a retention priority."""
+    whole = TokenRange(priority=priority, duration_ms=duration_ms)
+    return {"kv_cache_retention": KvCacheRetention(token_range_retention_configs=(whole,))}
+
+
+@dataclass
+class Answer:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached: int | None = None
+    finish_reason: str | None = None
+    turns: list[int] = field(default_factory=list)  # at which each output came
+
+
+class Rig:
+    def __init__(self, slots=16, host=0, *, size=4, seats=8, budget=64, depth=1, **config):
+        self.now = 0.0
+        self.turns = 0
+        self.open = {}
+        self.budget = budget
+        plans = [GroupPlan(FullAttention(WINDOW), slots, host)]
+        self.cache = KvCache(KvCacheConfig(tokens_per_block=size, **config), plans, lambda: self.now)
+        self.scheduler = Scheduler(self.cache, NAMESPACE, seats, budget)
+        self.runner = FakeRunner(plans, size)
+        self.loop = StepLoop(self.scheduler, self.runner, depth)
+        self._submitted = 0
+
+    def add(self, prompt, max_tokens=1, stop_ids=(), seed=0, **params):
+        self._submitted += 1
+        request = Request(str(self._submitted), prompt, SamplingParams(**params), max_tokens, list(stop_ids), seed)
+        self.scheduler.add(request)
+        self.open[request.id] = Answer(request)
+        return self.open[request.id]
+
+    def abort(self, answer):
+        assert self.scheduler.abort(answer.request.id)
+        del self.open[answer.request.id]
+
+    def resume(self, answer):
+        """Submit it again, under the same id, with the tokens that it has."""
+        answer.request = replace(answer.request, generated=answer.tokens[:])
+        answer.cached = answer.finish_reason = None
+        self.open[answer.request.id] = answer
+        self.scheduler.add(answer.request)
+
+    def turn(self, count=1):
+        for _ in range(count):
+            self.turns += 1
+            launched = len(self.runner.steps)
+            for output in self.loop.turn():
+                self._receive(output)
+            for step in self.runner.steps[launched:]:
+                assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.budget
+            audit_slots(self.scheduler)
+            assert not self.loop.stalled or self.loop.idle or self.cache.transferring, "nothing can wake it"
+
+    def _receive(self, output):
+        answer = self.open[output.request_id]
+        request = answer.request
+        assert output.offset == len(answer.tokens) and (output.tokens or output.finish_reason)
+        assert answer.cached in (None, output.cached_tokens)
+        assert output.cached_tokens <= len(request.prompt) - (not request.generated)
+        answer.tokens += output.tokens
+        answer.logprobs += output.logprobs
+        answer.prompt_logprobs += output.prompt_logprobs
+        answer.cached, answer.finish_reason = output.cached_tokens, output.finish_reason
+        answer.turns.append(self.turns)
+        if output.finish_reason:
+            tokens, logprobs, reason = undisturbed(request)
+            assert (answer.tokens, answer.finish_reason) == (tokens, reason)
+            assert answer.logprobs == ([] if request.params.logprobs is None else logprobs)
+            assert answer.prompt_logprobs == ([] if request.params.prompt_logprobs is None else prompt_scores(request))
+            del self.open[request.id]
+
+    def drain(self, limit=5000):
+        """Run until idle. By then every request has had its undisturbed answer, and no page is held."""
+        for _ in range(limit):
+            self.turn()
+            if self.loop.idle:
+                break
+        assert self.loop.idle, "livelock"
+        assert not self.open and self.stat("used_num_blocks") == 0
+        audit_contents(self.cache, self.runner)
+
+    def run(self, prompt, max_tokens=1, **params):
+        answer = self.add(prompt, max_tokens, **params)
+        self.drain()
+        return answer
+
+    def stat(self, name):
+        return self.cache.stats()[name]
+
+    def pages(self, tokens, salt=None):
+        """The full pages of this sequence that are published. Looking is no use of them."""
+        keys = KeyChain(NAMESPACE, salt, array("i", tokens), self.cache.config.tokens_per_block).keys()
+        index = self.cache.groups[0].index.pages
+        return [index[key] for key in keys if key in index]
+
+    def tiers(self, tokens):
+        """Such as "DDH": two pages on the device, and a third on the host alone."""
+        return "".join("D" if page.on_device else "H" for page in self.pages(tokens))
+
+    def priorities(self, tokens):
+        return [page.priority for page in self.pages(tokens)]

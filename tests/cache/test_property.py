@@ -1,0 +1,195 @@
+"""Seeded random workloads against the real scheduler, cache and loop.
+
+For a wider search: python -m tests.cache.test_property FIRST_SEED COUNT
+"""
+
+import sys
+from collections import Counter
+from random import Random
+
+import pytest
+
+from shoal.request import DEFAULT_RETENTION, KvCacheRetention, TokenRange
+from tests.cache.audit import SALTS, Mirror
+from tests.cache.fake_runner import VOCABULARY
+from tests.cache.rig import Rig
+
+EVENTS = (
+    *("hit", "partial hit", "page copy", "take-over", "preemption", "eviction", "offload", "onboard"),
+    *("failed copy", "slow copy", "lost batch", "overflow", "gap and snapshot", "expiry", "abort", "resume"),
+    *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool"),
+)
+
+
+class World:
+    def __init__(self, seed):
+        self.random = random = Random(seed)
+        pick = random.choice
+        self.seen = Counter()
+        self.size, slots, reuse = pick((2, 4, 4, 8)), pick((1, 2, 3, 5, 8, 12, 16, 24)), random.random() < 0.92
+        self.room = slots * self.size
+        self.rig = Rig(
+            slots,
+            pick((0, 0, 1, 3, slots, 3 * slots)) if reuse else 0,
+            size=self.size,
+            seats=pick((1, 2, 4, 8)),
+            budget=pick((1, 3, 8, 16, 64)),
+            depth=pick((1, 2)),
+            enable_block_reuse=reuse,
+            enable_partial_reuse=random.random() < 0.8,
+            copy_on_partial_reuse=random.random() < 0.6,
+            secondary_offload_min_priority=pick((0, 30, 30, 50)),
+            event_buffer_max_size=pick((1, 4, 10_000)),
+        )
+        self.speed, self.failures = pick((1, 0.5, 0.1)), pick((0, 0.05, 0.4))
+        self.priorities, self.salts = pick(((0,), (-1, 0, 0, 1))), pick(((None,), SALTS))
+        self.rig.runner.fate = self.fate
+        self.mirror = Mirror(self.rig.cache)
+        self.answers, self.aborted = [], []
+        self.count_calls(self.rig.cache.groups[0], "take_over", "take-over")
+        self.count_calls(self.rig.cache.groups[0], "_evict", "eviction")
+
+    def count_calls(self, owner, method, event):
+        call = getattr(owner, method)
+        setattr(owner, method, lambda page: (self.seen.update([event]), call(page))[1])
+
+    def fate(self, transfer):
+        if self.random.random() >= self.speed:
+            self.seen["slow copy"] += 1
+            return None
+        return self.random.random() >= self.failures
+
+    def prompt(self):
+        """New, or an earlier one again, or a part of it, or its next turn."""
+        random, start, salt = self.random, [], self.random.choice(self.salts)
+        if self.answers and random.random() < 0.75:
+            earlier = random.choice(self.answers[-random.choice((1, 4, 100)) :])
+            whole = earlier.request.prompt + earlier.tokens
+            start = random.choice((whole, earlier.request.prompt, whole[: random.randint(0, len(whole))]))
+            salt = earlier.request.params.cache_salt if random.random() < 0.8 else salt
+        fresh = random.randint(not start, random.choice((1, self.size, self.room // 2, self.room)))
+        return (start + random.choices(range(VOCABULARY), k=fresh))[: self.room], salt
+
+    def retention(self, length):
+        random = self.random
+        if random.random() < 0.5:
+            return None
+        priorities, durations = (0, 29, 30, 35, 60, 100), (None, 5, 100)
+        cuts = sorted(random.sample(range(length + 2), 3))
+        ranges = [
+            TokenRange(token_start=a, token_end=b, priority=random.choice(priorities), duration_ms=duration)
+            for a, b, duration in zip(cuts, [*cuts[1:], None], random.choices(durations, k=3), strict=True)
+            if random.random() < 0.7
+        ]
+        return KvCacheRetention(
+            token_range_retention_configs=ranges,
+            decode_retention_priority=random.choice(priorities),
+            decode_duration_ms=random.choice(durations),
+        )
+
+    def submit(self):
+        pick = self.random.choice
+        prompt, salt = self.prompt()
+        max_tokens = min(pick((0, 1, 2, 5, 12, 30)), self.room - len(prompt))
+        answer = self.rig.add(
+            prompt,
+            max_tokens,
+            stop_ids=pick(((), (), (0,))),
+            seed=pick((0, 0, 1)),
+            cache_salt=salt,
+            priority=pick(self.priorities),
+            logprobs=pick((None, 0)),
+            prompt_logprobs=pick((None, None, None, None, 0)),
+            kv_cache_retention=self.retention(len(prompt)),
+        )
+        self.answers.append(answer)
+
+    def disturb(self):
+        rig, random = self.rig, self.random
+        if rig.open and random.random() < 0.06:
+            self.aborted.append(random.choice(list(rig.open.values())))
+            rig.abort(self.aborted[-1])
+            self.seen["abort"] += 1
+        if self.aborted and random.random() < 0.4:
+            answer = self.aborted.pop()
+            if random.random() < 0.6:
+                rig.resume(answer)
+                self.seen["resume with tokens" if answer.tokens else "resume"] += 1
+        if random.random() < 0.1:
+            self.pass_time(random.choice((0.001, 0.01, 0.2)))
+        if random.random() < 0.3:
+            batch = rig.cache.log.take()
+            self.seen["overflow"] += len(batch.events) < batch.next_id - batch.first_id
+            if random.random() < 0.1:
+                self.seen["lost batch"] += bool(batch.events)
+            else:
+                self.mirror.receive(batch)
+        if random.random() < 0.02:  # as a late reader would, between two batches
+            self.mirror.receive(rig.cache.snapshot())
+
+    def pass_time(self, seconds):
+        rig = self.rig
+        rig.now += seconds
+        due = [page for page in rig.cache.groups[0].index.pages.values() if page.expires and page.expires <= rig.now]
+        self.seen["expiry"] += any(page.priority != DEFAULT_RETENTION for page in due)
+        rig.cache.expire()
+        assert all(page.priority == DEFAULT_RETENTION for page in due)
+
+    def play(self):
+        rig, random = self.rig, self.random
+        for _ in range(3):
+            rate = random.choice((0.1, 0.3, 0.8))
+            for _ in range(30):
+                while len(rig.open) < 10 and random.random() < rate:
+                    self.submit()
+                self.disturb()
+                rig.turn()
+                if rig.loop.idle:
+                    self.mirror.check()
+            rig.drain(limit=20_000)
+            self.mirror.check()
+        self.tally()
+        # Nothing that was set aside or pinned is left stuck: one request can still have the whole pool.
+        rig.run([VOCABULARY] * self.room, 0)
+        self.mirror.check()
+        return +(self.seen + self.mirror.seen)
+
+    def tally(self):
+        rig, seen = self.rig, self.seen
+        for answer in self.answers:
+            if answer.finish_reason:
+                seen["hit"] += answer.cached >= self.size
+                seen["partial hit"] += answer.cached % self.size > 0 and not answer.request.generated
+                seen["stop"] += answer.finish_reason == "stop"
+                seen["no tokens"] += not answer.tokens
+                seen["prompt logprobs"] += bool(answer.prompt_logprobs)
+                seen["whole pool"] += len(answer.request.prompt) + len(answer.tokens) == self.room
+                assert rig.cache.config.enable_block_reuse or not answer.cached
+        seen["page copy"] += sum(len(step.copies) for step in rig.runner.steps)
+        seen["preemption"] += rig.scheduler.preemptions
+        seen["offload"] += rig.stat("offloaded_blocks")
+        seen["onboard"] += rig.stat("onboarded_blocks")
+        seen["failed copy"] += rig.stat("failed_transfers")
+
+
+def explore(seeds):
+    """In how many of the seeds each event happened."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen.update(World(seed).play().keys())
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    return seen
+
+
+@pytest.mark.parametrize("first", range(0, 300, 100))
+def test_any_workload_gets_undisturbed_answers_and_leaks_nothing(first):
+    seen = explore(range(first, first + 100))
+    assert [event for event in EVENTS if seen[event] < 10] == []
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    print(dict(explore(range(first, first + count))))

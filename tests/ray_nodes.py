@@ -1,0 +1,92 @@
+"""A cluster made with `ray start`, as an operator would, but kept to this machine."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import psutil
+
+from tests.processes import is_alive, wait_for
+
+RAY = str(Path(sys.executable).with_name("ray"))
+
+
+def free_port(in_a_row=1):
+    """Below the range from which the system hands ports out, so that it stays free."""
+    while True:
+        first = 20_000 + secrets.randbelow(10_000)
+        with suppress(OSError), ExitStack() as listeners:
+            for port in range(first, first + in_a_row):
+                listeners.enter_context(socket.create_server(("127.0.0.1", port)))
+            return first
+
+
+class RayNodes(ExitStack):
+    """Whatever talks to the cluster needs `env`."""
+
+    def __init__(self, head="127.0.0.1"):
+        super().__init__()
+        self.home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
+        (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata addresses
+        self.address = f"{head}:{free_port()}"
+        self.env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")} | {
+            "PATH": f"{Path(RAY).parent}{os.pathsep}{os.environ['PATH']}",
+            "HOME": str(self.home),
+            "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME", str(Path.home() / ".cache")),
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(head != "127.0.0.1")),
+        }
+
+    def start_head(self, *flags, **options):
+        port = self.address.split(":")[1]
+        return self._start("--head", f"--port={port}", f"--temp-dir={self.home}/t", *flags, **options)
+
+    def start_on_loopback(self, *nodes):
+        """`ray start` joins no second node on loopback, but Ray's own test cluster does. The first is the head."""
+        common = {"object_store_memory": 10**8, "include_dashboard": False}
+        head = nodes[0] | common | {"gcs_server_port": int(self.address.split(":")[1]), "temp_dir": f"{self.home}/t"}
+        program = f"""
+import signal
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for node in {[head, *(node | common for node in nodes[1:])]}:
+    cluster.add_node(**node)
+print("Ray runtime started", flush=True)
+signal.pause()
+"""
+        return self._run(sys.executable, "-c", program)
+
+    def add_node(self, *flags, **options):
+        return self._start(f"--address={self.address}", "--dashboard-agent-listen-port=0", *flags, **options)
+
+    def _start(self, *flags, prefix=()):
+        sizes = ("--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0")
+        return self._run(*prefix, RAY, "start", "--block", *sizes, *flags)
+
+    def _run(self, *command):
+        log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        node = psutil.Popen(command, env=self.env, stdout=log, stderr=log)
+        self.callback(self.kill, node)
+
+        def started():
+            printed = os.pread(log.fileno(), 1 << 20, 0).decode()
+            assert node.poll() is None, printed
+            return "Ray runtime started" in printed
+
+        wait_for(started)
+        return node
+
+    @staticmethod
+    def kill(node):
+        doomed = [*node.children(recursive=True), node] if node.poll() is None else []
+        for process in doomed:
+            if is_alive(process):
+                process.kill()
+        wait_for(lambda: not any(map(is_alive, doomed)))

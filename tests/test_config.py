@@ -1,0 +1,132 @@
+"""Settings check themselves, and say what would do."""
+
+import json
+import pickle
+from dataclasses import asdict, fields
+
+import pytest
+import ray
+import yaml
+
+from shoal import ConfigError, KvCacheConfig, RequestError, SamplingParams
+from shoal.api import cli
+from shoal.config import EngineConfig
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.worker import start_worker
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("512MiB", 2**29), ("4GB", 4 * 10**9), ("1.5 gib", 3 * 2**29), ("4096", 4096), (4096, 4096)]
+)
+def test_sizes(text, size):
+    assert KvCacheConfig(host_cache_size=text).host_cache_size == size
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"workers": 0}, "workers must be an integer from 1 to 4096, not 0"),
+        ({"dtype": "int8"}, "dtype must be one of auto, float32, bfloat16, float16"),
+        ({"host_cache_size": "4G"}, "host_cache_size must be a size such as 512MiB or 4GB"),
+        ({"free_gpu_memory_fraction": 1}, "between 0 and 1, both excluded"),
+        ({"attention_dp_events_gather_period_ms": 0}, "an integer from 1 to"),
+        ({"use_uvm": True}, "set host_cache_size"),
+        ({"max_modl_len": 5}, "unknown setting 'max_modl_len'; did you mean max_model_len"),
+        ({"kv_cache_config": {"max_tokn": 5}}, "did you mean max_tokens"),
+        ({"kv_cache_config": 5}, "kv_cache_config must be an object with"),
+        ({"event_buffer_max_size": 0}, "cache-aware routing needs KV events"),
+        ({"host_cache_size": "1GB", "enable_block_reuse": False}, "needs enable_block_reuse"),
+    ],
+)
+def test_bad_settings(settings, message):
+    with pytest.raises(ConfigError, match=message):
+        EngineConfig.from_dict({"model": "m"} | settings)
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(SamplingParams)])
+@pytest.mark.parametrize("value", [float("nan"), object(), [[]], 10**5000, "\ud800"], ids=lambda x: type(x).__name__)
+def test_no_field_of_a_request_takes_nonsense(name, value):
+    with pytest.raises(RequestError, match=f"^{name} must be"):
+        SamplingParams(**{name: value})
+
+
+# A value other than the default for each field. use_uvm has none.
+UNUSUAL = {
+    "enable_block_reuse": False,
+    "tokens_per_block": 8,
+    "max_tokens": 4000,
+    "free_gpu_memory_fraction": 0.25,
+    "max_gpu_total_bytes": 1 << 30,
+    "host_cache_size": 1 << 20,
+    "secondary_offload_min_priority": 12,
+    "enable_partial_reuse": False,
+    "copy_on_partial_reuse": False,
+    "max_attention_window": (64, 128),
+    "sink_token_length": 4,
+    "cross_kv_cache_fraction": 0.75,
+    "event_buffer_max_size": 77,
+    "attention_dp_events_gather_period_ms": 9,
+    "use_uvm": False,
+    "dtype": "fp8",
+}
+each_field = pytest.mark.parametrize("field", fields(KvCacheConfig), ids=lambda field: field.name)
+
+
+def from_command_line(monkeypatch, *arguments):
+    started = []
+    monkeypatch.setattr("shoal.api.server.serve", lambda engine, _: started.append(engine))
+    cli.shoal(["serve", "m", *map(str, arguments)], standalone_mode=False)
+    return started[0].kv_cache_config
+
+
+@each_field
+def test_every_cache_field_survives_each_round_trip(field, monkeypatch, tmp_path):
+    value = UNUSUAL[field.name]
+    config = KvCacheConfig(**{field.name: value})
+    assert getattr(config, field.name) == value
+    assert (config != KvCacheConfig()) == (field.name != "use_uvm")
+    assert pickle.loads(pickle.dumps(config)) == config
+    assert KvCacheConfig.from_bytes(config.to_bytes()) == config
+    assert EngineConfig.from_dict({"model": "m", "kv_cache_config": config}).kv_cache_config == config
+
+    key = field.metadata["flag"] or field.name
+    flag = key.replace("_", "-")
+    spelt = ",".join(map(str, value)) if isinstance(value, tuple) else value
+    assert from_command_line(monkeypatch, *([f"--no-{flag}"] if value is False else [f"--{flag}", spelt])) == config
+    for name, dump in (("a.json", json.dumps), ("a.yaml", yaml.safe_dump)):
+        for settings in ({key: value}, {"kv_cache_config": asdict(config)}):
+            (tmp_path / name).write_text(dump(settings))
+            assert from_command_line(monkeypatch, "--config", tmp_path / name) == config
+
+
+def test_every_cache_field_reaches_the_workers_process(shared_ray, tiny):
+    configs = [KvCacheConfig(**{field.name: UNUSUAL[field.name]}) for field in fields(KvCacheConfig)]
+
+    @ray.remote(num_cpus=0)
+    def as_a_worker_sees(config):
+        try:
+            return start_worker(
+                config, Checkpoint.pin(config.model, None), "cpu", 1, 1 << 32
+            ).loop.scheduler.cache.config
+        except ConfigError as error:
+            return str(error)
+
+    for field, config in zip(fields(KvCacheConfig), configs, strict=True):
+        seen = ray.get(as_a_worker_sees.remote(EngineConfig(model=str(tiny), kv_cache_config=config)))
+        assert seen == config or f"{field.name} is {UNUSUAL[field.name]}, but" in seen
+
+
+def test_the_first_format_still_reads():
+    stored = b"\x82\xa7version\x01\xa6fields\x82\xb0tokens_per_block\x10\xafhost_cache_size\xce\x00\x10\x00\x00"
+    assert KvCacheConfig.from_bytes(stored) == KvCacheConfig(tokens_per_block=16, host_cache_size="1MiB")
+    with pytest.raises(ConfigError, match="has format 2; upgrade Shoal"):
+        KvCacheConfig.from_bytes(stored.replace(b"version\x01", b"version\x02"))
+    with pytest.raises(ConfigError, match="did not come from"):
+        KvCacheConfig.from_bytes(stored[:-1])
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_retired_onboard_blocks_loads():
+    assert KvCacheConfig.from_dict({"onboard_blocks": True}) == KvCacheConfig()
+    with pytest.warns(UserWarning, match="onboard_blocks=false is ignored"):
+        assert KvCacheConfig.from_dict({"onboard_blocks": False}) == KvCacheConfig()

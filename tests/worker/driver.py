@@ -1,0 +1,62 @@
+"""Runs a worker in this process, without Ray."""
+
+import random
+from dataclasses import dataclass, field
+from itertools import count
+
+import torch
+
+from shoal.config import EngineConfig
+from shoal.request import Request, SamplingParams
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.worker import build_worker
+
+_ids = count()
+
+
+def random_tokens(length, seed=0, vocabulary=256):
+    return random.Random(seed).choices(range(vocabulary), k=length)
+
+
+def request(prompt, max_tokens=8, *, stop_ids=(), **params):
+    params = SamplingParams(**{"temperature": 0, "logprobs": 3} | params)
+    return Request(str(next(_ids)), list(prompt), params, max_tokens, list(stop_ids), params.seed or 0)
+
+
+@dataclass
+class Answer:
+    """Two are equal when their tokens are, and their logprobs bit for bit."""
+
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    finish_reason: str | None = None
+    cached_tokens: int = field(default=0, compare=False)
+
+
+class Driver:
+    def __init__(self, model, *, ops=None, threads=2, **settings):
+        config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 8192} | settings)
+        self.worker = build_worker(config, Checkpoint.pin(config.model, None), torch.device("cpu"), threads, ops=ops)
+        self.scheduler = self.worker.loop.scheduler
+
+    @property
+    def stats(self):
+        return self.scheduler.cache.stats()
+
+    def run(self, *requests):
+        answers = {each.id: Answer() for each in requests}
+        for each in requests:
+            self.scheduler.add(each)
+        while not self.worker.loop.idle:
+            for output in self.worker.loop.turn():
+                answer = answers[output.request_id]
+                answer.tokens += output.tokens
+                answer.logprobs += output.logprobs
+                answer.prompt_logprobs += output.prompt_logprobs
+                answer.finish_reason, answer.cached_tokens = output.finish_reason, output.cached_tokens
+        assert self.stats["used_num_blocks"] == 0
+        return list(answers.values())
+
+    def ask(self, prompt, max_tokens=8, **params):
+        return self.run(request(prompt, max_tokens, **params))[0]

@@ -1,0 +1,144 @@
+"""What a worker says when it cannot start, and how it sizes its pools when it can."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError
+from shoal.kernels import select
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.memory import free_host_memory
+from shoal.worker.worker import build_worker
+from tests.models import REAL_MODEL, save_model
+from tests.worker.driver import Driver, random_tokens
+
+PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 4  # layers, K and V, heads, tokens, head size, float32
+
+
+@pytest.fixture
+def copy(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not .*LlamaForCausalLM"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "relu"}, "activation relu"),
+        ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
+        ({"intermediate_size": 64}, r"has shape \(136, 96\), but the config calls for \(64, 96\)"),
+        ({"hidden_size": "wide"}, "config.json is not valid"),
+    ],
+)
+def test_a_config_that_cannot_run(copy, changes, message):
+    edit_config(copy, **changes)
+    with pytest.raises(ConfigError, match=message):
+        Driver(copy)
+
+
+def test_missing_and_damaged_files(copy):
+    weights = copy / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-10])
+    with pytest.raises(ConfigError, match=r"model\.safetensors is damaged"):
+        Driver(copy)
+    weights.unlink()
+    with pytest.raises(ConfigError, match=r"no model\.safetensors.*--load-format dummy"):
+        Driver(copy)
+    (copy / "config.json").unlink()
+    with pytest.raises(ConfigError, match=r"has no config\.json"):
+        Driver(copy)
+
+
+def test_a_folder_that_is_not_there():
+    with pytest.raises(ConfigError, match=r"'\./no/such/folder': it is neither a folder here nor a model"):
+        Checkpoint.pin("./no/such/folder", None)
+
+
+def test_a_hub_model_is_pinned_to_a_commit(real):
+    checkpoint = Checkpoint.pin(REAL_MODEL, "main")
+    assert re.fullmatch("[0-9a-f]{40}", checkpoint.commit)
+    assert checkpoint.folder() == real
+
+
+def test_other_weights_or_arithmetic_give_other_keys(tiny, copy):
+    def namespace(folder, **settings):
+        return Driver(folder, **settings).worker.namespace
+
+    assert namespace(tiny) == namespace(copy) != namespace(copy, dtype="bfloat16")
+    save_model(copy, seed=1)
+    assert namespace(tiny) != namespace(copy)
+
+
+@pytest.mark.parametrize(
+    ("settings", "blocks", "limited_by"),
+    [
+        ({"kv_max_tokens": 1000}, 32, "kv_max_tokens"),
+        ({"kv_max_tokens": 1000, "max_gpu_total_bytes": 10 * PAGE_BYTES}, 10, "max_gpu_total_bytes"),
+        ({"kv_max_tokens": None}, 2**31 // PAGE_BYTES, "max_gpu_total_bytes"),
+    ],
+)
+def test_the_smallest_cap_sizes_the_pool(tiny, settings, blocks, limited_by):
+    driver = Driver(tiny, **settings)
+    assert driver.stats["max_num_blocks"] == blocks
+    assert f"= {blocks * 32:,} tokens (set by {limited_by})" in str(driver.worker.plan)
+
+
+def with_memory(model, memory, **settings):
+    config = EngineConfig.from_dict({"model": str(model)} | settings)
+    return build_worker(config, Checkpoint.pin(config.model, None), torch.device("cpu"), host_memory=memory)
+
+
+def test_the_pool_takes_its_share_of_what_is_free(tiny):
+    plan = with_memory(tiny, 100 << 20, free_gpu_memory_fraction=0.25).plan
+    assert plan.free_bytes < (100 << 20) - plan.weight_bytes
+    assert plan.device_slots == plan.free_bytes // 4 // PAGE_BYTES
+
+
+def test_too_little_memory(tiny):
+    with pytest.raises(ConfigError, match=r"the weights take .* but a worker has 100KiB: set dtype to bfloat16"):
+        with_memory(tiny, 100 << 10)
+    with pytest.raises(ConfigError, match=r"steps need .* divide max_num_seqs"):
+        with_memory(tiny, 1 << 20)
+
+
+def test_the_length_that_an_error_suggests_works(tiny):
+    with pytest.raises(ConfigError, match="set max_model_len to 512 or less"):
+        Driver(tiny, kv_max_tokens=512, max_model_len=513)
+    with pytest.raises(ConfigError, match="this model takes at most 2048"):
+        Driver(tiny, max_model_len=2049)
+    assert len(Driver(tiny, kv_max_tokens=512, max_model_len=512).ask(random_tokens(500), 12).tokens) == 12
+
+
+def test_a_containers_limit_counts(tmp_path):
+    for name, text in {"memory.max": "9000\n", "memory.current": "5000\n", "memory.stat": "anon 1\nfile 300\n"}.items():
+        (tmp_path / name).write_text(text)
+    assert free_host_memory(tmp_path) == 4300
+    (tmp_path / "memory.max").write_text("max\n")
+    assert free_host_memory(tmp_path) > 1 << 20
+
+
+def test_without_the_c_core_the_reference_ops_serve(tiny, monkeypatch):
+    expected = Driver(tiny).ask([1, 2, 3]).tokens
+    monkeypatch.setattr(select, "available_cores", tuple)
+    driver = Driver(tiny)
+    assert (driver.worker.ops.name, driver.worker.ops.exact) == ("reference", False)
+    assert driver.ask([1, 2, 3]).tokens == expected
+    with pytest.raises(ConfigError, match=r"exact mode needs tuned kernels.*C compiler"):
+        Driver(tiny, exact=True)
+
+
+def test_the_worker_imports_where_ray_and_the_doors_libraries_are_missing():
+    missing = "import sys; sys.modules.update(dict.fromkeys(['ray', 'msgspec', 'grpc', 'fastapi', 'triton']))"
+    subprocess.run([sys.executable, "-c", f"{missing}; import shoal.worker.worker"], check=True)
