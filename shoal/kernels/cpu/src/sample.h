@@ -8,9 +8,15 @@ typedef struct {
     i64 rows, width;
 } LogSumExp;
 
+// The next vector of logits, with NaN as -inf: instruction sets differ on the maximum of a NaN.
+INLINE vec load_ordered(const float *x, i64 left) {
+    const vec v = load_rest(x, left, -INFINITY);
+    return choose(v == v, v, splat(-INFINITY));
+}
+
 static float largest(const float *x, i64 count) {
     vec peaks = splat(-INFINITY);
-    for (i64 i = 0; i < count; i += LANES) peaks = vmax(peaks, load_rest(x + i, count - i, -INFINITY));
+    for (i64 i = 0; i < count; i += LANES) peaks = vmax(peaks, load_ordered(x + i, count - i));
     return lane_max(peaks);
 }
 
@@ -18,7 +24,7 @@ static void logsumexp(const LogSumExp *op, i64 row) {
     const float *x = op->logits + row * op->width, peak = largest(x, op->width);
     vec masses = splat(0);
     for (i64 i = 0; i < op->width; i += LANES) masses += vexp(load_rest(x + i, op->width - i, -INFINITY) - peak);
-    op->out[row] = peak + logf(lane_sum(masses));
+    op->out[row] = isinf(peak) ? peak : peak + logf(lane_sum(masses));
 }
 
 typedef struct {
@@ -84,14 +90,15 @@ INLINE uint32_t mix(uint32_t x) {
 
 static void sample(const Sample *op, i64 row, i64 thread) {
     const i64 width = op->width, top_k = op->top_k[row];
-    const float *all = op->logits + row * width, peak = largest(all, width), temperature = op->temperature[row];
+    const float *all = op->logits + row * width, peak = largest(all, width);
+    const float temperature = isinf(peak) ? 0 : op->temperature[row];  // then no token has a weight
     float *logits = op->scratch + thread * 3 * (width + LANES), *weights = logits + width + LANES;
     int32_t *tokens = (int32_t *)(weights + width + LANES);
 
     float floor = temperature == 0 ? peak : top_k < width ? rough_floor(all, width, top_k, weights) : -INFINITY;
     i64 count = 0;
     for (i64 i = 0; i < width; i += LANES) {
-        if (lane_max(load_rest(all + i, width - i, -INFINITY)) < floor) continue;
+        if (lane_max(load_ordered(all + i, width - i)) < floor) continue;
         for (i64 token = i; token < MIN(i + LANES, width); token++) {
             logits[count] = all[token], tokens[count] = token;
             count += all[token] >= floor;
