@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import platform
+import select
 import shutil
 import struct
 import subprocess
@@ -24,6 +25,7 @@ ROOT = HERE.parents[1]
 SOURCE = ROOT / "shoal/kernels/cpu/src/core.c"
 
 _SHARED_BYTES = 16 << 30  # sparse: only what is touched takes memory
+_PATIENCE_SECONDS = 60  # for one program
 _GUARD_BYTES = 4096
 _GUARD = 0xFF  # NaN in every float type
 
@@ -94,6 +96,9 @@ class RemoteCore:
         self.bf16_dot = bool(bf16_dot)
 
     def _receive(self, count):
+        if not select.select([self._server.stdout], [], [], _PATIENCE_SECONDS)[0]:
+            self._server.kill()  # so that the tests after this one fail at once
+            pytest.fail(f"the core gave no answer in {_PATIENCE_SECONDS} s")
         data = self._server.stdout.read(8 * count)
         assert data, f"the core's process ended with status {self._server.wait()}"
         return struct.unpack(f"{count}q", data)
@@ -114,7 +119,8 @@ class RemoteCore:
 
     def run(self, program, threads):
         used, copies, addresses = self._used, {}, {}
-        for tensor in program.tensors:
+        # An empty tensor's address is 0, which must not turn every 0 in the program into an address.
+        for tensor in filter(torch.numel, program.tensors):
             storage = tensor.untyped_storage()
             if storage.data_ptr() == self._memory.data_ptr():
                 addresses[tensor.data_ptr()] = self._remote(tensor)
