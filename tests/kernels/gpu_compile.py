@@ -2,9 +2,9 @@
 
 Triton picks its interpreter at import, so this runs as a process of its own, without TRITON_INTERPRET:
 
-    python -m tests.kernels.gpu_compile sm_90 bfloat16:exact:attention:128x4 float32:fast:matmul
+    python -m tests.kernels.gpu_compile sm_90:bfloat16:exact:attention:128x4 gfx942:float32:fast:matmul
 
-A case is dtype:mode:ops, with head_dim x group for attention. Each new kernel prints one line of JSON.
+A case is target:dtype:mode:ops, with head_dim x group for attention. Each new kernel prints one line of JSON.
 """
 
 import json
@@ -37,7 +37,7 @@ class AbsentDriver:
         return self.target
 
     def get_current_device(self):
-        return 0
+        return self.target.arch  # Triton keeps one compiler for each device
 
     def get_current_stream(self, device):
         return 0
@@ -90,7 +90,9 @@ def launch_sampling(ops):
 
 def nvidia_report(kernel):
     ptx = kernel.asm["ptx"]
-    dumps = ["--dump-resource-usage"] + ["--dump-sass"] * ("wgmma" in ptx)  # disassembling is slow
+    # Disassembling is slow, and a matmul's tiles share one loop: its widest stands for all.
+    disassemble = ("m64n256" if kernel.name == "_matmul" else "wgmma") in ptx
+    dumps = ["--dump-resource-usage"] + ["--dump-sass"] * disassemble
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
         binary.flush()
@@ -128,9 +130,7 @@ def report(kernel):
     }
 
 
-def main(target_name, *cases):
-    target, chip = TARGETS[target_name]
-    triton.runtime.driver.set_active(AbsentDriver(target))
+def main(*cases):
     launch, launched = triton.JITFunction.run, {}
 
     def compile_only(function, *args, grid, warmup, **kwargs):
@@ -145,12 +145,14 @@ def main(target_name, *cases):
         "sampling": launch_sampling,
     }
     for case in cases:
-        dtype, mode, name, *shape = case.split(":")
+        target_name, dtype, mode, name, *shape = case.split(":")
+        target, chip = TARGETS[target_name]
+        triton.runtime.driver.set_active(AbsentDriver(target))
         launched.clear()
         ops = TritonOps(torch.device("cpu"), getattr(torch, dtype), exact=mode == "exact", chip=chip)
         launchers[name](ops, *shape)
         for kernel in launched.values():
-            print(json.dumps({"case": case, **report(kernel)}), flush=True)
+            print(json.dumps({"target": target_name, "case": case.partition(":")[2], **report(kernel)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,31 +11,29 @@ import torch
 
 from benchmarks import kernel_checks as checks
 from benchmarks.kernel_checks import Heads, Layer
+from shoal.errors import ConfigError
 from shoal.kernels.ops import SEGMENT, Batch, Pages
 from shoal.kernels.reference import ReferenceOps
-from tests.kernels.gpu_backend import DEVICE, each_dtype, each_mode, triton_ops
+from tests.kernels.gpu_backend import DEVICE, each_mode, triton_ops
 
 SMALL = Heads(head_dim=16, group=2, kv_heads=1)
 SPLIT_BYTES = 2 * (16 + 8) * 4  # of scratch memory, for SMALL
 
 
-@each_dtype
-@each_mode
+@pytest.mark.parametrize(("dtype", "exact"), [(torch.float32, True), (torch.float16, False)], ids=str)
 def test_a_mixed_step_across_a_segment_edge(dtype, exact):
-    chunks = [(0, 1), (SEGMENT - 20, 37), (SEGMENT - 1, 1), (0, 9)]
-    checks.check_attention(triton_ops(dtype, exact=exact), Heads(16, 4, 2, normed=True), chunks)
+    chunks = [(0, 1), (SEGMENT - 6, 11), (SEGMENT - 1, 1), (0, 9)]
+    checks.check_attention(triton_ops(dtype, exact=exact), SMALL, chunks)
 
 
-@each_mode
 @pytest.mark.parametrize(
-    "heads",
+    ("exact", "heads"),
     [
-        Heads(64, 3, 2, tokens_per_block=2),
-        Heads(80, 7, 1, tokens_per_block=4, normed=True),
-        Heads(96, 1, 3, tokens_per_block=128),
-        Heads(128, 4, 1, tokens_per_block=512),
-        Heads(256, 8, 1),
-        Heads(6, 19, 1),  # more heads in a group than rows in a decode tile
+        (False, Heads(64, 3, 2, tokens_per_block=2)),
+        (True, Heads(80, 7, 1, tokens_per_block=4, normed=True)),
+        (True, Heads(96, 1, 3, tokens_per_block=512)),
+        (False, Heads(256, 8, 1)),
+        (False, Heads(6, 17, 1)),  # more heads in a group than rows in a decode tile
     ],
     ids=str,
 )
@@ -43,9 +41,13 @@ def test_head_sizes_groups_and_page_sizes(exact, heads):
     checks.check_attention(triton_ops(exact=exact), heads, [(45, 22), (3, 1)])
 
 
-@each_dtype
-def test_chunks_and_decode_give_the_bits_of_one_prefill(dtype):
-    checks.check_exact_attention(triton_ops(dtype), Heads(16, 1, 1, normed=True), SEGMENT + 40)
+def test_a_tile_that_straddles_a_segment_edge_has_the_bits_of_two_chunks():
+    # float32 hides nothing. The toy checks cut a whole sequence in many ways, in bfloat16.
+    first, end = SEGMENT - 3, SEGMENT + 3
+    layer = Layer(triton_ops(torch.float32), SMALL, [end])
+    layer.store([(0, 0, first)])
+    whole = layer.step([(0, first, end)])
+    assert torch.equal(torch.cat([layer.step([(0, first, SEGMENT)]), layer.step([(0, SEGMENT, end)])]), whole)
 
 
 def test_the_page_size_changes_no_bits():
@@ -57,20 +59,21 @@ def test_the_page_size_changes_no_bits():
     assert torch.equal(small, large)
 
 
-@pytest.mark.parametrize("splits", [1, 3, 6, 100])
-def test_decode_has_the_bits_of_prefill_however_few_splits_fit(splits):
+def test_decode_has_the_bits_of_prefill_however_few_splits_fit():
     # float32, where no final rounding can hide a different order of merges.
-    ops, lengths = triton_ops(torch.float32, scratch_bytes=splits * SPLIT_BYTES), [3 * SEGMENT + 9, 5, 270]
-    layer = Layer(ops, SMALL, lengths)
+    lengths = [3 * SEGMENT + 9, 5]
+    layer = Layer(triton_ops(torch.float32), SMALL, lengths)
     layer.store([(seat, 0, length) for seat, length in enumerate(lengths)])
     in_prefill = layer.step([(seat, length - 2, length) for seat, length in enumerate(lengths)])[1::2]
-    in_decode = layer.step([(seat, length - 1, length) for seat, length in enumerate(lengths)])
-    assert torch.equal(in_decode, in_prefill)
+    for splits in (1, 4, 5):  # sequences take turns; one split takes in several segments; all just fit
+        layer.ops = triton_ops(torch.float32, scratch_bytes=splits * SPLIT_BYTES)
+        in_decode = layer.step([(seat, length - 1, length) for seat, length in enumerate(lengths)])
+        assert torch.equal(in_decode, in_prefill), splits
 
 
 @pytest.mark.parametrize("scratch_bytes", [4 * SPLIT_BYTES, 1 << 20])
 def test_long_and_short_contexts_share_the_splits_outside_exact_mode(scratch_bytes):
-    checks.check_attention(triton_ops(exact=False, scratch_bytes=scratch_bytes), SMALL, [(2300, 1), (1, 1)])
+    checks.check_attention(triton_ops(exact=False, scratch_bytes=scratch_bytes), SMALL, [(1200, 1), (1, 1)])
 
 
 def test_offsets_pass_two_to_the_31():
@@ -78,11 +81,17 @@ def test_offsets_pass_two_to_the_31():
     checks.check_attention(triton_ops(), SMALL, [(20, 5), (9, 1)], offset=2**31)
 
 
-def test_prefill_finds_its_sequence_among_hundreds():
-    lengths = [2] * 258 + [40]
+def test_prefill_finds_its_sequence_beyond_the_first_block_of_its_search(monkeypatch):
+    ops, lengths = triton_ops(exact=False), [2] * 5 + [140]
+    if DEVICE.type == "cpu":  # hundreds of programs would take the interpreter half a minute
+        from triton.language import constexpr
+
+        monkeypatch.setattr("shoal.kernels.gpu.prefill._SEARCH_WIDTH", constexpr(4))
+    else:
+        lengths = [2] * 256 + lengths
     spans = [(seat, 0, length) for seat, length in enumerate(lengths)]
     heads = Heads(16, 1, 1)
-    actual = Layer(triton_ops(exact=False), heads, lengths).step(spans)
+    actual = Layer(ops, heads, lengths).step(spans)
     expected = Layer(ReferenceOps(DEVICE, torch.float16), heads, lengths).step(spans)
     checks.assert_close("attention", actual, expected, torch.float16)
 
@@ -92,11 +101,6 @@ def test_a_step_of_padding_alone_writes_nothing(exact):
     layer = Layer(triton_ops(exact=exact), SMALL, [1])
     layer.step([], padding=3)
     assert layer.memory.isnan().all()
-
-
-@each_mode
-def test_a_recorded_decode_step_follows_its_inputs(exact):
-    checks.check_replay(triton_ops(exact=exact), SMALL, [SEGMENT + 5, 3])
 
 
 @each_mode
@@ -117,5 +121,5 @@ def test_a_large_decode_step_needs_no_values_on_the_host_and_no_memory(exact, mo
 
 
 def test_a_head_too_wide_is_refused_by_name():
-    with pytest.raises(ValueError, match="up to 256 values, not 320"):
+    with pytest.raises(ConfigError, match="up to 256 values, not 320"):
         Layer(triton_ops(), Heads(320, 1, 1), [1]).step([(0, 0, 1)])

@@ -11,24 +11,26 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.timeout(900)  # the first test waits for all the compiling
 
 # sm_80 has more, but its tiles also serve sm_86, sm_89 and sm_120.
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
-CASES = [
-    "bfloat16:exact:attention:128x4",
-    "bfloat16:fast:attention:128x4",
+# Every target compiles every kernel and each of its own tiles. Heads of 80 to 128 share their tiles, so the
+# targets divide those among them. float32 has the same tiles on both NVIDIA targets.
+_EVERYWHERE = [
     "bfloat16:exact:attention:256x8",
     "bfloat16:fast:attention:256x8",
-    "bfloat16:exact:attention:80x7",
-    "bfloat16:fast:attention:96x3",
-    "float32:exact:attention:64x1",
     "bfloat16:exact:matmul",
     "bfloat16:fast:matmul",
-    "float32:exact:matmul",
     "bfloat16:exact:rowwise",
-    "float32:exact:rowwise",
     "float32:exact:sampling",
 ]
+_FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul"]
+CASES = {
+    "sm_80": [*_EVERYWHERE, "bfloat16:exact:attention:80x7", "bfloat16:fast:attention:96x3", *_FLOAT32],
+    "sm_90": [*_EVERYWHERE, "bfloat16:exact:attention:128x4", "bfloat16:fast:attention:128x4"],
+    "gfx942": [*_EVERYWHERE, "bfloat16:exact:attention:96x3", "bfloat16:fast:attention:80x7", *_FLOAT32],
+}
 MATRIX_KERNELS = {"_prefill", "_attend_splits", "_matmul"}
 
 
@@ -38,18 +40,24 @@ def target(request):
 
 
 @pytest.fixture(scope="module")
-def kernels(target):
+def reports():
+    cases = [f"{target}:{case}" for target in CASES for case in CASES[target]]
     compiler = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.gpu_compile", target, *CASES],
+        [sys.executable, "-m", "tests.kernels.gpu_compile", *cases],
         cwd=Path(__file__).parents[2],
         env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
         capture_output=True,
         text=True,
     )
     assert compiler.returncode == 0, compiler.stderr
-    reports = [json.loads(line) for line in compiler.stdout.splitlines()]
-    assert {report["case"] for report in reports} == set(CASES)
-    return reports
+    return [json.loads(line) for line in compiler.stdout.splitlines()]
+
+
+@pytest.fixture
+def kernels(target, reports):
+    found = [report for report in reports if report["target"] == target]
+    assert {report["case"] for report in found} == set(CASES[target])
+    return found
 
 
 def select(kernels, case, names=MATRIX_KERNELS):
@@ -80,13 +88,14 @@ def test_bfloat16_runs_on_matrix_units_without_stalls(target, kernels):
             assert all(name.startswith("wgmma") for name in kernel["matrix_instructions"]), kernel
 
 
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_float32_is_never_rounded_for_a_matrix_unit(kernels):
     for kernel in select(kernels, "float32"):
         assert set(kernel["matrix_instructions"]) <= {"v_mfma_f32_16x16x4_f32"}, kernel
 
 
-def test_exact_prefill_and_decode_compile_to_the_same_arithmetic(kernels):
-    for case in (case for case in CASES if "exact:attention" in case):
+def test_exact_prefill_and_decode_compile_to_the_same_arithmetic(target, kernels):
+    for case in (case for case in CASES[target] if "exact:attention" in case):
         prefill, decode = select(kernels, case)
         assert prefill["sums"] == decode["sums"] != []
         assert prefill["matrix_instructions"] == decode["matrix_instructions"]

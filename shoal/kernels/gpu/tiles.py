@@ -6,6 +6,8 @@ from functools import cache
 
 import torch
 
+from shoal.errors import ConfigError
+
 
 class Family(Enum):
     HOPPER = "hopper"  # 227 KiB of shared memory; its fast matrix instruction needs 64 rows
@@ -26,7 +28,7 @@ class Chip:
         if torch.version.hip:
             return Chip(Family.ROCM, properties.multi_processor_count)
         if properties.major < 8:
-            raise ValueError(
+            raise ConfigError(
                 f"The Triton kernels need compute capability 8.0 or later (A100, RTX 30, L4, H100), "
                 f"and {properties.name} has {properties.major}.{properties.minor}."
             )
@@ -109,7 +111,7 @@ WIDEST_HEAD = 256
 @cache
 def attention_tile(family: Family, dtype: torch.dtype, head_dim: int, *, decode: bool, exact: bool) -> Tile:
     if head_dim > WIDEST_HEAD:
-        raise ValueError(f"The Triton kernels take heads of up to {WIDEST_HEAD} values, not {head_dim}.")
+        raise ConfigError(f"The Triton kernels take heads of up to {WIDEST_HEAD} values, not {head_dim}.")
     if dtype == torch.float32:
         return _FLOAT32_ATTENTION_TILE
     tiles = _ATTENTION_TILES[family, max(128, power_of_two(head_dim))]
