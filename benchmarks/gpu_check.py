@@ -1,0 +1,248 @@
+"""Check every kernel and the whole worker against the reference on a GPU, then time them.
+
+It needs no Ray and no download. With --device cpu the same code runs at toy sizes on the CPU kernels.
+A failed section does not stop the others, and makes the exit status 1.
+"""
+
+import argparse
+import gc
+import json
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import torch
+from kernel_checks import assert_equal, check_kernels, time_kernels
+
+from shoal.cache.kv_cache import Transfer
+from shoal.cache.pool import DEVICE, HOST
+from shoal.config import EngineConfig
+from shoal.kernels.ops import Ops
+from shoal.kernels.reference import ReferenceOps
+from shoal.kernels.select import select_ops
+from shoal.request import Logprob, Request, SamplingParams
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.pages import PageStore
+from shoal.worker.worker import Worker, build_worker
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A Llama, under transformers' names."""
+
+    num_hidden_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int
+    vocab_size: int
+
+
+LLAMA_8B = Shape(32, 4096, 14336, 32, 8, 128, 128256)
+SMALL = Shape(2, 1024, 2048, 32, 8, 128, 8192)  # the same heads, so that their kernels are compiled once
+TOY = Shape(2, 64, 96, 4, 2, 16, 512)
+
+# Of a logprob. In bfloat16 the reference rounds its logits, and the kernels round the attention weights.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+_THREADS = 2
+_EXACT_GRAPHS = [(False, True), (False, False), (True, True), (True, False)]
+
+
+@dataclass
+class Answer:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)  # the prompt's first, if they were asked for
+    cached_tokens: int = field(default=0, compare=False)
+
+
+def make_worker(ops: Ops, shape: Shape, **settings: object) -> Worker:
+    """Its dummy weights are the same for any ops of one device and type."""
+    gc.collect()
+    torch.cuda.empty_cache()  # an earlier worker's memory must count as free
+    with tempfile.TemporaryDirectory() as folder:
+        described = {"model_type": "llama", "max_position_embeddings": 8192, **vars(shape)}
+        Path(folder, "config.json").write_text(json.dumps(described))
+        config = EngineConfig.from_dict({"model": folder, "load_format": "dummy", **settings})
+        return build_worker(config, Checkpoint.pin(folder, None), ops.device, ops=ops)
+
+
+def make_request(shape: Shape, seed: int, length: int, max_tokens: int, params: SamplingParams) -> Request:
+    prompt = random.Random(seed).choices(range(shape.vocab_size), k=length)
+    return Request(str(seed), prompt, params, max_tokens, [], seed)
+
+
+def run(worker: Worker, requests: Sequence[Request]) -> list[Answer]:
+    answers = {request.id: Answer() for request in requests}
+    for request in requests:
+        worker.loop.scheduler.add(request)
+    while not worker.loop.idle:
+        for output in worker.loop.turn():
+            answer = answers[output.request_id]
+            answer.tokens += output.tokens
+            answer.logprobs += output.prompt_logprobs + output.logprobs
+            answer.cached_tokens = output.cached_tokens
+    return list(answers.values())
+
+
+def _require(condition: object, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def _run_in_a_crowd(ops: Ops, shape: Shape, graphs: bool) -> tuple[list[Request], list[Answer]]:
+    """Mixed steps, chunks, padded replays, preemption and a hit in the host tier."""
+    kinds = [
+        SamplingParams(temperature=0, logprobs=1),
+        SamplingParams(temperature=0.8, top_k=50, top_p=0.9, frequency_penalty=0.5, logprobs=1),
+        SamplingParams(temperature=0, logprobs=1, prompt_logprobs=1),
+    ]
+    lengths = [600, 1, 31, 32, 33, 70, 5, 260, 2, 17, 90]
+    crowd = [make_request(shape, i, length, 40 - i, kinds[i % 3]) for i, length in enumerate(lengths)]
+    evictor = make_request(shape, len(crowd), 1000, 2, kinds[0])
+    limits = {"kv_max_tokens": 1024, "host_cache_size": "64MiB", "max_num_seqs": 16, "max_num_batched_tokens": 200}
+    worker = make_worker(ops, shape, enforce_eager=not graphs, **limits)
+    answers = run(worker, crowd) + run(worker, [evictor]) + run(worker, crowd[:1])
+
+    stats = worker.loop.scheduler.cache.stats()
+    _require(worker.loop.scheduler.preemptions, "no request was preempted")
+    _require(stats["onboarded_blocks"] and answers[-1].cached_tokens == lengths[0] - 1, "the host tier gave no hit")
+    _require(not stats["used_num_blocks"], "pages are still held")
+    return [*crowd, evictor, crowd[0]], answers
+
+
+def _error(reference: Worker, request: Request, answer: Answer) -> float:
+    """The reference scores the answer's own tokens, so a near tie cannot set the two texts apart."""
+    _require(len(answer.tokens) == request.max_tokens, f"request {request.id} has {len(answer.tokens)} tokens")
+    scoring = Request("", request.prompt + answer.tokens, SamplingParams(prompt_logprobs=1), 0, [], 0)
+    expected = run(reference, [scoring])[0].logprobs
+    pairs = zip(answer.logprobs, expected[-len(answer.logprobs) :], strict=True)
+    errors = [ours.logprob - theirs.logprob for ours, theirs in pairs]
+    if request.params.temperature == 0:  # the chosen token and the reference's best may each be off
+        errors += [(theirs.top[0][1] - theirs.logprob) / 2 for theirs in expected[-len(answer.tokens) :]]
+    return torch.tensor(errors).abs().max().item()  # which, unlike Python's max, keeps a NaN
+
+
+def check_worker(ops: Ops, shape: Shape, graphs: bool) -> None:
+    requests, answers = _run_in_a_crowd(ops, shape, graphs)
+    plain = {"kv_max_tokens": 2048, "max_num_seqs": 16, "max_num_batched_tokens": 1024, "enable_block_reuse": False}
+    reference = make_worker(ReferenceOps(ops.device, ops.dtype), shape, **plain)
+    errors = [_error(reference, *pair) for pair in zip(requests, answers, strict=True)]
+    error, allowed = torch.tensor(errors).max().item(), TOLERANCES[ops.dtype]
+    _require(error <= allowed, f"a logprob is off by {error:.2g}, but at most {allowed} is allowed")
+    print(f"logprobs within {error:.2g} of the reference: ok")
+    if ops.exact:
+        alone = make_worker(ops, shape, enforce_eager=True, **plain)
+        for request, answer in zip(requests, answers, strict=True):
+            _require(run(alone, [request]) == [answer], f"request {request.id} has other bits when it runs alone")
+        print("bit-equal to each request alone, cold and without graphs: ok")
+
+
+def _best_seconds(work: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def time_host_copies(ops: Ops, shape: Shape, pages: int) -> None:
+    """Scattered pages through the worker's own transfers, beside one contiguous copy of as many bytes."""
+    page_shape = (shape.num_hidden_layers, 2, shape.num_key_value_heads, 32, shape.head_dim)
+    store, on_gpu = PageStore(ops, page_shape, pages, pages), ops.device.type == "cuda"
+    original = store.device.normal_().clone()
+    device, host = torch.empty_like(original), torch.empty_like(original, device="cpu", pin_memory=on_gpu)
+    scattered = random.Random(0).sample(range(pages), pages)
+
+    def transfer(destination: int) -> None:
+        store.start(Transfer(0, 0, destination, list(range(pages)), scattered))
+        while not (ended := store.finished()):
+            time.sleep(1e-4)
+        _require(ended == [(0, True)], "a transfer failed")
+
+    for name, tier, target, source in (("host", HOST, host, device), ("device", DEVICE, device, host)):
+        ours, plain = _best_seconds(partial(transfer, tier)), _best_seconds(partial(target.copy_, source))
+        size = original.nbytes / 1e9
+        print(f"pages to the {name}: {size / ours:.4g} GB/s, one pinned copy {size / plain:.4g} GB/s")
+        if tier == HOST:
+            store.device.zero_()
+    assert_equal("pages after a round trip", store.device, original)
+
+
+def time_worker(ops: Ops, shape: Shape, graphs: bool, scale: int) -> None:
+    """`scale` divides the workloads. Each runs twice, and the first time compiles what it needs."""
+    worker = make_worker(ops, shape, enforce_eager=not graphs, enable_block_reuse=False, kv_max_tokens=1 << 17)
+    print(worker.plan)
+    for name, *sizes in (("single", 1, 16, 128), ("prefill", 8, 4096, 1), ("batch", 256, 128, 128)):
+        count, length, made = (max(size // scale, 1) for size in sizes)
+        requests = [make_request(shape, seed, length, made, SamplingParams()) for seed in range(count)]
+        run(worker, requests)
+        start = time.perf_counter()
+        run(worker, requests)
+        tokens, kind = (length, "prompt") if name == "prefill" else (made, "output")
+        speed = count * tokens / (time.perf_counter() - start)
+        print(f"{name}, {count} x ({length} in, {made} out): {speed:,.0f} {kind} tokens/s")
+
+
+def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
+    toy = device.type == "cpu"
+    small, large = (TOY, TOY) if toy else (SMALL, LLAMA_8B)
+
+    def section(
+        name: str, dtype: torch.dtype, exact: bool, work: Callable[..., None], **arguments: object
+    ) -> tuple[str, Callable[[], None]]:
+        words = [name, str(dtype).removeprefix("torch."), "exact" if exact else "not exact"]
+        words += [f"graphs {'on' if arguments['graphs'] else 'off'}"] if "graphs" in arguments else []
+        return ", ".join(words), lambda: work(select_ops(device, dtype, exact, _THREADS), **arguments)
+
+    for exact in (False, True):
+        yield section("kernels", torch.bfloat16, exact, check_kernels, toy=toy)
+    for dtype, exact in ((torch.float16, False), (torch.float32, True)):  # each new shape is slow to compile
+        yield section("kernels", dtype, exact, check_kernels, toy=True)
+    for exact, graphs in _EXACT_GRAPHS:
+        yield section("worker", torch.bfloat16, exact, check_worker, shape=small, graphs=graphs)
+    yield section("worker", torch.float32, True, check_worker, shape=small, graphs=True)
+    for exact in (False, True):
+        yield section("kernel-speed", torch.bfloat16, exact, time_kernels, toy=toy)
+    yield section("host-copies", torch.bfloat16, False, time_host_copies, shape=large, pages=256)
+    for exact, graphs in _EXACT_GRAPHS[:3]:
+        scale = 16 if toy else 1
+        yield section("model-speed", torch.bfloat16, exact, time_worker, shape=large, graphs=graphs, scale=scale)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    names = ["kernels", "worker", "kernel-speed", "host-copies", "model-speed"]
+    parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
+    arguments = parser.parse_args()
+    device = torch.device(arguments.device)
+    if device.type == "cpu":
+        torch.set_num_threads(1)  # its threads would spin on the cores that the kernels need
+    elif not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} finds no GPU. --device cpu runs at toy sizes without one")
+    print(f"{torch.cuda.get_device_name() if device.type == 'cuda' else 'CPU, toy sizes'}; torch {torch.__version__}")
+
+    began, failed = time.perf_counter(), []
+    for title, work in sections(device):
+        if title.partition(",")[0] in arguments.only:
+            print(f"\n[{time.perf_counter() - began:3.0f} s] {title}", flush=True)
+            try:
+                work()
+            except Exception:
+                traceback.print_exc(file=sys.stdout)
+                failed.append(title)
+    verdict = f"FAILED: {'; '.join(failed)}" if failed else "all passed"
+    print(f"\n[{time.perf_counter() - began:3.0f} s] {verdict}")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
