@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from shoal.api.flags import config_file_flag, flags, given, read_config_file, take
+from shoal.api.flags import config_file_flag, engine_settings, flags, given, take
 from shoal.api.results import Choice
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig, SimulationConfig
 from shoal.errors import ConfigError, ShoalError
@@ -40,14 +40,6 @@ def shoal() -> None:
     """Serve language models on Ray. MODEL is a hub id or a folder."""
 
 
-def _engine_settings(model: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    from_file = read_config_file(options.pop("config"))
-    settings = from_file | given(options | {"model": model})
-    if "model" not in settings:
-        raise ConfigError("name a MODEL, such as HuggingFaceTB/SmolLM2-135M-Instruct")
-    return settings
-
-
 @shoal.command()
 @click.argument("arguments", nargs=-1, metavar="MODEL PROMPT")
 @click.option("--address", metavar="HOST:PORT", help="Ask this server's gRPC port, in place of MODEL.")
@@ -71,7 +63,7 @@ def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json
             raise ConfigError(f"--{next(iter(ignored)).replace('_', '-')} is the server's to set, not --address's")
         door = Client(address)
     else:
-        settings = _engine_settings(model[0] if model else None, options)
+        settings = engine_settings(model[0] if model else None, options)
         take(settings, ServerConfig)  # so that one file serves both commands
         EngineConfig.from_dict(settings)  # a bad one should not wait for the imports
         from shoal.api.engine import Engine
@@ -97,7 +89,7 @@ def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json
 @flags(KvCacheConfig)
 def serve(model: str | None, **options: Any) -> None:
     """Serve a model over the OpenAI API and gRPC."""
-    settings = _engine_settings(model, options)
+    settings = engine_settings(model, options)
     server_config = ServerConfig.from_dict(take(settings, ServerConfig))
     engine_config = EngineConfig.from_dict(settings)
     from shoal.api import server
@@ -137,7 +129,7 @@ def events(address: str) -> None:
 @click.option("--json", "as_json", is_flag=True, help="Print the outcome as JSON.")
 @click.option("--plot", metavar="FILE", help="Also draw it, as a .png, .svg or .pdf file.")
 @flags(EngineConfig, only=("workers", "routing", "max_num_seqs"))
-@flags(KvCacheConfig, only=_SIMULATED_CACHE_FIELDS)
+@flags(KvCacheConfig, only=_SIMULATED_CACHE_FIELDS, tokens_per_block=256)  # traces are coarser still
 @flags(SimulationConfig)
 def simulate(trace: str, as_json: bool, plot: str | None, **options: Any) -> None:
     """Replay a Mooncake-format trace through the router and caches, without a model."""

@@ -19,22 +19,26 @@ def _name(field: Field[Any]) -> str:
     return str(field.metadata["flag"] or field.name)
 
 
-def flags(kind: type[Checked], *, only: Collection[str] | None = None) -> Callable[[F], F]:
-    """A flag for each documented field. Values stay text, for the field's own rule to parse."""
+def flags(kind: type[Checked], *, only: Collection[str] | None = None, **defaults: object) -> Callable[[F], F]:
+    """A flag for each documented field. Values stay text, for the field's own rule to parse.
+
+    `defaults` replace the fields' own for this command.
+    """
 
     def decorate(command: F) -> F:
         for field in reversed(fields(kind)):
             if not field.metadata["doc"] or (only is not None and field.name not in only):
                 continue
             flag, doc = _name(field).replace("_", "-"), field.metadata["doc"]
-            if field.default not in (None, ()):
-                doc += f" [default: {str(field.default).lower()}]"
+            if (default := defaults.get(field.name, field.default)) not in (None, ()):
+                doc += f" [default: {str(default).lower()}]"
             if field.type in (bool, bool | None):
                 option = click.option(f"--{flag}/--no-{flag}", default=None, help=doc)
             elif field.type == tuple[str, ...]:
                 option = click.option(f"--{flag}", multiple=True, help=f"{doc} May be repeated.")
             else:
-                option = click.option(f"--{flag}", metavar=field.metadata["rule"].metavar, help=doc)
+                metavar = field.metadata["rule"].metavar
+                option = click.option(f"--{flag}", metavar=metavar, default=defaults.get(field.name), help=doc)
             command = option(command)
         return command
 
@@ -85,3 +89,12 @@ def read_config_file(name: str | None) -> dict[str, Any]:
     if not isinstance(values, dict | None):
         raise ConfigError(f"{name} must map settings to values, as in 'max_model_len: 4096'")
     return values or {}
+
+
+def engine_settings(model: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The config file's settings, with the flags that were given laid over them."""
+    from_file = read_config_file(options.pop("config"))
+    settings = from_file | given(options | {"model": model})
+    if "model" not in settings:
+        raise ConfigError("name a MODEL, such as HuggingFaceTB/SmolLM2-135M-Instruct")
+    return settings

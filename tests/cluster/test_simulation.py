@@ -48,8 +48,8 @@ def test_routing_finds_every_turns_history(write):
 
 def test_the_host_tier_keeps_what_the_device_cannot(write):
     path = write(*conversations(8, 2))
-    assert simulate(path, kv_max_tokens=2048).summary()["hit_rate"] == 0
-    tiered = simulate(path, kv_max_tokens=2048, host_cache_size="4GiB")
+    assert simulate(path, kv_max_tokens=2080).summary()["hit_rate"] == 0
+    tiered = simulate(path, kv_max_tokens=2080, host_cache_size="4GiB")
     assert tiered.summary()["hit_rate"] == tiered.summary()["host_hit_rate"] == 2 / 6
     last = tiered.served[-1]
     assert last.first_token - last.arrival == pytest.approx(1024 / 20_000 + 1024 * 2**17 / 25e9)
