@@ -1,0 +1,100 @@
+"""The status as metrics. A worker's series carry its rank as `engine`, as vLLM's data-parallel ranks do."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+_STATES = ("starting", "ready", "draining", "dead")
+_SERVING = ("ready", "draining")
+
+# Each is a name, a key of the worker's status or of its cache, and what it means.
+_COUNTERS = (
+    ("vllm:num_preemptions", "preemptions", "Times that a running request was sent back to the queue."),
+    ("shoal:worker_restarts", "epoch", "Times that the worker was started again."),
+    ("shoal:requests_served", "requests_served", "Requests that the worker ran to their end."),
+    ("shoal:steps", "steps", "Steps of the model."),
+    ("shoal:kv_cache_reused_blocks", "reused_blocks", "Blocks of prompts that were found in the cache."),
+    ("shoal:kv_cache_missed_blocks", "missed_blocks", "Blocks of prompts that had to be computed."),
+    ("shoal:kv_cache_offloaded_blocks", "offloaded_blocks", "Blocks copied from the device to the host."),
+    ("shoal:kv_cache_onboarded_blocks", "onboarded_blocks", "Blocks copied back to the device."),
+    ("shoal:kv_cache_failed_transfers", "failed_transfers", "Copies between tiers that failed."),
+    ("shoal:router_predicted_cached_tokens", "predicted_cached_tokens", "Tokens that the router expected to hit."),
+    ("shoal:router_actual_cached_tokens", "actual_cached_tokens", "Tokens of the same requests that did hit."),
+)
+_GAUGES = (
+    ("vllm:num_requests_running", "running", "Requests in the worker's batch."),
+    ("vllm:num_requests_waiting", "waiting", "Requests in the worker's queue."),
+    ("vllm:kv_cache_usage_perc", "usage", "The share of device blocks that requests hold, from 0 to 1."),
+    ("shoal:kv_cache_cached_blocks", "cached_num_blocks", "Blocks that a later prompt could reuse, in any tier."),
+    ("shoal:kv_event_lag_seconds", "event_lag", "Age of the latest report's oldest event, as the router applied it."),
+)
+# Each is a name, the device's key, the host's key, and what it means.
+_TIER_GAUGES = (
+    ("shoal:kv_cache_capacity_blocks", "max_num_blocks", "host_max_num_blocks", "Blocks that the tier has room for."),
+    ("shoal:kv_cache_used_blocks", "used_num_blocks", "host_used_num_blocks", "Blocks held by requests, or stored."),
+    ("shoal:kv_cache_bytes", "allocated_bytes", "host_allocated_bytes", "The size of the tier."),
+)
+
+_Series = Iterable[tuple[Mapping[str, object], float]]
+
+
+def _flatten(worker: Mapping[str, Any]) -> dict[str, Any]:
+    cache = worker["cache"]
+    usage = cache["used_num_blocks"] / max(cache["max_num_blocks"], 1)
+    return {**worker, **cache, "usage": usage, "event_lag": worker["event_lag_ms"] / 1000}
+
+
+class ClusterMetrics(Collector):
+    """One reading of the status, which is None if the controller gave none."""
+
+    def __init__(self, model_name: str, status: Mapping[str, Any] | None) -> None:
+        self._model_name = model_name
+        self._status = status
+
+    def collect(self) -> Iterator[Metric]:
+        status = self._status
+        yield self._gauge("shoal:controller_up", "1 if the controller answered this scrape.", [({}, bool(status))])
+        if not status:
+            return
+        yield self._counter("shoal:failovers", "Requests moved to another worker.", [({}, status["failovers"])])
+        yield self._gauge("shoal:router_info", "The routing policy.", [({"policy": status["routing"]}, 1)])
+        indexed = status["controller"]["indexed_blocks"]
+        yield self._gauge("shoal:router_indexed_blocks", "Blocks that the router knows of.", [({}, indexed)])
+
+        workers = {worker["rank"]: _flatten(worker) for worker in status["workers"]}
+        states = [({"engine": r, "state": s}, w["state"] == s) for r, w in workers.items() for s in _STATES]
+        yield self._gauge("shoal:worker_state", "1 for the state that the worker is in.", states)
+        for name, key, doc in _COUNTERS:
+            yield self._counter(name, doc, [({"engine": rank}, worker[key]) for rank, worker in workers.items()])
+        # A dead worker's last figures would be stale, and zeros would pull averages down.
+        yield from self._load({rank: worker for rank, worker in workers.items() if worker["state"] in _SERVING})
+
+    def _load(self, workers: Mapping[int, Mapping[str, Any]]) -> Iterator[Metric]:
+        for name, key, doc in _GAUGES:
+            yield self._gauge(name, doc, [({"engine": rank}, worker[key]) for rank, worker in workers.items()])
+        for name, device, host, doc in _TIER_GAUGES:
+            tiers = (("device", device), ("host", host))
+            series = [({"engine": r, "tier": tier}, w[key]) for r, w in workers.items() for tier, key in tiers]
+            yield self._gauge(name, doc, series)
+        keys = {
+            "engine": "rank",
+            "block_size": "tokens_per_block",
+            "num_gpu_blocks": "max_num_blocks",
+            "num_cpu_blocks": "host_max_num_blocks",
+        }
+        shapes = [({label: worker[key] for label, key in keys.items()}, 1) for worker in workers.values()]
+        yield self._gauge("vllm:cache_config_info", "The cache's shape, in the labels.", shapes)
+
+    def _gauge(self, name: str, doc: str, series: _Series) -> Metric:
+        return self._fill(GaugeMetricFamily(name, doc), name, series)
+
+    def _counter(self, name: str, doc: str, series: _Series) -> Metric:
+        return self._fill(CounterMetricFamily(name, doc), f"{name}_total", series)
+
+    def _fill(self, family: Metric, name: str, series: _Series) -> Metric:
+        for labels, value in series:
+            spelt = {label: str(each) for label, each in labels.items()}
+            family.add_sample(name, {"model_name": self._model_name} | spelt, float(value))
+        return family
