@@ -1,0 +1,82 @@
+"""A job's counts: shown while it runs, and summed up at its end."""
+
+import logging
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from tqdm import tqdm
+
+_LOG_SECONDS = 10.0
+_ERRORS_SHOWN = 5
+
+_log = logging.getLogger("shoal")
+
+
+@dataclass
+class Summary:
+    """The rows are those of the whole output. The tokens and the seconds are this run's."""
+
+    rows: int
+    succeeded: int
+    failed: int
+    resumed: int  # results that were already there
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    seconds: float = 0.0
+
+    @property
+    def left(self) -> int:
+        return self.rows - self.succeeded - self.failed
+
+    def __str__(self) -> str:
+        rows = f"{self.rows:,} rows: {self.succeeded:,} succeeded, {self.failed:,} failed"
+        rows += f", {self.left:,} left" * bool(self.left) + f" ({self.resumed:,} from before)" * bool(self.resumed)
+        return (
+            f"{rows}. In {self.seconds:,.1f} s: {self.prompt_tokens:,} prompt tokens "
+            f"({self.cached_tokens / (self.prompt_tokens or 1):.0%} cached), {self.completion_tokens:,} generated "
+            f"({self.completion_tokens / (self.seconds or 1):,.0f} a second)."
+        )
+
+
+class Progress:
+    """A bar on a terminal. Elsewhere, as in a Ray job's log, a line now and then."""
+
+    def __init__(self, summary: Summary) -> None:
+        self._summary = summary
+        self._began = self._logged = time.monotonic()
+        self._errors = 0
+        self._bar = tqdm(total=summary.rows, initial=summary.resumed, unit=" rows", leave=False, disable=None)
+
+    def succeeded(self, usage: dict[str, Any]) -> None:
+        summary = self._summary
+        summary.succeeded += 1
+        summary.prompt_tokens += usage["prompt_tokens"]
+        summary.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
+        summary.completion_tokens += usage["completion_tokens"]
+        self._bar.update()
+
+    def failed(self, line: int, message: str) -> None:
+        self._summary.failed += 1
+        self._errors += 1
+        if self._errors <= _ERRORS_SHOWN:
+            with tqdm.external_write_mode():
+                _log.warning("Line %d failed: %.500s", line, message)
+        self._bar.set_postfix_str(f"{self._summary.failed:,} failed", refresh=False)
+        self._bar.update()
+
+    def tick(self) -> None:
+        summary, now = self._summary, time.monotonic()
+        if self._bar.disable and now - self._logged >= _LOG_SECONDS:
+            self._logged = now
+            done = summary.rows - summary.left
+            rate = (done - summary.resumed) / (now - self._began)
+            wait = tqdm.format_interval(summary.left / rate) if rate else "?"
+            _log.info(
+                f"{done:,} of {summary.rows:,} rows, {summary.failed:,} failed, {rate:,.1f} a second, {wait} to go"
+            )
+
+    def close(self) -> None:
+        self._summary.seconds = round(time.monotonic() - self._began, 3)
+        self._bar.close()
