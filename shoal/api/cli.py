@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shoal.api.batch.command import batch
 from shoal.api.flags import config_file_flag, engine_settings, flags, given, take
 from shoal.api.results import Choice
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig, SimulationConfig
@@ -151,6 +152,9 @@ def simulate(trace: str, as_json: bool, plot: str | None, **options: Any) -> Non
     print(json.dumps(summary, indent=2) if as_json else simulation_report.describe(summary))
     if plot:
         simulation_report.plot(summary, simulation.served, plot)
+
+
+shoal.add_command(batch)
 
 
 def main() -> None:

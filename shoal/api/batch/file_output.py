@@ -64,8 +64,8 @@ class FileOutput:
     def lines(self) -> Iterator[bytes]:
         with failing_to(f"read {self.name}"):
             self._file.seek(0)
-            for self._count, line in enumerate(self._file, 1):
-                self._last_length = len(line)
+            for count, line in enumerate(self._file, 1):
+                self._count, self._last_length = count, len(line)
                 yield line
 
     def begin(self, stale: Iterator[int]) -> None:
