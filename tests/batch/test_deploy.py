@@ -1,0 +1,77 @@
+"""What can be checked of the manifests without a Kubernetes cluster."""
+
+import re
+import shlex
+import subprocess
+from importlib.metadata import version
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from shoal.api.cli import shoal
+from shoal.config import ServerConfig
+from tests.batch.rig import ROOT
+
+DEPLOY = ROOT / "deploy"
+KUBERNETES = ".".join(version("kubernetes-validate").split(".")[:2])
+OBJECTS = [each for path in sorted(DEPLOY.glob("kubernetes/*.yaml")) for each in yaml.safe_load_all(path.read_text())]
+
+
+def find(kind, name=None):
+    (found,) = [each for each in OBJECTS if each["kind"] == kind and name in (None, each["metadata"]["name"])]
+    return found["spec"]
+
+
+def parse_command(words):
+    """The options that Shoal's own parser makes of it."""
+    assert words[0] == "shoal"
+    return shoal.commands[words[1]].make_context(words[1], words[2:]).params
+
+
+def ray_clusters():
+    return [find("RayCluster"), find("RayJob")["rayClusterSpec"]]
+
+
+def test_objects_and_pod_templates_fit_the_kubernetes_schemas():
+    groups = [group for spec in ray_clusters() for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
+    pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}} | group["template"] for group in groups]
+    built_in = [each for each in OBJECTS if not each["apiVersion"].startswith("ray.io/")]
+    assert (len(built_in), len(pods)) == (3, 4)
+    for each in built_in + pods:
+        kubernetes_validate.validate(each, KUBERNETES, strict=True)
+    with pytest.raises(kubernetes_validate.ValidationError):
+        kubernetes_validate.validate(pods[0] | {"spec": pods[0]["spec"] | {"volume": []}}, KUBERNETES, strict=True)
+
+
+def test_the_deployment_agrees_with_the_server():
+    template = find("Deployment")["template"]
+    (container,) = template["spec"]["containers"]
+    options = parse_command(container["args"])
+    assert options["host"] == "0.0.0.0"
+    ports = {port["name"]: port["containerPort"] for port in container["ports"]}
+    assert ports == {"http": ServerConfig().port, "grpc": ServerConfig().grpc_port}
+    assert find("Service", "shoal")["selector"] == template["metadata"]["labels"]
+    assert {port["targetPort"] for port in find("Service", "shoal")["ports"]} == set(ports)
+    paths = [container[f"{probe}Probe"]["httpGet"]["path"] for probe in ("startup", "liveness", "readiness")]
+    assert paths == ["/health", "/health", "/ready"]
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert template["spec"]["terminationGracePeriodSeconds"] > pause + float(options["drain_timeout"])
+
+
+def test_the_ray_manifests_agree_with_the_image_and_the_runtime_env():
+    (ray_version,) = re.findall(r"ARG RAY_VERSION=(\S+)", (DEPLOY / "Dockerfile").read_text())
+    for spec in ray_clusters():
+        assert (spec["rayVersion"], spec["authOptions"]) == (ray_version, {"mode": "token"})
+    job = find("RayJob")
+    options = parse_command(shlex.split(job["entrypoint"]))
+    assert int(options["workers"]) == job["rayClusterSpec"]["workerGroupSpecs"][0]["replicas"]
+    runtime_env = yaml.safe_load((DEPLOY / "runtime-env.yaml").read_text())
+    assert yaml.safe_load(job["runtimeEnvYAML"]) == runtime_env
+    assert int(runtime_env["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"]) > ServerConfig().drain_timeout
+
+
+def test_a_node_without_the_heads_token_is_told_where_to_put_it(tmp_path):
+    env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
+    node = subprocess.run([DEPLOY / "start-node", "127.0.0.1:1"], env=env, capture_output=True, text=True)
+    assert node.returncode == 1 and f"{tmp_path}/.ray/auth_token" in node.stderr
