@@ -64,8 +64,9 @@ class Answer:
 
 def make_worker(ops: Ops, shape: Shape, **settings: object) -> Worker:
     """Its dummy weights are the same for any ops of one device and type."""
-    gc.collect()
-    torch.cuda.empty_cache()  # an earlier worker's memory must count as free
+    if ops.device.type == "cuda":  # an earlier worker's memory must count as free
+        gc.collect()
+        torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
         described = {"model_type": "llama", "max_position_embeddings": 8192, **vars(shape)}
         Path(folder, "config.json").write_text(json.dumps(described))
@@ -206,7 +207,7 @@ def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
         yield section("kernels", torch.bfloat16, exact, check_kernels, toy=toy)
     for dtype, exact in ((torch.float16, False), (torch.float32, True)):  # each new shape is slow to compile
         yield section("kernels", dtype, exact, check_kernels, toy=True)
-    for exact, graphs in _EXACT_GRAPHS:
+    for exact, graphs in _EXACT_GRAPHS[2:] if toy else _EXACT_GRAPHS:  # the CPU kernels have only one mode
         yield section("worker", torch.bfloat16, exact, check_worker, shape=small, graphs=graphs)
     yield section("worker", torch.float32, True, check_worker, shape=small, graphs=True)
     for exact in (False, True):

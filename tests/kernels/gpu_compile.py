@@ -69,8 +69,9 @@ def launch_matmul(ops):
     gated = ops.pack(plain.data, ops.empty((width,), ops.dtype), gated=True)
     for rows in row_counts:
         x = ops.empty((rows, width), ops.dtype)
-        ops.linear(x, plain, ops.empty((rows, width), torch.float32))
         ops.gated_linear(x, gated, ops.empty((rows, width // 2), ops.dtype))
+    if ops.exact:  # without the gate and bias the loop is the same, so the largest tile is enough
+        ops.linear(x, plain, ops.empty((rows, width), torch.float32))
 
 
 def launch_rowwise(ops):

@@ -31,14 +31,14 @@ def test_a_mixed_step_across_a_segment_edge(dtype, exact):
     [
         (False, Heads(64, 3, 2, tokens_per_block=2)),
         (True, Heads(80, 7, 1, tokens_per_block=4, normed=True)),
-        (True, Heads(96, 1, 3, tokens_per_block=512)),
+        (True, Heads(96, 1, 2, tokens_per_block=512)),
         (False, Heads(256, 8, 1)),
         (False, Heads(6, 17, 1)),  # more heads in a group than rows in a decode tile
     ],
     ids=str,
 )
 def test_head_sizes_groups_and_page_sizes(exact, heads):
-    checks.check_attention(triton_ops(exact=exact), heads, [(45, 22), (3, 1)])
+    checks.check_attention(triton_ops(exact=exact), heads, [(58, 11), (3, 1)])
 
 
 def test_a_tile_that_straddles_a_segment_edge_has_the_bits_of_two_chunks():

@@ -109,4 +109,4 @@ def test_every_matmul_tile_sums_with_the_same_instruction(kernels):
 def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
     variants = Counter((kernel["case"], kernel["kernel"]) for kernel in kernels)
     for (case, name), count in variants.items():
-        assert count <= (6 if name == "_matmul" else 1), (case, name)  # three tiles, gated or not
+        assert count <= (4 if name == "_matmul" else 1), (case, name)  # three tiles gated, and one not

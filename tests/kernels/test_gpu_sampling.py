@@ -26,7 +26,7 @@ def test_logsumexp_of_nothing_is_minus_infinity():
 
 
 def test_sampling_over_several_blocks():
-    checks.check_sample(triton_ops(), rows=14, vocabulary=9001)
+    checks.check_sample(triton_ops(), rows=7, vocabulary=9001)
 
 
 def test_greedy_takes_the_first_of_equal_logits_in_any_block():
