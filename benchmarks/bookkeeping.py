@@ -29,7 +29,7 @@ def random_tokens(rng: random.Random, count: int) -> "array[int]":
 def routing(rng: random.Random) -> None:
     """Every rank holds the system prompt, and its own conversations that go on from there."""
     system = random_tokens(rng, 1024)
-    conversations = []
+    conversations: list[array[int]] = []
     while len(conversations) * ((PROMPT - 2048) // SIZE) < INDEXED_BLOCKS:
         conversations.append(system + random_tokens(rng, PROMPT - 2048))
     tracemalloc.start()
@@ -70,9 +70,8 @@ def allocation(rng: random.Random, slots: int) -> None:
         cache.release(lease, pages * SIZE)
         times.append((time.perf_counter() - began) / pages)
         cache.log.take()
-    print(
-        f"evict, allocate, publish and release in {slots:,} blocks: {1e6 * statistics.median(times[-2000:]):.1f} us each"
-    )
+    each = 1e6 * statistics.median(times[-2000:])
+    print(f"evict, allocate, publish and release in {slots:,} blocks: {each:.1f} us each")
 
 
 if __name__ == "__main__":

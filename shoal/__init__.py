@@ -7,24 +7,43 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shoal.api.chat import Chat
     from shoal.api.client import Client
     from shoal.api.engine import Engine
     from shoal.config import KvCacheConfig
-    from shoal.errors import ConfigError, EngineError, RequestError, ShoalError
+    from shoal.errors import (
+        AccessError,
+        ConfigError,
+        EngineError,
+        GenerationError,
+        OverloadedError,
+        RequestError,
+        ShoalError,
+    )
     from shoal.request import SamplingParams
 
 __all__ = [
+    "AccessError",
+    "Chat",
     "Client",
     "ConfigError",
     "Engine",
     "EngineError",
+    "GenerationError",
     "KvCacheConfig",
+    "OverloadedError",
     "RequestError",
     "SamplingParams",
     "ShoalError",
 ]
 
-_MODULES = {"Client": "api.client", "Engine": "api.engine", "KvCacheConfig": "config", "SamplingParams": "request"}
+_MODULES = {
+    "Chat": "api.chat",
+    "Client": "api.client",
+    "Engine": "api.engine",
+    "KvCacheConfig": "config",
+    "SamplingParams": "request",
+}
 
 
 def __getattr__(name: str) -> object:

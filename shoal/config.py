@@ -1,5 +1,6 @@
 """Every setting, defined once. A field is a Python argument, a flag, and a key in a config file."""
 
+import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -13,6 +14,7 @@ from shoal._fields import (
     SIZE,
     TEXT,
     Checked,
+    Rule,
     choice,
     integer,
     listed,
@@ -23,6 +25,13 @@ from shoal._fields import (
 )
 from shoal.errors import ConfigError
 
+
+def _parse_key(key: Any) -> str:
+    if not isinstance(key, str) or not re.fullmatch("[!-~]+", key):
+        raise ConfigError("a key must be printable ASCII text without spaces")  # which, unlike others, is not shown
+    return key
+
+
 _FORMAT_VERSION = 1
 _POSITIVE = integer(1)
 _FRACTION = NUMBER.where("a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
@@ -31,6 +40,8 @@ _ENDPOINT = TEXT.where(
     "an address such as tcp://127.0.0.1:5557 or, to connect to a reader, >tcp://HOST:PORT",
     lambda text: text.startswith(("tcp://", ">tcp://")) and 0 < int(text.rpartition(":")[2]) < 2**16,
 ).or_none
+_KEY = Rule("printable ASCII without spaces", _parse_key).or_none
+_BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
 _PAGE_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
@@ -144,6 +155,10 @@ class EngineConfig(Checked):
     placement_timeout: float = setting(
         120.0, number(1, 86_400), "Seconds to wait for the cluster to find room for the workers."
     )
+    worker_timeout: float = setting(
+        15.0, number(2, 86_400), "Seconds that a worker may neither step nor compute, before it is replaced."
+    )
+    step_timeout: float = setting(300.0, number(2, 86_400), "Seconds that a worker may compute one step.")
     max_model_len: int | None = setting(
         None, integer(2).or_none, "Most tokens in a prompt and its answer. Default: all that fit."
     )
@@ -190,6 +205,19 @@ class ServerConfig(Checked):
     host: str = setting("127.0.0.1", TEXT, "The address to listen on.")
     port: int = setting(8000, integer(0, 65535), "The HTTP port. 0 takes any free one.")
     grpc_port: int = setting(50051, integer(0, 65535), "The gRPC port. 0 takes any free one.")
+    api_key: str | None = setting(
+        None, _KEY, "Require this key of every call but health checks. Also from SHOAL_API_KEY."
+    )
+    admin_key: str | None = setting(
+        None, _KEY, "Require this key for scaling and KV events. Also from SHOAL_ADMIN_KEY."
+    )
+    ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve both doors over TLS, with this PEM certificate.")
+    ssl_keyfile: str | None = setting(None, TEXT.or_none, "Its private key, unless that file holds it too.")
+    max_queued_requests: int = setting(
+        1024, integer(0), "Requests that may wait, beyond those that the workers run at once. More get 429."
+    )
+    max_body_size: int = setting(32 << 20, _BODY_SIZE, "The largest HTTP body or gRPC message.")
+    drain_timeout: float = setting(30.0, number(0, 86_400), "Seconds that open requests get after SIGTERM.")
     kv_events_endpoint: str | None = setting(
         None, _ENDPOINT, "Publish KV events in vLLM's format here, on the port plus the rank. They reveal prompts."
     )
@@ -198,6 +226,8 @@ class ServerConfig(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise ConfigError("ssl_keyfile needs ssl_certfile")
         if (self.kv_events_replay_endpoint or self.kv_events_topic) and not self.kv_events_endpoint:
             raise ConfigError("a topic or a replay endpoint needs kv_events_endpoint, such as tcp://127.0.0.1:5557")
 

@@ -1,7 +1,8 @@
 """What a caller asks for, what a worker is given, and what it sends back."""
 
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
@@ -10,6 +11,8 @@ from shoal.errors import RequestError
 
 DEFAULT_RETENTION = 35
 MAX_LOGPROBS = 20
+MAX_SCHEMA_CHARACTERS = 256 << 10
+MAX_NESTING = 64
 
 _TOKEN = integer(0)
 _RETENTION = integer(0, 100)
@@ -21,6 +24,49 @@ def _parse_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping) or len(bias) > 1024:
         raise ValueError
     return {_TOKEN.parse(token): number(-100, 100).parse(value) for token, value in bias.items()}
+
+
+def nesting(value: object) -> int:
+    """How deep its lists and maps go."""
+    depth, level = 0, [value]
+    while level := [each for each in level if isinstance(each, Mapping | list | tuple)]:
+        depth += 1
+        level = [item for each in level for item in (each.values() if isinstance(each, Mapping) else each)]
+    return depth
+
+
+def _parse_schema(schema: Any) -> str:
+    text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False, allow_nan=False)
+    parsed = json.loads(_GRAMMAR_TEXT.parse(text))
+    if not isinstance(parsed, dict) or nesting(parsed) > MAX_NESTING:
+        raise ValueError
+    return text
+
+
+_GRAMMAR_TEXT = TEXT.where(
+    f"text of 1 to {MAX_SCHEMA_CHARACTERS} characters in valid Unicode", lambda text: len(text) <= MAX_SCHEMA_CHARACTERS
+)
+_SCHEMA = Rule(
+    f"a JSON schema of at most {MAX_SCHEMA_CHARACTERS} characters, nested at most {MAX_NESTING} deep", _parse_schema
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputs(Checked):
+    """The form that an answer must have. Set exactly one field."""
+
+    _error = RequestError
+    json: str | dict[str, Any] | None = setting(None, _SCHEMA.or_none, "A JSON schema. It is kept as text.")
+    json_object: bool = setting(False, BOOLEAN, "Any JSON object.")
+    regex: str | None = setting(None, _GRAMMAR_TEXT.or_none)
+    choice: tuple[str, ...] = setting((), listed(_SHORT_TEXT, 4096), "One of these texts.")
+    grammar: str | None = setting(None, _GRAMMAR_TEXT.or_none, "In Lark's or GBNF's syntax.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        names = [field.name for field in fields(self)]
+        if sum(bool(getattr(self, name)) for name in names) != 1:
+            raise RequestError(f"structured_outputs needs exactly one of {', '.join(names)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +140,17 @@ class SamplingParams(Checked):
     stop: tuple[str, ...] = setting((), listed(_SHORT_TEXT, 64), "Stop before this text.")
     stop_token_ids: tuple[int, ...] = setting((), listed(_TOKEN, 1024), "Stop at these tokens.")
     ignore_eos: bool = setting(False, BOOLEAN, "Go on past the model's end-of-text tokens.")
+    include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop string in the text.")
+    skip_special_tokens: bool = setting(True, BOOLEAN, "Leave special tokens out of the text.")
+    add_special_tokens: bool | None = setting(
+        None, BOOLEAN.or_none, "Let the tokenizer add BOS. Default: to text, but not to a chat."
+    )
+    truncate_prompt_tokens: int | None = setting(
+        None, integer(-1).where("-1 or at least 1", bool).or_none, "Keep the last so many; -1: all that fit."
+    )
+    structured_outputs: StructuredOutputs | None = setting(
+        None, nested(StructuredOutputs).or_none, 'The answer\'s form, as JSON: {"regex": "[0-9]+"}, say.'
+    )
     logprobs: int | None = setting(
         None, integer(0, MAX_LOGPROBS).or_none, "Report each token's logprob, and this many likeliest."
     )
@@ -121,6 +178,8 @@ class Request:
     stop_ids: list[int]  # the caller's and the model's
     seed: int  # 64 bits; differs between a request's choices
     generated: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
+    grammar: str | None = None  # for llguidance
+    alone_until: int = 0  # it is suspected of a crash, and shares no step before it has generated so many
 
 
 @dataclass(frozen=True, slots=True)
@@ -137,9 +196,11 @@ class Output:
     """What one step added to one request."""
 
     request_id: str
-    offset: int  # tokens generated before these
+    offset: int  # tokens generated before these; -1 with an error
     tokens: list[int]
     cached_tokens: int
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # with the first output, from position 1
-    finish_reason: str | None = None  # "stop" or "length"
+    finish_reason: str | None = None  # "stop" or "length"; or, with an `error`, "refused" or "failed"
+    error: str | None = None
+    queue_seconds: float = 0.0  # with the first output: its wait for its first step

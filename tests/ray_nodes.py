@@ -3,7 +3,6 @@
 import os
 import secrets
 import socket
-import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress

@@ -7,13 +7,14 @@ import os
 import signal
 import sys
 from dataclasses import asdict
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from shoal.api.batch.command import batch
-from shoal.api.flags import config_file_flag, engine_settings, flags, given, take
+from shoal.api.flags import F, config_file_flag, engine_settings, flags, given, take
 from shoal.api.results import Choice
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig, SimulationConfig
 from shoal.errors import ConfigError, ShoalError
@@ -25,14 +26,32 @@ if TYPE_CHECKING:
 _GENERATE_PARAMS = (
     *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority", "cache_salt", "kv_cache_retention"),
+    "structured_outputs",
 )
 _SIMULATED_CACHE_FIELDS = (
     *("max_tokens", "tokens_per_block", "host_cache_size", "attention_dp_events_gather_period_ms"),
     *("enable_block_reuse", "enable_partial_reuse", "copy_on_partial_reuse"),
 )
-_address_flag = click.option(
-    "--address", default="127.0.0.1:50051", show_default=True, metavar="HOST:PORT", help="The server's gRPC port."
-)
+
+
+def _access_flags(command: F) -> F:
+    options = (
+        click.option("--api-key", metavar="KEY", help="The server's key. Default: SHOAL_ADMIN_KEY, or SHOAL_API_KEY."),
+        click.option("--tls", is_flag=True, help="The server speaks TLS."),
+        click.option("--ssl-ca-certs", metavar="FILE", help="Trust this PEM certificate. It implies --tls."),
+    )
+    return reduce(lambda decorated, option: option(decorated), reversed(options), command)
+
+
+def _client_flags(command: F) -> F:
+    address = {"default": "127.0.0.1:50051", "metavar": "HOST:PORT", "help": "The server's gRPC port."}
+    return click.option("--address", show_default=True, **address)(_access_flags(command))  # type: ignore[arg-type]
+
+
+def _connect(address: str, api_key: str | None, tls: bool, ssl_ca_certs: str | None, **options: Any) -> "Door":
+    from shoal.api.client import Client
+
+    return Client(address, api_key=api_key or os.environ.get("SHOAL_ADMIN_KEY"), tls=ssl_ca_certs or tls, **options)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -44,6 +63,7 @@ def shoal() -> None:
 @shoal.command()
 @click.argument("arguments", nargs=-1, metavar="MODEL PROMPT")
 @click.option("--address", metavar="HOST:PORT", help="Ask this server's gRPC port, in place of MODEL.")
+@_access_flags
 @click.option("--raw", is_flag=True, help="Continue the text, without the chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one object: text, token_ids, finish_reason, usage.")
 @flags(SamplingParams, only=_GENERATE_PARAMS)
@@ -56,13 +76,13 @@ def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json
     if len(arguments) not in ((1,) if address else (1, 2) if options["config"] else (2,)):
         raise click.UsageError("give MODEL and PROMPT, or --address and PROMPT. Quote a prompt that has spaces.")
     *model, text = arguments
-    door: Door
+    access = {name: options.pop(name) for name in ("api_key", "tls", "ssl_ca_certs")}
     if address:
-        from shoal.api.client import Client
-
         if ignored := given(options):
             raise ConfigError(f"--{next(iter(ignored)).replace('_', '-')} is the server's to set, not --address's")
-        door = Client(address)
+        door = _connect(address, **access)
+    elif any(access.values()):
+        raise ConfigError("--api-key, --tls and --ssl-ca-certs are for a server, so they need --address")
     else:
         settings = engine_settings(model[0] if model else None, options)
         take(settings, ServerConfig)  # so that one file serves both commands
@@ -75,9 +95,11 @@ def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json
         for piece in door.stream(text if raw else [{"role": "user", "content": text}], params):
             answer.extend(piece)
             if not as_json:
+                print(piece.reasoning, end="", flush=True, file=sys.stderr)
                 print(piece.text, end="", flush=True)
             elif piece.usage:
                 whole = {"text": answer.text, "token_ids": answer.token_ids, "finish_reason": answer.finish_reason}
+                whole |= {"reasoning": answer.reasoning} if answer.reasoning else {}
                 print(json.dumps(whole | {"usage": asdict(piece.usage)}), end="")
         print(flush=True)
 
@@ -90,7 +112,8 @@ def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json
 @flags(KvCacheConfig)
 def serve(model: str | None, **options: Any) -> None:
     """Serve a model over the OpenAI API and gRPC."""
-    settings = engine_settings(model, options)
+    keys = {name: key for name in ("api_key", "admin_key") if (key := os.environ.get(f"SHOAL_{name.upper()}"))}
+    settings = keys | engine_settings(model, options)
     server_config = ServerConfig.from_dict(take(settings, ServerConfig))
     engine_config = EngineConfig.from_dict(settings)
     from shoal.api import server
@@ -99,14 +122,13 @@ def serve(model: str | None, **options: Any) -> None:
 
 
 @shoal.command()
-@_address_flag
+@_client_flags
 @click.option("--json", "as_json", is_flag=True, help="Print all of it, as JSON.")
-def status(address: str, as_json: bool) -> None:
+def status(as_json: bool, **server: Any) -> None:
     """Show a server's workers and their caches."""
-    from shoal.api.client import Client
     from shoal.api.status_table import print_status
 
-    with Client(address, timeout=10) as client:
+    with _connect(**server, timeout=10) as client:
         state = client.status()
     if as_json:
         print(json.dumps(state, indent=2))
@@ -115,12 +137,23 @@ def status(address: str, as_json: bool) -> None:
 
 
 @shoal.command()
-@_address_flag
-def events(address: str) -> None:
-    """Follow a server's KV events, one JSON object a line."""
-    from shoal.api.client import Client
+@click.argument("workers", type=click.IntRange(1, 4096), metavar="N")
+@click.option("--drain", type=click.IntRange(0, 2**31 - 1), metavar="RANK", help="This rank leaves in any case.")
+@_client_flags
+def scale(workers: int, drain: int | None, **server: Any) -> None:
+    """Add or drain workers while serving, to have N. It returns at once: follow it with `shoal status`."""
+    from shoal.api.status_table import print_status
 
-    with Client(address) as client:
+    with _connect(**server, timeout=10) as client:
+        client.scale(workers, drain=drain)
+        print_status(client.status())
+
+
+@shoal.command()
+@_client_flags
+def events(**server: Any) -> None:
+    """Follow a server's KV events, one JSON object a line."""
+    with _connect(**server) as client:
         for event in client.events():
             print(json.dumps(event), flush=True)
 

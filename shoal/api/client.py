@@ -1,7 +1,9 @@
 """A gRPC client with the same methods as `Engine`. It needs neither Ray nor torch."""
 
-from collections.abc import AsyncGenerator, Iterator
+import os
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -13,23 +15,49 @@ from shoal.api.door import Door
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE
 from shoal.api.results import Choice, Prompt
-from shoal.errors import EngineError, RequestError
+from shoal.config import ServerConfig
+from shoal.errors import AccessError, EngineError, GenerationError, OverloadedError, RequestError
 from shoal.request import SamplingParams
 
-_REFUSALS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.RESOURCE_EXHAUSTED)
+_ERRORS = {
+    grpc.StatusCode.INVALID_ARGUMENT: RequestError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
+    grpc.StatusCode.INTERNAL: GenerationError,
+    grpc.StatusCode.UNAUTHENTICATED: AccessError,
+    grpc.StatusCode.PERMISSION_DENIED: AccessError,
+}
 
 
 class Client(Door):
-    """Talks to `shoal serve`. A call that takes over `timeout` seconds raises TimeoutError, and is aborted."""
+    """Talks to `shoal serve`. A call that takes over `timeout` seconds raises TimeoutError, and is aborted.
 
-    def __init__(self, address: str = "127.0.0.1:50051", *, timeout: float | None = None) -> None:
+    `api_key` defaults to SHOAL_API_KEY. `tls` is true to trust the usual authorities, or a PEM file to trust instead.
+    """
+
+    _MOST_AT_ONCE = 512  # which a server's default queue takes
+
+    def __init__(
+        self,
+        address: str = "127.0.0.1:50051",
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        tls: bool | str | os.PathLike[str] = False,
+    ) -> None:
+        key = ServerConfig(api_key=api_key or os.environ.get("SHOAL_API_KEY") or None).api_key
+        self._metadata = [("authorization", f"Bearer {key}")] if key else []
+        roots = None if isinstance(tls, bool) else Path(tls).read_bytes()
+        self._credentials = grpc.ssl_channel_credentials(roots) if tls else None
         super().__init__(ExitStack())
         self._address = address
         self._timeout = timeout
         self._channel = self._wait(self._connect())
 
     async def _connect(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, options=[("grpc.max_receive_message_length", -1)])
+        options = [("grpc.max_receive_message_length", -1)]
+        if self._credentials:
+            return grpc.aio.secure_channel(self._address, self._credentials, options)
+        return grpc.aio.insecure_channel(self._address, options)
 
     async def _disconnect(self) -> None:
         await self._channel.close()
@@ -38,15 +66,18 @@ class Client(Door):
         method = SERVICE.methods_by_name[name]
         kind: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
         reader = GetMessageClass(method.output_type).FromString
-        return kind(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, reader)(request, timeout=timeout)
+        stub = kind(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, reader)
+        return stub(request, timeout=timeout, metadata=self._metadata)
 
     @contextmanager
     def _own_errors(self) -> Iterator[None]:
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            if error.code() in _REFUSALS:
-                raise RequestError(error.details()) from None
+            if "larger than max" in (error.details() or ""):  # which gRPC reports as it does an overload
+                raise RequestError(f"{error.details()}: the server's max_body_size sets that") from None
+            if error.code() in _ERRORS:
+                raise _ERRORS[error.code()](error.details()) from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"{self._address} did not finish within {self._timeout} s") from None
             raise EngineError(f"no answer from Shoal's gRPC port at {self._address}: {error.details()}") from None
@@ -75,6 +106,15 @@ class Client(Door):
         request = pb.TokenizeRequest(**protobufs.prompt_fields(prompt))
         with self._own_errors():
             return list((await self._call("Tokenize", request, self._timeout)).token_ids)
+
+    async def _detokenize(self, tokens: Sequence[int]) -> str:
+        request = pb.DetokenizeRequest(token_ids=protobufs.prompt_fields(tokens)["token_ids"].ids)
+        with self._own_errors():
+            return str((await self._call("Detokenize", request, self._timeout)).text)
+
+    async def _scale(self, workers: int, drain: int | None) -> None:
+        with self._own_errors():
+            await self._call("Scale", pb.ScaleRequest(workers=workers, drain_rank=drain), self._timeout)
 
     async def _status(self) -> dict[str, Any]:
         with self._own_errors():

@@ -7,7 +7,7 @@ import asyncio
 import atexit
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
 from concurrent.futures import CancelledError, Future
 from contextlib import ExitStack, aclosing, suppress
 from typing import Any, Generic, Self, TypeVar
@@ -39,6 +39,8 @@ class _Puller(Generic[T]):
 class Door(ABC):
     """Each method that starts with `a` is the async form of the one without."""
 
+    _MOST_AT_ONCE = 2**20  # of generate_many's choices
+
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
         self._closing = threading.Lock()
@@ -58,13 +60,19 @@ class Door(ABC):
     async def _tokenize(self, prompt: Prompt) -> list[int]: ...
 
     @abstractmethod
+    async def _detokenize(self, tokens: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    async def _scale(self, workers: int, drain: int | None) -> None: ...
+
+    @abstractmethod
     async def _status(self) -> dict[str, Any]: ...
 
     async def _disconnect(self) -> None:  # noqa: B027
         pass
 
     def generate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
-        """`prompt` is text to continue, token ids, or chat messages."""
+        """`prompt` is text to continue, token ids, chat messages, or a `Chat`."""
         return self._wait(self._complete(prompt, params))
 
     async def agenerate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
@@ -93,6 +101,19 @@ class Door(ABC):
 
     async def atokenize(self, prompt: Prompt) -> list[int]:
         return await self._await(self._tokenize(prompt))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        return self._wait(self._detokenize(tokens))
+
+    async def adetokenize(self, tokens: Sequence[int]) -> str:
+        return await self._await(self._detokenize(tokens))
+
+    def scale(self, workers: int, *, drain: int | None = None) -> None:
+        """Have so many workers, of which rank `drain` is not one. It returns at once; the status shows the rest."""
+        self._wait(self._scale(workers, drain))
+
+    async def ascale(self, workers: int, *, drain: int | None = None) -> None:
+        await self._await(self._scale(workers, drain))
 
     def status(self) -> dict[str, Any]:
         return self._wait(self._status())
@@ -131,9 +152,12 @@ class Door(ABC):
             return await collect(pieces)
 
     async def _complete_many(self, prompts: list[Prompt], params: SamplingParams) -> list[Completion]:
+        turns = asyncio.Semaphore(self._MOST_AT_ONCE // getattr(params, "n", 1))
+
         async def complete(index: int) -> Completion:
             try:
-                return await self._complete(prompts[index], params)
+                async with turns:
+                    return await self._complete(prompts[index], params)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
 

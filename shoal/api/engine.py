@@ -1,7 +1,7 @@
 """An engine inside the caller's own program."""
 
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Any
 
@@ -37,6 +37,12 @@ class Engine(Door):
 
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         return await self._frontend.tokenize(prompt)
+
+    async def _detokenize(self, tokens: Sequence[int]) -> str:
+        return await self._frontend.detokenize(tokens)
+
+    async def _scale(self, workers: int, drain: int | None) -> None:
+        self._frontend.supervisor.fleet.scale(workers, drain)
 
     async def _status(self) -> dict[str, Any]:
         return await self._frontend.status()

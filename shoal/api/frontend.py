@@ -2,33 +2,46 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+import uuid
+from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from shoal.api.generation import Generation
+from shoal.api.chat import Chat
+from shoal.api.generation import Answer, Generation
+from shoal.api.grammar import structured_grammar, tool_grammar
 from shoal.api.kv_events import event_to_dict
-from shoal.api.results import Prompt
-from shoal.api.text import Vocabulary
+from shoal.api.monitoring.metrics import Metrics
+from shoal.api.replies import ForcedCalls, ParsedReply, Reply
+from shoal.api.results import Prompt, as_chat
+from shoal.api.text import Detokenizer
+from shoal.api.vocabulary import Vocabulary
 from shoal.cache.keys import digest
 from shoal.cluster.supervisor import Supervisor
 from shoal.config import EngineConfig
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
 from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.guide import Grammars
 
-_INLINE_CHARACTERS = 2048  # longer text is tokenised on a thread, so that streams go on meanwhile
+_INLINE_LENGTH = 4096  # of a prompt that is prepared on the event loop. Others go to a thread, and streams go on
+_PROMPT_END_TOKENS = 4096  # that a reply's parser is shown, for what the template has already begun
 
 
-def _read_model(folder: Path, max_model_len: int | None) -> Vocabulary:
+def _read_model(folder: Path, max_model_len: int | None) -> tuple[Vocabulary, Grammars | None]:
     from shoal.worker.models.spec import ModelSpec
 
     spec = ModelSpec.read(folder)
     spec.context_length(max_model_len)
-    return Vocabulary(folder, spec.vocabulary, spec.config.eos_token_id)
+    can_guide = spec.eos_ids and (folder / "tokenizer.json").exists()
+    grammars = Grammars(folder, spec.vocabulary, spec.eos_ids) if can_guide else None
+    return Vocabulary(folder, spec.vocabulary, spec.eos_ids, spec.config), grammars
+
+
+def _is_short(prompt: object) -> bool:
+    return isinstance(prompt, str | list) and len(prompt) <= _INLINE_LENGTH
 
 
 class Frontend:
@@ -38,24 +51,34 @@ class Frontend:
         checkpoint = Checkpoint.pin(config.model, config.revision)
         self.model_name = config.served_model_name or config.model
         with ThreadPoolExecutor(1) as thread:  # its imports take about as long as Ray's start
-            vocabulary = thread.submit(_read_model, checkpoint.folder(), config.max_model_len)
-            self.supervisor = Supervisor(cleanup, config, checkpoint, vetted=vocabulary)
-        self.vocabulary = vocabulary.result()
+            model = thread.submit(_read_model, checkpoint.folder(), config.max_model_len)
+            self.supervisor = Supervisor(cleanup, config, checkpoint, vetted=model)
+        self.vocabulary, self._grammars = model.result()
+        self.metrics = Metrics(self.model_name)
         self._revision = checkpoint.commit
-        self._ids = count()
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str) and len(prompt) <= _INLINE_CHARACTERS:
-            return self.vocabulary.encode(prompt)
-        return await asyncio.to_thread(self.vocabulary.encode, prompt)
+    async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
+        return await asyncio.to_thread(self.vocabulary.encode, as_chat(prompt), add_special_tokens)
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams) -> Generation:
+    async def detokenize(self, tokens: Sequence[int]) -> str:
+        if self.vocabulary.backend is None:
+            raise RequestError("this model has no tokenizer files, so it has no text")
+        self.vocabulary.check_ids("tokens", tokens)
+        return await asyncio.to_thread(self.vocabulary.decode, tokens)
+
+    async def prepare(self, prompt: Prompt, params: SamplingParams, name: str | None = None) -> Generation:
         """Whatever is wrong with a request is raised here, before anything is sent or streamed."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}")
-        tokens = await self.tokenize(prompt)
+        arguments = (given := as_chat(prompt), params, name or uuid.uuid4().hex)
+        is_quick = _is_short(given) and not params.structured_outputs
+        answers = self._answers(*arguments) if is_quick else await asyncio.to_thread(self._answers, *arguments)
+        return Generation(self.supervisor, self.metrics, answers)
+
+    def _answers(self, prompt: str | Sequence[int] | Chat, params: SamplingParams, name: str) -> list[Answer]:
+        vocabulary, chat = self.vocabulary, prompt if isinstance(prompt, Chat) else None
+        tokens = self._prompt_tokens(prompt, params)
         max_tokens = self._answer_length(len(tokens), params)
-        vocabulary = self.vocabulary
         vocabulary.check_ids("the prompt", tokens)
         vocabulary.check_ids("logit_bias", list(params.logit_bias or ()))
         vocabulary.check_ids("stop_token_ids", params.stop_token_ids)
@@ -64,10 +87,52 @@ class Frontend:
             raise RequestError("min_tokens cannot be met, since every token is among stop_token_ids")
         if params.stop and vocabulary.backend is None:
             raise RequestError("this model has no tokenizer files, so it has no text to stop at: use stop_token_ids")
+        grammar = self._grammar(chat, params)
+        template = vocabulary.response_template if chat and not grammar else None
+        prompt_end = vocabulary.decode(tokens[-_PROMPT_END_TOKENS:]) if template else ""
+        skip_special = params.skip_special_tokens and not (template and vocabulary.marks_with_special_tokens)
         seed = str(secrets.randbits(63) if params.seed is None else params.seed).encode()
-        seeds = [int.from_bytes(digest(seed, choice.to_bytes(4))[:8]) for choice in range(params.n)]
-        requests = [Request(str(next(self._ids)), tokens, params, max_tokens, stop_ids, seed) for seed in seeds]
-        return Generation(self.supervisor, vocabulary, requests)
+        answers = []
+        for index in range(params.n):
+            own_name = f"{name}/{index}" if params.n > 1 else name
+            own_seed = int.from_bytes(digest(seed, index.to_bytes(4))[:8])
+            request = Request(own_name, tokens, params, max_tokens, stop_ids, own_seed, grammar=grammar)
+            reply = ForcedCalls(chat) if chat and chat.forces_call else Reply()
+            if chat and template:
+                reply = ParsedReply(chat, template, prompt_end)
+            answers.append(Answer(index, request, Detokenizer(vocabulary.backend, tokens, skip_special), reply))
+        return answers
+
+    def _prompt_tokens(self, prompt: str | Sequence[int] | Chat, params: SamplingParams) -> list[int]:
+        limit = self.supervisor.max_model_len
+        if isinstance(prompt, str | Chat) and not _is_short(prompt) and not params.truncate_prompt_tokens:
+            length = len(prompt) if isinstance(prompt, str) else len(prompt.messages[-1]["content"])
+            if length > limit and length > limit * self.vocabulary.longest_token:  # so it need not be tokenised
+                raise RequestError(f"the prompt has {length} characters, far more than the {limit} tokens allowed")
+        tokens = self.vocabulary.encode(prompt, params.add_special_tokens)
+        if (keep := params.truncate_prompt_tokens) is None:
+            return tokens
+        return tokens[-(max(1, limit - (params.max_tokens or 1)) if keep < 0 else keep) :]
+
+    def _grammar(self, chat: Chat | None, params: SamplingParams) -> str | None:
+        if chat and chat.forces_call:
+            if params.structured_outputs:
+                raise RequestError("a forced tool call has its own form: leave out the response's format")
+            grammar = tool_grammar(chat)
+        elif chat and chat.tools and chat.tool_choice == "auto" and not self.vocabulary.chooses_tools:
+            raise RequestError(
+                "this model has no known format for calling tools by its own choice: set tool_choice to required, "
+                "or to a function"
+            )
+        elif params.structured_outputs:
+            grammar = structured_grammar(params.structured_outputs)
+        else:
+            return None
+        if self._grammars is None:
+            raise RequestError("structured output needs a model with a tokenizer.json and an eos_token_id")
+        if fault := self._grammars.find_fault(grammar):
+            raise RequestError(f"the grammar is not valid: {fault:.500}")
+        return grammar
 
     def _answer_length(self, prompt_length: int, params: SamplingParams) -> int:
         limit = self.supervisor.max_model_len

@@ -4,37 +4,52 @@ import asyncio
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 
+from shoal.api.monitoring.metrics import Metrics, Watch
+from shoal.api.replies import Reply
 from shoal.api.results import Choice, Usage
-from shoal.api.text import Detokenizer, StopStrings, Vocabulary
-from shoal.cluster.supervisor import Supervisor
-from shoal.errors import EngineError
+from shoal.api.text import Detokenizer, StopStrings
+from shoal.cluster.supervisor import Flight, Supervisor
+from shoal.errors import ShoalError
 from shoal.request import Output, Request
 
+UNREAD_PIECES = 256  # for each choice. Past that, a slow reader's request pauses until it has caught up
 
-class _Answer:
-    def __init__(self, index: int, request: Request, vocabulary: Vocabulary) -> None:
+
+class Answer:
+    """One choice. All of its state is here at the door, so a change of worker does not touch it."""
+
+    def __init__(self, index: int, request: Request, detokenizer: Detokenizer, reply: Reply) -> None:
         self.request = request
         self.tokens = 0
         self.cached_tokens = 0
         self._index = index
-        self._detokenizer = Detokenizer(vocabulary.backend, request.prompt)
-        self._stops = StopStrings(request.params.stop)
+        self._detokenizer = detokenizer
+        self._stops = StopStrings(request.params.stop, keep=request.params.include_stop_str_in_output)
+        self._reply = reply
+        self._called = False
 
     def add(self, output: Output) -> Choice:
         """Token by token, so that the answer does not depend on how many came together."""
-        self.cached_tokens = output.cached_tokens
+        if not self.tokens:  # what a later attempt finds of the request's own pages is no hit
+            self.cached_tokens = output.cached_tokens
         piece = Choice(self._index, prompt_logprobs=output.prompt_logprobs, finish_reason=output.finish_reason)
+        reply, stops = self._reply, self._stops
         for token in output.tokens:
             self.tokens += 1
             piece.token_ids.append(token)
             if token not in self.request.stop_ids:
-                piece.text += self._say(self._detokenizer.add(token))
-            if self._stops.stopped:
+                reply.add(self._say(self._detokenizer.add(token)), piece)
+            if stops.stopped or reply.complete:
                 break
-        if piece.finish_reason and not self._stops.stopped:
-            piece.text += self._say(self._detokenizer.flush()) + self._stops.flush()
-        if self._stops.stopped:
+        if piece.finish_reason and not (stops.stopped or reply.complete):
+            reply.add(self._say(self._detokenizer.flush()) + stops.flush(), piece)
+        if stops.stopped or reply.complete:
             piece.finish_reason = "stop"
+        if piece.finish_reason:
+            reply.finish(piece)
+        self._called = self._called or bool(piece.tool_calls)
+        if self._called and piece.finish_reason == "stop":
+            piece.finish_reason = "tool_calls"
         piece.logprobs = output.logprobs[: len(piece.token_ids)]
         return piece
 
@@ -45,20 +60,33 @@ class _Answer:
 class Generation:
     """Nothing is submitted until `pieces` is iterated, and closing that aborts whatever is left."""
 
-    def __init__(self, supervisor: Supervisor, vocabulary: Vocabulary, requests: Sequence[Request]) -> None:
-        self.prompt = requests[0].prompt
+    def __init__(self, supervisor: Supervisor, metrics: Metrics, answers: Sequence[Answer]) -> None:
+        self.prompt = answers[0].request.prompt
         self._supervisor = supervisor
-        self._answers = [_Answer(index, request, vocabulary) for index, request in enumerate(requests)]
-        self._open = set(range(len(requests)))
-        self._pieces: asyncio.Queue[Choice | EngineError] = asyncio.Queue()
+        self._metrics = metrics
+        self._answers = answers
+        self._open: dict[int, tuple[Flight, Watch]] = {}
+        self._pieces: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
+        self._paused = False
+
+    @property
+    def usage(self) -> Usage:
+        """So far."""
+        cached_tokens = min(answer.cached_tokens for answer in self._answers)
+        return Usage(len(self.prompt), sum(answer.tokens for answer in self._answers), cached_tokens)
 
     async def pieces(self) -> AsyncGenerator[Choice]:
         try:
-            for index in sorted(self._open):
-                self._supervisor.submit(self._answers[index].request, partial(self._receive, index))
+            for index, answer in enumerate(self._answers):
+                flight = self._supervisor.submit(answer.request, partial(self._receive, index))
+                self._open[index] = flight, self._metrics.watch(answer.request)
             while True:
+                if self._paused and self._pieces.empty():
+                    self._paused = False
+                    for flight, _ in self._open.values():
+                        self._supervisor.resume(flight)
                 piece = await self._pieces.get()
-                if isinstance(piece, EngineError):
+                if isinstance(piece, ShoalError):
                     raise piece
                 yield piece
                 if piece.usage:
@@ -67,21 +95,27 @@ class Generation:
             self.abort()
 
     def abort(self) -> None:
-        for index in sorted(self._open):
+        for index in list(self._open):
             answer = self._answers[index]
-            self._receive(
-                index, Output(answer.request.id, answer.tokens, [], answer.cached_tokens, finish_reason="abort")
-            )
+            ending = Output(answer.request.id, answer.tokens, [], answer.cached_tokens, finish_reason="abort")
+            self._receive(index, ending)
 
-    def _receive(self, index: int, output: Output | EngineError) -> None:
-        if isinstance(output, EngineError):
+    def _receive(self, index: int, output: Output | ShoalError) -> None:
+        flight, watch = self._open[index]
+        if isinstance(output, ShoalError):
+            del self._open[index]
+            watch.finish("error")
             self._pieces.put_nowait(output)
             return
         piece = self._answers[index].add(output)
+        watch.add(output, len(piece.token_ids))
         if piece.finish_reason:
-            self._supervisor.abort(output.request_id)  # the worker does not know of stop strings
-            self._open.remove(index)
+            self._supervisor.abort(flight)  # the worker does not know of stop strings
+            del self._open[index]
+            watch.finish("stop" if piece.finish_reason == "tool_calls" else piece.finish_reason)
         if not self._open:
-            cached_tokens = min(answer.cached_tokens for answer in self._answers)
-            piece.usage = Usage(len(self.prompt), sum(answer.tokens for answer in self._answers), cached_tokens)
+            piece.usage = self.usage
         self._pieces.put_nowait(piece)
+        if self._pieces.qsize() > UNREAD_PIECES * len(self._answers):
+            self._paused = True
+            self._supervisor.pause(flight)

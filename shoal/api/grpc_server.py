@@ -1,7 +1,8 @@
 """The gRPC door, with the standard health and reflection services."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from pathlib import Path
 from typing import Any
 
 import grpc
@@ -10,44 +11,73 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shoal.api import protobufs
+from shoal.api.access import is_allowed
+from shoal.api.admission import Admission
 from shoal.api.frontend import Frontend
 from shoal.api.generation import Generation
 from shoal.api.proto import inference_pb2 as pb
-from shoal.api.protobufs import MAX_MESSAGE_BYTES, SERVICE
-from shoal.errors import EngineError, RequestError
+from shoal.api.protobufs import SERVICE, STATUS_CODES
+from shoal.config import ServerConfig
+from shoal.errors import RequestError, ShoalError
 
 Context = grpc.aio.ServicerContext[Any, Any]
+
+KEEPALIVE_MS = 20_000  # a client that answers no ping for as long again has hung up
+_ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in ("Scale", "SubscribeKvEvents")]
+_MAX_REQUEST_ID = 128
 
 
 @asynccontextmanager
 async def _errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
-    except RequestError as error:
-        await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-    except EngineError as error:
-        await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+    except ShoalError as error:
+        code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
+        await context.abort(code, str(error)[:1000])  # it travels in a header, which has a limit
+
+
+class _Guard(grpc.aio.ServerInterceptor):
+    def __init__(self, config: ServerConfig) -> None:
+        self._config = config
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
+        header = dict(details.invocation_metadata or ()).get("authorization", "")
+        admin = details.method in _ADMIN_METHODS
+        if details.method.startswith(f"/{health.SERVICE_NAME}/") or is_allowed(self._config, header, admin=admin):
+            return await continuation(details)
+        key = "admin" if admin and self._config.admin_key else "API"
+        known = self._config.api_key and is_allowed(self._config, header)
+
+        async def refuse(_: object, context: Context) -> None:
+            code = grpc.StatusCode.PERMISSION_DENIED if known else grpc.StatusCode.UNAUTHENTICATED
+            await context.abort(code, f"this needs the server's {key} key, as 'authorization: Bearer KEY'")
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
 
 
 class _Inference:
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, admission: Admission) -> None:
         self._frontend = frontend
+        self._admission = admission
         self._named: dict[str, Generation] = {}
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async with _errors_as_status(context):
-            prompt, params = protobufs.read_prompt(request), protobufs.read_params(request.params)
-            generation = await self._frontend.prepare(prompt, params)
-            if request.request_id in self._named:
-                await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
-            if request.request_id:
-                self._named[request.request_id] = generation
-            try:
-                async with aclosing(generation.pieces()) as pieces:
-                    async for piece in pieces:
-                        await context.write(protobufs.write_piece(piece))
-            finally:
-                self._named.pop(request.request_id, None)
+            if len(name := request.request_id) > _MAX_REQUEST_ID:
+                raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID} characters")
+            params = protobufs.read_params(request.params)
+            with self._admission.admit(params.n):
+                generation = await self._frontend.prepare(protobufs.read_prompt(request), params, name)
+                if name in self._named:
+                    await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
+                if name:
+                    self._named[name] = generation
+                try:
+                    async with aclosing(generation.pieces()) as pieces:
+                        async for piece in pieces:
+                            await context.write(protobufs.write_piece(piece))
+                finally:
+                    self._named.pop(name, None)
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if generation := self._named.get(request.request_id):
@@ -56,10 +86,21 @@ class _Inference:
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
-            return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(protobufs.read_prompt(request)))
+            with self._admission.admit(1):
+                return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(protobufs.read_prompt(request)))
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
+        async with _errors_as_status(context):
+            with self._admission.admit(1):
+                return pb.DetokenizeResponse(text=await self._frontend.detokenize(list(request.token_ids)))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
+        return pb.Status(**await self._frontend.status())
+
+    async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.Status:
         async with _errors_as_status(context):
+            drain = request.drain_rank if request.HasField("drain_rank") else None
+            self._frontend.supervisor.fleet.scale(request.workers, drain)
             return pb.Status(**await self._frontend.status())
 
     async def SubscribeKvEvents(self, request: pb.SubscribeKvEventsRequest, context: Context) -> None:
@@ -69,11 +110,20 @@ class _Inference:
 
 
 class GrpcServer:
-    def __init__(self, frontend: Frontend, address: str) -> None:
-        # With port reuse, which is the default, a second server would silently take half of the calls.
-        options = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.so_reuseport", 0)]
-        self._server = grpc.aio.server(options=options)
-        inference = _Inference(frontend)
+    def __init__(self, frontend: Frontend, config: ServerConfig, admission: Admission, address: str) -> None:
+        options = {
+            "grpc.max_receive_message_length": config.max_body_size,
+            "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
+            "grpc.keepalive_time_ms": KEEPALIVE_MS,
+            "grpc.keepalive_timeout_ms": KEEPALIVE_MS,
+            "grpc.http2.ping_timeout_ms": KEEPALIVE_MS,
+            # Past these, gRPC cancels calls of a burst before admission can refuse them with a reason.
+            "grpc.server.max_pending_requests": 100_000,
+            "grpc.server.max_pending_requests_hard_limit": 100_000,
+        }
+        guards = [_Guard(config)] if config.api_key or config.admin_key else []
+        self._server = grpc.aio.server(options=list(options.items()), interceptors=guards)
+        inference = _Inference(frontend, admission)
         handlers = {}
         for method in SERVICE.methods:
             wrap: Any = (
@@ -87,12 +137,21 @@ class GrpcServer:
         reflection.enable_server_reflection(
             [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
         )
-        self.port = self._server.add_insecure_port(address)
+        if config.ssl_certfile:
+            pair = (
+                Path(config.ssl_keyfile or config.ssl_certfile).read_bytes(),
+                Path(config.ssl_certfile).read_bytes(),
+            )
+            self.port = self._server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            self.port = self._server.add_insecure_port(address)
 
     async def start(self) -> None:
         await self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
-    async def stop(self, grace: float) -> None:
+    async def announce_shutdown(self) -> None:
         await self._health.enter_graceful_shutdown()
+
+    async def stop(self, grace: float) -> None:
         await self._server.stop(grace)

@@ -1,54 +1,90 @@
-"""The HTTP door: routes, errors in OpenAI's form, and noticing when a client hangs up."""
+"""The HTTP door: routes, keys, limits, and noticing when a client hangs up."""
 
 import asyncio
+import json
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import Receive, Scope, Send
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from shoal.api.completions import CompletionBody, CompletionCall
+from shoal._fields import format_size
+from shoal.api.access import is_allowed
+from shoal.api.admission import Admission
 from shoal.api.frontend import Frontend
-from shoal.errors import EngineError, RequestError
+from shoal.api.monitoring.routes import add_routes
+from shoal.api.openai import CALLS, Call
+from shoal.api.openai.bodies import Body, DetokenizeBody, TokenizeBody
+from shoal.api.openai.call import check_model
+from shoal.api.openai.errors import error_body, error_response
+from shoal.api.openai.schema import describe_bodies
+from shoal.config import ServerConfig
+from shoal.errors import AccessError, EngineError, RequestError, ShoalError
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_ERROR_HEADERS = {
+    401: {"WWW-Authenticate": 'Basic realm="Shoal: the password is the API key"'},
+    429: {"Retry-After": "1"},
+}
+_OPEN_PATHS = ("/health", "/ready")
 
 
 def _json(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, media_type="application/json")
+    return Response(msgspec.json.encode(content), status, _ERROR_HEADERS.get(status), "application/json")
 
 
-def _error_body(message: str, status: int) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    printable = message.encode(errors="backslashreplace").decode()
-    return {"error": {"message": printable, "type": kind, "param": None, "code": status}}
-
-
-def _explain(error: RequestValidationError) -> str:
-    first = error.errors()[0]
-    if first["type"] == "json_invalid":
-        return f"the body is not valid JSON: {first['ctx']['error']} at character {first['loc'][-1]}"
-    if len(first["loc"]) < 2:
-        return "the body must be a JSON object, sent with Content-Type: application/json"
-    if first["loc"][1] == "prompt":
-        return "prompt must be text, a list of token ids, or a list of either"
-    return f"{'.'.join(map(str, first['loc'][1:]))}: {first['msg']}"
+def _error(error: Exception) -> Response:
+    if isinstance(error, ShoalError):
+        status, body = error_response(error)
+        return _json(body, status)
+    if isinstance(error, HTTPException):
+        return _json(error_body(error.detail, error.status_code), error.status_code)
+    return Response(status_code=400)  # to a client that has left
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message, status = error.detail, error.status_code
-    elif isinstance(error, RequestValidationError):
-        message, status = _explain(error), 400
-    else:
-        message, status = str(error), 400 if isinstance(error, RequestError) else 503
-    return _json(_error_body(message, status), status)
+    return _error(error)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        self._app = app
+        self._config = config
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:  # noqa: SIM102
+            if not is_allowed(self._config, Headers(scope=scope).get("authorization", "")):
+                app = _error(AccessError("this server needs its API key, as 'Authorization: Bearer KEY'"))
+        await app(scope, receive, send)
+
+
+async def _read_body(request: Request, limit: int) -> object:
+    # A page on another site can send other types without asking first.
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise RequestError("the body must be a JSON object, sent with Content-Type: application/json")
+    too_large = HTTPException(413, f"the body is larger than {format_size(limit)}, the server's max_body_size")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise too_large
+    try:
+        return json.loads(body)
+    except RecursionError:
+        raise RequestError("the body is nested too deeply") from None
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
 
 
 class _WhileConnected(Response):
@@ -70,43 +106,40 @@ class _WhileConnected(Response):
             hang_up.cancel()
 
 
-async def _send_whole(call: CompletionCall, send: Send) -> None:
-    response = _json(await call.whole())
-    await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers})
-    await send({"type": "http.response.body", "body": response.body})
+async def _answer(admission: Admission, call: Call, send: Send) -> None:
+    with admission.admit(call.choices):
+        await call.prepare()
+        named = [(b"x-request-id", call.id.encode())]
+        if call.streams:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + named})
+            await _send_chunks(call, send)
+        else:
+            response = _json(await call.whole())
+            await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers + named})
+            await send({"type": "http.response.body", "body": response.body})
 
 
-async def _send_chunks(call: CompletionCall, send: Send) -> None:
+async def _send_chunks(call: Call, send: Send) -> None:
     def event(data: bytes, *, last: bool = False) -> Awaitable[None]:
         return send({"type": "http.response.body", "body": b"data: %b\n\n" % data, "more_body": not last})
 
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         async with aclosing(call.chunks()) as chunks:
             async for chunk in chunks:
                 await event(msgspec.json.encode(chunk))
-    except EngineError as error:
-        await event(msgspec.json.encode(_error_body(str(error), 503)))
+    except ShoalError as error:
+        await event(msgspec.json.encode(error_response(error)[1]))
     await event(b"[DONE]", last=True)
 
 
-def create_app(frontend: Frontend) -> FastAPI:
-    app = FastAPI(title="Shoal", docs_url=None, redoc_url=None)  # those pages load scripts from elsewhere
-    for kind in (RequestError, EngineError, RequestValidationError, HTTPException):
+def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -> FastAPI:
+    # FastAPI's pages of documentation load scripts from elsewhere.
+    app = FastAPI(title="Shoal", version=version("shoal"), docs_url=None, redoc_url=None)
+    app.add_middleware(_Guard, config=config)
+    for kind in (ShoalError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _on_error)
-    started = int(time.time())
-
-    @app.post("/v1/completions")
-    async def completions(body: CompletionBody) -> Response:
-        if body.model not in (None, frontend.model_name):
-            raise HTTPException(404, f"the model here is {frontend.model_name!r}, not {body.model!r:.200}")
-        call = await CompletionCall.prepare(frontend, body)
-        return _WhileConnected(partial(_send_chunks if body.stream else _send_whole, call))
-
-    @app.get("/v1/models")
-    async def models() -> Response:
-        model = {"id": frontend.model_name, "object": "model", "created": started, "owned_by": "shoal"}
-        return _json({"object": "list", "data": [model | {"max_model_len": frontend.supervisor.max_model_len}]})
+    _add_model_routes(app, frontend, config.max_body_size, admission)
+    add_routes(app, frontend)
 
     @app.get("/health")
     async def health() -> Response:
@@ -114,8 +147,63 @@ def create_app(frontend: Frontend) -> FastAPI:
             raise EngineError(frontend.supervisor.failure)
         return Response()
 
+    @app.get("/ready")
+    async def ready() -> Response:
+        if not admission.ready:
+            raise EngineError("this server is shutting down" if admission.draining else "no worker is ready")
+        return Response()
+
     @app.get("/status")
     async def status() -> Response:
         return _json(await frontend.status())
 
+    @app.get("/version")
+    async def get_version() -> Response:
+        return _json({"version": app.version})
+
+    routes_alone = app.openapi
+    app.openapi = cache(lambda: describe_bodies(routes_alone()))  # type: ignore[method-assign]
     return app
+
+
+def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admission: Admission) -> None:
+    limit = {"max_model_len": frontend.supervisor.max_model_len}
+    model = {"id": frontend.model_name, "object": "model", "created": int(time.time()), "owned_by": "shoal"} | limit
+
+    def add_generating_route(path: str) -> None:
+        @app.post(path)
+        async def generate(request: Request) -> Response:
+            call = CALLS[path](frontend, await _read_body(request, max_body_size))
+            return _WhileConnected(partial(_answer, admission, call))
+
+    for path in CALLS:
+        add_generating_route(path)
+
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        body = TokenizeBody.read(await _read_body(request, max_body_size))
+        check_model(frontend, body)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages")
+        with admission.admit(1):
+            tokens = await frontend.tokenize(
+                body.chat() if body.prompt is None else body.prompt, body.add_special_tokens
+            )
+        names: Any = list(map(frontend.vocabulary.spell, tokens)) if body.return_token_strs else None
+        return _json({"count": len(tokens), "tokens": tokens, "token_strs": names} | limit)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        body = DetokenizeBody.read(await _read_body(request, max_body_size))
+        check_model(frontend, body)
+        with admission.admit(1):
+            return _json({"prompt": await frontend.detokenize(body.tokens)})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return _json({"object": "list", "data": [model]})
+
+    @app.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        check_model(frontend, Body(model=name))
+        return _json(model)

@@ -1,18 +1,27 @@
 """Between Shoal's own types and the gRPC messages, in both directions."""
 
+import json
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
+import grpc
 from google.protobuf.message import Message
 
+from shoal.api.chat import Chat
 from shoal.api.proto import inference_pb2 as pb
-from shoal.api.results import Choice, Prompt, Usage
-from shoal.errors import RequestError
+from shoal.api.results import NOT_A_PROMPT, Choice, Prompt, ToolCall, Usage, as_chat
+from shoal.errors import GenerationError, OverloadedError, RequestError, ShoalError
 from shoal.request import Logprob, SamplingParams
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
-MAX_MESSAGE_BYTES = 64 << 20
+STATUS_CODES = {
+    RequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    GenerationError: grpc.StatusCode.INTERNAL,
+    ShoalError: grpc.StatusCode.UNAVAILABLE,
+}
 
 
 def to_dict(message: Message, *, only_set: bool = False) -> dict[str, Any]:
@@ -35,20 +44,59 @@ def to_dict(message: Message, *, only_set: bool = False) -> dict[str, Any]:
     }
 
 
-def prompt_fields(prompt: Prompt) -> dict[str, Any]:
+def prompt_fields(given: Prompt) -> dict[str, Any]:
+    prompt = as_chat(given)
     try:
         if isinstance(prompt, str):
             return {"text": prompt.encode().decode()}
-        if len(prompt) and all(isinstance(message, Mapping) for message in prompt):
-            return {"chat": pb.Chat(messages=[pb.ChatMessage(**message) for message in prompt])}  # type: ignore[arg-type]
-        return {"token_ids": pb.TokenIds(ids=prompt)}  # type: ignore[arg-type]
+        return {"chat": _write_chat(prompt)} if isinstance(prompt, Chat) else {"token_ids": pb.TokenIds(ids=prompt)}
     except (TypeError, ValueError) as error:
-        raise RequestError(f"a prompt must be text, token ids, or messages with a role and content ({error})") from None
+        raise RequestError(f"{NOT_A_PROMPT} ({error})") from None
+
+
+def _write_chat(chat: Chat) -> pb.Chat:
+    def write_call(call: Mapping[str, Any]) -> pb.ToolCall:
+        function = call["function"]
+        return pb.ToolCall(id=call["id"], name=function["name"], arguments=json.dumps(function["arguments"]))
+
+    messages: list[Any] = [{**m, "tool_calls": map(write_call, m.get("tool_calls", ()))} for m in chat.messages]
+    choice: dict[str, Any] = {"tool_name": chat.named_tool} if chat.named_tool else {"tool_choice": chat.tool_choice}
+    return pb.Chat(
+        messages=messages,
+        tools=map(json.dumps, chat.tools),
+        parallel_tool_calls=chat.parallel_tool_calls,
+        add_generation_prompt=chat.add_generation_prompt,
+        continue_final_message=chat.continue_final_message,
+        chat_template_kwargs=json.dumps(chat.chat_template_kwargs),
+        **choice,
+    )
+
+
+def _read_object(name: str, text: str) -> dict[str, Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise RequestError(f"{name} must be a JSON object")
+
+
+def _read_chat(chat: pb.Chat) -> Chat:
+    messages = list(map(to_dict, chat.messages))
+    for message in messages:
+        message["tool_calls"] = [{"id": call["id"], "function": call} for call in message["tool_calls"]]
+    return Chat(
+        messages,
+        [_read_object("each tool", tool) for tool in chat.tools],
+        {"function": {"name": chat.tool_name}} if chat.tool_name else chat.tool_choice or "auto",
+        chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
+        chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
+        chat.continue_final_message,
+        _read_object("chat_template_kwargs", chat.chat_template_kwargs or "{}"),
+    )
 
 
 def read_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
     if request.HasField("chat"):
-        return [to_dict(message) for message in request.chat.messages]
+        return _read_chat(request.chat)
     return request.text if request.HasField("text") else list(request.token_ids.ids)
 
 
@@ -78,6 +126,8 @@ def write_piece(piece: Choice) -> pb.GenerateResponse:
         prompt_logprobs=map(_write_logprob, piece.prompt_logprobs),
         finish_reason=piece.finish_reason,
         usage=pb.Usage(**asdict(piece.usage)) if piece.usage else None,
+        reasoning=piece.reasoning,
+        tool_calls=[pb.ToolCall(**asdict(call)) for call in piece.tool_calls],
     )
 
 
@@ -90,6 +140,8 @@ def read_piece(piece: pb.GenerateResponse) -> Choice:
         list(map(_read_logprob, piece.prompt_logprobs)),
         piece.finish_reason or None,
         Usage(**to_dict(piece.usage)) if piece.HasField("usage") else None,
+        piece.reasoning,
+        [ToolCall(call.id, call.name, call.arguments) for call in piece.tool_calls],
     )
 
 

@@ -1,12 +1,14 @@
 """KV events over ZeroMQ in vLLM's format, for routers outside Shoal such as Dynamo and llm-d."""
 
 import asyncio
+import logging
 import re
 import time
 from array import array
 from collections import deque
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import ExitStack, aclosing
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgpack
@@ -19,6 +21,7 @@ from shoal.cluster.messages import Gathered
 from shoal.config import KvCacheConfig, ServerConfig
 from shoal.errors import ConfigError
 
+_log = logging.getLogger("shoal")
 _MEDIUMS = ("GPU", "CPU")
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 _MAX_QUEUED_MESSAGES = 100_000  # for each reader, who past that sees a gap and asks for a replay
@@ -73,10 +76,8 @@ class Translator:
     def _store(self, events: list[dict[str, Any]], name: int) -> None:
         parent, tokens, level = self._blocks[name]
         if not (_ends_with(events, "BlockStored", level) and events[-1]["block_hashes"][-1] == parent):
-            chain = {"block_hashes": [], "parent_block_hash": parent, "token_ids": [], "block_size": self._size}
-            events.append(
-                {"type": "BlockStored", **chain, "lora_id": None, "medium": _MEDIUMS[level], "lora_name": None}
-            )
+            events.append({"type": "BlockStored", "block_hashes": [], "parent_block_hash": parent, "token_ids": []})
+            events[-1] |= {"block_size": self._size, "lora_id": None, "medium": _MEDIUMS[level], "lora_name": None}
         events[-1]["block_hashes"].append(name)
         events[-1]["token_ids"] += array("i", tokens)
 
@@ -149,11 +150,20 @@ class ZmqPublisher:
     def __init__(self, cleanup: ExitStack, config: ServerConfig, cache: KvCacheConfig, ranks: int) -> None:
         context = zmq.asyncio.Context()
         cleanup.callback(context.destroy, linger=0)
-        self._ranks = [_RankPublisher(context, config, cache, rank) for rank in range(ranks)]
+        self._open = partial(_RankPublisher, context, config, cache)
+        self._ranks: dict[int, _RankPublisher | None] = {rank: self._open(rank) for rank in range(ranks)}
 
     async def run(self, entries: AsyncGenerator[Gathered]) -> None:
         async with asyncio.TaskGroup() as group, aclosing(entries):
-            for rank in self._ranks:
-                group.create_task(rank.answer_replays())
+            for publisher in filter(None, self._ranks.values()):
+                group.create_task(publisher.answer_replays())
             async for entry in entries:
-                await self._ranks[entry.rank].publish(entry)
+                if entry.rank not in self._ranks:  # it was added while serving
+                    try:
+                        added = self._ranks[entry.rank] = self._open(entry.rank)
+                        group.create_task(added.answer_replays())
+                    except ConfigError as error:
+                        self._ranks[entry.rank] = None
+                        _log.error("%s", error)
+                if rank := self._ranks[entry.rank]:
+                    await rank.publish(entry)

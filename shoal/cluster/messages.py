@@ -29,12 +29,35 @@ Command = Request | str  # start a request, or abort the one with this id
 
 
 @dataclass(slots=True)
+class Route:
+    """What the controller needs in order to choose a request's worker."""
+
+    id: str
+    tokens: list[int]
+    salt: str | None
+
+    @classmethod
+    def of(cls, attempt: str, request: Request) -> "Route":
+        return cls(attempt, request.prompt + request.generated, request.params.cache_salt)
+
+
+@dataclass(frozen=True)
+class Pulse:
+    """How a worker's stepping thread is getting on."""
+
+    turns: int  # it turns over even when idle
+    busy_seconds: float  # of processor time, which shows that a long step is still being computed
+    alone: str | None
+
+
+@dataclass(slots=True)
 class Report:
     """Worker to controller. The events go with the progress, so that a booking ends as its pages appear."""
 
     events: EventBatch
     prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request, its cached tokens)
     ended: list[str] = field(default_factory=list)
+    age_seconds: float = 0.0  # of the oldest thing in it
 
 
 @dataclass(slots=True)
@@ -52,6 +75,7 @@ class EventPage:
     entries: list[Gathered]
     cursor: int  # to ask with next
     skipped: bool  # the reader is new, or fell behind what is kept
+    batch: int = 0  # the number of the latest gather
 
 
 @dataclass(frozen=True)
@@ -69,7 +93,10 @@ class WorkerInfo:
     kernels: str
     exact: bool
     max_model_len: int
+    seats: int
     plan: str
+    crash_record: str
+    status: dict[str, Any]
 
 
 class Mailbox(Generic[T]):

@@ -28,62 +28,77 @@ def create_actor(cleanup: ExitStack, kind: type, *arguments: object, **options: 
     return actor
 
 
-def place_workers(
-    cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, private: bool
-) -> tuple[list[Any], list[NodeInfo]]:
-    """GPUs are counted by Ray, across the cluster: the node that runs this may have none."""
-    gpus = int(ray.cluster_resources().get("GPU", 0))
-    device = config.device if config.device != "auto" else "cuda" if gpus else "cpu"
-    if device == "cuda":
-        count = config.workers or max(1, int(ray.available_resources().get("GPU", 0)))
-        resource, each, options = "GPU", 1, dict[str, Any](num_gpus=1, num_cpus=0)
-        if private and count > gpus:
-            advice = f"set workers to {gpus} or fewer" if gpus else "set device to cpu"
-            raise ConfigError(f"{count} worker(s) need a GPU each, but this machine has {gpus}: {advice}")
-    else:
-        count, resource, each = config.workers or 1, "CPU", 0 if private else config.cpu_threads or 1
-        options = {"num_cpus": each, "scheduling_strategy": "SPREAD"}
-    actors = [create_actor(cleanup, WorkerActor, config, checkpoint, device, **options) for _ in range(count)]
+class Placement:
+    """What a worker asks of Ray. GPUs are counted across the cluster: the node that runs this may have none."""
 
-    nodes = [actor.node.remote() for actor in actors]
-    deadline = time.monotonic() + config.placement_timeout
-    while True:
-        patience = min(_REMINDER_SECONDS, max(0, deadline - time.monotonic()))
-        placed, pending = ray.wait(nodes, num_returns=count, timeout=patience)
-        if not pending:
-            return actors, _results(nodes)
-        total, free = (int(pool.get(resource, 0)) for pool in (ray.cluster_resources(), ray.available_resources()))
-        state = f"{len(placed)} of {count} worker(s) have started"
-        if each:
-            state += f". Each needs {each} {resource}; the cluster has {total}, of which {free} free"
-        if time.monotonic() >= deadline:
-            fewer = f"set workers to {len(placed)}, " if placed else ""
-            raise ConfigError(
-                f"after {config.placement_timeout:g} s, {state}: {fewer}add nodes, or raise placement_timeout"
-            )
-        _log.info("Waiting: %s", state)
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, private: bool) -> None:
+        self._config = config
+        self._checkpoint = checkpoint
+        self._private = private
+        self._gpus = int(ray.cluster_resources().get("GPU", 0))
+        self._device = config.device if config.device != "auto" else "cuda" if self._gpus else "cpu"
+        if self._device == "cuda":
+            self.count = config.workers or max(1, int(ray.available_resources().get("GPU", 0)))
+            self._resource, self._each, self._options = "GPU", 1, dict[str, Any](num_gpus=1, num_cpus=0)
+        else:
+            self.count = config.workers or 1
+            self._resource, self._each = "CPU", 0 if private else config.cpu_threads or 1
+            self._options = {"num_cpus": self._each, "scheduling_strategy": "SPREAD"}
+        self.check(self.count)
+
+    def check(self, count: int) -> None:
+        """A private Ray never grows, so there is no use in waiting for more GPUs."""
+        if self._private and self._device == "cuda" and count > self._gpus:
+            advice = f"set workers to {self._gpus} or fewer" if self._gpus else "set device to cpu"
+            raise ConfigError(f"{count} worker(s) need a GPU each, but this machine has {self._gpus}: {advice}")
+
+    def create(self, cleanup: ExitStack) -> Any:
+        return create_actor(cleanup, WorkerActor, self._config, self._checkpoint, self._device, **self._options)
+
+    def has_spare_room(self) -> bool:
+        return not self._each or ray.available_resources().get(self._resource, 0) >= self._each
+
+    def needs(self) -> str:
+        if not self._each:
+            return ""
+        total, free = (
+            int(pool.get(self._resource, 0)) for pool in (ray.cluster_resources(), ray.available_resources())
+        )
+        return f". Each needs {self._each} {self._resource}; the cluster has {total}, of which {free} free"
+
+    def wait(self, actors: Sequence[Any]) -> list[NodeInfo]:
+        nodes, timeout = [actor.node.remote() for actor in actors], self._config.placement_timeout
+        deadline = time.monotonic() + timeout
+        while True:
+            patience = min(_REMINDER_SECONDS, max(0, deadline - time.monotonic()))
+            placed, pending = ray.wait(nodes, num_returns=len(nodes), timeout=patience)
+            if not pending:
+                return _results(nodes)
+            state = f"{len(placed)} of {len(nodes)} worker(s) have started{self.needs()}"
+            if time.monotonic() >= deadline:
+                fewer = f"set workers to {len(placed)}, " if placed else ""
+                raise ConfigError(f"after {timeout:g} s, {state}: {fewer}add nodes, or raise placement_timeout")
+            _log.info("Waiting: %s", state)
+
+
+def start_loading(config: EngineConfig, actor: Any, node: NodeInfo, sharing: int) -> Any:
+    """The `sharing` workers on one node split its cores and its memory, as measured before any of them loaded."""
+    host_pool = config.kv_cache_config.host_cache_size or 0
+    if host_pool * sharing >= node.free_memory:
+        raise ConfigError(
+            f"{sharing} host pool(s) of {format_size(host_pool)} exceed the {format_size(node.free_memory)} "
+            f"that node {node.address} can give: set host_cache_size to "
+            f"{format_size(node.free_memory / sharing / 2)}, say"
+        )
+    return actor.load.remote(config.cpu_threads or max(1, node.cores // sharing), node.free_memory // sharing)
 
 
 def load_workers(config: EngineConfig, actors: Sequence[Any], nodes: Sequence[NodeInfo]) -> list[WorkerInfo]:
-    """Workers on one node split its cores and its memory, as measured before any of them loaded."""
     neighbours = Counter(node.id for node in nodes)
-    host_pool = config.kv_cache_config.host_cache_size or 0
-    for node in nodes:
-        sharing = neighbours[node.id]
-        if host_pool * sharing >= node.free_memory:
-            raise ConfigError(
-                f"{sharing} host pool(s) of {format_size(host_pool)} exceed the {format_size(node.free_memory)} "
-                f"that node {node.address} can give: set host_cache_size to "
-                f"{format_size(node.free_memory / sharing / 2)}, say"
-            )
-    loading = []
-    for actor, node in zip(actors, nodes, strict=True):
-        sharing = neighbours[node.id]
-        threads = config.cpu_threads or max(1, node.cores // sharing)
-        loading.append(actor.load.remote(threads, node.free_memory // sharing))
-    infos: list[WorkerInfo] = _results(loading)
+    placed = zip(actors, nodes, strict=True)
+    infos: list[WorkerInfo] = _results([start_loading(config, a, node, neighbours[node.id]) for a, node in placed])
     for rank, (info, node) in enumerate(zip(infos, nodes, strict=True)):
-        _refuse_if_different(rank, info, infos[0], node)
+        refuse_if_different(rank, info, infos[0], node)
         mode = "exact" if info.exact else "not exact"
         _log.info("Worker %d on %s, %s kernels, %s: %s", rank, node.address, info.kernels, mode, info.plan)
     if any(info.kernels == "reference" for info in infos):
@@ -91,23 +106,26 @@ def load_workers(config: EngineConfig, actors: Sequence[Any], nodes: Sequence[No
     return infos
 
 
-def _refuse_if_different(rank: int, info: WorkerInfo, first: WorkerInfo, node: NodeInfo) -> None:
+def refuse_if_different(rank: int, info: WorkerInfo, first: WorkerInfo, node: NodeInfo) -> None:
     if info.weights != first.weights:
         raise ConfigError(
-            f"worker {rank} on {node.address} found other weights or another config than worker 0: "
+            f"worker {rank} on {node.address} found other weights or another config than the first: "
             "give every node the same files"
         )
     if info.namespace != first.namespace:
         raise ConfigError(
-            f"worker {rank} on {node.address} runs {info.kernels} kernels and worker 0 {first.kernels} ones, and "
+            f"worker {rank} on {node.address} runs {info.kernels} kernels and the first {first.kernels} ones, and "
             "only one is exact: install Shoal alike on every node, or turn exact off"
         )
+
+
+def as_own_error(error: ray.exceptions.RayError) -> ShoalError:
+    cause = getattr(error, "cause", None)
+    return cause if isinstance(cause, ShoalError) else EngineError(f"a worker failed to start: {error}")
 
 
 def _results(calls: list[Any]) -> list[Any]:
     try:
         return list(ray.get(calls))
     except ray.exceptions.RayError as error:
-        if isinstance(cause := getattr(error, "cause", None), ShoalError):
-            raise cause from None
-        raise EngineError(f"a worker failed to start: {error}") from None
+        raise as_own_error(error) from None

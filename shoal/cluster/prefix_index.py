@@ -16,9 +16,14 @@ class PrefixIndex:
     def __init__(self, ranks: int) -> None:
         self._blocks: dict[int, int] = {}
         self._promised: dict[int, int] = {}  # the same, for blocks that requests in flight will compute
-        self._promises = [Counter[int]() for _ in range(ranks)]
-        # Most blocks have one holder, and then share these objects.
-        self._bits = [(3 << 2 * rank, 1 << 2 * rank) for rank in range(ranks)]  # by tier
+        self._promises: list[Counter[int]] = []
+        self._bits: list[tuple[int, int]] = []  # by tier. Most blocks have one holder, and then share these objects
+        self.grow(ranks)
+
+    def grow(self, ranks: int) -> None:
+        for rank in range(len(self._bits), ranks):
+            self._promises.append(Counter())
+            self._bits.append((3 << 2 * rank, 1 << 2 * rank))
 
     def __len__(self) -> int:
         return len(self._blocks)

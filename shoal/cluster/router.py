@@ -44,7 +44,7 @@ class Load:
 @dataclass(slots=True)
 class _Booking:
     rank: int
-    predicted: int
+    predicted: int | None
     queued_tokens: int
     promised: Sequence[int]
 
@@ -89,12 +89,21 @@ class Router:
         ranks = zip(busy, overlaps[::2], overlaps[1::2], strict=True)
         return [prompt_length - held * anywhere - on_device * near + load for load, anywhere, near in ranks]
 
-    def rank_of(self, request_id: str) -> int | None:
-        return booking.rank if (booking := self._bookings.get(request_id)) else None
+    def welcome(self, rank: int) -> None:
+        """A new worker has this rank."""
+        self.index.grow(rank + 1)
+        self.loads += [Load(alive=False) for _ in range(len(self.loads), rank + 1)]
+        self.loads[rank] = Load()
+
+    def adopt(self, request_id: str, rank: int) -> None:
+        """Book a request that an earlier router sent there."""
+        if request_id not in self._bookings:
+            self._bookings[request_id] = _Booking(rank, None, 0, ())
+            self.loads[rank].requests += 1
 
     def prefilled(self, request_id: str, cached_tokens: int) -> None:
         """From here on the rank's own events speak for the request's blocks."""
-        if booking := self._bookings.get(request_id):
+        if (booking := self._bookings.get(request_id)) and booking.predicted is not None:
             load = self.loads[booking.rank]
             load.predicted_cached_tokens += booking.predicted
             load.actual_cached_tokens += cached_tokens

@@ -1,29 +1,49 @@
-"""The serving process's hold on the cluster. It creates every actor, so they all end when it does."""
+"""The serving process's hold on the cluster. It creates every actor, so they all end when it does.
+
+It also keeps each request's tokens so far, which is all that a request needs in order to go on elsewhere. Each
+submission to a worker is an attempt with an id of its own, so whatever an earlier attempt still says is dropped.
+"""
 
 import asyncio
 import logging
-from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import Future
-from contextlib import ExitStack
-from dataclasses import replace
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice
 from typing import Any
 
-from ray.exceptions import RayError
-
-from shoal.cache.events import Follower
-from shoal.cluster.controller import Controller, describe_failure
-from shoal.cluster.messages import Command, EventPage, Gathered, Mailbox, decode, encode
-from shoal.cluster.placement import create_actor, load_workers, place_workers
+from shoal.cluster.controller_link import ControllerLink
+from shoal.cluster.crash_record import Death
+from shoal.cluster.event_reader import read_events
+from shoal.cluster.fleet import Fleet
+from shoal.cluster.member import Member
+from shoal.cluster.messages import Gathered, Route
 from shoal.cluster.ray_session import ray_session, starts_private
 from shoal.config import EngineConfig
-from shoal.errors import EngineError, RequestError
+from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
 from shoal.request import Output, Request
 from shoal.worker.checkpoint import Checkpoint
 
 _log = logging.getLogger("shoal")
+_ROUTES_PER_CALL = 128
+_PING_SECONDS = 1.0
+_PROBATION_TOKENS = 8  # past those delivered: a worker may have been a few steps further when it crashed
+_NO_ROUTING = {"predicted_cached_tokens": 0, "actual_cached_tokens": 0, "event_lag_ms": 0.0}
 
-Receiver = Callable[[Output | EngineError], None]
+Receiver = Callable[[Output | ShoalError], None]
+
+
+@dataclass(eq=False)
+class Flight:
+    """One request, from its submission to its end."""
+
+    request: Request  # whose `generated` grows
+    receiver: Receiver
+    attempt: str | None = None  # None while it is paused, or waits for an inquest
+    member: Member | None = None  # None until it is routed
+    paused: bool = False
 
 
 class Supervisor:
@@ -33,114 +53,175 @@ class Supervisor:
         """The actors start at once, but no weights are fetched before `vetted` has a result."""
         private = starts_private(config.ray_address)
         cleanup.enter_context(ray_session(config.ray_address, actors=(config.workers or 1) + 1))
-        self._controller = create_actor(cleanup, Controller, config, num_cpus=0)
-        self._workers, nodes = place_workers(cleanup, config, checkpoint, private)
-        vetted.result()
-        if private and config.load_format != "dummy":
-            checkpoint.weight_files()  # once, and here, where the user can watch the download
-        infos = load_workers(config, self._workers, nodes)
-        self._controller.attach.remote(self._workers, infos[0].namespace).future().result()
-        self.max_model_len = min(info.max_model_len for info in infos)
-        self.ranks = len(infos)
+        self._config = config
+        self._controller = ControllerLink(cleanup, config)
+        self.fleet = Fleet(cleanup, config, checkpoint, private, vetted)
+        self.max_model_len = self.fleet.model.max_model_len
+        self.weights = self.fleet.model.weights
         self.failure: str | None = None  # why it can serve no more
-        self._failed = asyncio.Event()
-        self._has_events = bool(config.kv_cache_config.event_buffer_max_size)
-        self._commands: Mailbox[Command] = Mailbox()
-        self._receivers: dict[str, Receiver] = {}
-        self._placed: dict[str, int] = {}
-        self._dead: dict[int, str] = {}
+        self._flights: dict[Flight, None] = {}  # all that are open, in order of arrival
+        self._attempts: dict[str, Flight] = {}
+        self._unrouted: dict[str, Flight] = {}
+        self._ids = count()
+        self._failovers = 0
+        self._wake = asyncio.Event()
+
+    @property
+    def capacity(self) -> int:
+        """How many requests its workers can run at once."""
+        return self.fleet.model.seats * len(self.fleet.members())
 
     async def run(self) -> None:
-        """Carry requests and outputs until cancelled, or until there is a `failure`."""
+        """Carry requests and outputs until cancelled."""
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(job) for job in (self._send(), *map(self._receive, range(self.ranks)))]
-                await self._failed.wait()
-                for task in tasks:
-                    task.cancel()
+                group.create_task(self.fleet.run(self))
+                await self._route()
         finally:
-            self._fail_all("the engine has stopped")
+            self.failure = "the engine has stopped"
+            self.give_up(self.failure)
 
-    def submit(self, request: Request, receiver: Receiver) -> None:
+    def submit(self, request: Request, receiver: Receiver) -> Flight:
         if self.failure:
             raise EngineError(self.failure)
-        self._receivers[request.id] = receiver
-        self._commands.put(request)
+        self._flights[flight := Flight(request, receiver)] = None
+        self._attempt(flight)
+        return flight
 
-    def abort(self, request_id: str) -> None:
-        if self._forget(request_id):
-            self._commands.put(request_id)
+    def abort(self, flight: Flight) -> None:
+        self._flights.pop(flight, None)
+        self._withdraw(flight)
 
-    def _forget(self, request_id: str) -> Receiver | None:
-        self._placed.pop(request_id, None)
-        return self._receivers.pop(request_id, None)
+    def pause(self, flight: Flight) -> None:
+        """Take it off its worker, whose cache keeps its pages for as long as there is room."""
+        if flight.attempt:
+            self._withdraw(flight)
+            flight.paused = True
 
-    def _fail(self, request_id: str, reason: str) -> None:
-        if receiver := self._forget(request_id):
-            receiver(EngineError(reason))
+    def resume(self, flight: Flight) -> None:
+        if flight.paused:
+            flight.paused = False
+            self._attempt(flight)
 
-    def _fail_all(self, reason: str) -> None:
-        self.failure = self.failure or reason
-        self._failed.set()
-        for request_id in list(self._receivers):
-            self._fail(request_id, reason)
+    def _attempt(self, flight: Flight) -> None:
+        if flight in self._flights:
+            flight.attempt = str(next(self._ids))
+            self._attempts[flight.attempt] = self._unrouted[flight.attempt] = flight
+            self._wake.set()
 
-    async def _call(self, method: Any, *arguments: object) -> Any:
-        try:
-            return await method.remote(*arguments)
-        except RayError as error:
-            self._fail_all(reason := f"the controller is lost: {describe_failure(error)}")
-            raise EngineError(reason) from None
+    def _withdraw(self, flight: Flight) -> None:
+        if flight.attempt:
+            del self._attempts[flight.attempt]
+            self._unrouted.pop(flight.attempt, None)
+            if flight.member:
+                flight.member.commands.put(flight.attempt)
+        flight.attempt = flight.member = None
 
-    async def _send(self) -> None:
-        """One call at a time, so that an abort cannot overtake its request."""
+    def _fail(self, flight: Flight, error: ShoalError) -> None:
+        if flight in self._flights:
+            self.abort(flight)
+            flight.receiver(error)
+
+    async def _route(self) -> None:
+        unsent: list[str] = []
         while True:
-            try:
-                placements = await self._call(self._controller.submit, encode(await self._commands.take()))
-            except EngineError:
-                return
-            for request_id, rank in placements:
-                if rank is None or rank in self._dead:
-                    self._fail(request_id, "no worker is left" if rank is None else self._dead[rank])
-                elif request_id in self._receivers:
-                    self._placed[request_id] = rank
+            self._wake.clear()
+            roster = self.fleet.roster()
+            flights = dict(islice(self._unrouted.items(), _ROUTES_PER_CALL if roster else 0))
+            routes = [Route.of(attempt, flight.request) for attempt, flight in flights.items()]
+            ranks = await self._controller.route(roster, self.fleet.model.namespace, routes, unsent)
+            members, unsent = {member.rank: member for member in roster if member.state != "dead"}, []
+            for (attempt, flight), rank in zip(flights.items(), ranks, strict=True):
+                if flight.attempt == attempt and rank in members:
+                    del self._unrouted[attempt]
+                    flight.member = members[rank]
+                    flight.member.commands.put(
+                        replace(flight.request, id=attempt, generated=flight.request.generated[:])
+                    )
+                else:
+                    unsent.append(attempt)
+            if not (unsent or (self._unrouted and roster)):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PING_SECONDS):
+                        await self._wake.wait()
 
-    async def _receive(self, rank: int) -> None:
-        try:
-            async for message in self._workers[rank].outputs.remote():
-                for output in decode(await message, list[Output]):
-                    find = self._forget if output.finish_reason else self._receivers.get
-                    if receiver := find(output.request_id):
-                        receiver(output)
-        except RayError as error:
-            reason = self._dead[rank] = f"worker {rank} is lost: {describe_failure(error)}"
-            _log.error("%s", reason)
-            for request_id in [key for key, placed in self._placed.items() if placed == rank]:
-                self._fail(request_id, reason)
-            if len(self._dead) == self.ranks:
-                self._fail_all(reason)
+    def deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if (flight := self._attempts.get(output.request_id)) is None:
+                continue
+            if output.finish_reason:
+                flight.member = None  # which needs no abort
+            if output.error:
+                _log.warning("Request %r %s: %s", flight.request.id, output.finish_reason, output.error[:200])
+                kind = RequestError if output.finish_reason == "refused" else GenerationError
+                self._fail(flight, kind(output.error))
+                continue
+            assert output.offset == len(flight.request.generated)
+            flight.request.generated += output.tokens
+            if output.finish_reason:
+                self.abort(flight)
+            flight.receiver(output)
+
+    def roster_changed(self) -> None:
+        self._wake.set()
+
+    def lost(self, member: Member, inquest: "asyncio.Task[Death] | None") -> None:
+        """Its requests go on at once; but a suspect waits to hear whether it is to blame."""
+        flights = {flight.attempt: flight for flight in self._flights if flight.member is member}
+        if flights:
+            names = ", ".join(repr(flight.request.id) for flight in flights.values())
+            _log.warning("These requests leave worker %d: %s", member.rank, names)
+        self._failovers += len(flights) * bool(inquest)
+        held = []
+        for flight in flights.values():
+            self._withdraw(flight)
+            if inquest and len(flight.request.generated) < flight.request.alone_until:
+                held.append(flight)
+            else:
+                self._attempt(flight)
+        if inquest:
+            limits = {flight: len(flight.request.generated) + _PROBATION_TOKENS for flight in flights.values()}
+            inquest.add_done_callback(partial(self._judge, flights, limits, held))
+
+    def _judge(
+        self,
+        flights: dict[str | None, Flight],
+        limits: dict[Flight, int],
+        held: list[Flight],
+        inquest: "asyncio.Task[Death]",
+    ) -> None:
+        if inquest.cancelled():
+            return
+        death = inquest.result()
+        if death.culprit in flights:
+            culprit = flights[death.culprit]
+            _log.error("Request %r crashed a worker while it ran alone", culprit.request.id)
+            self._fail(culprit, GenerationError(f"this request crashed a worker, even alone: {death.reason}"))
+        elif death.crashed and death.culprit is None:
+            for flight, limit in limits.items():
+                flight.request.alone_until = limit
+                if flight.member and len(flight.request.generated) < limit:  # it left before the verdict
+                    self._withdraw(flight)
+                    self._attempt(flight)
+        for flight in held:
+            self._attempt(flight)
+
+    def give_up(self, reason: str) -> None:
+        for flight in list(self._flights):
+            self._fail(flight, EngineError(reason))
 
     async def status(self) -> dict[str, Any]:
-        return dict(await self._call(self._controller.status))
+        controller, workers = await asyncio.gather(self._controller.status(), self.fleet.status())
+        routing = controller.pop("ranks")
+        return {
+            "routing": self._config.routing,
+            "open_requests": len(self._flights),
+            "failovers": self._failovers,
+            "controller": controller,
+            "workers": [worker | routing.get(worker["rank"], _NO_ROUTING) for worker in workers],
+        }
 
-    async def events(self) -> AsyncGenerator[Gathered]:
-        """Each rank's index as a snapshot, then its changes. Any gap is mended by another snapshot."""
-        if not self._has_events:
+    def events(self) -> AsyncGenerator[Gathered]:
+        if not self._config.kv_cache_config.event_buffer_max_size:
             raise RequestError("KV events are off: set event_buffer_max_size above 0")
-        followers: dict[tuple[int, int], Follower] = defaultdict(Follower)
-        cursor = None
-        while True:
-            page = decode(await self._call(self._controller.read_events, cursor), EventPage)
-            cursor = page.cursor
-            behind = set(range(self.ranks) if page.skipped else ())
-            for entry in page.entries:
-                events = followers[entry.rank, entry.epoch].accept(entry.events)
-                if events is None:
-                    behind.add(entry.rank)
-                elif events:
-                    yield replace(entry, events=replace(entry.events, events=events))
-            for rank in sorted(behind):
-                if data := await self._call(self._controller.snapshot, rank):
-                    entry = decode(data, Gathered)
-                    if followers[entry.rank, entry.epoch].accept(entry.events):
-                        yield entry
+        return read_events(self._controller, self.fleet.roster)

@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from functools import partial
@@ -15,7 +16,8 @@ import psutil
 import ray
 from ray._private.utils import get_num_cpus
 
-from shoal.cluster.messages import Command, Mailbox, NodeInfo, Report, WorkerInfo, decode, encode
+from shoal.cluster.crash_record import CrashRecord, WorkerCrashError
+from shoal.cluster.messages import Command, Mailbox, NodeInfo, Pulse, Report, WorkerInfo, decode, encode
 from shoal.config import EngineConfig
 from shoal.request import Output, Request
 from shoal.worker.checkpoint import Checkpoint
@@ -41,8 +43,12 @@ class WorkerActor:
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outputs: Mailbox[Output] = Mailbox()
         self._crash: Future[None] = Future()
-        self._served = 0
+        self._record = CrashRecord()
         # These belong to the stepping thread.
+        self._served = self._turns = 0
+        self._unanswered: set[str] = set()
+        self._controller_epoch = -1
+        self._news_since: float | None = None
         self._prefilled: list[tuple[str, int]] = []
         self._ended: list[str] = []
         self._awaited_report: Future[bytes] | None = None
@@ -55,10 +61,16 @@ class WorkerActor:
         self._event_loop = asyncio.get_running_loop()
         self._crashed = asyncio.wrap_future(self._crash)
         built: Future[Worker] = Future()
-        threading.Thread(target=self._run, args=(built, threads, host_memory), name="shoal-steps", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=(built, threads, host_memory), daemon=True)
+        self._thread.start()
         worker = await self._answer(built)
         ops, plan = worker.ops, worker.plan
-        return WorkerInfo(worker.weights, worker.namespace, ops.name, ops.exact, plan.max_model_len, str(plan))
+        model = (worker.weights, worker.namespace, ops.name, ops.exact, plan.max_model_len, worker.seats)
+        return WorkerInfo(*model, str(plan), self._record.path, await self.status())
+
+    async def pulse(self) -> Pulse:
+        times = (t.user_time + t.system_time for t in psutil.Process().threads() if t.id == self._thread.native_id)
+        return Pulse(self._turns, sum(times), self._record.alone)
 
     async def submit(self, data: bytes) -> None:
         self._inbox.put(partial(self._obey, decode(data, list[Command])))
@@ -72,16 +84,35 @@ class WorkerActor:
                 break
         await self._crashed
 
-    async def report(self) -> bytes:
+    async def attach(self, controller_epoch: int) -> tuple[bytes, list[str]]:
+        """A new controller takes over the reports. It gets a snapshot, and the ids of the requests here."""
+
+        def hand_over() -> tuple[bytes, list[str]]:
+            if controller_epoch >= self._controller_epoch:
+                self._controller_epoch, self._awaited_report = controller_epoch, None
+            scheduler = self._worker.loop.scheduler
+            return encode(scheduler.cache.snapshot()), scheduler.request_ids()
+
+        return await self._between_steps(hand_over)
+
+    async def report(self, controller_epoch: int) -> bytes:
         """Returns when there is something to tell."""
         report: Future[bytes] = Future()
-        self._inbox.put(lambda: setattr(self, "_awaited_report", report))
+
+        def wait() -> None:
+            if controller_epoch == self._controller_epoch:
+                self._awaited_report = report
+
+        self._inbox.put(wait)
         return await self._answer(report)
 
     async def snapshot(self) -> bytes:
-        snapshot: Future[bytes] = Future()
-        self._inbox.put(lambda: snapshot.set_result(encode(self._worker.loop.scheduler.cache.snapshot())))
-        return await self._answer(snapshot)
+        return await self._between_steps(lambda: encode(self._worker.loop.scheduler.cache.snapshot()))
+
+    async def _between_steps(self, action: Callable[[], T]) -> T:
+        result: Future[T] = Future()
+        self._inbox.put(lambda: result.set_result(action()))
+        return await self._answer(result)
 
     async def status(self) -> dict[str, Any]:
         """Read from beside the stepping thread, so that a long step does not delay it."""
@@ -118,13 +149,15 @@ class WorkerActor:
 
         try:
             self._worker = start_worker(self._config, self._checkpoint, self._device, threads, host_memory)
+            self._worker.loop.on_alone = self._record.note_alone
             built.set_result(self._worker)
             while True:
                 self._read_inbox()
                 self._turn()
-        except Exception as error:
+        except BaseException as error:  # a panic in a library written in Rust is no Exception
             if built.done():
                 _log.exception("the worker failed")
+                error = WorkerCrashError(f"it crashed ({type(error).__name__}: {error})", True, self._record.alone)
             self._crash.set_exception(error)
 
     def _read_inbox(self) -> None:
@@ -142,21 +175,30 @@ class WorkerActor:
         for command in commands:
             if isinstance(command, Request):
                 scheduler.add(command)
+                self._unanswered.add(command.id)
             elif scheduler.abort(command):
+                self._unanswered.discard(command)
                 self._ended.append(command)
 
     def _turn(self) -> None:
         loop = self._worker.loop
+        self._turns += 1
         if outputs := loop.turn():
-            self._prefilled += [(output.request_id, output.cached_tokens) for output in outputs if not output.offset]
+            if self._unanswered:
+                firsts = [(out.request_id, out.cached_tokens) for out in outputs if out.request_id in self._unanswered]
+                self._unanswered.difference_update(request_id for request_id, _ in firsts)
+                self._prefilled += firsts
             finished = [output.request_id for output in outputs if output.finish_reason]
             self._ended += finished
             self._served += len(finished)
             self._event_loop.call_soon_threadsafe(self._outputs.put, *outputs)
         log = loop.scheduler.cache.log
-        if self._awaited_report and (log or self._prefilled or self._ended):
-            self._awaited_report.set_result(encode(Report(log.take(), self._prefilled, self._ended)))
-            self._awaited_report, self._prefilled, self._ended = None, [], []
+        if log or self._prefilled or self._ended:
+            self._news_since = self._news_since or time.monotonic()
+            if self._awaited_report:
+                report = Report(log.take(), self._prefilled, self._ended, time.monotonic() - self._news_since)
+                self._awaited_report.set_result(encode(report))
+                self._awaited_report, self._news_since, self._prefilled, self._ended = None, None, [], []
 
 
 def _usable_cores() -> int:

@@ -4,6 +4,7 @@ The device keeps each seat's tokens and page table. A step's sampled tokens are 
 step can be launched before the host has seen them.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,6 +29,7 @@ class _Pending:
     scores: Scores | None = None
     scored: list[tuple[int, int]] = field(default_factory=list)  # (seat, alternatives) for its rows
     prompt_scores: list[tuple[int, int, Scores]] = field(default_factory=list)  # (seat, alternatives, scores)
+    sums: list[tuple[list[int], Tensor]] = field(default_factory=list)  # by seat, of rows that must be finite
     done: torch.cuda.Event | None = None
 
     def result(self) -> StepResult:
@@ -41,6 +43,10 @@ class _Pending:
         for seat, top, scores in self.prompt_scores:
             rows = [scores.row(row, top) for row in range(len(scores.tokens))]
             result.prompt_logprobs.setdefault(seat, []).extend(rows)
+            if not all(math.isfinite(row.logprob) for row in rows):
+                result.not_finite.add(seat)
+        for seats, sums in self.sums:
+            result.not_finite.update(seat for seat, x in zip(seats, sums.tolist(), strict=True) if not math.isfinite(x))
         return result
 
 
@@ -107,7 +113,8 @@ class ModelRunner:
         if step.chunks:
             ends = self._compute(step.chunks)
             self._score_prompts(step.chunks, ends, pending)
-            self._sample(step.chunks, ends, pending)
+            self._watch_unsampled(step.chunks, ends, pending)
+            self._sample(step, ends, pending)
         if self._device.type == "cuda":
             pending.done = torch.cuda.Event()
             pending.done.record()
@@ -147,8 +154,14 @@ class ModelRunner:
                 scores = self._sampler.score(self._logits[:count], following)
                 pending.prompt_scores.append((chunk.seat, self._params[chunk.seat].prompt_logprobs or 0, scores))
 
-    def _sample(self, chunks: list[Chunk], row_ends: list[int], pending: _Pending) -> None:
-        sampling = [(end - 1, c.seat, c.end) for c, end in zip(chunks, row_ends, strict=True) if c.samples]
+    def _watch_unsampled(self, chunks: list[Chunk], row_ends: list[int], pending: _Pending) -> None:
+        """A NaN in any page that a chunk wrote reaches its last row, through attention."""
+        if last := {chunk.seat: end - 1 for chunk, end in zip(chunks, row_ends, strict=True) if not chunk.samples}:
+            rows = self._model.hidden_states.index_select(0, upload(list(last.values()), np.int64, self._device))
+            pending.sums.append((list(last), download(rows.sum(1, dtype=torch.float32))))
+
+    def _sample(self, step: Step, row_ends: list[int], pending: _Pending) -> None:
+        sampling = [(end - 1, c.seat, c.end) for c, end in zip(step.chunks, row_ends, strict=True) if c.samples]
         if not sampling:
             return
         rows, seats, positions = zip(*sampling, strict=True)
@@ -156,12 +169,13 @@ class ModelRunner:
         row_index, history_index = upload([rows, places], np.int64, self._device)
         logits = self._logits[: len(rows)]
         self._model.logits(self._model.hidden_states.index_select(0, row_index), logits)
+        pending.sums.append((list(seats), download(logits.sum(1))))
 
         wanted = {row: top for row, seat in enumerate(seats) if (top := self._params[seat].logprobs) is not None}
         if wanted:
             scored_rows = upload(list(wanted), np.int64, self._device)
             unadjusted = logits[scored_rows]
-        tokens = self._sampler.choose(logits, seats, positions)
+        tokens = self._sampler.choose(logits, seats, positions, step.masks)
         self._history.view(-1).index_copy_(0, history_index, tokens)
         pending.seats, pending.tokens = list(seats), download(tokens)
         if wanted:

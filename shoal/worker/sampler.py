@@ -4,7 +4,7 @@ A choice depends on (request, tokens so far) alone. Noise is keyed by the seed a
 penalties are recounted from the tokens, so there is no state to lose when a request is preempted or moved.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,12 +66,16 @@ class Sampler:
         params = request.params
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
-    def choose(self, logits: Tensor, seats: Sequence[int], positions: Sequence[int]) -> Tensor:
+    def choose(
+        self, logits: Tensor, seats: Sequence[int], positions: Sequence[int], masks: Mapping[int, bytes]
+    ) -> Tensor:
         """The token at each seat's position, as int32. The logits are changed in place."""
         device = self._ops.device
         if self._adjusted:
             places = enumerate(zip(seats, positions, strict=True))
             self._adjust(logits, [(row, seat, at) for row, (seat, at) in places if seat in self._adjusted])
+        if masks:
+            self._mask(logits, {row: masks[seat] for row, seat in enumerate(seats) if seat in masks})
         index = np.array(seats)
         temperature, top_p, min_p = upload(self._shapes[:, index], np.float32, device)
         keys = upload(_noise_keys(self._seeds[index], np.array(positions, np.uint64)), np.int64, device)
@@ -80,6 +84,14 @@ class Sampler:
         self._ops.sample(logits, draw, tokens)
         return tokens
 
+    def _mask(self, logits: Tensor, masks: dict[int, bytes]) -> None:
+        """By row. The bits are unpacked on the device, to which an eighth as much then travels."""
+        packed = np.array([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+        shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
+        allowed = (upload(packed, np.uint8, logits.device)[:, :, None] >> shifts & 1).flatten(1)
+        rows = upload(list(masks), np.int64, logits.device)
+        logits[rows] = logits[rows].masked_fill_(allowed[:, : self._vocabulary] == 0, -np.inf)
+
     def _adjust(self, logits: Tensor, places: list[tuple[int, int, int]]) -> None:
         """Each place is (row, seat, position). Bias comes first, then the penalties."""
         changes: dict[int, float] = {}  # by index into the flattened logits
@@ -87,7 +99,7 @@ class Sampler:
         for row, seat, position in places:
             request, first = self._adjusted[seat], row * self._vocabulary
             changes |= {first + token: bias for token, bias in (request.params.logit_bias or {}).items()}
-            if position - len(request.prompt) < request.params.min_tokens:
+            if position - len(request.prompt) < request.params.min_tokens and not request.grammar:  # else its mask does
                 changes |= {first + token: -np.inf for token in request.stop_ids}
             if self._has_penalty(request):
                 penalised.append((row, seat, position))

@@ -9,8 +9,12 @@ prefill in chunks, cache hits and decoding alike:
 
 Each stream gets its token from the budget first. Half of the rest goes to the first prefill in rank, so that
 it cannot starve, and half to those with the least left, so that a short prompt need not wait for a long one.
+
+A request with a grammar never runs ahead of its settled tokens. One that is suspected of a crash gets steps of its
+own, in turn with the others, and with no other step in flight.
 """
 
+import time
 from array import array
 from bisect import insort
 from collections import deque
@@ -19,6 +23,7 @@ from operator import attrgetter
 from shoal.cache.keys import KeyChain
 from shoal.cache.kv_cache import KvCache, Lease
 from shoal.request import Logprob, Output, Request
+from shoal.worker.guide import Grammars, Guide
 from shoal.worker.step import Chunk, Join, Step, StepResult
 
 _RANK = attrgetter("rank")
@@ -26,8 +31,11 @@ _NOTHING = range(0)
 
 
 class _Sequence:
-    def __init__(self, request: Request, arrival: int, chain: KeyChain) -> None:
+    def __init__(self, request: Request, arrival: int, chain: KeyChain, guide: Guide | None) -> None:
         self.request = request
+        self.guide = guide
+        self.arrived = time.monotonic()
+        self.queue_seconds = 0.0
         self.rank = (request.params.priority, arrival)  # lower goes first
         self.chain = chain
         self.prompt_length = len(request.prompt)
@@ -50,8 +58,12 @@ class _Sequence:
         return len(tokens) > self.prompt_length and tokens[-1] in self.request.stop_ids
 
     @property
+    def suspect(self) -> bool:
+        return len(self.chain.tokens) - self.prompt_length < self.request.alone_until
+
+    @property
     def goal(self) -> int:
-        return min(self.expected, self.last)
+        return min(len(self.chain.tokens) if self.guide else self.expected, self.last)
 
     @property
     def reuse_limit(self) -> int:
@@ -61,7 +73,9 @@ class _Sequence:
 
 
 class Scheduler:
-    def __init__(self, cache: KvCache, namespace: bytes, max_num_seqs: int, token_budget: int) -> None:
+    def __init__(
+        self, cache: KvCache, namespace: bytes, max_num_seqs: int, token_budget: int, grammars: Grammars | None = None
+    ) -> None:
         self.cache = cache
         self.waiting: list[_Sequence] = []  # both in order of rank
         self.running: list[_Sequence] = []
@@ -71,6 +85,10 @@ class Scheduler:
         self._sequences: dict[str, _Sequence] = {}
         self._seats = list(range(max_num_seqs - 1, -1, -1))
         self._arrivals = 0
+        self._grammars = grammars
+        self._refusals: list[Output] = []
+        self._turns: deque[_Sequence | None] = deque([None])  # the suspects, and None for all the rest
+        self._alone_in_flight = False
         self._in_flight: deque[list[tuple[_Sequence, Lease]]] = deque()  # beside each step's chunks
 
     def add(self, request: Request) -> None:
@@ -79,8 +97,18 @@ class Scheduler:
         tokens = array("i", request.prompt + request.generated)
         chain = KeyChain(self._namespace, request.params.cache_salt, tokens, self.cache.config.tokens_per_block)
         self._arrivals += 1
-        sequence = self._sequences[request.id] = _Sequence(request, self._arrivals, chain)
+        guide = Guide(self._grammars, request) if request.grammar and self._grammars else None
+        sequence = self._sequences[request.id] = _Sequence(request, self._arrivals, chain, guide)
         insort(self.waiting, sequence, key=_RANK)
+        if sequence.suspect:
+            self._turns.append(sequence)
+
+    def request_ids(self) -> list[str]:
+        return list(self._sequences)
+
+    def take_refusals(self) -> list[Output]:
+        refusals, self._refusals = self._refusals, []
+        return refusals
 
     def abort(self, request_id: str) -> bool:
         """Returns whether the request was still here."""
@@ -89,16 +117,22 @@ class Scheduler:
             self._stop(sequence)
         elif sequence:
             self.waiting.remove(sequence)
+        if sequence and sequence.request.alone_until and sequence in self._turns:
+            self._turns.remove(sequence)
         return sequence is not None
 
     def plan(self) -> Step | None:
         """The next step, or None if nothing can be started now. Steps must be settled in order."""
+        if self._alone_in_flight:
+            return None
         self.cache.expire()
         for sequence in [s for s in self.running if s.lease and s.lease.lost]:
             self._requeue(sequence)
         ends: dict[_Sequence, int] = {}
         budget = self._budget
-        for sequence, share in self._claims(self._admit()):
+        awaited = self._admit()
+        alone, entitled = self._whose_turn()
+        for sequence, share in self._claims(entitled, awaited):
             start = ends.get(sequence, sequence.planned)
             # Even with no budget left, this starts to load its pages.
             end = self._make_room(sequence, min(sequence.goal, start + min(share, budget)))
@@ -112,13 +146,27 @@ class Scheduler:
         step.copies, step.transfers = self.cache.take_moves(headroom=self._budget)
         if not (step.chunks or step.copies or step.transfers):
             return None
+        if alone:
+            step.alone, self._alone_in_flight = alone.request.id, True
         self._in_flight.append(owners)
         return step
 
-    def _claims(self, awaited: dict[_Sequence, int]) -> list[tuple[_Sequence, int]]:
+    def _whose_turn(self) -> tuple[_Sequence | None, list[_Sequence]]:
+        """The suspect that has the next step to itself, if any; and who may take part in that step."""
+        if len(self._turns) == 1:
+            return None, self.running
+        self._turns = deque(turn for turn in self._turns if turn is None or turn.suspect)
+        while (turn := self._turns[0]) and not turn.lease:
+            self._turns.rotate(-1)
+        if turn and self._in_flight:
+            return None, []
+        self._turns.rotate(-1)
+        return turn, [turn] if turn else [s for s in self.running if not s.suspect]
+
+    def _claims(self, entitled: list[_Sequence], awaited: dict[_Sequence, int]) -> list[tuple[_Sequence, int]]:
         """Who may take at most how many tokens, in order, for as long as the budget lasts."""
-        claims = [(s, 1) for s in self.running if s.goal - s.planned == 1]
-        left = {s: s.goal - s.planned for s in self.running if s.goal - s.planned > 1}
+        claims = [(s, 1) for s in entitled if s.goal - s.planned == 1]
+        left = {s: s.goal - s.planned for s in entitled if s.goal - s.planned > 1}
         if left:
             first = next(iter(left))
             insort(claims, (first, max(1, (self._budget - len(claims)) // 2)), key=lambda claim: claim[0].rank)
@@ -137,7 +185,11 @@ class Scheduler:
             outranks = self.running and self.running[-1].rank[0] > sequence.rank[0]
             if not self._seats and not outranks:
                 break
-            if other := next((s for s in prefills if self._is_computing_for(s, sequence)), None):
+            if sequence.guide and not sequence.guide.ready:
+                at += 1
+            elif sequence.guide and sequence.guide.error:
+                self._refusals.append(self._end_badly(sequence))
+            elif other := next((s for s in prefills if self._is_computing_for(s, sequence)), None):
                 left = sequence.goal - other.computed
                 awaited[other] = min(left, awaited.get(other, left))
                 at += 1
@@ -186,6 +238,7 @@ class Scheduler:
             sequence.joined = True
             step.joins.append(Join(seat, sequence.request, sequence.chain.tokens[:]))
             if sequence.cached_tokens is None:
+                sequence.queue_seconds = time.monotonic() - sequence.arrived
                 sequence.cached_tokens = min(start, sequence.prompt_length)
                 self.cache.count_hit(sequence.cached_tokens, sequence.prompt_length)
         if lease.changes:
@@ -196,14 +249,19 @@ class Scheduler:
             scored = range(max(start, len(sequence.prompt_logprobs)), min(end, sequence.to_score))
         samples = end == sequence.expected < sequence.max_length
         step.chunks.append(Chunk(seat, start, end, samples, scored))
+        if samples and sequence.guide:
+            step.masks[seat] = sequence.guide.mask
         sequence.planned = end
         sequence.expected += samples
 
     def settle(self, step: Step, result: StepResult) -> list[Output]:
-        outputs = []
+        outputs, self._alone_in_flight = [], False
         for chunk, (sequence, lease) in zip(step.chunks, self._in_flight.popleft(), strict=True):
             if sequence.lease is not lease:
                 continue  # it has ended or been preempted since
+            if chunk.seat in result.not_finite:  # before anything of this chunk is published
+                outputs.append(self._end_badly(sequence))
+                continue
             sequence.computed = chunk.end
             self.cache.publish(lease, chunk.end)
             if chunk.scored:
@@ -223,11 +281,25 @@ class Scheduler:
         if request.params.logprobs is not None and output.tokens:
             output.logprobs = result.logprobs[sequence.seat][: len(output.tokens)]
         if not output.offset:
-            output.prompt_logprobs = sequence.prompt_logprobs
-        if sequence.stopped or len(tokens) >= sequence.max_length:
-            output.finish_reason = "stop" if sequence.stopped else "length"
+            output.prompt_logprobs, output.queue_seconds = sequence.prompt_logprobs, sequence.queue_seconds
+        stopped = sequence.stopped
+        if (guide := sequence.guide) and output.tokens and not stopped:
+            guide.advance(output.tokens)
+            if guide.error:
+                return self._end_badly(sequence)
+            stopped = guide.complete
+        if stopped or len(tokens) >= sequence.max_length:
+            output.finish_reason = "stop" if stopped else "length"
             self.abort(request.id)
         return output
+
+    def _end_badly(self, sequence: _Sequence) -> Output:
+        if sequence.guide and sequence.guide.error:
+            reason, error = "refused", f"the grammar cannot be followed: {sequence.guide.error}"
+        else:
+            reason, error = "failed", "the model gave NaN or infinity. With float16, try dtype bfloat16"
+        self.abort(sequence.request.id)
+        return Output(sequence.request.id, -1, [], 0, finish_reason=reason, error=error)
 
     def _preempt(self, sequence: _Sequence) -> None:
         self.preemptions += 1

@@ -35,6 +35,8 @@ class Step:
     copies: list[PageCopy] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
+    masks: dict[int, bytes] = field(default_factory=dict)  # by seat: a bit for each token that may be sampled
+    alone: str | None = None  # the request that has this step to itself, and so is to blame for a crash
 
 
 @dataclass(slots=True)
@@ -44,6 +46,7 @@ class StepResult:
     tokens: dict[int, list[int]] = field(default_factory=dict)
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    not_finite: set[int] = field(default_factory=set)
 
 
 class Pending(Protocol):

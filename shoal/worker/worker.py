@@ -17,6 +17,7 @@ from shoal.kernels.ops import NUMERICS_VERSION, Ops
 from shoal.kernels.select import select_ops
 from shoal.request import Request, SamplingParams
 from shoal.worker.checkpoint import Checkpoint, fingerprint, read_json
+from shoal.worker.guide import Grammars
 from shoal.worker.loop import StepLoop
 from shoal.worker.memory import MemoryPlan, free_host_memory, plan_memory
 from shoal.worker.models.llama import Llama
@@ -35,6 +36,7 @@ class Worker:
     loop: StepLoop
     ops: Ops
     plan: MemoryPlan
+    seats: int
     weights: bytes  # a fingerprint of the checkpoint
     namespace: bytes  # the root of its keys: all that shapes a page's bytes
 
@@ -105,8 +107,8 @@ def build_worker(
     arithmetic = (str(ops.dtype), ops.exact, NUMERICS_VERSION, cache_config.tokens_per_block, max_len)
     namespace = digest(weights, repr(arithmetic).encode())
     cache = KvCache(cache_config, [GroupPlan(FullAttention(max_len), plan.device_slots, plan.host_slots)])
-    loop = StepLoop(Scheduler(cache, namespace, seats, budget), runner, depth=1 if on_cpu else 2)
-    return Worker(loop, ops, plan, weights, namespace)
+    scheduler = Scheduler(cache, namespace, seats, budget, Grammars(folder, spec.vocabulary, spec.eos_ids))
+    return Worker(StepLoop(scheduler, runner, depth=1 if on_cpu else 2), ops, plan, seats, weights, namespace)
 
 
 def _refuse_unsupported(config: KvCacheConfig) -> None:

@@ -3,14 +3,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from shoal.api.text import Detokenizer, StopStrings, Vocabulary
+from shoal.api.text import Detokenizer, StopStrings
+from shoal.api.vocabulary import Vocabulary
 from shoal.errors import RequestError
 from tests.models import VOCABULARY
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):
-    return Vocabulary(tiny, VOCABULARY, None)
+    return Vocabulary(tiny, VOCABULARY, [])
 
 
 def spoken(tokenizer, prompt, tokens):

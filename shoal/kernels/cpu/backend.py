@@ -52,10 +52,10 @@ class CpuOps(Ops):
         width = self._core.panel // halves
 
         def panels(x: Tensor) -> Tensor:  # [rows, n] -> [panels, halves, width, n]
-            x = x.cpu().unflatten(0, (halves, -1))
+            x = torch.unflatten(x.cpu(), 0, (halves, -1))
             if x.shape[1] % width:
                 x = F.pad(x, (0, 0, 0, -x.shape[1] % width))
-            return x.unflatten(1, (-1, width)).transpose(0, 1)
+            return torch.unflatten(x, 1, (-1, width)).transpose(0, 1)
 
         paired = panels(F.pad(weight, (0, 1)) if inputs % pair else weight).unflatten(3, (-1, pair))
         source = paired.permute(0, 3, 1, 2, 4)  # [panels, depth, halves, width, pair]

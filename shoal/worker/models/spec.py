@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoConfig, PreTrainedConfig
@@ -30,6 +31,7 @@ class ModelSpec:
     mlp_bias: bool
     head_norm: bool
     tied: bool
+    eos_ids: list[int]
     max_len: int
     dtype: torch.dtype
     config: PreTrainedConfig
@@ -52,6 +54,7 @@ class ModelSpec:
             mlp_bias=getattr(config, "mlp_bias", False),
             head_norm=config.model_type == "qwen3",
             tied=config.tie_word_embeddings,
+            eos_ids=_eos_ids(folder, config),
             max_len=_longest_context(config),
             dtype=config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
             config=config,
@@ -81,8 +84,9 @@ class ModelSpec:
             frequencies, gain = 1.0 / rope["rope_theta"] ** exponents, 1.0
         else:
             frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config, seq_len=length)
-        angles = torch.outer(torch.arange(length).float(), frequencies).double()
-        return torch.cat((angles.cos(), angles.sin()), dim=1).float() * gain
+        angles = torch.outer(torch.arange(length).float(), frequencies).double().numpy()
+        # Not torch's cosine: with MKL, its first threaded call now and then gives other last bits.
+        return torch.from_numpy(np.hstack((np.cos(angles), np.sin(angles)))).float() * gain
 
 
 def _load_config(folder: Path) -> PreTrainedConfig:
@@ -107,6 +111,12 @@ def _load_config(folder: Path) -> PreTrainedConfig:
     if rope.get("partial_rotary_factor", 1) != 1:
         raise ConfigError("a partial_rotary_factor other than 1 is not supported")
     return config
+
+
+def _eos_ids(folder: Path, config: PreTrainedConfig) -> list[int]:
+    sources = (read_json(folder / "generation_config.json").get("eos_token_id"), config.eos_token_id)
+    listed = [token for ids in sources for token in (ids if isinstance(ids, list) else [ids])]
+    return sorted({token for token in listed if token is not None and 0 <= token < config.vocab_size})
 
 
 def _longest_context(config: PreTrainedConfig) -> int:

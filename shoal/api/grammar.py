@@ -1,0 +1,53 @@
+"""From the form that a request asks for to a grammar for llguidance."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+
+from shoal.api.chat import Chat
+from shoal.errors import RequestError
+from shoal.request import MAX_SCHEMA_CHARACTERS, StructuredOutputs
+
+# With free whitespace, a model can spend all of its tokens on it.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+def _spaced(schema: Mapping[str, Any]) -> str:
+    return json.dumps({"x-guidance": _SPACING, **schema})
+
+
+def structured_grammar(form: StructuredOutputs) -> str:
+    try:
+        if form.choice:
+            return LLMatcher.grammar_from_lark("start: " + " | ".join(map(_literal, form.choice)))
+        if form.regex or form.grammar:
+            return grammar_from("regex", form.regex) if form.regex else grammar_from("grammar", str(form.grammar))
+        return LLMatcher.grammar_from_json_schema(_spaced(json.loads(str(form.json or '{"type": "object"}'))))
+    except ValueError as error:
+        raise RequestError(f"the grammar is not valid: {error!s:.500}") from None
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def tool_grammar(chat: Chat) -> str:
+    """A JSON list of calls, each {"name", "arguments"}; or for a named tool, its arguments alone.
+
+    Each schema is a rule of its own, so that its references still start from its own root.
+    """
+    rules, calls = [], []
+    for number, function in enumerate(tool["function"] for tool in chat.tools):
+        if chat.named_tool in (None, function["name"]):
+            schema = {"type": "object", **(function.get("parameters") or _NO_ARGUMENTS)}
+            rules.append(f"arguments{number}: %json {_spaced(schema)}")
+            opening = _literal(f'{{"name": {_literal(function["name"])}, "arguments": ')
+            calls.append(f"arguments{number}" if chat.named_tool else f'{opening} arguments{number} "}}"')
+    start = "call" if chat.named_tool else '"[" call (", " call)* "]"' if chat.parallel_tool_calls else '"[" call "]"'
+    lark = "\n".join([f"start: {start}", f"call: {' | '.join(calls)}", *rules])
+    if len(lark) > MAX_SCHEMA_CHARACTERS:
+        raise RequestError(f"the tools that a call is forced among may take at most {MAX_SCHEMA_CHARACTERS} characters")
+    return LLMatcher.grammar_from_lark(lark)

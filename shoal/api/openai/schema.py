@@ -1,0 +1,40 @@
+"""The bodies as JSON schemas, for /openapi.json."""
+
+from dataclasses import fields
+from typing import Any
+
+from pydantic import create_model
+from pydantic.json_schema import models_json_schema
+
+from shoal.api.openai.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from shoal.request import SamplingParams
+
+_BODIES: dict[str, type[Body]] = {
+    "/v1/completions": CompletionBody,
+    "/v1/chat/completions": ChatBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+def _in_full(body: type[Body]) -> type[Body]:
+    if not issubclass(body, GenerationBody):
+        return body
+    sampling: dict[str, Any] = {
+        field.name: (field.type | None, None)  # type: ignore[operator]
+        for field in fields(SamplingParams)
+        if field.name not in body.model_fields
+    }
+    return create_model(body.__name__, __base__=body, **sampling)
+
+
+def describe_bodies(document: dict[str, Any]) -> dict[str, Any]:
+    """The routes read their bodies themselves, so FastAPI does not know them."""
+    models = {path: _in_full(body) for path, body in _BODIES.items()}
+    references, definitions = models_json_schema(
+        [(model, "validation") for model in models.values()], ref_template="#/components/schemas/{model}"
+    )
+    for path, model in models.items():
+        content = {"application/json": {"schema": references[model, "validation"]}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    return document | {"components": {"schemas": definitions["$defs"]}}
