@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from shoal.api.batch.command import batch
+from shoal.api.bench.command import bench
 from shoal.api.flags import F, config_file_flag, engine_settings, flags, given, take
 from shoal.api.results import Choice
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig, SimulationConfig
@@ -188,6 +189,7 @@ def simulate(trace: str, as_json: bool, plot: str | None, **options: Any) -> Non
 
 
 shoal.add_command(batch)
+shoal.add_command(bench)
 
 
 def main() -> None:

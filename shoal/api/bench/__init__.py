@@ -1,0 +1,1 @@
+"""`shoal bench`: a load generator for any server of OpenAI's completions API."""

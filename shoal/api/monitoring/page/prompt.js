@@ -1,0 +1,98 @@
+// The box to try a prompt. It is an ordinary client of the OpenAI API.
+
+import { address, byId, count, plural, setAlert, setText, spell } from "./common.js";
+
+const form = document.querySelector("form");
+let running = null; // the AbortController of the request in flight
+
+function send(signal) {
+  const [text, chat] = [byId("prompt").value, byId("chat").checked];
+  const body = {
+    ...(chat ? { messages: [{ role: "user", content: text }] } : { prompt: text }),
+    max_tokens: byId("max-tokens").valueAsNumber,
+    temperature: byId("temperature").valueAsNumber,
+    stream: true,
+    stream_options: { include_usage: true },
+  };
+  const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  return fetch(address(chat ? "v1/chat/completions" : "v1/completions"), { ...options, signal });
+}
+
+async function* chunks(response) {
+  if (!response.ok) {
+    const body = await response.json().catch(() => null);
+    throw new Error(body?.error?.message ?? `The server answered HTTP ${response.status}.`);
+  }
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unread = "";
+  for (let part = await reader.read(); !part.done; part = await reader.read()) {
+    const lines = (unread + part.value).split("\n");
+    unread = lines.pop();
+    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+      const data = line.slice(5).trim();
+      if (data === "[DONE]") return;
+      const chunk = JSON.parse(data);
+      if (chunk.error) throw new Error(chunk.error.message);
+      yield chunk;
+    }
+  }
+  throw new Error("The connection closed before the answer ended.");
+}
+
+function show({ text, delta }) {
+  const output = byId("output");
+  const following = output.scrollHeight - output.scrollTop - output.clientHeight < 8;
+  output.hidden = false;
+  byId("reasoning").append(delta?.reasoning ?? delta?.reasoning_content ?? "");
+  byId("answer").append(text ?? delta?.content ?? "");
+  if (following) output.scrollTop = output.scrollHeight;
+}
+
+async function ask(signal) {
+  const sent = performance.now();
+  let first, last, usage, reason;
+  for await (const chunk of chunks(await send(signal))) {
+    setText(byId("request-id"), chunk.id);
+    usage = chunk.usage ?? usage;
+    for (const choice of chunk.choices) {
+      last = performance.now();
+      first ??= last;
+      reason = choice.finish_reason ?? reason;
+      show(choice);
+    }
+  }
+  const tokens = usage.completion_tokens;
+  const rate = tokens > 1 && last > first ? ` at ${count((1000 * (tokens - 1)) / (last - first))}/s` : "";
+  const cached = `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)} cached`;
+  return [plural(tokens, "token") + rate, `first after ${spell(first - sent)}`, cached, reason].join(" · ");
+}
+
+function setRunning(controller) {
+  running = controller;
+  byId("send").hidden = Boolean(controller);
+  byId("stop").hidden = !controller;
+}
+
+form.addEventListener("submit", async (event) => {
+  event.preventDefault();
+  if (running) return;
+  for (const id of ["reasoning", "answer", "request-id"]) byId(id).replaceChildren();
+  byId("output").hidden = true;
+  setAlert(byId("failure"), null);
+  setText(byId("outcome"), "Answering…");
+  setRunning(new AbortController());
+  try {
+    setText(byId("outcome"), await ask(running.signal));
+  } catch (error) {
+    setText(byId("outcome"), running.signal.aborted ? "Stopped" : "");
+    if (!running.signal.aborted) setAlert(byId("failure"), error.message);
+  } finally {
+    setRunning(null);
+  }
+});
+
+byId("stop").addEventListener("click", () => running?.abort());
+
+byId("prompt").addEventListener("keydown", (event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
+});
