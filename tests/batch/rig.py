@@ -38,7 +38,7 @@ class FakeModel:
         self.prepared += 1
         if body["prompt"] in self._refuses:
             raise RequestError("the model refuses it")
-        return Prepared([list(map(ord, body["prompt"]))], partial(self._answer, body["prompt"]))
+        return Prepared([list(map(ord, body["prompt"]))], body.get("n", 1), partial(self._answer, body["prompt"]))
 
     async def _answer(self, prompt):
         self.asked.append(prompt)
@@ -47,7 +47,8 @@ class FakeModel:
         return {"choices": [{"text": prompt.upper()}], "usage": usage}
 
     def error_response(self, error):
-        return 400, {"error": {"message": str(error), "type": "invalid_request_error", "param": None, "code": None}}
+        status = 400 if isinstance(error, RequestError) else 500
+        return status, {"error": {"message": str(error), "type": "invalid_request_error", "param": None, "code": None}}
 
 
 def row(custom_id, prompt=None, **body):

@@ -9,7 +9,7 @@ import os
 import pytest
 
 from shoal.api.batch import feeder, progress
-from shoal.errors import ConfigError, EngineError, ShoalError
+from shoal.errors import ConfigError, ShoalError
 from tests.batch.rig import FakeModel, answers, errors, parse, row, text
 
 GOOD = json.loads(row("bad"))
@@ -139,8 +139,8 @@ def test_shared_prefixes_run_together_within_a_window(run, source):
     assert run("--window", 1, target=source.with_name("second")).asked == prompts
 
 
-@pytest.mark.parametrize("limit", ["rows", "characters"])
-def test_only_two_windows_are_read_ahead_and_the_engine_is_kept_full(run, source, monkeypatch, limit):
+@pytest.mark.parametrize(("limit", "n"), [("rows", 1), ("characters", 2)])
+def test_only_two_windows_are_read_ahead_and_the_engine_is_kept_full(run, source, monkeypatch, limit, n):
     running, most_running, most_ahead = 0, 0, 0
 
     async def during(prompt):
@@ -151,23 +151,12 @@ def test_only_two_windows_are_read_ahead_and_the_engine_is_kept_full(run, source
         running -= 1
 
     model = FakeModel(during=during)
-    source.write_bytes(text(*(row(f"{number:03}") for number in range(300))))
+    source.write_bytes(text(*(row(f"{number:03}", n=n) for number in range(300))))
     if limit == "characters":
-        monkeypatch.setattr(feeder, "_WINDOW_CHARACTERS", 10 * len(row("000")))
+        monkeypatch.setattr(feeder, "_WINDOW_CHARACTERS", 10 * len(row("000", n=n)))
     assert run("--window", 10 if limit == "rows" else 1000, model=model).succeeded == 300
-    assert most_running == 2 * model.capacity
+    assert most_running * n == 2 * model.capacity
     assert 6 <= most_ahead <= 20
-
-
-def test_a_row_that_was_lost_with_its_worker_is_sent_again(run, source, target):
-    async def during(prompt):
-        if model.asked == ["say a"]:
-            raise EngineError("worker 1 is lost")
-
-    model = FakeModel(during=during)
-    source.write_bytes(text(row("a")))
-    assert run(model=model).asked == ["say a", "say a"]
-    assert answers(target.read_bytes()) == {"a": "SAY A"}
 
 
 def test_the_exit_status_follows_the_share_of_failed_rows(run, source, target, tmp_path):

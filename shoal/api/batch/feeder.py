@@ -12,7 +12,6 @@ from shoal.errors import EngineError, RequestError, ShoalError
 
 _WINDOW_CHARACTERS = 16 << 20  # long rows make a shorter window
 _PREPARED_TOGETHER = 32
-_ATTEMPTS = 3
 
 _log = logging.getLogger("shoal")
 
@@ -20,6 +19,7 @@ _log = logging.getLogger("shoal")
 @dataclass(frozen=True, slots=True)
 class Prepared:
     prompts: Sequence[list[int]]
+    choices: int  # each takes a seat
     answer: Callable[[], Awaitable[dict[str, Any]]]
 
 
@@ -30,7 +30,7 @@ class Model(Protocol):
     capacity: int
 
     async def run(self) -> None:
-        """Carry requests until cancelled. Raises EngineError once the engine is lost."""
+        """Carry requests until cancelled."""
 
     async def prepare(self, url: str, body: dict[str, Any]) -> Prepared: ...
 
@@ -57,7 +57,7 @@ class Feeder:
                         self._room.clear()
                         await self._room.wait()
                     row, prepared = window.popleft()
-                    self._in_flight += len(prepared.prompts)
+                    self._in_flight += prepared.choices
                     group.create_task(self._answer(row, prepared))
                 window = await following
 
@@ -90,29 +90,18 @@ class Feeder:
 
     async def _answer(self, row: Row, prepared: Prepared) -> None:
         try:
-            body = await self._persist(row, prepared)
+            body = await prepared.answer()
         except Exception as error:
             self._fail(row, error)
         else:
             self._finish(row, 200, body)
-        self._in_flight -= len(prepared.prompts)
+        self._in_flight -= prepared.choices
         self._room.set()
-
-    async def _persist(self, row: Row, prepared: Prepared) -> dict[str, Any]:
-        """A row that was lost with its worker goes to another."""
-        for _ in range(_ATTEMPTS - 1):
-            try:
-                return await prepared.answer()
-            except EngineError:
-                prepared = await self._model.prepare(row.url, row.body)
-        return await prepared.answer()
 
     def _fail(self, row: Row, error: Exception) -> None:
         if isinstance(error, EngineError):
             raise error  # not the row's fault, so it stays to be done
-        if isinstance(error, ShoalError):
-            self._finish(row, *self._model.error_response(error))
-        else:
+        if not isinstance(error, ShoalError):
             _log.error("Line %d met a bug in Shoal", row.line, exc_info=error)
-            cause = {"message": f"internal error: {error!r}", "type": "server_error", "param": None, "code": None}
-            self._finish(row, 500, {"error": cause})
+            error = ShoalError(f"internal error: {error!r}")
+        self._finish(row, *self._model.error_response(error))

@@ -7,7 +7,7 @@ from shoal.api.batch.feeder import Prepared
 from shoal.api.frontend import Frontend
 from shoal.api.openai import error_response, prepare_call
 from shoal.config import EngineConfig
-from shoal.errors import EngineError, RequestError, ShoalError
+from shoal.errors import RequestError, ShoalError
 
 
 class EngineModel:
@@ -18,13 +18,12 @@ class EngineModel:
 
     async def run(self) -> None:
         await self._frontend.supervisor.run()
-        raise EngineError(self._frontend.supervisor.failure)
 
     async def prepare(self, url: str, body: dict[str, Any]) -> Prepared:
         call = await prepare_call(self._frontend, url, body)
         if call.streams:
             raise RequestError("a row of a batch cannot be streamed: leave stream out")
-        return Prepared([generation.prompt for generation in call.generations], call.whole)
+        return Prepared([generation.prompt for generation in call.generations], call.choices, call.whole)
 
     def error_response(self, error: ShoalError) -> tuple[int, dict[str, Any]]:
         return error_response(error)

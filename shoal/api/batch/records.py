@@ -22,7 +22,7 @@ def write_record(model: str, row: Row, status_code: int, body: dict[str, Any]) -
     if status_code != 200:
         name += f"-{row.line}"  # bad rows may be alike
         cause = body["error"]
-        error = {"code": cause.get("code") or cause["type"], "message": cause["message"], "line": row.line}
+        error = {"code": cause["type"], "message": cause["message"], "line": row.line}
     response = {"status_code": status_code, "request_id": uuid.uuid4().hex, "body": body}
     return json.dumps({"id": name, "custom_id": row.custom_id, "response": response, "error": error}).encode() + b"\n"
 
