@@ -3,10 +3,14 @@
 import json
 import re
 import shlex
+import signal
 import subprocess
 import urllib.error
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.batch.rig import ROOT, errors, parse, row, text
@@ -79,6 +83,22 @@ def readme_command(model, source, target):
     return words
 
 
+def is_pending(number, process):
+    (mask,) = re.findall(r"ShdPnd:\s*(\w+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(mask, 16) >> (number - 1) & 1
+
+
+def stop(head, output):
+    """The job is held meanwhile, or it would be over before `ray job stop` had started."""
+    (job,) = [job for job in head.jobs() if job["status"] == "RUNNING" and output in job["entrypoint"]]
+    driver = psutil.Process(int(job["driver_info"]["pid"]))
+    assert head.process in driver.parents()
+    driver.suspend()
+    assert head.send("ray", "job", "stop", "--no-wait", job["submission_id"]).wait() == 0
+    wait_for(lambda: is_pending(signal.SIGTERM, driver))
+    driver.resume()
+
+
 def stop_and_resume(head, command, read):
     first = head.send(*command)
 
@@ -87,12 +107,9 @@ def stop_and_resume(head, command, read):
         return read().count(b"\n") > len(BAD_ROWS) + 20
 
     wait_for(has_begun, 240)
-    (worker,) = head.workers()
-    worker.suspend()  # or the job would be over before `ray job stop` had started
-    (job,) = [job for job in head.jobs() if job["status"] == "RUNNING"]
-    assert head.send("ray", "job", "stop", job["submission_id"]).wait() == 0
+    assert head.workers()
+    stop(head, command[command.index("-o") + 1])
     printed = first.communicate()[0]
-    wait_for(lambda: not is_alive(worker))
     before = read()
     count = len(parse(before))
     assert len(BAD_ROWS) + 20 < count < len(BAD_ROWS) + ROWS
@@ -109,7 +126,6 @@ def stop_and_resume(head, command, read):
     assert sorted(ids) == sorted([*map(str, range(ROWS)), "streamed", "hot", "other"])
     statuses = {line: result["response"]["status_code"] for line, result in errors(after).items()}
     assert statuses == {1: 400, 2: 400, 3: 400, 4: 404}
-    wait_for(lambda: not head.workers())
     return {result["custom_id"]: result["response"]["body"] for result in parse(after)}
 
 
@@ -123,12 +139,15 @@ def test_the_head_wants_its_token(head):
 @pytest.mark.timeout(600)
 def test_a_stopped_job_resumes_on_a_file_and_on_s3_with_equal_answers(head, tiny, source, target, bucket):
     source.write_bytes(INPUT)
-    command = readme_command(tiny, source, target)
-    on_file = stop_and_resume(head, command, lambda: target.read_bytes() if target.exists() else b"")
-
     bucket.store.pipe_file(bucket.source, INPUT)
-    command = [*readme_command(tiny, bucket.source, bucket.target), "--part-seconds", "0.1"]
-    on_s3 = stop_and_resume(head, command, bucket.results)
+    jobs = [
+        (readme_command(tiny, source, target), lambda: target.read_bytes() if target.exists() else b""),
+        ([*readme_command(tiny, bucket.source, bucket.target), "--part-seconds", "0.1"], bucket.results),
+    ]
+    threads = ThreadPoolExecutor()  # side by side, since nearly all of their time goes on starting
+    head.callback(threads.shutdown, wait=False)
+    on_file, on_s3 = threads.map(lambda job: stop_and_resume(head, *job), jobs)
+    wait_for(lambda: not head.workers())
     assert bucket.manifest()["complete"] and "_writer.lock" not in bucket.contents()
 
     for number in range(ROWS):
