@@ -6,7 +6,6 @@ import uuid
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
-from pathlib import Path
 from typing import Any
 
 from shoal.api.chat import Chat
@@ -17,7 +16,7 @@ from shoal.api.monitoring.metrics import Metrics
 from shoal.api.replies import ForcedCalls, ParsedReply, Reply
 from shoal.api.results import Prompt, as_chat
 from shoal.api.text import Detokenizer
-from shoal.api.vocabulary import Vocabulary
+from shoal.api.vocabulary import TokenizerFiles, Vocabulary
 from shoal.cache.keys import digest
 from shoal.cluster.supervisor import Supervisor
 from shoal.config import EngineConfig
@@ -30,16 +29,6 @@ _INLINE_LENGTH = 4096  # of a prompt that is prepared on the event loop. Others 
 _PROMPT_END_TOKENS = 4096  # that a reply's parser is shown, for what the template has already begun
 
 
-def _read_model(folder: Path, max_model_len: int | None) -> tuple[Vocabulary, Grammars | None]:
-    from shoal.worker.models.spec import ModelSpec
-
-    spec = ModelSpec.read(folder)
-    spec.context_length(max_model_len)
-    can_guide = spec.eos_ids and (folder / "tokenizer.json").exists()
-    grammars = Grammars(folder, spec.vocabulary, spec.eos_ids) if can_guide else None
-    return Vocabulary(folder, spec.vocabulary, spec.eos_ids, spec.config), grammars
-
-
 def _is_short(prompt: object) -> bool:
     return isinstance(prompt, str | list) and len(prompt) <= _INLINE_LENGTH
 
@@ -50,10 +39,14 @@ class Frontend:
     def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
         checkpoint = Checkpoint.pin(config.model, config.revision)
         self.model_name = config.served_model_name or config.model
-        with ThreadPoolExecutor(1) as thread:  # its imports take about as long as Ray's start
-            model = thread.submit(_read_model, checkpoint.folder(), config.max_model_len)
-            self.supervisor = Supervisor(cleanup, config, checkpoint, vetted=model)
-        self.vocabulary, self._grammars = model.result()
+        folder = checkpoint.folder()
+        with ThreadPoolExecutor(1) as thread:  # while Ray starts
+            files = thread.submit(TokenizerFiles.read, folder)
+            self.supervisor = Supervisor(cleanup, config, checkpoint, vetted=files)
+        model = self.supervisor.fleet.model
+        self.vocabulary = Vocabulary(files.result(), model.vocabulary, model.eos_ids)
+        can_guide = model.eos_ids and (folder / "tokenizer.json").exists()
+        self._grammars = Grammars(folder, model.vocabulary, model.eos_ids) if can_guide else None
         self.metrics = Metrics(self.model_name)
         self._revision = checkpoint.commit
 

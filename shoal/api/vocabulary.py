@@ -7,33 +7,52 @@ import re
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from shoal.api.chat import Chat
 from shoal.api.results import NOT_A_PROMPT
 from shoal.errors import ConfigError, RequestError
+from shoal.worker.checkpoint import read_json
+
+
+class TokenizerFiles(NamedTuple):
+    tokenizer: Any  # transformers' own; None if the model has none
+    response_template: dict[str, Any] | None  # how the model marks reasoning and tool calls, if that is known
+
+    @classmethod
+    def read(cls, folder: Path) -> "TokenizerFiles":
+        import transformers  # slow, so it waits until Ray is starting
+
+        if (folder / "tokenizer.json").exists():
+            kind: Any = transformers.TokenizersBackend  # which, unlike the other, does not import torch
+        elif (folder / "tokenizer.model").exists() or (folder / "vocab.json").exists():
+            kind = transformers.AutoTokenizer
+        else:
+            return cls(None, None)
+        try:
+            tokenizer = kind.from_pretrained(folder, trust_remote_code=False)
+            tokenizer.backend_tokenizer.no_truncation()
+            tokenizer.backend_tokenizer.no_padding()
+        except Exception as error:  # tokenizers raises the bare class
+            raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
+        if not re.search("tool|think", str(tokenizer.chat_template)):
+            return cls(tokenizer, tokenizer.response_template)
+        from transformers.cli.serving.utils import get_response_template
+
+        config: Any = SimpleNamespace(model_type=read_json(folder / "config.json").get("model_type"))
+        return cls(tokenizer, get_response_template(tokenizer, config))
 
 
 class Vocabulary:
     """Without tokenizer files it still takes and gives token ids. Any thread may use it."""
 
-    def __init__(self, folder: Path, size: int, eos_ids: Sequence[int], config: Any = None) -> None:
-        from transformers import AutoTokenizer  # slow, so it waits until Ray is starting
-
+    def __init__(self, files: TokenizerFiles, size: int, eos_ids: Sequence[int]) -> None:
         self.size = size
-        self.backend: Tokenizer | None = None
-        self._config = config
-        self._tokenizer: Any = None
-        if any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json")):
-            try:
-                self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-                self.backend = self._tokenizer.backend_tokenizer
-            except Exception as error:  # tokenizers raises the bare class
-                raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
-            self._tokenizer.backend_tokenizer.no_truncation()
-            self._tokenizer.backend_tokenizer.no_padding()
+        self._tokenizer, self.response_template = files
+        self.backend: Tokenizer | None = getattr(self._tokenizer, "backend_tokenizer", None)
         listed = (*eos_ids, getattr(self._tokenizer, "eos_token_id", None))
         self.eos_ids = sorted({token for token in listed if token is not None and 0 <= token < size})
         self._template = str(getattr(self._tokenizer, "chat_template", None) or "")
@@ -84,15 +103,6 @@ class Vocabulary:
     @cached_property
     def _render_arguments(self) -> set[str]:
         return set(inspect.signature(self._tokenizer.apply_chat_template).parameters)
-
-    @cached_property
-    def response_template(self) -> dict[str, Any] | None:
-        """How this model marks its reasoning and tool calls, if transformers knows. Slow at first."""
-        if not re.search("tool|think", self._template):
-            return getattr(self._tokenizer, "response_template", None)
-        from transformers.cli.serving.utils import get_response_template
-
-        return get_response_template(self._tokenizer, self._config)
 
     @cached_property
     def marks_with_special_tokens(self) -> bool:

@@ -5,7 +5,9 @@ import logging
 from contextlib import ExitStack, suppress
 from typing import Any
 
+import ray
 from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.cluster.controller import Controller
 from shoal.cluster.member import Member
@@ -34,7 +36,11 @@ class ControllerLink:
         self._create()
 
     def _create(self) -> None:
-        self._actor = create_actor(self._cleanup, Controller, self._config, self.epoch, num_cpus=0)
+        # Every request waits for it, so it sits beside this process, and is not lost with a worker's node.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        self._actor = create_actor(
+            self._cleanup, Controller, self._config, self.epoch, num_cpus=0, scheduling_strategy=here
+        )
         self._told: list[Member] | None = None
 
     async def route(

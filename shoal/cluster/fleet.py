@@ -17,7 +17,7 @@ from ray.exceptions import RayError
 from shoal.cluster.crash_record import Death
 from shoal.cluster.member import Member
 from shoal.cluster.messages import NodeInfo
-from shoal.cluster.placement import Placement, as_own_error, load_workers, refuse_if_different, start_loading
+from shoal.cluster.placement import Placement, as_own_error, load_workers, refuse_if_different, results, start_loading
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError, ShoalError
 from shoal.request import Output
@@ -69,6 +69,7 @@ class Fleet:
         nodes = self._placement.wait([member.actor for member in members])
         self._nodes: dict[str, NodeInfo] = {node.id: node for node in nodes}  # as they were before any worker loaded
         vetted.result()
+        results([members[0].actor.vet.remote()])
         if private and config.load_format != "dummy":
             checkpoint.weight_files()  # once, and here, where the user can watch the download
         infos = load_workers(config, [member.actor for member in members], nodes)

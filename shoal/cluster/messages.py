@@ -94,6 +94,8 @@ class WorkerInfo:
     exact: bool
     max_model_len: int
     seats: int
+    vocabulary: int
+    eos_ids: list[int]
     plan: str
     crash_record: str
     status: dict[str, Any]

@@ -73,7 +73,7 @@ class Placement:
             patience = min(_REMINDER_SECONDS, max(0, deadline - time.monotonic()))
             placed, pending = ray.wait(nodes, num_returns=len(nodes), timeout=patience)
             if not pending:
-                return _results(nodes)
+                return results(nodes)
             state = f"{len(placed)} of {len(nodes)} worker(s) have started{self.needs()}"
             if time.monotonic() >= deadline:
                 fewer = f"set workers to {len(placed)}, " if placed else ""
@@ -96,7 +96,7 @@ def start_loading(config: EngineConfig, actor: Any, node: NodeInfo, sharing: int
 def load_workers(config: EngineConfig, actors: Sequence[Any], nodes: Sequence[NodeInfo]) -> list[WorkerInfo]:
     neighbours = Counter(node.id for node in nodes)
     placed = zip(actors, nodes, strict=True)
-    infos: list[WorkerInfo] = _results([start_loading(config, a, node, neighbours[node.id]) for a, node in placed])
+    infos: list[WorkerInfo] = results([start_loading(config, a, node, neighbours[node.id]) for a, node in placed])
     for rank, (info, node) in enumerate(zip(infos, nodes, strict=True)):
         refuse_if_different(rank, info, infos[0], node)
         mode = "exact" if info.exact else "not exact"
@@ -124,7 +124,7 @@ def as_own_error(error: ray.exceptions.RayError) -> ShoalError:
     return cause if isinstance(cause, ShoalError) else EngineError(f"a worker failed to start: {error}")
 
 
-def _results(calls: list[Any]) -> list[Any]:
+def results(calls: list[Any]) -> list[Any]:
     try:
         return list(ray.get(calls))
     except ray.exceptions.RayError as error:

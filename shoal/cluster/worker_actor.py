@@ -57,6 +57,11 @@ class WorkerActor:
         node_id = ray.get_runtime_context().get_node_id()
         return NodeInfo(node_id, ray.util.get_node_ip_address(), _usable_cores(), free_host_memory())
 
+    async def vet(self) -> None:
+        from shoal.worker.worker import vet
+
+        vet(self._config, self._checkpoint)
+
     async def load(self, threads: int, host_memory: int) -> WorkerInfo:
         self._event_loop = asyncio.get_running_loop()
         self._crashed = asyncio.wrap_future(self._crash)
@@ -66,7 +71,8 @@ class WorkerActor:
         worker = await self._answer(built)
         ops, plan = worker.ops, worker.plan
         model = (worker.weights, worker.namespace, ops.name, ops.exact, plan.max_model_len, worker.seats)
-        return WorkerInfo(*model, str(plan), self._record.path, await self.status())
+        tokens = (worker.spec.vocabulary, worker.spec.eos_ids)
+        return WorkerInfo(*model, *tokens, str(plan), self._record.path, await self.status())
 
     async def pulse(self) -> Pulse:
         times = (t.user_time + t.system_time for t in psutil.Process().threads() if t.id == self._thread.native_id)

@@ -36,9 +36,18 @@ class Worker:
     loop: StepLoop
     ops: Ops
     plan: MemoryPlan
+    spec: ModelSpec
     seats: int
     weights: bytes  # a fingerprint of the checkpoint
     namespace: bytes  # the root of its keys: all that shapes a page's bytes
+
+
+def vet(config: EngineConfig, checkpoint: Checkpoint) -> ModelSpec:
+    """Refuse what can be refused before any weights are fetched."""
+    _refuse_unsupported(config.kv_cache_config)
+    spec = ModelSpec.read(checkpoint.folder())
+    spec.context_length(config.max_model_len)
+    return spec
 
 
 def start_worker(config: EngineConfig, checkpoint: Checkpoint, device: str, threads: int, host_memory: int) -> Worker:
@@ -61,9 +70,7 @@ def build_worker(
     ops: Ops | None = None,
 ) -> Worker:
     """`host_memory` is this worker's share of its node's. `ops` overrides the choice of backend."""
-    _refuse_unsupported(config.kv_cache_config)
-    folder = checkpoint.folder()
-    spec = ModelSpec.read(folder)
+    spec, folder = vet(config, checkpoint), checkpoint.folder()
     max_len = spec.context_length(config.max_model_len)
     dtype = spec.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     ops = ops or select_ops(device, dtype, config.exact, threads)
@@ -108,7 +115,7 @@ def build_worker(
     namespace = digest(weights, repr(arithmetic).encode())
     cache = KvCache(cache_config, [GroupPlan(FullAttention(max_len), plan.device_slots, plan.host_slots)])
     scheduler = Scheduler(cache, namespace, seats, budget, Grammars(folder, spec.vocabulary, spec.eos_ids))
-    return Worker(StepLoop(scheduler, runner, depth=1 if on_cpu else 2), ops, plan, seats, weights, namespace)
+    return Worker(StepLoop(scheduler, runner, depth=1 if on_cpu else 2), ops, plan, spec, seats, weights, namespace)
 
 
 def _refuse_unsupported(config: KvCacheConfig) -> None:

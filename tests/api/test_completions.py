@@ -4,7 +4,6 @@ import json
 import socket
 
 import httpx
-import openai
 import pytest
 
 from shoal import SamplingParams
@@ -13,12 +12,6 @@ from tests.processes import total, wait_for
 from tests.worker.driver import random_tokens
 
 GREEDY = {"model": "tiny", "max_tokens": 12, "temperature": 0, "extra_body": {"ignore_eos": True}}
-
-
-@pytest.fixture
-def api(server, client):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as connected:
-        yield connected
 
 
 def test_the_answer_is_the_same_on_both_doors(api, client):

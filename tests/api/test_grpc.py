@@ -161,7 +161,9 @@ def test_health_and_reflection(server):
             assert answer.status == answer.SERVING
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "shoal.v1.Inference" in database.get_services()
-        method = descriptor_pool.DescriptorPool(database).FindServiceByName("shoal.v1.Inference").methods[2]
+        method = (
+            descriptor_pool.DescriptorPool(database).FindServiceByName("shoal.v1.Inference").methods_by_name["Tokenize"]
+        )
         request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
         call = channel.unary_unary("/shoal.v1.Inference/Tokenize", request.SerializeToString, response.FromString)
         assert call(request(text="a")).token_ids == [BOS, 97]

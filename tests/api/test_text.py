@@ -4,14 +4,14 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
 from shoal.api.text import Detokenizer, StopStrings
-from shoal.api.vocabulary import Vocabulary
+from shoal.api.vocabulary import TokenizerFiles, Vocabulary
 from shoal.errors import RequestError
 from tests.models import VOCABULARY
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):
-    return Vocabulary(tiny, VOCABULARY, [])
+    return Vocabulary(TokenizerFiles.read(tiny), VOCABULARY, [])
 
 
 def spoken(tokenizer, prompt, tokens):
@@ -57,7 +57,7 @@ def test_text_ends_before_the_first_stop_to_appear(pieces, stops):
 
 
 def test_a_model_without_a_tokenizer_takes_ids(tmp_path):
-    bare = Vocabulary(tmp_path, 10, [2, 99])
+    bare = Vocabulary(TokenizerFiles.read(tmp_path), 10, [2, 99])
     assert (bare.encode([1, 2]), bare.eos_ids) == ([1, 2], [2])
     with pytest.raises(RequestError, match="no tokenizer files: send token ids"):
         bare.encode("text")

@@ -12,6 +12,7 @@ import pytest
 import zmq
 
 from shoal import Client, Engine, SamplingParams
+from tests.mirror import Mirror
 from tests.processes import SHOAL, Server, shoal, total, wait_for, wait_until_idle
 from tests.ray_nodes import free_port
 from tests.worker.driver import Driver, random_tokens
@@ -72,39 +73,6 @@ def test_an_answer_from_the_host_equals_a_cold_one(client, tiny):
     assert total(client, "onboarded_blocks") - before == 19
     assert (cold.usage.cached_tokens, restored.usage.cached_tokens) == (0, 599)
     assert restored.logprobs == cold.logprobs == Driver(tiny).ask(prompt, 4, logprobs=1).logprobs
-
-
-class Mirror:
-    """Each rank's blocks, by their tier, as a reader of events sees them."""
-
-    def __init__(self, events):
-        self.events, self.ranks, self.kinds, self.last_ids = events, {}, Counter(), {}
-
-    def read(self):
-        event = next(self.events)
-        data, rank = event["data"], event["attention_dp_rank"]
-        assert event["snapshot"] or event["event_id"] == self.last_ids[rank] + 1
-        self.last_ids[rank] = event["event_id"]
-        self.kinds[data["type"]] += 1
-        if data["type"] == "created":
-            self.ranks[rank] = {}
-        elif data["type"] == "stored":
-            assert data["parent_hash"] in {None, *self.ranks[rank]}
-            self.ranks[rank] |= {block["block_hash"]: block["cache_level"] for block in data["blocks"]}
-        elif data["type"] == "removed":
-            for block in data["block_hashes"]:
-                del self.ranks[rank][block]
-        elif data["cache_level"]:
-            assert self.ranks[rank][data["block_hash"]] == data["cache_level"]["old_value"]
-            self.ranks[rank][data["block_hash"]] = data["cache_level"]["new_value"]
-        return event
-
-    def catch_up(self, client):
-        wait_until_idle(client)
-        sizes = {worker["rank"]: worker["cache"]["cached_num_blocks"] for worker in client.status()["workers"]}
-        while {rank: len(blocks) for rank, blocks in self.ranks.items()} != sizes:
-            self.read()
-        return self
 
 
 def test_an_early_reader_and_a_late_one_rebuild_the_same_index(client, server):

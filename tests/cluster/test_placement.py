@@ -1,20 +1,20 @@
 """Starting on a cluster that is already there."""
 
-import json
 from contextlib import ExitStack
 
+import psutil
 import pytest
 import ray
 import torch
 
-from shoal import ConfigError, Engine
+from shoal import Client, ConfigError, Engine, SamplingParams
 from shoal.cluster.messages import NodeInfo
 from shoal.cluster.placement import create_actor, load_workers
 from shoal.cluster.worker_actor import WorkerActor
 from shoal.config import EngineConfig
 from shoal.worker.checkpoint import Checkpoint
 from tests.models import save_model
-from tests.processes import shoal, wait_for
+from tests.processes import Server, is_alive, shoal, wait_for
 from tests.ray_nodes import RayNodes
 
 
@@ -43,10 +43,16 @@ def test_a_gpu_that_torch_cannot_use(cluster, tiny):
     assert "Ray found a GPU, but this torch cannot use it" in generate(cluster, tiny).stderr
 
 
-def test_it_runs_there_on_a_cpu(cluster, tiny):
-    result = generate(cluster, tiny, "--device", "cpu", "--max-tokens", 5, "--ignore-eos", "--json")
-    assert len(json.loads(result.stdout)["token_ids"]) == 5
-    assert "cpu kernels, exact: weights" in result.stderr
+def test_it_runs_there_on_a_cpu_and_its_actors_die_with_it(cluster, tiny):
+    with Server(tiny, "--ray-address", cluster.address, "--device", "cpu", env=cluster.env) as server:
+        with Client(server.address) as client:
+            assert len(client.generate("Hi", SamplingParams(max_tokens=5, ignore_eos=True)).token_ids) == 5
+            status = client.status()
+        assert "cpu kernels, exact: weights" in server.log
+        actors = [psutil.Process(each["pid"]) for each in (status["controller"], *status["workers"])]
+        assert not set(actors) & set(server.descendants())
+        server.process.kill()
+        wait_for(lambda: not any(map(is_alive, actors)))
 
 
 def test_a_worker_with_other_weights_is_refused(shared_ray, tiny, tmp_path):

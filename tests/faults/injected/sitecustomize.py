@@ -1,0 +1,66 @@
+"""Faults for the workers of a server that has this folder on its PYTHONPATH. A request asks for one by its salt.
+
+hold:FILE     make no more than HELD_AT tokens while the file exists
+raise, segfault     in any step that would sample its third token
+nan           write NaN into its pages
+busy:SECONDS  compute for so long in its first step
+"""
+
+import ctypes
+import os
+import sys
+import time
+from importlib.machinery import PathFinder
+
+HELD_AT = 20
+
+
+def _patch_scheduler(module):
+    goal = module._Sequence.goal.fget
+
+    def held_goal(sequence):
+        kind, _, file = (sequence.request.params.cache_salt or "").partition(":")
+        if kind == "hold" and os.path.exists(file):
+            return min(goal(sequence), sequence.prompt_length + HELD_AT - 1)
+        return goal(sequence)
+
+    module._Sequence.goal = property(held_goal)
+
+
+def _patch_runner(module):
+    launch, requests = module.ModelRunner.launch, {}
+
+    def faulty_launch(runner, step):
+        requests.update({join.seat: join.request for join in step.joins})
+        for chunk in step.chunks:
+            request = requests[chunk.seat]
+            kind, _, argument = (request.params.cache_salt or "").partition(":")
+            fatal = chunk.end == len(request.prompt) + 2
+            if kind == "raise" and fatal:
+                raise MemoryError("out of memory, as asked")
+            if kind == "segfault" and fatal:
+                ctypes.string_at(0)
+            if kind == "nan" and chunk.start:
+                runner._store.device[runner._table[chunk.seat, 0]] = float("nan")
+            if kind == "busy" and not chunk.start:
+                until = time.monotonic() + float(argument)
+                while time.monotonic() < until:
+                    pass
+        return launch(runner, step)
+
+    module.ModelRunner.launch = faulty_launch
+
+
+class _Patcher:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        patch = {"shoal.worker.scheduler": _patch_scheduler, "shoal.worker.runner": _patch_runner}.get(name)
+        if patch:
+            spec = PathFinder.find_spec(name, path)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), patch(module))
+            return spec
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Patcher)
