@@ -47,20 +47,18 @@ def _flatten(worker: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ClusterMetrics(Collector):
-    """One reading of the status, which is None if the controller gave none."""
+    """One reading of the status."""
 
-    def __init__(self, model_name: str, status: Mapping[str, Any] | None) -> None:
-        self._model_name = model_name
+    def __init__(self, status: Mapping[str, Any]) -> None:
         self._status = status
 
     def collect(self) -> Iterator[Metric]:
-        status = self._status
-        yield self._gauge("shoal:controller_up", "1 if the controller answered this scrape.", [({}, bool(status))])
-        if not status:
-            return
+        status, controller = self._status, self._status["controller"]
+        yield self._gauge("shoal:open_requests", "Requests that have not ended.", [({}, status["open_requests"])])
+        yield self._counter("shoal:controller_restarts", "Times that it was replaced.", [({}, controller["epoch"])])
         yield self._counter("shoal:failovers", "Requests moved to another worker.", [({}, status["failovers"])])
         yield self._gauge("shoal:router_info", "The routing policy.", [({"policy": status["routing"]}, 1)])
-        indexed = status["controller"]["indexed_blocks"]
+        indexed = controller["indexed_blocks"]
         yield self._gauge("shoal:router_indexed_blocks", "Blocks that the router knows of.", [({}, indexed)])
 
         workers = {worker["rank"]: _flatten(worker) for worker in status["workers"]}
@@ -96,5 +94,5 @@ class ClusterMetrics(Collector):
     def _fill(self, family: Metric, name: str, series: _Series) -> Metric:
         for labels, value in series:
             spelt = {label: str(each) for label, each in labels.items()}
-            family.add_sample(name, {"model_name": self._model_name} | spelt, float(value))
+            family.add_sample(name, {"model_name": self._status["model"]} | spelt, float(value))
         return family

@@ -24,7 +24,7 @@ class Metrics:
     """One engine's counts. Use it from the frontend's event loop."""
 
     def __init__(self, model_name: str, clock: Callable[[], float] = time.monotonic) -> None:
-        self.model_name = model_name
+        self._model_name = model_name
         self.clock = clock
         self.registry = CollectorRegistry()
         self.recent = Recent()
@@ -74,11 +74,11 @@ class Metrics:
         self.choices = histogram("request_params_n", "The n of the call that a choice belongs to.", (1, 2, 5, 10, 20))
 
     def _counter(self, name: str, doc: str) -> Counter:
-        return Counter(name, doc, ("model_name",), registry=self.registry).labels(self.model_name)
+        return Counter(name, doc, ("model_name",), registry=self.registry).labels(self._model_name)
 
     def _histogram(self, name: str, doc: str, buckets: Sequence[float]) -> Histogram:
         family = Histogram(f"vllm:{name}", doc, ("model_name",), registry=self.registry, buckets=buckets)
-        return family.labels(self.model_name)
+        return family.labels(self._model_name)
 
     def watch(self, request: Request) -> "Watch":
         """Call it as one choice is submitted."""
@@ -128,7 +128,7 @@ class Watch:
         metrics, length = self._metrics, len(self._request.prompt)
         self._first = self._last = now
         self._cached = output.cached_tokens
-        self._queued = min(output.queue_seconds or 0.0, now - self._submitted)  # it was read off another clock
+        self._queued = min(output.queue_seconds, now - self._submitted)  # it was read off another clock
         metrics.prompt_tokens.inc(length)
         metrics.cache_queries.inc(length)
         metrics.cached_tokens.inc(self._cached)

@@ -107,6 +107,7 @@ function showStatus(status) {
     `${ready} of ${plural(status.workers.length, "worker")} ready`,
     `${status.routing} routing`,
     `up to ${count(status.max_model_len)} tokens`,
+    status.controller.epoch && plural(status.controller.epoch, "controller restart"),
     status.failovers && plural(status.failovers, "failover"),
   ];
   document.title = `Shoal · ${status.model}`;
@@ -130,7 +131,6 @@ async function refresh() {
     return showLink("offline", `The server does not answer (${error.message}). These are its last figures.`);
   }
   showRecent(state.recent);
-  if (!state.status) return showLink("degraded", `No word of the workers: ${state.problem}.`);
   showStatus(state.status);
   showLink("live");
 }
