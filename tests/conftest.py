@@ -12,6 +12,16 @@ from tests.processes import Server, wait_until_idle
 
 torch.set_num_threads(1)  # its threads spin, and would slow the processes that tests start
 
+_SHARING_A_SERVER = ("api", "bench", "monitoring")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A folder's tests run in one process, so that they share their servers."""
+    for item in items:
+        folder = item.path.parent.name
+        item.add_marker(pytest.mark.xdist_group("doors" if folder in _SHARING_A_SERVER else folder))
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

@@ -1,6 +1,7 @@
 """One prompt in flight: its choices' tokens come in from the workers, and go out as text."""
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 
@@ -9,10 +10,11 @@ from shoal.api.replies import Reply
 from shoal.api.results import Choice, Usage
 from shoal.api.text import Detokenizer, StopStrings
 from shoal.cluster.supervisor import Flight, Supervisor
-from shoal.errors import ShoalError
+from shoal.errors import GenerationError, ShoalError
 from shoal.request import Output, Request
 
-UNREAD_PIECES = 256  # for each choice. Past that, a slow reader's request pauses until it has caught up
+_log = logging.getLogger("shoal")
+_UNREAD_PIECES = 256  # for each choice. Past that, a slow reader's request pauses until it has caught up
 
 
 class Answer:
@@ -103,11 +105,12 @@ class Generation:
     def _receive(self, index: int, output: Output | ShoalError) -> None:
         flight, watch = self._open[index]
         if isinstance(output, ShoalError):
-            del self._open[index]
-            watch.finish("error")
-            self._pieces.put_nowait(output)
-            return
-        piece = self._answers[index].add(output)
+            return self._fail(index, output)
+        try:
+            piece = self._answers[index].add(output)
+        except Exception as error:  # this runs in the loop that serves every request
+            _log.exception("Request %r failed", flight.request.id)
+            return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
         watch.add(output, len(piece.token_ids))
         if piece.finish_reason:
             self._supervisor.abort(flight)  # the worker does not know of stop strings
@@ -116,6 +119,12 @@ class Generation:
         if not self._open:
             piece.usage = self.usage
         self._pieces.put_nowait(piece)
-        if self._pieces.qsize() > UNREAD_PIECES * len(self._answers):
+        if self._pieces.qsize() > _UNREAD_PIECES * len(self._answers):
             self._paused = True
             self._supervisor.pause(flight)
+
+    def _fail(self, index: int, error: ShoalError) -> None:
+        flight, watch = self._open.pop(index)
+        self._supervisor.abort(flight)
+        watch.finish("error")
+        self._pieces.put_nowait(error)

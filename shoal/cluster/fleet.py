@@ -156,6 +156,7 @@ class Fleet:
             if rank.retiring:
                 break
             rank.member = self._new_member(member.rank)
+            rank.member.node = member.node  # until it is placed, its share of that node is kept for it
         del self._ranks[rank.member.rank]
         _log.info("Worker %d has left", rank.member.rank)
         self._changed()
@@ -182,7 +183,7 @@ class Fleet:
         except TimeoutError:
             raise ConfigError(f"no room in {self._config.placement_timeout:g} s{self._placement.needs()}") from None
         node = member.node = self._nodes.setdefault(found.id, found)
-        sharing = sum(other.node is node and other.state != "dead" for other in self.members())
+        sharing = sum(other.node is node for other in self.members())
         loading = start_loading(self._config, member.actor, node, sharing).future()
         loaded = asyncio.wrap_future(loading)
         loaded.add_done_callback(lambda done: done.cancelled() or done.exception())  # it is read from `loading`

@@ -15,12 +15,13 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import ray
-from ray._private import ray_constants
+from ray._private import node, ray_constants
 from ray._raylet import AuthenticationTokenLoader
 
-from shoal.errors import ConfigError
+from shoal.errors import ConfigError, EngineError
 
 _OBJECT_STORE_BYTES = 512 << 20
 
@@ -84,11 +85,16 @@ def _start_private(cleanup: contextlib.ExitStack, actors: int) -> None:
     real_home = Path.home()
     kept = {"XDG_CACHE_HOME": real_home / ".cache", "TRITON_HOME": real_home, "PYTHONUSERBASE": site.getuserbase()}
     inherited = {name: os.environ.get(name, str(path)) for name, path in kept.items()}
-    with _environment(inherited | {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}):
-        # Ray starts a process ahead of time for each of its CPUs. Our actors then ask for none.
-        _init(
-            cleanup, address="local", num_cpus=actors, include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES
-        )
+    # By default Ray's workers yield the processor to every other program.
+    own = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
+    # One node needs no autoscaler and no dashboard. Each is a Python process to start, and `init` has no switch.
+    lean = mock.patch.multiple(node.Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
+    try:
+        with _environment(inherited | own), lean:
+            # Ray starts a process ahead of time for each of its CPUs. Our actors then ask for none.
+            _init(cleanup, address="local", num_cpus=actors, object_store_memory=_OBJECT_STORE_BYTES)
+    except Exception as error:  # Ray raises the bare class
+        raise EngineError(f"Ray did not start: {error}") from None
 
 
 def _init(cleanup: contextlib.ExitStack, **options: Any) -> None:

@@ -1,15 +1,18 @@
 """Reasoning and a model's own tool calls. Random weights write neither, so a script stands in for the workers."""
 
 import asyncio
+import json
+import math
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
+from shoal import GenerationError
 from shoal.api import frontend as frontend_module
 from shoal.api.openai import prepare_call
 from shoal.config import EngineConfig
-from shoal.request import Output
+from shoal.request import Logprob, Output
 from tests.api.test_chat import HELLO, TOOLS
 from tests.models import EOS, VOCABULARY, save_model
 
@@ -30,7 +33,7 @@ class Script:
         flight = SimpleNamespace(open=True)
         for offset, token in enumerate(tokens):
             reason = "stop" if token == EOS else "length" if offset + 1 == len(tokens) else None
-            output = Output(request.id, offset, [token], 0, finish_reason=reason)
+            output = Output(request.id, offset, [token], 0, [Logprob(token, -math.inf, [])], finish_reason=reason)
             asyncio.get_running_loop().call_soon(lambda output=output: flight.open and receiver(output))
         return flight
 
@@ -64,7 +67,8 @@ def reply(frontend, text, **body):
         return read((await call.whole())["choices"], "message")
 
     frontend.supervisor.text = text
-    assert (whole := asyncio.run(ask(False))) == asyncio.run(ask(True))
+    whole = asyncio.run(ask(False))
+    assert whole == asyncio.run(ask(True))
     return whole
 
 
@@ -103,3 +107,37 @@ def test_a_second_turn_gives_the_template_text_and_objects(frontend):
     messages = [{"role": "developer", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
     tokens = asyncio.run(frontend.tokenize(messages))
     assert "system: Hiassistant: Oslo" in frontend.vocabulary.decode(tokens)
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/completions", {"prompt": "a", "logprobs": 0}),
+        ("/v1/chat/completions", {"messages": HELLO, "logprobs": True}),
+    ],
+)
+def test_a_logprob_of_minus_infinity_is_valid_json(frontend, url, body):
+    async def ask():
+        return await (await prepare_call(frontend, url, body)).whole()
+
+    frontend.supervisor.text = "a"
+    assert "-9999.0" in json.dumps(asyncio.run(ask()), allow_nan=False)
+
+
+def test_a_fault_in_reading_one_answer_fails_only_that(frontend, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(GenerationError, match="ZeroDivisionError"):
+        patch.setattr("shoal.api.text.Detokenizer.flush", lambda _: 1 / 0)
+        reply(frontend, "a")
+    assert reply(frontend, "a")[1] == "a"
+
+
+def test_the_event_loop_goes_on_while_a_long_prompt_is_tokenised(frontend):
+    async def count_turns():
+        tokenising, turns = asyncio.create_task(frontend.tokenize("a " * 500_000)), 0
+        while not tokenising.done():
+            turns += 1
+            await asyncio.sleep(0)
+        return turns, len(tokenising.result())
+
+    turns, tokens = asyncio.run(count_turns())
+    assert turns > 1000 and tokens == 1_000_001

@@ -93,7 +93,7 @@ def test_what_is_said_before_the_model_loads(caplog, certificate):
     assert check(host="0.0.0.0", api_key="k") == check(host="localhost") == ""
     with pytest.raises(ConfigError, match="must be a PEM certificate and its key"):
         check(ssl_certfile=str(certificate))
-    with pytest.raises(ConfigError, match="^a key must be printable ASCII text without spaces$"):
+    with pytest.raises(ConfigError, match=r"^a key must be printable ASCII text without spaces$"):
         check(api_key="my secret")
 
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import socket
 from collections import Counter
 
 import aiohttp
@@ -48,13 +47,10 @@ def test_2000_streams_at_once_are_each_served_or_refused(client, server):
 def test_a_slow_reader_pauses_its_request_and_loses_nothing(client, server):
     body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "seed": 1, "logprobs": 20, "n": 4}
     expected = client.generate("a", SamplingParams(max_tokens=2000, ignore_eos=True, seed=1, n=4))
-    small_window = httpx.HTTPTransport(socket_options=[(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)])
     body |= {"stream": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
+    body |= {"stream_options": {"continuous_usage_stats": True}}  # far more in all than the sockets' buffers hold
     served, tokens = total(client, "requests_served"), [[] for _ in range(4)]
-    with (
-        httpx.Client(transport=small_window) as http,
-        http.stream("POST", f"{server.url}/v1/completions", json=body) as reply,
-    ):
+    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply:
         wait_for(lambda: total(client, "running"))
         wait_for(lambda: not total(client, "running") + total(client, "used_num_blocks"))
         assert total(client, "requests_served") - served < 4

@@ -142,3 +142,14 @@ def test_without_the_c_core_the_reference_ops_serve(tiny, monkeypatch):
 def test_the_worker_imports_where_ray_and_the_doors_libraries_are_missing():
     missing = "import sys; sys.modules.update(dict.fromkeys(['ray', 'msgspec', 'grpc', 'fastapi', 'triton']))"
     subprocess.run([sys.executable, "-c", f"{missing}; import shoal.worker.worker"], check=True)
+
+
+def test_a_checkpoints_own_code_never_runs(copy):
+    from shoal.api.vocabulary import TokenizerFiles
+
+    (copy / "own.py").write_text(f"open({str(copy / 'ran')!r}, 'w')")
+    own = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model", "AutoTokenizer": ["own.Slow", "own.Fast"]}
+    for file in (copy / "config.json", copy / "tokenizer_config.json"):
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": own}))
+    assert Driver(copy).ask([1]).tokens and TokenizerFiles.read(copy).tokenizer.encode("a")
+    assert not (copy / "ran").exists()
