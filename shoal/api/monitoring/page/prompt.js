@@ -4,6 +4,7 @@ import { address, byId, count, plural, setAlert, setText, spell } from "./common
 
 const form = document.querySelector("form");
 let running = null; // the AbortController of the request in flight
+let unshown = null; // text that waits for the next frame
 
 function send(signal) {
   const [text, chat] = [byId("prompt").value, byId("chat").checked];
@@ -39,12 +40,21 @@ async function* chunks(response) {
   throw new Error("The connection closed before the answer ended.");
 }
 
+// Once a frame: a fast model's chunks come sooner than the page can be laid out.
 function show({ text, delta }) {
+  if (!unshown) requestAnimationFrame(flush);
+  unshown ??= { reasoning: "", answer: "" };
+  unshown.reasoning += delta?.reasoning ?? "";
+  unshown.answer += text ?? delta?.content ?? "";
+}
+
+function flush() {
+  if (!unshown) return;
   const output = byId("output");
   const following = output.scrollHeight - output.scrollTop - output.clientHeight < 8;
   output.hidden = false;
-  byId("reasoning").append(delta?.reasoning ?? delta?.reasoning_content ?? "");
-  byId("answer").append(text ?? delta?.content ?? "");
+  for (const [id, text] of Object.entries(unshown)) if (text) byId(id).append(text);
+  unshown = null;
   if (following) output.scrollTop = output.scrollHeight;
 }
 
@@ -87,6 +97,7 @@ form.addEventListener("submit", async (event) => {
     setText(byId("outcome"), running.signal.aborted ? "Stopped" : "");
     if (!running.signal.aborted) setAlert(byId("failure"), error.message);
   } finally {
+    flush();
     setRunning(null);
   }
 });
