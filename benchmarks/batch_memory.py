@@ -1,6 +1,6 @@
-"""The peak memory of `shoal batch` at 10,000 and 100,000 rows, and of resuming the larger job. Linux only.
+"""The peak memory of `shoal batch` over so many rows. Linux only.
 
-python benchmarks/batch_memory.py MODEL [FLAG...]
+python benchmarks/batch_memory.py ROWS MODEL [FLAG...]
 """
 
 import contextlib
@@ -33,11 +33,10 @@ def _peak(pid: int) -> int:
 
 
 def measure(command: Sequence[str], rows: int, folder: Path) -> Measured:
-    """A second call with the same rows and folder resumes."""
     source = folder / f"in-{rows}.jsonl"
     with source.open("w") as file:
         for number in range(rows):
-            body = {"prompt": f"Topic {number % 7}. Say something about the number {number}.", "max_tokens": 2}
+            body = {"prompt": f"{number % 7}: {number}", "max_tokens": 1}
             row = {"custom_id": f"request-{number}", "method": "POST", "url": "/v1/completions", "body": body}
             print(json.dumps(row), file=file)
     peaks: dict[int, int] = {}
@@ -55,10 +54,8 @@ def measure(command: Sequence[str], rows: int, folder: Path) -> Measured:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        for count in (10_000, 100_000, 100_000):
-            run = measure([sys.executable, "-m", "shoal", "batch", *sys.argv[1:]], count, Path(scratch))
-            print(
-                f"{count:,} rows, {run.summary['resumed']:,} from before, in {run.summary['seconds']:.0f} s: "
-                f"job {run.job_bytes / 2**20:.1f} MiB, Ray and workers {run.engine_bytes / 2**20:.0f} MiB",
-                flush=True,
-            )
+        run = measure([sys.executable, "-m", "shoal", "batch", *sys.argv[2:]], int(sys.argv[1]), Path(scratch))
+    print(
+        f"{run.summary['rows']:,} rows in {run.summary['seconds']:.0f} s: "
+        f"job {run.job_bytes / 2**20:.1f} MiB, Ray and workers {run.engine_bytes / 2**20:.0f} MiB"
+    )
