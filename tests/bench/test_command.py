@@ -1,3 +1,4 @@
+import asyncio
 import json
 import signal
 import socket
@@ -7,6 +8,8 @@ import threading
 import pytest
 from click.testing import CliRunner
 
+from shoal.api.bench.config import BenchConfig
+from shoal.api.bench.endpoint import Endpoint
 from shoal.api.cli import shoal
 from shoal.errors import ConfigError, EngineError
 from tests.bench.fake_server import FakeServer, chunk, whole_answer
@@ -113,12 +116,20 @@ def test_a_failure_is_named_and_left_out_of_the_figures(fake, answer, error):
     assert f"1 of 3 requests failed, most often with: {error}" in str(result.exception)
 
 
-def test_a_silent_server_fails_every_request(fake):
+def test_silence_fails_a_request(fake):
+    async def ask():
+        async with Endpoint(BenchConfig(base_url=fake.url, timeout=0.05), None) as endpoint:
+            return await endpoint.complete("fake", [40], 1)
+
     released = threading.Event()
     fake.answer = lambda _: [released.wait(60)]
-    result = invoke(fake.url, *SMALL, "--num-prompts", 2, "--timeout", 1.5)
+    assert asyncio.run(ask()).error == "nothing came for 0.05 s (see --timeout)"
     released.set()
-    assert "failure     2 x nothing came for 1.5 s" in result.stdout
+
+
+def test_a_run_in_which_all_fail_lists_why(fake):
+    fake.answer = lambda _: (503, "")
+    assert "failure     2 x HTTP 503: Service Unavailable" in invoke(fake.url, *SMALL, "--num-prompts", 2).stdout
 
 
 def test_other_servers_habits(fake):

@@ -30,7 +30,7 @@ def bench(api_key: str | None, as_json: bool, **options: Any) -> None:
             raise
         interrupted = True
     about = {"model": run.model, "seed": run.seed, "interrupted": interrupted, "too_long": run.too_long}
-    summary = about | summarise(run.records)
+    summary: dict[str, Any] = about | summarise(run.records)
     print(json.dumps(summary, indent=2) if as_json else describe(summary), flush=True)
     if interrupted:
         raise click.Abort

@@ -48,7 +48,6 @@ def summarise(records: Sequence[Record]) -> dict[str, Any]:
     replies = [record.reply for record in good]
     prompt_tokens = sum(record.job.prompt_len for record in good)
     output_tokens = sum(reply.output_tokens for reply in replies)
-    # vLLM leaves the figure out where it is 0.
     reported = [reply.cached_tokens for reply in replies if reply.cached_tokens is not None]
     per_token = [(r.arrivals[-1] - r.arrivals[0]) / (r.output_tokens - 1) for r in replies if r.output_tokens > 1]
     return {
