@@ -109,7 +109,7 @@ class Generation:
         try:
             piece = self._answers[index].add(output)
         except Exception as error:  # this runs in the loop that serves every request
-            _log.exception("Request %r failed", flight.request.id)
+            _log.exception("Request %r failed", self._answers[index].request.id)
             return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
         watch.add(output, len(piece.token_ids))
         if piece.finish_reason:

@@ -6,7 +6,7 @@ import pytest
 
 
 def may_create_namespaces():
-    probe = "unshare --net ip link add hub type bridge && unshare --net ip link add a type veth peer name b"
+    probe = "unshare --net ip link add hub type bridge && unshare --net ip link add one type veth peer name two"
     return subprocess.run(probe, shell=True, capture_output=True).returncode == 0
 
 

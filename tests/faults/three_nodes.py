@@ -71,7 +71,8 @@ def cut_off_and_return(client):
 
 def drain(cluster, client):
     [leaving] = [worker for worker in workers(client).values() if worker["node"] == NODES[1]]
-    node_id = psutil.Process(leaving["pid"]).environ()["RAY_NODE_ID"]
+    raylet = psutil.Process(leaving["pid"]).parent().cmdline()
+    [node_id] = [flag.partition("=")[2] for flag in raylet if flag.startswith("--node_id=")]
     reason = ("--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test")
     failovers = client.status()["failovers"]
     with streams_that_must_not_notice(client):
