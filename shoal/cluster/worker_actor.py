@@ -1,6 +1,7 @@
 """The worker actor. One thread owns the engine and steps it; the actor's calls only leave it messages."""
 
 import asyncio
+import gc
 import logging
 import os
 import queue
@@ -36,6 +37,7 @@ _TRANSFER_WAIT = 0.0005
 class WorkerActor:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: str) -> None:
         # torch is slow to import, so only the actor's own process does, and it starts at once.
+        gc.disable()  # until the model is loaded: collections would slow that down, and free little
         threading.Thread(target=import_module, args=("shoal.worker.worker",), daemon=True).start()
         self._config = config
         self._checkpoint = checkpoint
@@ -156,6 +158,8 @@ class WorkerActor:
         try:
             self._worker = start_worker(self._config, self._checkpoint, self._device, threads, host_memory)
             self._worker.loop.on_alone = self._record.note_alone
+            gc.freeze()
+            gc.enable()
             built.set_result(self._worker)
             while True:
                 self._read_inbox()

@@ -3,6 +3,7 @@
 import json
 import math
 from array import array
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -88,7 +89,9 @@ def build_worker(
 
     files = [] if config.load_format == "dummy" else checkpoint.weight_files()
     source = StoredWeights(files) if files else DummyWeights(device, ops.dtype)
-    model = Llama(spec, source, ops, max_len, budget)
+    with ThreadPoolExecutor(1) as thread:
+        content = thread.submit(fingerprint, files)
+        model = Llama(spec, source, ops, max_len, budget)
     runner = ModelRunner(model, ops, seats, max_len, cache_config.tokens_per_block)
     if on_cpu:
         free -= weight_bytes + working_bytes
@@ -109,7 +112,7 @@ def build_worker(
     runner.attach(store, replay=not config.enforce_eager)
 
     described = json.dumps(read_json(folder / "config.json"), sort_keys=True).encode()
-    weights = digest(described, fingerprint(files))
+    weights = digest(described, content.result())
     # The length is there because it can choose RoPE's frequencies.
     arithmetic = (str(ops.dtype), ops.exact, NUMERICS_VERSION, cache_config.tokens_per_block, max_len)
     namespace = digest(weights, repr(arithmetic).encode())
