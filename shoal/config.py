@@ -217,6 +217,7 @@ class ServerConfig(Checked):
         1024, integer(0), "Requests that may wait, beyond those that the workers run at once. More get 429."
     )
     max_body_size: int = setting(32 << 20, _BODY_SIZE, "The largest HTTP body or gRPC message.")
+    reader_timeout: float = setting(300.0, number(0.1, 86_400), "Seconds that a stream waits for a client to read on.")
     drain_timeout: float = setting(30.0, number(0, 86_400), "Seconds that open requests get after SIGTERM.")
     kv_events_endpoint: str | None = setting(
         None, _ENDPOINT, "Publish KV events in vLLM's format here, on the port plus the rank. They reveal prompts."

@@ -5,16 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shoal.api.frontend import Frontend
+from shoal.config import ServerConfig
 from shoal.errors import EngineError, OverloadedError
 
 
 class Admission:
-    def __init__(self, frontend: Frontend, max_queued: int) -> None:
+    def __init__(self, frontend: Frontend, config: ServerConfig) -> None:
+        self.reader_timeout = config.reader_timeout  # or a client that never reads would keep its place for ever
         self.draining = False
         self.idle = asyncio.Event()
         self.idle.set()
         self._frontend = frontend
-        self._max_queued = max_queued
+        self._max_queued = config.max_queued_requests
         self._open = 0
 
     @property

@@ -114,7 +114,8 @@ def generate(arguments: tuple[str, ...], address: str | None, raw: bool, as_json
 def serve(model: str | None, **options: Any) -> None:
     """Serve a model over the OpenAI API and gRPC."""
     keys = {name: key for name in ("api_key", "admin_key") if (key := os.environ.get(f"SHOAL_{name.upper()}"))}
-    settings = keys | engine_settings(model, options)
+    settings = engine_settings(model, options)
+    settings |= {name: key for name, key in keys.items() if settings.get(name) is None}
     server_config = ServerConfig.from_dict(take(settings, ServerConfig))
     engine_config = EngineConfig.from_dict(settings)
     from shoal.api import server

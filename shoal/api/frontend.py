@@ -3,14 +3,15 @@
 import asyncio
 import secrets
 import uuid
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 from shoal.api.chat import Chat
 from shoal.api.generation import Answer, Generation
-from shoal.api.grammar import structured_grammar, tool_grammar
+from shoal.api.grammar import refuse_if_unsafe, structured_grammar, tool_grammar
 from shoal.api.kv_events import event_to_dict
 from shoal.api.monitoring.metrics import Metrics
 from shoal.api.replies import ForcedCalls, ParsedReply, Reply
@@ -25,12 +26,17 @@ from shoal.request import Request, SamplingParams
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.guide import Grammars
 
-_INLINE_LENGTH = 4096  # of a prompt that is prepared on the event loop. Others go to a thread, and streams go on
+T = TypeVar("T")
+
+# By its length, input is worked on in the event loop, on any thread, or on the one thread that takes the longest in turn.
+_INLINE_LENGTH, _LONG_LENGTH = 4096, 200_000
 _PROMPT_END_TOKENS = 4096  # that a reply's parser is shown, for what the template has already begun
 
 
-def _is_short(prompt: object) -> bool:
-    return isinstance(prompt, str | list) and len(prompt) <= _INLINE_LENGTH
+def _length(prompt: object) -> int:
+    if isinstance(prompt, Chat):
+        return sum(len(message["content"]) + 1 for message in prompt.messages)
+    return len(prompt) if isinstance(prompt, Sized) else 0
 
 
 class Frontend:
@@ -49,23 +55,37 @@ class Frontend:
         self._grammars = Grammars(folder, model.vocabulary, model.eos_ids) if can_guide else None
         self.metrics = Metrics(self.model_name)
         self._revision = checkpoint.commit
+        self._long_lane = ThreadPoolExecutor(1, "shoal-long-input")
+        cleanup.callback(self._long_lane.shutdown, wait=False, cancel_futures=True)
+
+    async def work_on(self, length: int, work: Callable[[], T], *, is_slow: bool = False) -> T:
+        """Streams go on meanwhile, and long input neither holds up short input nor takes its memory all at once."""
+        if length <= _INLINE_LENGTH and not is_slow:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(
+            self._long_lane if length > _LONG_LENGTH else None, work
+        )
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        return await asyncio.to_thread(self.vocabulary.encode, as_chat(prompt), add_special_tokens)
+        given, limit = as_chat(prompt), self.supervisor.max_model_len
+        encode = partial(self.vocabulary.encode, given, add_special_tokens, limit=limit)
+        return await self.work_on(_length(given), encode, is_slow=isinstance(given, Chat))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         if self.vocabulary.backend is None:
             raise RequestError("this model has no tokenizer files, so it has no text")
-        self.vocabulary.check_ids("tokens", tokens)
-        return await asyncio.to_thread(self.vocabulary.decode, tokens)
+        await self.work_on(len(tokens), partial(self.vocabulary.check_ids, "tokens", tokens))
+        return await self.work_on(len(tokens), partial(self.vocabulary.decode, tokens))
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, name: str | None = None) -> Generation:
         """Whatever is wrong with a request is raised here, before anything is sent or streamed."""
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}")
-        arguments = (given := as_chat(prompt), params, name or uuid.uuid4().hex)
-        is_quick = _is_short(given) and not params.structured_outputs
-        answers = self._answers(*arguments) if is_quick else await asyncio.to_thread(self._answers, *arguments)
+        given = as_chat(prompt)
+        work = partial(self._answers, given, params, name or uuid.uuid4().hex)
+        answers = await self.work_on(
+            _length(given), work, is_slow=isinstance(given, Chat) or bool(params.structured_outputs)
+        )
         return Generation(self.supervisor, self.metrics, answers)
 
     def _answers(self, prompt: str | Sequence[int] | Chat, params: SamplingParams, name: str) -> list[Answer]:
@@ -98,11 +118,8 @@ class Frontend:
 
     def _prompt_tokens(self, prompt: str | Sequence[int] | Chat, params: SamplingParams) -> list[int]:
         limit = self.supervisor.max_model_len
-        if isinstance(prompt, str | Chat) and not _is_short(prompt) and not params.truncate_prompt_tokens:
-            length = len(prompt) if isinstance(prompt, str) else len(prompt.messages[-1]["content"])
-            if length > limit and length > limit * self.vocabulary.longest_token:  # so it need not be tokenised
-                raise RequestError(f"the prompt has {length} characters, far more than the {limit} tokens allowed")
-        tokens = self.vocabulary.encode(prompt, params.add_special_tokens)
+        truncates = params.truncate_prompt_tokens is not None
+        tokens = self.vocabulary.encode(prompt, params.add_special_tokens, limit=limit, keep_end=truncates)
         if (keep := params.truncate_prompt_tokens) is None:
             return tokens
         return tokens[-(max(1, limit - (params.max_tokens or 1)) if keep < 0 else keep) :]
@@ -123,6 +140,7 @@ class Frontend:
             return None
         if self._grammars is None:
             raise RequestError("structured output needs a model with a tokenizer.json and an eos_token_id")
+        refuse_if_unsafe(grammar)
         if fault := self._grammars.find_fault(grammar):
             raise RequestError(f"the grammar is not valid: {fault:.500}")
         return grammar

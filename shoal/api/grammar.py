@@ -1,7 +1,10 @@
 """From the form that a request asks for to a grammar for llguidance."""
 
 import json
+import subprocess
+import sys
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
@@ -13,6 +16,32 @@ from shoal.request import MAX_SCHEMA_CHARACTERS, StructuredOutputs
 # With free whitespace, a model can spend all of its tokens on it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+# llguidance recurses along chains of rules, so a long grammar can overflow the stack and end the process. Each is first
+# tried in a process of its own, on a smaller stack than the server's and the workers' threads have.
+_SAFE_CHARACTERS = 2048
+_TRIAL_SECONDS = 20
+_TRIAL = """
+import resource, sys, threading
+from llguidance import LLMatcher, LLTokenizer
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+threading.stack_size(1 << 20)
+threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), sys.stdin.buffer.read().decode()).compute_bitmask()).start()
+"""
+
+
+@lru_cache(maxsize=256)
+def _survives_trial(grammar: str) -> bool:
+    command = [sys.executable, "-P", "-c", _TRIAL]
+    return subprocess.run(command, input=grammar.encode(), capture_output=True, timeout=_TRIAL_SECONDS).returncode == 0
+
+
+def refuse_if_unsafe(grammar: str) -> None:
+    try:
+        if len(grammar) > _SAFE_CHARACTERS and not _survives_trial(grammar):
+            raise RequestError("the grammar's rules or references are chained too deeply: flatten it")
+    except subprocess.TimeoutExpired:
+        raise RequestError(f"the grammar takes over {_TRIAL_SECONDS} s to compile: simplify it") from None
 
 
 def _spaced(schema: Mapping[str, Any]) -> str:

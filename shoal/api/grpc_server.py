@@ -1,7 +1,9 @@
 """The gRPC door, with the standard health and reflection services."""
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import aclosing, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +19,9 @@ from shoal.api.frontend import Frontend
 from shoal.api.generation import Generation
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE, STATUS_CODES
+from shoal.api.results import Prompt
 from shoal.config import ServerConfig
-from shoal.errors import RequestError, ShoalError
+from shoal.errors import EngineError, RequestError, ShoalError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -61,13 +64,16 @@ class _Inference:
         self._admission = admission
         self._named: dict[str, Generation] = {}
 
+    async def _read_prompt(self, request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+        return await self._frontend.work_on(request.ByteSize(), partial(protobufs.read_prompt, request))
+
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async with _errors_as_status(context):
             if len(name := request.request_id) > _MAX_REQUEST_ID:
                 raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID} characters")
             params = protobufs.read_params(request.params)
             with self._admission.admit(params.n):
-                generation = await self._frontend.prepare(protobufs.read_prompt(request), params, name)
+                generation = await self._frontend.prepare(await self._read_prompt(request), params, name)
                 if name in self._named:
                     await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
                 if name:
@@ -75,7 +81,10 @@ class _Inference:
                 try:
                     async with aclosing(generation.pieces()) as pieces:
                         async for piece in pieces:
-                            await context.write(protobufs.write_piece(piece))
+                            async with asyncio.timeout(self._admission.reader_timeout):
+                                await context.write(protobufs.write_piece(piece))
+                except TimeoutError:
+                    raise EngineError("this stream was left unread for longer than reader_timeout") from None
                 finally:
                     self._named.pop(name, None)
 
@@ -87,7 +96,7 @@ class _Inference:
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
             with self._admission.admit(1):
-                return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(protobufs.read_prompt(request)))
+                return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(await self._read_prompt(request)))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with _errors_as_status(context):

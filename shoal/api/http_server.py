@@ -4,17 +4,17 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import cache, partial
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import FastAPI, Request, Response
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal._fields import format_size
 from shoal.api.access import is_allowed
@@ -28,6 +28,8 @@ from shoal.api.openai.errors import error_body, error_response
 from shoal.api.openai.schema import describe_bodies
 from shoal.config import ServerConfig
 from shoal.errors import AccessError, EngineError, RequestError, ShoalError
+
+T = TypeVar("T")
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {
@@ -67,7 +69,7 @@ class _Guard:
         await app(scope, receive, send)
 
 
-async def _read_body(request: Request, limit: int) -> object:
+async def _read_body(request: Request, limit: int) -> bytearray:
     # A page on another site can send other types without asking first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
         raise RequestError("the body must be a JSON object, sent with Content-Type: application/json")
@@ -79,6 +81,10 @@ async def _read_body(request: Request, limit: int) -> object:
         body += chunk
         if len(body) > limit:
             raise too_large
+    return body
+
+
+def _parse(body: bytearray) -> object:
     try:
         return json.loads(body)
     except RecursionError:
@@ -106,8 +112,12 @@ class _WhileConnected(Response):
             hang_up.cancel()
 
 
-async def _answer(admission: Admission, call: Call, send: Send) -> None:
-    with admission.admit(call.choices):
+async def _answer(admission: Admission, call: Call, send_at_any_pace: Send) -> None:
+    async def send(message: Message) -> None:
+        async with asyncio.timeout(admission.reader_timeout):
+            await send_at_any_pace(message)
+
+    with admission.admit(call.choices), suppress(TimeoutError):
         await call.prepare()
         named = [(b"x-request-id", call.id.encode())]
         if call.streams:
@@ -170,10 +180,15 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
     limit = {"max_model_len": frontend.supervisor.max_model_len}
     model = {"id": frontend.model_name, "object": "model", "created": int(time.time()), "owned_by": "shoal"} | limit
 
+    async def read(request: Request, check: Callable[[object], T]) -> T:
+        body = await _read_body(request, max_body_size)
+        with admission.admit(1):
+            return await frontend.work_on(len(body), lambda: check(_parse(body)))
+
     def add_generating_route(path: str) -> None:
         @app.post(path)
         async def generate(request: Request) -> Response:
-            call = CALLS[path](frontend, await _read_body(request, max_body_size))
+            call = await read(request, partial(CALLS[path], frontend))
             return _WhileConnected(partial(_answer, admission, call))
 
     for path in CALLS:
@@ -181,20 +196,16 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
 
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
-        body = TokenizeBody.read(await _read_body(request, max_body_size))
+        body, prompt = await read(request, TokenizeBody.read_with_prompt)
         check_model(frontend, body)
-        if (body.prompt is None) == (body.messages is None):
-            raise RequestError("give either prompt or messages")
         with admission.admit(1):
-            tokens = await frontend.tokenize(
-                body.chat() if body.prompt is None else body.prompt, body.add_special_tokens
-            )
+            tokens = await frontend.tokenize(prompt, body.add_special_tokens)
         names: Any = list(map(frontend.vocabulary.spell, tokens)) if body.return_token_strs else None
         return _json({"count": len(tokens), "tokens": tokens, "token_strs": names} | limit)
 
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
-        body = DetokenizeBody.read(await _read_body(request, max_body_size))
+        body = await read(request, DetokenizeBody.read)
         check_model(frontend, body)
         with admission.admit(1):
             return _json({"prompt": await frontend.detokenize(body.tokens)})

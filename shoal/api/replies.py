@@ -2,12 +2,14 @@
 
 import json
 import uuid
+from contextlib import suppress
 from typing import Any
 
 from shoal.api.chat import Chat
 from shoal.api.results import Choice, ToolCall
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_PARSE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
 def _tool_call(name: object, arguments: object) -> ToolCall:
@@ -42,7 +44,8 @@ class ForcedCalls(Reply):
 
     def finish(self, piece: Choice) -> None:
         try:
-            calls = [{"name": self._name, "arguments": self._text}] if self._name else json.loads(self._text)
+            parsed = json.loads(self._text)
+            calls = [{"name": self._name, "arguments": self._text}] if self._name else parsed
             piece.tool_calls += [_tool_call(call["name"], call["arguments"]) for call in calls]
         except (ValueError, RecursionError):  # it was cut short
             piece.text += self._text
@@ -56,10 +59,12 @@ class ParsedReply(Reply):
 
         if not chat.tools or chat.tool_choice == "none":
             template = template | {"fields": {k: v for k, v in template["fields"].items() if k != "tool_calls"}}
-        self._parser: Any = ResponseParser(template, prefix=prompt_end, tools=[*map(dict, chat.tools)])
+        self._parser: Any = None
+        with suppress(*_PARSE_ERRORS):  # the message to be continued may hold a malformed call already
+            self._parser = ResponseParser(template, prefix=prompt_end, tools=[*map(dict, chat.tools)])
         self._one_call = not chat.parallel_tool_calls
         self._unspoken = ""
-        self._after_markup = bool(self._parser.initial_events) and not chat.continue_final_message
+        self._after_markup = bool(self._parser and self._parser.initial_events) and not chat.continue_final_message
 
     def add(self, text: str, piece: Choice) -> None:
         self._unspoken += text
@@ -73,7 +78,7 @@ class ParsedReply(Reply):
         try:
             for event in step() if self._parser else ():
                 self._obey(event, piece)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except _PARSE_ERRORS:
             self._parser = None
         if self._parser is None:
             piece.text, self._unspoken = piece.text + self._unspoken, ""

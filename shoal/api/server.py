@@ -80,7 +80,7 @@ async def _serve(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     host = f"[{config.host}]" if ":" in config.host else config.host
-    admission = Admission(frontend, config.max_queued_requests)
+    admission = Admission(frontend, config)
     grpc_server = GrpcServer(frontend, config, admission, f"{host}:{config.grpc_port}")
     http_config = uvicorn.Config(
         create_app(frontend, config, admission),

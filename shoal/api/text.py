@@ -1,11 +1,19 @@
 """From tokens to an answer's text, as they come."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 _CONTEXT_TOKENS = 8  # of the prompt, that decide how the first new token is spelt
+# A stream decodes all that it holds again for each token, so a long run of invalid bytes is let go in parts.
+_MOST_HELD, _LONGEST_CHARACTER = 32, 4
+
+
+@lru_cache(maxsize=8)
+def _special_ids(tokenizer: Tokenizer) -> frozenset[int]:
+    return frozenset(id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.special)
 
 
 class Detokenizer:
@@ -13,6 +21,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], skip_special: bool = True) -> None:
         self._skip_special = skip_special
+        self._skipped = _special_ids(tokenizer) if tokenizer and skip_special else frozenset()
         self._tokenizer = tokenizer
         self._stream = DecodeStream(skip_special_tokens=self._skip_special)
         self._held: list[int] = []
@@ -20,10 +29,10 @@ class Detokenizer:
         for token in prompt[-_CONTEXT_TOKENS:]:
             self.add(token)
         # What the prompt left unspoken will come out with the first new text, and is not part of the answer.
-        self._owed = self._decode_held().removesuffix("\ufffd")
+        self._owed = self._decode(self._held).removesuffix("\ufffd")
 
     def add(self, token: int) -> str:
-        if self._tokenizer is None:
+        if self._tokenizer is None or token in self._skipped:
             return ""
         self._held.append(token)
         try:
@@ -31,16 +40,25 @@ class Detokenizer:
         except Exception:  # the bare class, when a new token changes how earlier ones read
             self._stream = DecodeStream(skip_special_tokens=self._skip_special)
             self._stream.step(self._tokenizer, token)  # so that the next token is not spelt as a text's first
-            text = self._decode_held()
-        return "" if text is None else self._speak(text)
+            text = self._decode(self._held)
+        if text is not None:
+            return self._speak(text)
+        return self._let_go() if len(self._held) > _MOST_HELD else ""
+
+    def _let_go(self) -> str:
+        head, tail = self._held[:-_LONGEST_CHARACTER], self._held[-_LONGEST_CHARACTER:]
+        if self._decode(head) + self._decode(tail) != self._decode(self._held):
+            return ""  # that would cut a character
+        self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+        return self._speak(self._decode(head)) + "".join(map(self.add, tail))
 
     def flush(self) -> str:
-        return self._speak(self._decode_held())
+        return self._speak(self._decode(self._held))
 
-    def _decode_held(self) -> str:
-        if not (self._tokenizer and self._held):
+    def _decode(self, tokens: list[int]) -> str:
+        if not (self._tokenizer and tokens):
             return ""
-        return str(self._tokenizer.decode(self._held, skip_special_tokens=self._skip_special))
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special))
 
     def _speak(self, text: str) -> str:
         text = text.removeprefix(self._owed)

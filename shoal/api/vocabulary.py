@@ -4,6 +4,7 @@ import inspect
 import json
 import operator
 import re
+import sys
 from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
@@ -16,6 +17,8 @@ from shoal.api.chat import Chat
 from shoal.api.results import NOT_A_PROMPT
 from shoal.errors import ConfigError, RequestError
 from shoal.worker.checkpoint import read_json
+
+_ALWAYS_TOKENISED = 2**20  # characters
 
 
 class TokenizerFiles(NamedTuple):
@@ -58,15 +61,27 @@ class Vocabulary:
         self._template = str(getattr(self._tokenizer, "chat_template", None) or "")
         self.spell = cache(self._spell)
 
-    def encode(self, prompt: str | Sequence[int] | Chat, add_special_tokens: bool | None = None) -> list[int]:
-        if isinstance(prompt, str):
-            return self._encode_text(prompt, add_special_tokens is not False)
-        if isinstance(prompt, Chat):  # its template writes the special tokens itself, so more would double BOS
-            return self._encode_text(self._render(prompt), bool(add_special_tokens))
-        try:
-            return list(map(operator.index, prompt))
-        except TypeError:
-            raise RequestError(NOT_A_PROMPT) from None
+    def encode(
+        self,
+        prompt: str | Sequence[int] | Chat,
+        add_special_tokens: bool | None = None,
+        *,
+        limit: int = sys.maxsize,
+        keep_end: bool = False,
+    ) -> list[int]:
+        """Text that cannot fit in `limit` tokens is refused, or cut to its end, without the cost of tokenising it."""
+        if not isinstance(prompt, str | Chat):
+            try:
+                return list(map(operator.index, prompt))
+            except TypeError:
+                raise RequestError(NOT_A_PROMPT) from None
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
+        if len(text) > _ALWAYS_TOKENISED and len(text) > (most := limit * self._longest_token):
+            if not keep_end:
+                raise RequestError(f"the prompt has {len(text)} characters, far more than the {limit} tokens allowed")
+            text = text[-2 * most :]
+        # A chat's template writes the special tokens itself, so more would double BOS.
+        return self._encode_text(text, isinstance(prompt, str) if add_special_tokens is None else add_special_tokens)
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.backend is None:
@@ -116,7 +131,7 @@ class Vocabulary:
         return "tools" in self._template and "tool_calls" in (self.response_template or {}).get("fields", ())
 
     @cached_property
-    def longest_token(self) -> int:
+    def _longest_token(self) -> int:
         """In characters, or more."""
         return max(map(len, self.backend.get_vocab())) if self.backend else 1
 

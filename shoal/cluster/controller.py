@@ -22,7 +22,7 @@ from shoal.cluster.router import Router, routing_blocks
 from shoal.config import EngineConfig
 
 _LONGEST_POLL = 5.0  # so that the calls of readers who have left do not pile up
-_ATTACH_SECONDS = 1.0  # a worker that takes longer is routed to before its cache is known
+_ATTACH_SECONDS = 3.0  # a worker that takes longer is routed to before its cache is known
 
 
 @dataclass

@@ -30,6 +30,7 @@ _log = logging.getLogger("shoal")
 _ROUTES_PER_CALL = 128
 _PING_SECONDS = 1.0
 _PROBATION_TOKENS = 8  # past those delivered: a worker may have been a few steps further when it crashed
+_MOST_CRASHES = 5  # outside any step no request can be singled out, but none may go on ending workers for ever
 _NO_ROUTING = {"predicted_cached_tokens": 0, "actual_cached_tokens": 0, "event_lag_ms": 0.0}
 
 Receiver = Callable[[Output | ShoalError], None]
@@ -44,6 +45,7 @@ class Flight:
     attempt: str | None = None  # None while it is paused, or waits for an inquest
     member: Member | None = None  # None until it is routed
     paused: bool = False
+    crashes: int = 0  # that it was present at since its last token
 
 
 class Supervisor:
@@ -158,6 +160,7 @@ class Supervisor:
                 continue
             assert output.offset == len(flight.request.generated)
             flight.request.generated += output.tokens
+            flight.crashes = 0
             if output.finish_reason:
                 self.abort(flight)
             flight.receiver(output)
@@ -200,7 +203,12 @@ class Supervisor:
         elif death.crashed and death.culprit is None:
             for flight, limit in limits.items():
                 flight.request.alone_until = limit
-                if flight.member and len(flight.request.generated) < limit:  # it left before the verdict
+                flight.crashes += 1
+                if flight.crashes == _MOST_CRASHES:
+                    self._fail(
+                        flight, GenerationError(f"workers keep crashing before this request runs: {death.reason}")
+                    )
+                elif flight.member and len(flight.request.generated) < limit:  # it left before the verdict
                     self._withdraw(flight)
                     self._attempt(flight)
         for flight in held:

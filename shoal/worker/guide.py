@@ -50,9 +50,9 @@ class Guide:
 
     @property
     def ready(self) -> bool:
-        if self._compiling.done() and (error := self._compiling.exception()):
+        if (done := self._compiling.done()) and (error := self._compiling.exception()):
             self.error = str(error)
-        return self._compiling.done()
+        return done
 
     def _compile(self, grammars: Grammars) -> None:
         from llguidance import LLMatcher

@@ -78,7 +78,7 @@ def test_text_options(client):
     ]
     assert ask(add_special_tokens=False).usage.prompt_tokens == 5
     assert ask(truncate_prompt_tokens=2).token_ids == ask(list(b"lo")).token_ids
-    assert ask("a" * 20_000, truncate_prompt_tokens=-1).usage.prompt_tokens == 2045
+    assert ask("a" * 2_000_000, truncate_prompt_tokens=-1).usage.prompt_tokens == 2045
 
 
 class Fish(pydantic.BaseModel):
@@ -142,6 +142,18 @@ def test_a_malformed_grammar_is_refused(client, form):
     assert client.generate("a", SamplingParams(structured_outputs={"choice": "ok"})).text == "ok"
 
 
+def test_a_grammar_that_would_overflow_the_stack_is_refused(client):
+    def chain(length):
+        links = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(length)} | {str(length): {"type": "null"}}
+        return {"json": {"$ref": "#/$defs/0", "$defs": links}}
+
+    rules = "start: A0\n" + "".join(f"A{i}: A{i + 1}\n" for i in range(9000)) + 'A9000: "a"'
+    for form in (chain(6000), {"grammar": rules}):
+        with pytest.raises(RequestError, match="chained too deeply"):
+            client.generate("a", SamplingParams(structured_outputs=form))
+    assert client.generate("a", SamplingParams(structured_outputs=chain(100))).text == "null"
+
+
 def test_forced_tool_calls_and_a_second_turn_with_null_content(api, client):
     named = {"type": "function", "function": {"name": "weather"}}
     [choice] = api.chat.completions.create(tools=TOOLS, tool_choice=named, **SEEDED).choices
@@ -164,6 +176,12 @@ def test_forced_tool_calls_and_a_second_turn_with_null_content(api, client):
 def test_a_call_that_is_cut_short_ends_with_length(api, choice):
     answer = api.chat.completions.create(tools=TOOLS, tool_choice=choice, max_tokens=4, **SEEDED)
     assert answer.choices[0].finish_reason == "length"
+    [stopped] = api.chat.completions.create(tools=TOOLS, tool_choice=choice, stop='": ', **SEEDED).choices
+    assert (stopped.finish_reason, stopped.message.tool_calls, stopped.message.content[-1].isalpha()) == (
+        "stop",
+        None,
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -84,3 +84,14 @@ def test_config_files_that_cannot_be_read(tmp_path, data, message):
     (tmp_path / "a.yaml").write_bytes(data)
     with pytest.raises(ConfigError, match=message):
         read_config_file(str(tmp_path / "a.yaml"))
+
+
+def test_a_null_key_in_a_file_leaves_the_environments(monkeypatch, tmp_path):
+    from shoal.api import cli
+
+    started = []
+    monkeypatch.setattr("shoal.api.server.serve", lambda _, server: started.append(server))
+    monkeypatch.setenv("SHOAL_API_KEY", "secret")
+    (tmp_path / "c.yaml").write_text("api_key:")
+    cli.shoal(["serve", "m", "--config", str(tmp_path / "c.yaml")], standalone_mode=False)
+    assert started[0].api_key == "secret"

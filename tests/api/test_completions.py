@@ -60,7 +60,9 @@ def test_a_salt_holds_across_doors(api, client):
 
 
 def test_nulls_are_unset_fields_and_ids_come_on_request(server, client):
-    nulls = dict.fromkeys(["stop", "seed", "top_p", "logit_bias", "logprobs", "n", "stream", "best_of", "suffix"])
+    nulls = dict.fromkeys(
+        ["stop", "seed", "top_p", "logit_bias", "logprobs", "n", "stream", "best_of", "suffix", "max_tokens"]
+    )
     body = {"prompt": "a", "ignore_eos": True, "return_token_ids": True} | nulls
     [choice] = httpx.post(f"{server.url}/v1/completions", json=body).json()["choices"]
     assert (len(choice["token_ids"]), choice["prompt_token_ids"]) == (16, client.tokenize("a"))

@@ -10,8 +10,10 @@ import pytest
 
 from shoal import GenerationError
 from shoal.api import frontend as frontend_module
-from shoal.api.openai import prepare_call
-from shoal.config import EngineConfig
+from shoal.api import http_server
+from shoal.api.admission import Admission
+from shoal.api.openai import CALLS, prepare_call
+from shoal.config import EngineConfig, ServerConfig
 from shoal.request import Logprob, Output
 from tests.api.test_chat import HELLO, TOOLS
 from tests.models import EOS, VOCABULARY, save_model
@@ -26,6 +28,7 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Åre"}}\n</tool_
 
 class Script:
     max_model_len = 4096
+    capacity = 1
     fleet = SimpleNamespace(model=SimpleNamespace(vocabulary=VOCABULARY, eos_ids=[EOS]))
 
     def submit(self, request, receiver):
@@ -141,3 +144,23 @@ def test_the_event_loop_goes_on_while_a_long_prompt_is_tokenised(frontend):
 
     turns, tokens = asyncio.run(count_turns())
     assert turns > 1000 and tokens == 1_000_001
+
+
+def test_a_message_to_continue_may_hold_a_malformed_call(frontend):
+    messages = [{"role": "assistant", "content": "<|im_start|>assistant\n<tool_call>oops</tool_call> and"}]
+    assert reply(frontend, " so", messages=messages, tools=TOOLS, continue_final_message=True)[1] == " so"
+
+
+def test_a_client_that_never_reads_loses_its_place(frontend):
+    admission, sent = Admission(frontend, ServerConfig(reader_timeout=0.1)), []
+
+    async def send(message):
+        sent.append(admission.idle.is_set())
+        if len(sent) > 1:
+            await asyncio.Future()
+
+    frontend.supervisor.text = "abc"
+    asyncio.run(
+        http_server._answer(admission, CALLS["/v1/completions"](frontend, {"prompt": "a", "stream": True}), send)
+    )
+    assert sent == [False, False] and admission.idle.is_set()

@@ -61,3 +61,12 @@ def test_a_model_without_a_tokenizer_takes_ids(tmp_path):
     assert (bare.encode([1, 2]), bare.eos_ids) == ([1, 2], [2])
     with pytest.raises(RequestError, match="no tokenizer files: send token ids"):
         bare.encode("text")
+
+
+@pytest.mark.parametrize("run", [b"\x80" * 500, b"\xe2\x82" * 250, b"\xf0\x9f\x90" * 170])
+def test_a_long_run_without_text_is_not_held(vocabulary, run):
+    detokenizer, said = Detokenizer(vocabulary.backend, [97]), ""
+    for token in (*run, *[257] * 100, *"🐟".encode()):
+        said += detokenizer.add(token)
+        assert len(detokenizer._held) < 40
+    assert said == (run + "🐟".encode()).decode(errors="replace")

@@ -65,6 +65,8 @@ def test_huge_prompts_and_bodies_are_refused_beside_live_streams(client, server)
     with streams_that_must_not_notice(client):
         refusal = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a " * 2_500_000})
         assert "5000000 characters, far more than the 2048 tokens" in refusal.json()["error"]["message"]
+        with pytest.raises(RequestError, match="characters, far more"):
+            client.tokenize([{"role": "user", "content": "a " * 2_500_000}, {"role": "user", "content": "b"}])
         assert len(client.tokenize("a " * 50_000)) == 100_001
         for content in (b" " * (7 << 20), iter([b" " * (1 << 20)] * 7)):  # with a length, and without
             refusal = httpx.post(

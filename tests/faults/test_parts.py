@@ -15,6 +15,7 @@ import pytest
 from shoal.api import grpc_server
 from shoal.cluster import member
 from shoal.cluster.messages import Pulse
+from shoal.cluster.supervisor import Flight, Supervisor
 from shoal.config import EngineConfig, ServerConfig
 from tests.cache.rig import Rig
 from tests.worker.driver import Driver, random_tokens, request
@@ -124,3 +125,14 @@ def test_a_grpc_client_that_goes_silent_is_hung_up_on(monkeypatch):
         await server.stop(0)
 
     asyncio.run(scene())
+
+
+def test_crashes_that_nobody_can_be_blamed_for_end_in_an_error():
+    supervisor, errors = Supervisor.__new__(Supervisor), []
+    flight = Flight(request([1]), errors.append)
+    supervisor._flights, inquest = {flight: None}, Future()
+    inquest.set_result(member.Death("it crashed", crashed=True))
+    for _ in range(5):
+        assert not errors
+        supervisor._judge({"0": flight}, {flight: 8}, [], inquest)
+    assert "workers keep crashing" in str(*errors) and not supervisor._flights

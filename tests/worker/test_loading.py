@@ -1,6 +1,7 @@
 """What a worker says when it cannot start, and how it sizes its pools when it can."""
 
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from shoal.errors import ConfigError
 from shoal.kernels import select
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.memory import free_host_memory
+from shoal.worker.models.spec import ModelSpec
 from shoal.worker.worker import build_worker
 from tests.models import REAL_MODEL, save_model
 from tests.worker.driver import Driver, random_tokens
@@ -153,3 +155,11 @@ def test_a_checkpoints_own_code_never_runs(copy):
         file.write_text(json.dumps(json.loads(file.read_text()) | {"auto_map": own}))
     assert Driver(copy).ask([1]).tokens and TokenizerFiles.read(copy).tokenizer.encode("a")
     assert not (copy / "ran").exists()
+
+
+def test_the_rotary_table_is_correctly_rounded(tiny):
+    """Workers compute it apart, so any slack in its last bits would break exact mode between them."""
+    frequencies = 1.0 / 10_000.0 ** (torch.arange(0, 16, 2).float() / 16)
+    angles = torch.outer(torch.arange(2048).float(), frequencies).tolist()
+    expected = torch.tensor([[*map(math.cos, row), *map(math.sin, row)] for row in angles])
+    assert torch.equal(ModelSpec.read(tiny).rotary_table(2048), expected)

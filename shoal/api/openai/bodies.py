@@ -96,7 +96,7 @@ class CompletionBody(GenerationBody):
     def params(self) -> SamplingParams:
         extra = self.model_extra or {}
         return self._params(
-            max_tokens=None if "max_tokens" in extra else _DEFAULT_COMPLETION_TOKENS,
+            max_tokens=_DEFAULT_COMPLETION_TOKENS if extra.get("max_tokens") is None else None,
             prompt_logprobs=extra.get("logprobs") if self.echo and extra.get("prompt_logprobs") is None else None,
         )
 
@@ -140,6 +140,13 @@ class TokenizeBody(Conversation):
     prompt: str | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool | None = None
+
+    @classmethod
+    def read_with_prompt(cls, given: object) -> tuple[Self, Prompt]:
+        body = cls.read(given)
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("give either prompt or messages")
+        return body, body.chat() if body.prompt is None else body.prompt
 
 
 class DetokenizeBody(Body):
