@@ -28,7 +28,7 @@ from shoal.worker.guide import Grammars
 
 T = TypeVar("T")
 
-# By its length, input is worked on in the event loop, on any thread, or on the one thread that takes the longest in turn.
+# By its length, input is worked on in the event loop, on any thread, or on one thread that takes it in turn.
 _INLINE_LENGTH, _LONG_LENGTH = 4096, 200_000
 _PROMPT_END_TOKENS = 4096  # that a reply's parser is shown, for what the template has already begun
 

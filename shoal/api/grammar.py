@@ -26,7 +26,8 @@ import resource, sys, threading
 from llguidance import LLMatcher, LLTokenizer
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 threading.stack_size(1 << 20)
-threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), sys.stdin.buffer.read().decode()).compute_bitmask()).start()
+grammar = sys.stdin.buffer.read().decode()
+threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar).compute_bitmask()).start()
 """
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 from contextlib import ExitStack
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -33,11 +34,13 @@ class Script:
 
     def submit(self, request, receiver):
         tokens = [*self.text.encode(), EOS][: request.max_tokens]
-        flight = SimpleNamespace(open=True)
+        flight, loop = SimpleNamespace(open=True), asyncio.get_running_loop()
+        is_late = request.id.endswith(("/0", "/1"))
+        send = partial(loop.call_soon, loop.call_soon) if is_late else loop.call_soon
         for offset, token in enumerate(tokens):
             reason = "stop" if token == EOS else "length" if offset + 1 == len(tokens) else None
             output = Output(request.id, offset, [token], 0, [Logprob(token, -math.inf, [])], finish_reason=reason)
-            asyncio.get_running_loop().call_soon(lambda output=output: flight.open and receiver(output))
+            send(lambda output=output: flight.open and receiver(output))
         return flight
 
     def abort(self, flight):
@@ -164,3 +167,14 @@ def test_a_client_that_never_reads_loses_its_place(frontend):
         http_server._answer(admission, CALLS["/v1/completions"](frontend, {"prompt": "a", "stream": True}), send)
     )
     assert sent == [False, False] and admission.idle.is_set()
+
+
+def test_choices_appear_in_order_even_if_a_later_one_begins_first(frontend):
+    async def ask():
+        call = await prepare_call(frontend, "/v1/chat/completions", {"messages": HELLO, "stream": True, "n": 3})
+        return [chunk["choices"][0] async for chunk in call.chunks()]
+
+    frontend.supervisor.text = "a"
+    choices = asyncio.run(ask())
+    assert [(choice["index"], choice["delta"]["content"]) for choice in choices[:3]] == [(0, ""), (1, ""), (2, "a")]
+    assert [choice["index"] for choice in choices if "role" in choice["delta"]] == [0, 1, 2]

@@ -55,6 +55,9 @@ class Call(ABC):
     @abstractmethod
     def _format(self, piece: Choice, is_first: bool) -> dict[str, Any]: ...
 
+    def _introduce_those_before(self, index: int) -> list[dict[str, Any]]:
+        return []
+
     async def prepare(self) -> None:
         for number, prompt in enumerate(self._prompts):
             name = f"{self.id}-{number}" if len(self._prompts) > 1 else self.id
@@ -77,8 +80,9 @@ class Call(ABC):
         header, options = self._header | {"object": self._OBJECTS[1]}, self._options.stream_options
         async with aclosing(self._pieces()) as pieces:
             async for piece in pieces:
-                chunk = header | {"choices": [self._choice(piece)]}
-                yield chunk | {"usage": self._usage()} if options and options.continuous_usage_stats else chunk
+                usage = {"usage": self._usage()} if options and options.continuous_usage_stats else {}
+                for choice in (*self._introduce_those_before(piece.index), self._choice(piece)):
+                    yield header | {"choices": [choice], **usage}
         if options and options.include_usage:
             yield header | {"choices": [], "usage": self._usage()}
 

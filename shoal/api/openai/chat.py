@@ -17,9 +17,17 @@ class ChatCall(Call):
         body = ChatBody.read(given)
         super().__init__(frontend, body, [body.chat()], body.params())
         self._calls = Counter[int]()  # for each choice, its tool calls so far
+        self._introduced = 0  # choices whose role has been sent
+
+    def _introduce_those_before(self, index: int) -> list[dict[str, Any]]:
+        """OpenAI's own clients need a stream's choices to appear in the order of their numbers."""
+        earlier, self._introduced = range(self._introduced, index), max(self._introduced, index)
+        delta = {"role": "assistant", "content": ""}
+        return [{"index": i, "delta": delta, "logprobs": None, "finish_reason": None} for i in earlier]
 
     def _format(self, piece: Choice, is_first: bool) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant"} if is_first else {}
+        message: dict[str, Any] = {"role": "assistant"} if piece.index >= self._introduced else {}
+        self._introduced = max(self._introduced, piece.index + 1)
         message["content"] = piece.text or (None if piece.tool_calls else "")
         if piece.reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = piece.reasoning
