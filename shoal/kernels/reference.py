@@ -1,14 +1,24 @@
 """Plain PyTorch ops: the definition that the other backends are tested against, and their stand-in."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.kernels.ops import Batch, Draw, HeadNorm, Matrix, Ops, Pages
+from shoal.kernels.ops import NVFP4_GROUP, Batch, DeltaRule, Draw, HeadNorm, Matrix, Ops, Pages, Routing, States
 
 _LOW_32 = 0xFFFFFFFF
+_FP8_MAX = 448.0
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+_ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": F.silu,
+    "gelu": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -32,68 +42,207 @@ def exponential_noise(noise_key: Tensor, vocabulary: int) -> Tensor:
     return -torch.log1p(-uniform)
 
 
+def encode(x: Tensor, encoding: str, scale: float) -> Tensor:
+    """float32 [..., head_dim] as bytes. Values are rounded to the nearest, ties to even, and clamped; NaN stays NaN.
+
+    FP8 is E4M3. NVFP4 is E2M1 codes, two to a byte, then an E4M3 scale for each group: its largest size over 6.
+    """
+    x = x / scale
+    if encoding == "fp8":
+        return x.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    groups = x.unflatten(-1, (-1, NVFP4_GROUP))
+    steps = encode(groups.abs().amax(-1), "fp8", _E2M1[-1])
+    sizes = (groups.abs() / steps.view(torch.float8_e4m3fn).float()[..., None]).nan_to_num(0)
+    edges = [(low + high) / 2 for low, high in pairwise(_E2M1)]
+    codes = torch.stack([sizes >= edge if i % 2 else sizes > edge for i, edge in enumerate(edges)]).sum(0)
+    codes = (codes + 8 * (groups < 0)).flatten(-2).to(torch.uint8)
+    return torch.cat((codes[..., ::2] | codes[..., 1::2] << 4, steps), dim=-1)
+
+
+def decode(data: Tensor, encoding: str, scale: float) -> Tensor:
+    if encoding == "fp8":
+        return data.view(torch.float8_e4m3fn).float() * scale
+    pairs, steps = data.tensor_split([-data.shape[-1] // (NVFP4_GROUP // 2 + 1)], dim=-1)
+    values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=data.device)
+    codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2).long()
+    return values[codes] * steps.view(torch.float8_e4m3fn).float().repeat_interleave(NVFP4_GROUP, -1) * scale
+
+
+def _write(pages: Pages, half: int, slots: Tensor, offsets: Tensor, x: Tensor) -> None:
+    """x is [tokens, kv_heads, head_dim] float32."""
+    stored = x.to(pages.data.dtype) if pages.encoding == "auto" else encode(x, pages.encoding, pages.scales[half])
+    pages.data[slots, half, :, offsets] = stored
+
+
+def _read(pages: Pages, half: int, slots: Tensor, offsets: Tensor) -> Tensor:
+    stored = pages.data[slots, half, :, offsets]
+    return stored.float() if pages.encoding == "auto" else decode(stored, pages.encoding, pages.scales[half])
+
+
+def _store(batch: Batch, pages: Pages, *halves: Tensor) -> None:
+    real, tokens_per_block = batch.seats >= 0, pages.data.shape[3]
+    positions = batch.positions[real]
+    slots = pages.table[batch.seats[real], positions // tokens_per_block]
+    for half, x in enumerate(halves):
+        _write(pages, half, slots, positions % tokens_per_block, x[real])
+
+
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+
+
+def _rotate(x: Tensor, turns: Tensor, *, at_end: bool = False) -> Tensor:
+    turning = turns.shape[-1]
+    start = x.shape[-1] - turning if at_end else 0
+    before, first, second, after = x.tensor_split((start, start + turning // 2, start + turning), dim=-1)
+    cos, sin = turns.chunk(2, dim=-1)
+    return torch.cat((before, first * cos - second * sin, second * cos + first * sin, after), dim=-1)
+
+
+def _sequences(batch: Batch) -> list[tuple[int, slice]]:
+    """Each one's seat and rows, without the padding."""
+    seats = batch.seats.tolist()
+    return [(seats[a], slice(a, b)) for a, b in pairwise(batch.query_starts.tolist()) if seats[a] >= 0]
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
 class ReferenceOps(Ops):
     name = "reference"
     exact = False
 
-    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
-        out.copy_(table.data[tokens])
+    def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        out.copy_(table.data[tokens].float() * scale)
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         if delta is not None:
             residual += delta
         out.copy_(_rms_norm(residual, weight, eps))
 
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        x.copy_(_rms_norm(x.float(), weight, eps))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        x.copy_(x * gate.float().sigmoid())
+
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        out.copy_(F.linear(x, matrix.data, matrix.bias))
+        out.copy_(_ACTIVATIONS[matrix.activation](F.linear(x, matrix.data, matrix.bias).float()))
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         gate, up = F.linear(x, matrix.data, matrix.bias).float().chunk(2, dim=-1)
-        out.copy_(F.silu(gate) * up)
+        out.copy_(_ACTIVATIONS[matrix.activation](gate) * up)
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
-        _, _, kv_heads, tokens_per_block, head_dim = pages.data.shape
-        heads = qkv.unflatten(1, (-1, head_dim))
+    def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        own, extra = x.unflatten(1, (len(stack.data), -1)).tensor_split([stack.inputs], dim=-1)
+        out.copy_(torch.cat((torch.einsum("rhi,hoi->rho", own, stack.data), extra), dim=-1).flatten(1))
+
+    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None:
+        scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
+        merit = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
+        kept = _best(merit.topk(routing.group_best).values.sum(-1), routing.kept_groups)
+        left_out = torch.ones_like(merit[..., 0], dtype=torch.bool).scatter_(1, kept, False)
+        best = _best(merit.masked_fill(left_out[..., None], -torch.inf).flatten(1), chosen.shape[1]).sort().values
+        shares = scores.gather(1, best)
+        chosen.copy_(best)
+        weights.copy_(
+            (shares / (shares.sum(-1, keepdim=True) + 1e-20) if routing.normalise else shares) * routing.scale
+        )
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, out: Tensor, *, add: bool
+    ) -> None:
+        total = torch.zeros_like(out, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, places = (chosen == expert).nonzero(as_tuple=True)
+            gate, up = F.linear(x[rows], gate_up.data[expert]).float().chunk(2, dim=-1)
+            update = F.linear((_ACTIVATIONS[gate_up.activation](gate) * up).to(x.dtype), down.data[expert])
+            total[rows] += update * weights[rows, places, None]
+        out.copy_(total + out if add else total)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+    ) -> None:
+        kv_heads = pages.data.shape[2]
+        heads = qkv.unflatten(1, (-1, pages.head_dim))
         query, key, value = heads.float().tensor_split((-2 * kv_heads, -kv_heads), dim=1)
         if norm is not None:
             query, key = _rms_norm(query, norm.query, norm.eps), _rms_norm(key, norm.key, norm.eps)
-        cos, sin = rotary[batch.positions, None].chunk(2, dim=-1)
+        if rotary is not None:
+            query, key = (_rotate(x, rotary[batch.positions, None]) for x in (query, key))
+        heads[:, : -2 * kv_heads] = query
+        _store(batch, pages, key, value)
 
-        def rotate(x: Tensor) -> Tensor:
-            first, second = x.chunk(2, dim=-1)
-            return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1)
+    def attention(
+        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        self._attend(qkv[:, : out.shape[1]], scale, batch, pages, out, bias)
 
-        heads[:, : -2 * kv_heads] = rotate(query)
-        real = batch.seats >= 0
-        positions = batch.positions[real]
-        slots = pages.table[batch.seats[real], positions // tokens_per_block]
-        stored = torch.stack((rotate(key), value), dim=1)[real]
-        pages.data[slots, :, :, positions % tokens_per_block] = stored.to(self.dtype)
+    def _attend(
+        self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None
+    ) -> None:
+        _, halves, _, tokens_per_block, _ = pages.data.shape
+        queries = queries.unflatten(1, (-1, pages.head_dim))
+        for seat, rows in _sequences(batch):
+            own = batch.positions[rows, None]
+            context = torch.arange(int(own[-1] + 1 if pages.lengths is None else pages.lengths[seat])).to(own.device)
+            visible = (context <= own) | (pages.lengths is not None)
+            if pages.window is not None:
+                visible &= (context > own - pages.window) | (context < pages.sinks)
+            context, visible = context[visible.any(0)], visible[:, visible.any(0)]
+            mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, -torch.inf)
+            if bias is not None:
+                reach = bias.shape[1] // 2
+                mask = mask + bias[:, reach + (context - own).clamp(-reach, reach)]
+            places = pages.table[seat, context // tokens_per_block], context % tokens_per_block
+            key = _read(pages, 0, *places)
+            value = _read(pages, 1, *places) if halves == 2 else key[..., : out.shape[1] // queries.shape[1]]
+            by_head = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
+            attended = F.scaled_dot_product_attention(*by_head, attn_mask=mask, scale=scale, enable_gqa=True)
+            out[rows] = attended[0].transpose(0, 1).flatten(1)
 
-    def attention(self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
-        _, _, _, tokens_per_block, head_dim = pages.data.shape
-        queries = qkv[:, : out.shape[1]].unflatten(1, (-1, head_dim))
-        seats, positions = batch.seats.tolist(), batch.positions.tolist()
-        for start, end in pairwise(batch.query_starts.tolist()):
-            if seats[start] < 0:
-                continue
-            context = torch.arange(positions[end - 1] + 1, device=self.device)
-            slots = pages.table[seats[start], context // tokens_per_block]
-            # [context, 2, kv_heads, head_dim] -> 2 x [1, kv_heads, context, head_dim]
-            key, value = pages.data[slots, :, :, context % tokens_per_block].permute(1, 2, 0, 3)[:, None]
-            attended = F.scaled_dot_product_attention(
-                queries[None, start:end].transpose(1, 2).float(),
-                key.float(),
-                value.float(),
-                attn_mask=context <= batch.positions[start:end, None],
-                scale=scale,
-                enable_gqa=True,
-            )
-            out[start:end] = attended[0].transpose(0, 1).flatten(1)
+    def rotate_and_store_latent(
+        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+    ) -> None:
+        turns, heads = rotary[batch.positions, None], queries.unflatten(1, (-1, pages.head_dim))
+        heads.copy_(_rotate(heads.float(), turns, at_end=True))
+        start, end = latents[:, None].float().tensor_split([len(norm)], dim=-1)
+        _store(batch, pages, torch.cat((_rms_norm(start, norm, eps), _rotate(end, turns)), dim=-1))
+
+    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+        self._attend(queries, scale, batch, pages, out, None)
+
+    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+        _, halves, _, size, _ = pages.data.shape
+        old, new = ((places // size, places % size) for places in (sources, destinations))
+        _write(pages, 0, *new, _rotate(_read(pages, 0, *old), turn, at_end=halves == 1))
+        pages.data[new[0], 1:, :, new[1]] = pages.data[old[0], 1:, :, old[1]]
+
+    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+        _, heads, key_dim, value_dim = states.recurrent.shape
+        keys, channels = rule.key_heads * key_dim, rule.convolution.shape[1]
+        for seat, rows in _sequences(batch):
+            past, state = (pool[int(states.table[seat, 0])] for pool in (states.convolution, states.recurrent))
+            if batch.positions[rows.start] == 0:
+                past.zero_(), state.zero_()
+            fresh, gate, strength, decay = projected[rows].split([channels, heads * value_dim, heads, heads], dim=1)
+            # Rounded as the slot holds them, so that it cannot matter where a step ends.
+            inputs = torch.cat((past, fresh.to(past.dtype)))
+            past.copy_(inputs[len(fresh) :])
+            mixed = F.silu((inputs.float().unfold(0, len(rule.convolution), 1) * rule.convolution.T).sum(-1))
+            query, key, value = mixed.tensor_split((keys, 2 * keys), dim=1)
+            query, key = (x.unflatten(1, (-1, key_dim)) for x in (query, key))
+            query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
+            query, key = (x.repeat_interleave(heads // rule.key_heads, 1)[..., None] for x in (query, key))
+            value, strength = value.unflatten(1, (heads, -1)), strength.float().sigmoid()[..., None]
+            kept = (rule.decay_rate * F.softplus(decay + rule.decay_bias)).exp()[..., None, None]
+            answers = torch.empty_like(value)
+            for t in range(len(fresh)):
+                state *= kept[t]
+                state += key[t] * ((value[t] - (state * key[t]).sum(1)) * strength[t])[:, None]
+                answers[t] = (state * query[t]).sum(1) * key_dim**-0.5
+            out[rows] = _rms_norm(answers, rule.norm, rule.eps).flatten(1) * F.silu(gate.float())
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         torch.logsumexp(logits, dim=-1, out=out)
