@@ -1,10 +1,13 @@
 """Small checkpoints with random weights, and the real one."""
 
+import copy
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_T5 = "google/flan-t5-small"
 
 # Ids below 256 are bytes, so most characters outside ASCII take several tokens.
 BOS, EOS, END_OF_TURN, VOCABULARY = 256, 257, 258, 259
@@ -28,27 +31,95 @@ def save_tokenizer(folder):
     wrapped.save_pretrained(folder)
 
 
-def save_model(folder, family="llama", *, seed=0, max_shard_size="1GB", **overrides):
-    """Returns transformers' own model, in float32. The weights are large enough that attention matters."""
-    settings = {
-        "vocab_size": VOCABULARY,
-        "hidden_size": 96,
-        "intermediate_size": 136,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 16,
-        "max_position_embeddings": 2048,
-        "initializer_range": 0.15,
-        "bos_token_id": BOS,
-        "eos_token_id": [EOS, END_OF_TURN],
-    }
-    torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides)).eval()
+WINDOW = 40
+
+_TOKENS = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": [EOS, END_OF_TURN]}
+_DECODER = _TOKENS | {
+    "hidden_size": 96,
+    "intermediate_size": 136,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,
+}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+_SHARED_EXPERT = _EXPERTS | {"shared_expert_intermediate_size": 48}
+_DEEPSEEK = _DECODER | {
+    "num_key_value_heads": 6,
+    "kv_lora_rank": 48,
+    "qk_rope_head_dim": 16,
+    "qk_nope_head_dim": 32,
+    "v_head_dim": 16,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+}
+_HYBRID = _DECODER | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+FAMILIES = {
+    "llama": _DECODER,
+    "qwen2": _DECODER,
+    "qwen3": _DECODER,
+    "mistral": _DECODER | {"sliding_window": WINDOW},
+    "gemma3_text": _DECODER
+    | {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "sliding_window": WINDOW,
+        "query_pre_attn_scalar": 12,
+    },
+    "deepseek_v2": _DEEPSEEK | {"q_lora_rank": None},
+    "deepseek_v3": _DEEPSEEK | {"q_lora_rank": 64, "n_group": 4, "topk_group": 2},
+    "qwen3_moe": _DECODER | _EXPERTS | {"norm_topk_prob": True},
+    "qwen3_next": _HYBRID | _SHARED_EXPERT,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT,
+    "t5": _TOKENS
+    | {
+        "d_model": 80,
+        "d_ff": 136,
+        "d_kv": 16,
+        "num_heads": 4,
+        "num_layers": 3,
+        "num_decoder_layers": 2,
+        "feed_forward_proj": "gated-gelu",
+        "n_positions": 512,
+        "decoder_start_token_id": BOS,
+    },
+}
+
+
+def randomise(model):
+    """Norms and biases start as constants, and so would hide a mix-up. A delta net starts by forgetting at once."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "norm" in name or name.endswith("bias"):  # which start as constants, and so would hide a mix-up
+            if "norm" in name or name.endswith("bias"):
                 weight += 0.2 * torch.randn_like(weight)
+            elif name.endswith("A_log"):
+                weight.uniform_(-6, -1)
+            elif name.endswith("relative_attention_bias.weight"):
+                weight.normal_()
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.1)
+    return model.eval()
+
+
+def save_model(folder, family="llama", *, seed=0, max_shard_size="1GB", **overrides):
+    """Returns transformers' own model, in float32. The weights are large enough that attention matters."""
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | overrides))
+    model = randomise((AutoModelForSeq2SeqLM if family == "t5" else AutoModelForCausalLM).from_config(config))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)
     return model

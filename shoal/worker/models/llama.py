@@ -25,6 +25,7 @@ class _Layer:
 class Llama:
     def __init__(self, spec: ModelSpec, weights: Weights, ops: Ops, max_len: int, max_rows: int) -> None:
         self.spec = spec
+        self.kv_scales = [(1.0, 1.0)] * spec.layers
         self._ops = ops
         self._rotary = spec.rotary_table(max_len).to(ops.device)
         hidden, wide = spec.hidden, spec.intermediate

@@ -11,6 +11,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shoal.errors import ConfigError
 from shoal.worker.checkpoint import read_json
+from shoal.worker.models.needs import Need, TokenNeed
 
 _ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
@@ -35,6 +36,7 @@ class ModelSpec:
     max_len: int
     dtype: torch.dtype
     config: PreTrainedConfig
+    decoder_start: int | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "ModelSpec":
@@ -59,6 +61,10 @@ class ModelSpec:
             dtype=config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
             config=config,
         )
+
+    @property
+    def needs(self) -> tuple[Need, ...]:
+        return (TokenNeed(self.kv_heads, self.head_dim),) * self.layers
 
     @property
     def parameters(self) -> int:
