@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -11,6 +12,8 @@ from tests.models import REAL_MODEL, save_model
 from tests.processes import Server, wait_until_idle
 
 torch.set_num_threads(1)  # its threads spin, and would slow the processes that tests start
+# A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _SHARING_A_SERVER = ("api", "bench", "monitoring")
 
