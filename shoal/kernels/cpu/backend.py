@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.cpu.core import Argument, Core, Kind, Program
-from shoal.kernels.ops import Batch, Draw, HeadNorm, Matrix, Ops, Pages
+from shoal.kernels.ops import Activation, Batch, Draw, HeadNorm, Matrix, Ops, Pages, Scaled
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _SLACK_BYTES = 1024  # vector loads may run this far past the end of weights or pages
@@ -45,7 +45,17 @@ class CpuOps(Ops):
         self._arena = self._arena[(size + 63) // 64 * 64 :]
         return carved.view(dtype).view(*shape)
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+    def pack(
+        self,
+        weight: Tensor | Scaled,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        if activation not in (None, "silu" if gated else None):
+            raise NotImplementedError
+        weight = weight.widen() if isinstance(weight, Scaled) else weight
         rows, inputs = weight.shape
         halves = 2 if gated else 1
         pair = 2 if self.dtype == torch.bfloat16 else 1
@@ -80,7 +90,9 @@ class CpuOps(Ops):
         if self._recording is None:
             self._core.run(program, self._threads)
 
-    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
+    def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
+        if scale != 1:
+            raise NotImplementedError
         self._emit(Kind.EMBED, tokens, table.data, out, self._type, *out.shape)
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -108,7 +120,11 @@ class CpuOps(Ops):
         norms = (norm.query, norm.key, float(norm.eps)) if norm else ()
         self._emit(Kind.ROTATE_AND_STORE, *self._paged(qkv, batch, pages), rotary, *norms)
 
-    def attention(self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+    def attention(
+        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        if bias is not None or pages.window or pages.lengths is not None or pages.encoding != "auto":
+            raise NotImplementedError
         self._emit(Kind.ATTENTION, *self._paged(qkv, batch, pages), out, float(scale))
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
