@@ -18,6 +18,7 @@ from shoal.worker.memory import free_host_memory
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.worker import build_worker
 from tests.models import REAL_MODEL, save_model
+from tests.worker.comparison import edit_config
 from tests.worker.driver import Driver, random_tokens
 
 PAGE_BYTES = 2 * 2 * 2 * 32 * 16 * 4  # layers, K and V, heads, tokens, head size, float32
@@ -28,16 +29,12 @@ def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
 
 
-def edit_config(folder, **changes):
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not .*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised with the method awq"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 64}, r"has shape \(136, 96\), but the config calls for \(64, 96\)"),
@@ -105,7 +102,7 @@ def with_memory(model, memory, **settings):
 def test_the_pool_takes_its_share_of_what_is_free(tiny):
     plan = with_memory(tiny, 100 << 20, free_gpu_memory_fraction=0.25).plan
     assert plan.free_bytes < (100 << 20) - plan.weight_bytes
-    assert plan.device_slots == plan.free_bytes // 4 // PAGE_BYTES
+    assert plan.groups[0].device_slots == plan.free_bytes // 4 // PAGE_BYTES
 
 
 def test_too_little_memory(tiny):
@@ -162,4 +159,4 @@ def test_the_rotary_table_is_correctly_rounded(tiny):
     frequencies = 1.0 / 10_000.0 ** (torch.arange(0, 16, 2).float() / 16)
     angles = torch.outer(torch.arange(2048).float(), frequencies).tolist()
     expected = torch.tensor([[*map(math.cos, row), *map(math.sin, row)] for row in angles])
-    assert torch.equal(ModelSpec.read(tiny).rotary_table(2048), expected)
+    assert torch.equal(ModelSpec.read(tiny).shape.mixers[0].rope.table(2048), expected)

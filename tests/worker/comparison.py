@@ -1,0 +1,39 @@
+"""How far a worker's logprobs are from transformers'."""
+
+import json
+
+import torch
+
+from tests.worker.driver import random_tokens
+
+PROMPT = random_tokens(300)  # past a page's edge, and an attention segment's
+
+
+def edit_config(folder, **changes):
+    """A value of ... removes its key."""
+    config = json.loads((folder / "config.json").read_text()) | changes
+    (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def errors(answer, reference, prompt, **arguments):
+    """For each token that the answer scores, the largest among it and its alternatives."""
+    scores, tokens = answer.prompt_logprobs + answer.logprobs, prompt + answer.tokens
+    assert [score.token_id for score in scores] == tokens[-len(scores) :]
+    if reference.config.is_encoder_decoder:
+        arguments["decoder_input_ids"] = torch.tensor([[reference.config.decoder_start_token_id, *answer.tokens]])
+        tokens = prompt
+    with torch.no_grad():
+        logits = reference(torch.tensor([tokens]), use_cache=False, **arguments).logits
+    expected = logits[0, -len(scores) - 1 : -1].float().log_softmax(-1)
+    found = [[(score.token_id, score.logprob), *score.top] for score in scores]
+    ids, values = torch.tensor(found, dtype=torch.float64).unbind(-1)
+    return (values - expected.gather(1, ids.long())).abs().amax(1)
+
+
+def largest_error(answer, reference, prompt, **arguments):
+    return errors(answer, reference, prompt, **arguments).max().item()
+
+
+def error_on_prompt(driver, reference, prompt=PROMPT):
+    answer = driver.ask(prompt, prompt_logprobs=None if reference.config.is_encoder_decoder else 3)
+    return largest_error(answer, reference, prompt)
