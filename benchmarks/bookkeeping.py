@@ -6,15 +6,16 @@ import time
 import tracemalloc
 from array import array
 
-from shoal.cache.events import Stored, StoredBlock
+from shoal.cache.events import Event, Stored, StoredBlock
 from shoal.cache.keys import KeyChain
 from shoal.cache.kinds import FullAttention
 from shoal.cache.kv_cache import GroupPlan, KvCache
-from shoal.cluster.router import Router, routing_blocks
+from shoal.cluster.cache_map import CacheMap
+from shoal.cluster.router import Router
 from shoal.config import KvCacheConfig
 
 CONFIG = KvCacheConfig()
-SIZE = CONFIG.tokens_per_block
+SIZE, KIND = CONFIG.tokens_per_block, FullAttention(2**20)
 RANKS, INDEXED_BLOCKS, PROMPT = 256, 1_000_000, 8000
 
 
@@ -33,13 +34,13 @@ def routing(rng: random.Random) -> None:
     while len(conversations) * ((PROMPT - 2048) // SIZE) < INDEXED_BLOCKS:
         conversations.append(system + random_tokens(rng, PROMPT - 2048))
     tracemalloc.start()
-    router = Router("cache-aware", RANKS, SIZE)
+    router = Router("cache-aware", RANKS, CacheMap(CONFIG, b"", [KIND]))
     for number, tokens in enumerate(conversations):
-        blocks = [StoredBlock(block, b"", 0, 35) for block in routing_blocks(chain(tokens), CONFIG)]
-        router.index.apply(number % RANKS, Stored(None, blocks))
+        blocks = [StoredBlock(block, b"", 0, 35) for block in router.map.prompt(tokens, None).blocks]
+        router.map.apply(number % RANKS, Event.of(0, KIND.window_size, Stored(None, blocks)))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
-    print(f"index: {len(router.index):,} blocks on {RANKS} ranks, {held / len(router.index):.0f} bytes each")
+    print(f"index: {len(router.map):,} blocks on {RANKS} ranks, {held / len(router.map):.0f} bytes each")
 
     for name, known in (("a later turn", conversations), ("a new conversation", [system])):
         times = []
@@ -47,7 +48,7 @@ def routing(rng: random.Random) -> None:
             start = rng.choice(known)
             tokens = start + random_tokens(rng, PROMPT - len(start))
             began = time.perf_counter()
-            router.route(str(number), PROMPT, routing_blocks(chain(tokens), CONFIG))
+            router.route(str(number), router.map.prompt(tokens, None))
             times.append(1000 * (time.perf_counter() - began))
             router.ended(str(number - 500))
         for number in range(2000):
@@ -58,16 +59,16 @@ def routing(rng: random.Random) -> None:
 
 def allocation(rng: random.Random, slots: int) -> None:
     """In a full pool, so that every page which is allocated and published also evicts one."""
-    cache = KvCache(CONFIG, [GroupPlan(FullAttention(2**20), slots, 0)])
+    cache = KvCache(CONFIG, [GroupPlan(KIND, slots, 0)])
     pages, times = 64, []
     for _ in range(slots // pages + 2000):
         tokens = chain(random_tokens(rng, pages * SIZE))
         tokens.keys()
         began = time.perf_counter()
         lease = cache.lease(tokens, cache.match(tokens, pages * SIZE - 1), pages * SIZE, None)
-        cache.grow(lease, pages * SIZE)
+        cache.grow(lease, 0, pages * SIZE)
         cache.publish(lease, pages * SIZE)
-        cache.release(lease, pages * SIZE)
+        cache.release(lease, pages * SIZE, pages * SIZE)
         times.append((time.perf_counter() - began) / pages)
         cache.log.take()
     each = 1e6 * statistics.median(times[-2000:])

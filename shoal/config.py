@@ -71,13 +71,11 @@ class KvCacheConfig(Checked):
         True, BOOLEAN, "Copy a partly matched block. Otherwise only an idle last block is taken over."
     )
     max_attention_window: tuple[int, ...] | None = setting(
-        None, listed(_POSITIVE, 1024).or_none, "Each layer's window. Refused: no layer has windows yet."
+        None, listed(_POSITIVE, 1024).or_none, "Narrow each layer's window. The list repeats. Default: the model's."
     )
-    sink_token_length: int | None = setting(
-        None, integer(0).or_none, "Leading tokens that stay in a window. Refused: no layer has windows yet."
-    )
+    sink_token_length: int | None = setting(None, integer(0).or_none, "Leading tokens that every window sees as well.")
     cross_kv_cache_fraction: float = setting(
-        0.5, _FRACTION, "Cross-attention's share of the pool. Others are refused: no model has it yet."
+        0.5, _FRACTION, "An encoder-decoder model's share of the pool for its inputs."
     )
     event_buffer_max_size: int = setting(
         10_000, integer(0), "KV events kept for a reader before it gets a snapshot. 0 turns events off."
@@ -93,14 +91,19 @@ class KvCacheConfig(Checked):
     dtype: str = setting(
         "auto",
         choice("auto", "fp8", "nvfp4"),
-        "The type of cached values. Only auto, the model's own, has kernels yet.",
+        "The type of cached keys and values. auto: the weights'.",
         flag="kv_cache_dtype",
+    )
+    cache_reuse: int = setting(
+        0, integer(0), "Also reuse runs of at least so many tokens at other positions, which is not exact. 0 is off."
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.host_cache_size and not self.enable_block_reuse:
             raise ConfigError("host_cache_size holds blocks for reuse, so it needs enable_block_reuse")
+        if self.cache_reuse and not self.enable_block_reuse:
+            raise ConfigError("cache_reuse moves cached tokens, so it needs enable_block_reuse")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
@@ -182,6 +185,8 @@ class EngineConfig(Checked):
         if self.routing == "cache-aware" and not self.kv_cache_config.event_buffer_max_size:
             raise ConfigError("cache-aware routing needs KV events: raise event_buffer_max_size, or "
                               "set routing to least-loaded")  # fmt: skip
+        if self.exact and self.kv_cache_config.cache_reuse:
+            raise ConfigError("cache_reuse is approximate, so it cannot go with exact: leave one of them out")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

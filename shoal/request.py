@@ -204,3 +204,4 @@ class Output:
     finish_reason: str | None = None  # "stop" or "length"; or, with an `error`, "refused" or "failed"
     error: str | None = None
     queue_seconds: float = 0.0  # with the first output: its wait for its first step
+    moved_tokens: int = 0  # with the first output: prompt tokens that were reused approximately, from other positions

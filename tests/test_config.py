@@ -68,6 +68,7 @@ UNUSUAL = {
     "attention_dp_events_gather_period_ms": 9,
     "use_uvm": False,
     "dtype": "fp8",
+    "cache_reuse": 16,
 }
 each_field = pytest.mark.parametrize("field", fields(KvCacheConfig), ids=lambda field: field.name)
 
@@ -113,7 +114,8 @@ def test_every_cache_field_reaches_the_workers_process(shared_ray, tiny):
 
     for field, config in zip(fields(KvCacheConfig), configs, strict=True):
         seen = ray.get(as_a_worker_sees.remote(EngineConfig(model=str(tiny), kv_cache_config=config)))
-        assert seen == config or f"{field.name} is {UNUSUAL[field.name]}, but" in seen
+        # Alone, these two would have no effect on this model, and the worker says so.
+        assert seen.startswith(field.name) if field.name.startswith(("sink", "cross")) else seen == config
 
 
 def test_the_first_format_still_reads():

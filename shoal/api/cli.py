@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from shoal._fields import SIZE
 from shoal.api.batch.command import batch
 from shoal.api.bench.command import bench
 from shoal.api.flags import F, config_file_flag, engine_settings, flags, given, take
@@ -28,6 +29,11 @@ _GENERATE_PARAMS = (
     *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority", "cache_salt", "kv_cache_retention"),
     "structured_outputs",
+)
+_PLANNED_FIELDS = ("revision", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_PLANNED_CACHE_FIELDS = (
+    *("max_tokens", "tokens_per_block", "free_gpu_memory_fraction", "max_gpu_total_bytes", "host_cache_size"),
+    *("max_attention_window", "sink_token_length", "cross_kv_cache_fraction", "dtype"),
 )
 _SIMULATED_CACHE_FIELDS = (
     *("max_tokens", "tokens_per_block", "host_cache_size", "attention_dp_events_gather_period_ms"),
@@ -121,6 +127,28 @@ def serve(model: str | None, **options: Any) -> None:
     from shoal.api import server
 
     server.serve(engine_config, server_config)
+
+
+@shoal.command()
+@click.argument("model", required=False, metavar="MODEL")
+@click.option("--device-memory", metavar="SIZE", help="A GPU's free memory, or with --device cpu a worker's.")
+@config_file_flag
+@flags(EngineConfig, only=_PLANNED_FIELDS)
+@flags(KvCacheConfig, only=_PLANNED_CACHE_FIELDS)
+def plan(model: str | None, device_memory: str | None, **options: Any) -> None:
+    """Print a worker's memory plan, from the model's config alone. Default: for this machine."""
+    settings = engine_settings(model, options)
+    take(settings, ServerConfig)
+    config = EngineConfig.from_dict(settings)
+    try:
+        memory = None if device_memory is None else SIZE.where("", bool).parse(device_memory)
+    except ValueError:
+        raise ConfigError(f"--device-memory must be a size above 0, such as 80GiB, not {device_memory!r}") from None
+    from shoal.worker.checkpoint import Checkpoint
+    from shoal.worker.worker import plan_worker
+
+    device, planned = plan_worker(config, Checkpoint.pin(config.model, config.revision), memory)
+    print(f"On {'a GPU' if device == 'cuda' else 'a CPU'}: {planned}")
 
 
 @shoal.command()

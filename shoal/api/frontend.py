@@ -55,6 +55,7 @@ class Frontend:
         self._grammars = Grammars(folder, model.vocabulary, model.eos_ids) if can_guide else None
         self.metrics = Metrics(self.model_name)
         self._revision = checkpoint.commit
+        self._has_encoder = model.has_encoder
         self._long_lane = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_lane.shutdown, wait=False, cancel_futures=True)
 
@@ -100,7 +101,10 @@ class Frontend:
             raise RequestError("min_tokens cannot be met, since every token is among stop_token_ids")
         if params.stop and vocabulary.backend is None:
             raise RequestError("this model has no tokenizer files, so it has no text to stop at: use stop_token_ids")
+        if self._has_encoder and params.prompt_logprobs is not None:
+            raise RequestError("this model encodes its prompt and does not predict it, so it has no prompt logprobs")
         grammar = self._grammar(chat, params)
+        continued = [] if self._has_encoder else tokens
         template = vocabulary.response_template if chat and not grammar else None
         prompt_end = vocabulary.decode(tokens[-_PROMPT_END_TOKENS:]) if template else ""
         skip_special = params.skip_special_tokens and not (template and vocabulary.marks_with_special_tokens)
@@ -113,7 +117,7 @@ class Frontend:
             reply = ForcedCalls(chat) if chat and chat.forces_call else Reply()
             if chat and template:
                 reply = ParsedReply(chat, template, prompt_end)
-            answers.append(Answer(index, request, Detokenizer(vocabulary.backend, tokens, skip_special), reply))
+            answers.append(Answer(index, request, Detokenizer(vocabulary.backend, continued, skip_special), reply))
         return answers
 
     def _prompt_tokens(self, prompt: str | Sequence[int] | Chat, params: SamplingParams) -> list[int]:

@@ -23,7 +23,7 @@ class Answer:
     def __init__(self, index: int, request: Request, detokenizer: Detokenizer, reply: Reply) -> None:
         self.request = request
         self.tokens = 0
-        self.cached_tokens = 0
+        self.cached_tokens = self.moved_tokens = 0
         self._index = index
         self._detokenizer = detokenizer
         self._stops = StopStrings(request.params.stop, keep=request.params.include_stop_str_in_output)
@@ -33,7 +33,7 @@ class Answer:
     def add(self, output: Output) -> Choice:
         """Token by token, so that the answer does not depend on how many came together."""
         if not self.tokens:  # what a later attempt finds of the request's own pages is no hit
-            self.cached_tokens = output.cached_tokens
+            self.cached_tokens, self.moved_tokens = output.cached_tokens, output.moved_tokens
         piece = Choice(self._index, prompt_logprobs=output.prompt_logprobs, finish_reason=output.finish_reason)
         reply, stops = self._reply, self._stops
         for token in output.tokens:
@@ -75,7 +75,8 @@ class Generation:
     def usage(self) -> Usage:
         """So far."""
         cached_tokens = min(answer.cached_tokens for answer in self._answers)
-        return Usage(len(self.prompt), sum(answer.tokens for answer in self._answers), cached_tokens)
+        moved_tokens = max(answer.moved_tokens for answer in self._answers)
+        return Usage(len(self.prompt), sum(answer.tokens for answer in self._answers), cached_tokens, moved_tokens)
 
     async def pieces(self) -> AsyncGenerator[Choice]:
         try:

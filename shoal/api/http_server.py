@@ -37,6 +37,7 @@ _ERROR_HEADERS = {
     429: {"Retry-After": "1"},
 }
 _OPEN_PATHS = ("/health", "/ready")
+_TURNS_A_CALL = 4
 
 
 def _json(content: object, status: int = 200) -> Response:
@@ -60,10 +61,16 @@ class _Guard:
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
         self._app = app
         self._config = config
+        self._turnstile = asyncio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:  # noqa: SIM102
+        if scope["type"] == "http" and scope["path"] not in _OPEN_PATHS:
+            # The loop accepts one connection a turn. A flood's calls go in more slowly than that, so that a health
+            # check behind them is accepted, and answered, before their work is done.
+            async with self._turnstile:
+                for _ in range(_TURNS_A_CALL):
+                    await asyncio.sleep(0)
             if not is_allowed(self._config, Headers(scope=scope).get("authorization", "")):
                 app = _error(AccessError("this server needs its API key, as 'Authorization: Bearer KEY'"))
         await app(scope, receive, send)

@@ -16,7 +16,12 @@ def _data(change: Change) -> dict[str, Any]:
         return {"type": "created", "num_blocks_per_cache_level": change.num_blocks_per_cache_level}
     if isinstance(change, Stored):
         blocks = [block._asdict() | {"tokens": array("i", block.tokens).tolist()} for block in change.blocks]
-        return {"type": "stored", "parent_hash": change.parent_hash, "blocks": blocks}
+        return {
+            "type": "stored",
+            "parent_hash": change.parent_hash,
+            "blocks": blocks,
+            "approximate": change.approximate,
+        }
     if isinstance(change, Removed):
         return {"type": "removed", "block_hashes": change.block_hashes}
     return {

@@ -30,6 +30,7 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0  # over all choices
     cached_tokens: int = 0  # prompt tokens that no choice had to compute
+    moved_tokens: int = 0  # others, which some choice took from elsewhere in a cached text. That is approximate
 
 
 @dataclass(slots=True)

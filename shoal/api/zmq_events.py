@@ -15,7 +15,7 @@ import msgpack
 import zmq
 import zmq.asyncio
 
-from shoal.cache.events import Change, Created, Removed, Stored
+from shoal.cache.events import Created, Event, Removed, Stored
 from shoal.cache.keys import TOKEN_BYTES
 from shoal.cluster.messages import Gathered
 from shoal.config import KvCacheConfig, ServerConfig
@@ -37,23 +37,30 @@ class Translator:
     """One rank's changes as vLLM's events.
 
     Those have no word for a move between tiers, and their readers hash the tokens again. So a move is a store
-    and a removal, for which the tokens are kept here, and a block that is not full is left out.
+    and a removal, for which the tokens are kept here, and a block that is not full or not exact is left out. Nor do
+    they name a group of layers, so only the first is followed, which is the one that sees furthest.
     """
 
     def __init__(self, tokens_per_block: int) -> None:
         self._size = tokens_per_block
         self._blocks: dict[int, _Block] = {}  # parents first
+        self._window_size: int | None = None
 
-    def translate(self, changes: Iterable[Change]) -> list[dict[str, Any]]:
+    def translate(self, own_events: Iterable[Event]) -> list[dict[str, Any]]:
         events: list[dict[str, Any]] = []
-        for change in changes:
+        for event in own_events:
+            change = event.change
+            if self._window_size is None:
+                self._window_size = event.window_size
+            if event.window_size != self._window_size and change != Created([]):
+                continue
             if isinstance(change, Created):
                 self._blocks.clear()
                 events.append({"type": "AllBlocksCleared"})
             elif isinstance(change, Stored):
                 parent = change.parent_hash
                 for name, tokens, level, _ in change.blocks:
-                    if len(tokens) == self._size * TOKEN_BYTES:
+                    if len(tokens) == self._size * TOKEN_BYTES and not change.approximate:
                         self._blocks[name] = _Block(parent, tokens, level)
                         self._store(events, name)
                     parent = name
@@ -108,7 +115,7 @@ class _RankPublisher:
         return bytes(msgpack.packb([time.time(), events, self._rank]))
 
     async def publish(self, entry: Gathered) -> None:
-        if events := self._translator.translate(event.change for event in entry.events.events):
+        if events := self._translator.translate(entry.events.events):
             self._sequence += 1
             payload = self._pack(events)
             if self._replay:

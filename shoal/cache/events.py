@@ -13,7 +13,7 @@ class StoredBlock(NamedTuple):
 
 @dataclass(slots=True)
 class Created:
-    """The index is empty. Every log and every snapshot starts so."""
+    """The index is empty. Every log and every snapshot starts with one of these for each group."""
 
     num_blocks_per_cache_level: list[int]
 
@@ -24,11 +24,13 @@ class Stored:
 
     parent_hash: int | None
     blocks: list[StoredBlock]
+    scope: int = field(default=0, compare=False)  # the same for all blocks under one salt
+    approximate: bool = False  # they hold or follow moved tokens, and serve only to be moved again
 
 
 @dataclass(slots=True)
 class Removed:
-    """These blocks have left their last tier. Children come before their parents."""
+    """These blocks have left their last tier. Where a block needs its parent, children come first."""
 
     block_hashes: list[int]
 

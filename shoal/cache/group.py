@@ -4,8 +4,8 @@
                             ^                                                  |
                             +---------------------- loaded --------------------+
 
-A page is of no use without its ancestors, so it leaves a tier only after its children have. One that
-reaches the head of a queue too early is set aside, and goes back to the head when a child leaves.
+In a chained group a page is of no use without its ancestors, so it leaves a tier only after its children have.
+One that reaches the head of a queue too early is set aside, and goes back to the head when a child leaves.
 """
 
 import heapq
@@ -30,7 +30,7 @@ class Group:
         clock: Callable[[], float],
     ) -> None:
         self.kind = kind
-        self.index = Index(log, kind.window_size)
+        self.index = Index(log, kind)
         self.pools = (Pool(device_slots), Pool(host_slots))
         self.held = 0  # device slots whose pages have holders; all others are free, or will be on demand
         self.unsent: tuple[list[Page], list[Page]] = ([], [])  # copies to start, by destination
@@ -126,7 +126,7 @@ class Group:
         heapq.heappush(self._expiries, (due, next(self._releases), page))
 
     def _evict(self, page: Page) -> None:
-        children = self.index.children(page.key)
+        children = self.index.dependants(page.key)
         if children and any(child.slots[DEVICE] != NO_SLOT and child.moving_to != HOST for child in children):
             return
         # Children that were worth a place on the host need their parent there.
@@ -154,13 +154,13 @@ class Group:
         while not pool.free and (page := pool.pop(max_priority)):
             if page.slots[DEVICE] != NO_SLOT:
                 self._free(page, HOST)
-            elif not self.index.children(page.key):
+            elif not self.index.dependants(page.key):
                 self._drop(page)
         return bool(pool.free)
 
     def _drop(self, top: Page) -> None:
         """Unpublish a page and all below it. Those that are held or pinned keep their slots till then."""
-        doomed = reversed(list(self.index.descend([top]))) if self.index.children(top.key) else (top,)
+        doomed = reversed(list(self.index.descend([top]))) if self.index.dependants(top.key) else (top,)
         for page in doomed:
             self._dequeue(page)
             self.index.remove(page)
@@ -169,7 +169,7 @@ class Group:
 
     def _wake_parent(self, page: Page) -> None:
         parent = self.index.pages.get(page.parent)
-        if parent is not None and parent.idle:
+        if parent is not None and parent.idle and self.kind.chained:
             for pool, slot in zip(self.pools, parent.slots, strict=True):
                 if slot != NO_SLOT and parent not in pool:
                     pool.enqueue(parent, first=True)

@@ -3,9 +3,11 @@
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
+from typing import Protocol
 
 from shoal.cache.events import EventLog, Removed, Stored, StoredBlock, Updated
-from shoal.cache.keys import TOKEN_BYTES, block_hash
+from shoal.cache.keys import KeyChain, block_hash, shared_tokens
+from shoal.cache.kinds import Kind
 from shoal.cache.pool import DEVICE, HOST, Page
 
 _TOKENS = attrgetter("tokens")
@@ -15,20 +17,26 @@ def _level(page: Page) -> int:
     return DEVICE if page.on_device else HOST
 
 
-def _shared_tokens(a: bytes, b: bytes) -> int:
-    size = min(len(a), len(b))
-    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
-    return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
+class Watcher(Protocol):
+    def added(self, page: Page) -> None: ...
+
+    def removed(self, page: Page) -> None: ...
 
 
 class Index:
-    """A forest: a page's parent is published for as long as it is, unless the parent is a root key."""
+    """A forest. In a chained group, a page's parent is published for as long as it is, unless that is a root key."""
 
-    def __init__(self, log: EventLog, window_size: int) -> None:
+    def __init__(self, log: EventLog, kind: Kind) -> None:
         self.pages: dict[bytes, Page] = {}
+        self.watcher: Watcher | None = None
         self._children: dict[bytes, list[Page]] = {}  # by the parent's key, sorted by tokens
         self._log = log
-        self._window_size = window_size
+        self._window_size = kind.window_size
+        self._chained = kind.chained
+
+    def dependants(self, key: bytes) -> Sequence[Page]:
+        """The children that are of no use without it."""
+        return self._children.get(key, ()) if self._chained else ()
 
     def children(self, key: bytes) -> Sequence[Page]:
         return self._children.get(key, ())
@@ -39,14 +47,19 @@ class Index:
         at = bisect_left(siblings, tokens, key=_TOKENS)
         best, most = None, 0
         for page in siblings[max(at - 1, 0) : at + 1]:
-            if (shared := _shared_tokens(page.tokens, tokens)) > most:
+            if (shared := shared_tokens(page.tokens, tokens)) > most:
                 best, most = page, shared
         return best, most
 
-    def add(self, page: Page, key: bytes, parent: bytes, tokens: bytes) -> None:
-        page.key, page.parent, page.tokens = key, parent, tokens
+    def add(self, page: Page, key: bytes, chain: KeyChain, end: int) -> None:
+        """As the page of that chain which ends at that position."""
+        page.key, page.root, page.place = key, chain.root, (end - 1) // chain.size
+        page.parent, page.tokens = chain.parent(page.place), chain.page(page.place, end)
+        page.approximate = chain.approximate_from is not None and page.place >= chain.approximate_from
         self.pages[key] = page
-        insort(self._children.setdefault(parent, []), page, key=_TOKENS)
+        insort(self._children.setdefault(page.parent, []), page, key=_TOKENS)
+        if self.watcher:
+            self.watcher.added(page)
         self._log.append(self._window_size, self._stored(page))
 
     def remove(self, leaf: Page) -> None:
@@ -56,6 +69,8 @@ class Index:
         else:
             del siblings[bisect_left(siblings, leaf.tokens, key=_TOKENS)]
         del self.pages[leaf.key]
+        if self.watcher:
+            self.watcher.removed(leaf)
         self._log.append(self._window_size, Removed([block_hash(leaf.key)]))
         leaf.key = b""
 
@@ -84,5 +99,6 @@ class Index:
             log.append(self._window_size, self._stored(page))
 
     def _stored(self, page: Page) -> Stored:
-        parent = block_hash(page.parent) if page.parent in self.pages else None
-        return Stored(parent, [StoredBlock(block_hash(page.key), page.tokens, _level(page), page.priority)])
+        has_parent = page.parent in self.pages if self._chained else page.place > 0
+        block = StoredBlock(block_hash(page.key), page.tokens, _level(page), page.priority)
+        return Stored(block_hash(page.parent) if has_parent else None, [block], block_hash(page.root), page.approximate)

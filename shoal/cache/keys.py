@@ -1,6 +1,7 @@
 """Keys name a page by all that shaped its bytes, and are the same in every process."""
 
 from array import array
+from copy import copy
 from hashlib import sha256
 
 TOKEN_BYTES = 4  # tokens are held as array("i"), and as its bytes
@@ -21,27 +22,62 @@ def block_hash(key: bytes) -> int:
     return int.from_bytes(key[:8])
 
 
+def shared_tokens(a: bytes, b: bytes) -> int:
+    """With how many equal tokens the two start."""
+    size = min(len(a), len(b))
+    difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
+    return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
+
+
 class KeyChain:
     """A growing token sequence, and the key of each of its full pages."""
 
     def __init__(self, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int) -> None:
         self.tokens = tokens
         self.root = digest(b"root", namespace, (salt or "").encode())
-        self._size = tokens_per_block
+        self.input: KeyChain | None = None  # the encoder's, which these tokens answer
+        self.approximate_from: int | None = None  # the first page that is not as computing it would give
+        self.size = tokens_per_block
         self._keys: list[bytes] = []
 
+    @classmethod
+    def of_input(cls, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int) -> "KeyChain":
+        """An encoder looks both ways, so the root covers every token."""
+        return cls(digest(namespace, tokens.tobytes()), salt, tokens, tokens_per_block)
+
+    def answer(self, tokens: "array[int]") -> "KeyChain":
+        chain = KeyChain(self.root, None, tokens, self.size)
+        chain.input = self
+        return chain
+
+    def approximate(self, index: int) -> "KeyChain":
+        """The same tokens, under keys from that page on which no exact chain can arrive at."""
+        chain = copy(self)
+        chain.approximate_from, chain._keys = index, self.keys()[:index]
+        return chain
+
     def keys(self) -> list[bytes]:
-        keys, step = self._keys, self._size * TOKEN_BYTES
-        if len(self.tokens) >= (len(keys) + 1) * self._size:
+        keys, step = self._keys, self.size * TOKEN_BYTES
+        if len(self.tokens) >= (len(keys) + 1) * self.size:
             key = self.parent(len(keys))
-            fresh = self.tokens[len(keys) * self._size :].tobytes()
+            fresh = self.tokens[len(keys) * self.size :].tobytes()
             for end in range(step, len(fresh) + 1, step):
                 keys.append(key := page_key(key, fresh[end - step : end]))
         return keys
 
+    def key_ending_at(self, end: int) -> bytes:
+        """Of the page, full or not, whose last token is the one before position `end`."""
+        keys, (index, rest) = self.keys(), divmod(end, self.size)
+        return page_key(self.parent(index), self.page(index, end)) if rest else keys[index - 1]
+
+    def all_keys(self) -> list[bytes]:
+        """With that of a last page which is not full."""
+        return [*self.keys()[: (len(self.tokens) - 1) // self.size], self.key_ending_at(len(self.tokens))]
+
     def parent(self, index: int) -> bytes:
-        return self._keys[index - 1] if index else self.root
+        key = self._keys[index - 1] if index else self.root
+        return digest(b"approximate", key) if index == self.approximate_from else key
 
     def page(self, index: int, end: int) -> bytes:
         """The tokens of a page, up to position `end`."""
-        return self.tokens[index * self._size : min(end, (index + 1) * self._size)].tobytes()
+        return self.tokens[index * self.size : min(end, (index + 1) * self.size)].tobytes()

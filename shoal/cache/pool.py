@@ -13,13 +13,16 @@ NO_SLOT: Final = -1
 class Page:
     """One block's content, wherever it sits. Until it has a key it is private to one lease."""
 
-    __slots__ = ("duration_ms", "expires", "holders", "key", "moving_to", "parent", "priority", "slots", "tokens")
+    __slots__ = (
+        *("approximate", "duration_ms", "expires", "holders", "key", "moving_to"),
+        *("parent", "place", "priority", "root", "slots", "tokens"),
+    )
 
     def __init__(self, slot: int) -> None:
         self.slots = [slot, NO_SLOT]  # by tier
-        self.key = b""
-        self.parent = b""
-        self.tokens = b""
+        self.key = self.parent = self.root = self.tokens = b""
+        self.place = 0  # in its sequence
+        self.approximate = False
         self.holders = 0
         self.moving_to: int | None = None  # a transfer pins both slots; the one in this tier is not yet valid
         self.priority = DEFAULT_RETENTION

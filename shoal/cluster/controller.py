@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import os
 import time
-from array import array
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,10 +14,11 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.cache.events import EventBatch, Follower
-from shoal.cache.keys import KeyChain
+from shoal.cache.kinds import Kind
+from shoal.cluster.cache_map import CacheMap
 from shoal.cluster.event_buffer import EventBuffer
 from shoal.cluster.messages import Gathered, Report, Route, decode, encode
-from shoal.cluster.router import Router, routing_blocks
+from shoal.cluster.router import Router
 from shoal.config import EngineConfig
 
 _LONGEST_POLL = 5.0  # so that the calls of readers who have left do not pile up
@@ -38,16 +38,17 @@ class Controller:
     def __init__(self, config: EngineConfig, epoch: int) -> None:
         self._epoch = epoch
         self._cache = config.kv_cache_config
-        self._router = Router(config.routing, 0, self._cache.tokens_per_block)
+        self._router = Router(config.routing, 0, CacheMap(self._cache, b"", []))  # until it is told the model
         self._ranks: dict[int, _Rank] = {}
         self._buffer = EventBuffer(self._cache.event_buffer_max_size)
         self._gathers = 0
         self._next_gather: asyncio.Future[int] | None = None
         self._news = asyncio.Event()
 
-    async def attach(self, workers: list[tuple[int, int, Any]], namespace: bytes) -> None:
+    async def attach(self, workers: list[tuple[int, int, Any]], namespace: bytes, kinds: list[Kind]) -> None:
         """From now on these are the workers: (rank, epoch, actor)."""
-        self._namespace = namespace
+        if self._router.map.namespace != namespace:
+            self._router.map = CacheMap(self._cache, namespace, kinds)
         epochs = {rank: epoch for rank, epoch, _ in workers}
         for rank, state in list(self._ranks.items()):
             if epochs.get(rank) != state.epoch and state.listening:
@@ -68,11 +69,8 @@ class Controller:
     async def route(self, data: bytes, unsent: list[str]) -> list[int | None]:
         for request_id in unsent:
             self._router.ended(request_id)
-        return [self._router.route(each.id, len(each.tokens), self._blocks(each)) for each in decode(data, list[Route])]
-
-    def _blocks(self, route: Route) -> list[int]:
-        chain = KeyChain(self._namespace, route.salt, array("i", route.tokens), self._cache.tokens_per_block)
-        return routing_blocks(chain, self._cache)
+        router = self._router
+        return [router.route(each.id, router.map.prompt(each.tokens, each.salt)) for each in decode(data, list[Route])]
 
     async def _listen(self, rank: int, state: _Rank, known: asyncio.Future[None]) -> None:
         """A rank is asked again only after its report was gathered. A slow one delays nobody else."""
@@ -100,7 +98,7 @@ class Controller:
         if events is None:
             events = state.follower.accept(decode(await state.actor.snapshot.remote(), EventBatch))
         for event in events or ():
-            self._router.index.apply(rank, event.change)
+            self._router.map.apply(rank, event)
 
     def _gather(self) -> asyncio.Future[int]:
         """The end of the current period, with its number. No timer runs while no report waits."""
@@ -131,5 +129,5 @@ class Controller:
             }
             for rank, state in self._ranks.items()
         }
-        own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": len(self._router.index)}
+        own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": len(self._router.map)}
         return own | {"booked_requests": sum(load.requests for load in loads), "ranks": ranks}

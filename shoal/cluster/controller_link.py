@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.cluster.controller import Controller
 from shoal.cluster.member import Member
-from shoal.cluster.messages import EventPage, Route, decode, encode
+from shoal.cluster.messages import EventPage, Route, WorkerInfo, decode, encode
 from shoal.cluster.placement import create_actor
 from shoal.config import EngineConfig
 
@@ -44,7 +44,7 @@ class ControllerLink:
         self._told: list[Member] | None = None
 
     async def route(
-        self, roster: list[Member], namespace: bytes, routes: list[Route], unsent: list[str]
+        self, roster: list[Member], model: WorkerInfo, routes: list[Route], unsent: list[str]
     ) -> list[int | None]:
         """Each request's rank, or None to ask again. `unsent` were routed before, but never went to a worker.
 
@@ -55,7 +55,7 @@ class ControllerLink:
         try:
             if roster != self._told:
                 workers = [(member.rank, member.epoch, member.actor) for member in roster]
-                await _within(patience, self._actor.attach.remote(workers, namespace))
+                await _within(patience, self._actor.attach.remote(workers, model.namespace, model.kinds))
                 self._told = roster
             return list(await _within(patience, self._actor.route.remote(encode(routes), unsent)))
         except (RayError, TimeoutError) as error:

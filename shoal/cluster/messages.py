@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from shoal.cache.events import EventBatch
+from shoal.cache.kinds import CrossAttention, Kind
 from shoal.request import Request
 
 T = TypeVar("T")
@@ -37,8 +38,9 @@ class Route:
     salt: str | None
 
     @classmethod
-    def of(cls, attempt: str, request: Request) -> "Route":
-        return cls(attempt, request.prompt + request.generated, request.params.cache_salt)
+    def of(cls, attempt: str, request: Request, has_encoder: bool) -> "Route":
+        tokens = request.prompt if has_encoder else request.prompt + request.generated
+        return cls(attempt, tokens, request.params.cache_salt)
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,7 @@ class NodeInfo:
 class WorkerInfo:
     weights: bytes
     namespace: bytes
+    kinds: list[Kind]  # of its cache's groups
     kernels: str
     exact: bool
     max_model_len: int
@@ -99,6 +102,10 @@ class WorkerInfo:
     plan: str
     crash_record: str
     status: dict[str, Any]
+
+    @property
+    def has_encoder(self) -> bool:
+        return CrossAttention() in self.kinds
 
 
 class Mailbox(Generic[T]):

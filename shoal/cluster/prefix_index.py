@@ -1,7 +1,7 @@
 """Which ranks hold which blocks, rebuilt from their events."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shoal.cache.events import Change, Created, Removed, Stored
 from shoal.cache.pool import DEVICE
@@ -63,20 +63,10 @@ class PrefixIndex:
                 last.append(block)
         self._clear(self._promised, last, rank)
 
-    def overlaps(self, blocks: Sequence[int]) -> list[int]:
-        """How many leading blocks each rank has: [2r] in any tier, [2r + 1] on its device."""
-        depths = [0] * (2 * len(self._bits))
-        alive = -1
-        for depth, block in enumerate([*blocks, -1]):  # nobody has the last
-            remaining = alive & (self._blocks.get(block, 0) | self._promised.get(block, 0))
-            ended = alive ^ remaining if depth else 0
-            while ended:
-                bit = ended.bit_length() - 1
-                depths[bit] = depth
-                ended ^= 1 << bit
-            if not (alive := remaining):
-                break
-        return depths
+    def masks(self, blocks: Iterable[int]) -> Iterator[int]:
+        """Who has each block, or has been sent a request that will compute it."""
+        held, promised = self._blocks.get, self._promised.get
+        return (held(block, 0) | promised(block, 0) for block in blocks)
 
     def _set(self, masks: dict[int, int], block: int, rank: int, tier: int) -> None:
         bits = self._bits[rank]

@@ -2,7 +2,7 @@
 
 The cache-aware cost of a rank, in tokens, is continuous in both its overlap and its load:
 
-    the prompt's tokens that it would compute, where one held on its host counts as a quarter
+    the prompt's tokens that it would compute, where one held on its host or elsewhere in a text counts as a quarter
     + QUEUE_WEIGHT x the prompt tokens that it has yet to compute for others
     + CROWD_WEIGHT x its requests x (the prompt's length + CROWD_FLOOR)
 
@@ -14,19 +14,12 @@ which a hot prefix spills to another rank is the same for short prompts and long
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shoal.cache.keys import KeyChain, block_hash
-from shoal.cluster.prefix_index import PrefixIndex
-from shoal.config import KvCacheConfig
+from shoal.cluster.cache_map import CacheMap, Prompt
 
 HOST_CREDIT = 0.75
 QUEUE_WEIGHT = 0.1
 CROWD_WEIGHT = 0.1
 CROWD_FLOOR = 256
-
-
-def routing_blocks(prompt: KeyChain, config: KvCacheConfig) -> list[int]:
-    """The hashes by which workers will announce the prompt's blocks; none if they will announce nothing."""
-    return list(map(block_hash, prompt.keys())) if config.enable_block_reuse and config.event_buffer_max_size else []
 
 
 @dataclass(slots=True)
@@ -50,27 +43,27 @@ class _Booking:
 
 
 class Router:
-    def __init__(self, policy: str, ranks: int, tokens_per_block: int) -> None:
-        self.index = PrefixIndex(ranks)
+    def __init__(self, policy: str, ranks: int, cache_map: CacheMap) -> None:
+        self.map = cache_map
+        self.map.grow(ranks)
         self.loads = [Load() for _ in range(ranks)]
         self._policy = policy
-        self._size = tokens_per_block
         self._bookings: dict[str, _Booking] = {}
         self._dispatched = 0
 
-    def route(self, request_id: str, prompt_length: int, blocks: Sequence[int]) -> int | None:
-        """Choose a rank and book the request on it; None if all are dead. `blocks` are the prompt's hashes."""
-        overlaps = self.index.overlaps(blocks[: (prompt_length - 1) // self._size])
-        costs = self._costs(prompt_length, overlaps)
+    def route(self, request_id: str, prompt: Prompt) -> int | None:
+        """Choose a rank and book the request on it; None if all are dead."""
+        overlaps = self.map.overlaps(prompt)
+        costs = self._costs(prompt, overlaps)
         living = [(costs[rank], load.last_used, rank) for rank, load in enumerate(self.loads) if load.alive]
         if not living:
             return None
         rank = min(living)[2]
-        predicted = overlaps[2 * rank] * self._size
+        predicted = min(overlaps[2 * rank] * self.map.size, prompt.length)
         booking = self._bookings[request_id] = _Booking(
-            rank, predicted, prompt_length - predicted, blocks[overlaps[2 * rank + 1] :]
+            rank, predicted, prompt.length - predicted, prompt.blocks[overlaps[2 * rank + 1] :]
         )
-        self.index.promise(rank, booking.promised)
+        self.map.promise(rank, booking.promised)
         load = self.loads[rank]
         load.requests += 1
         load.queued_tokens += booking.queued_tokens
@@ -78,20 +71,23 @@ class Router:
         self._dispatched += 1
         return rank
 
-    def _costs(self, prompt_length: int, overlaps: list[int]) -> Sequence[float]:
+    def _costs(self, prompt: Prompt, overlaps: list[int]) -> Sequence[float]:
         if self._policy == "round-robin":
             return [0] * len(self.loads)  # which leaves the least recently used
-        crowd = CROWD_WEIGHT * (prompt_length + CROWD_FLOOR)
+        crowd = CROWD_WEIGHT * (prompt.length + CROWD_FLOOR)
         busy = [QUEUE_WEIGHT * load.queued_tokens + crowd * load.requests for load in self.loads]
         if self._policy == "least-loaded":
             return busy
-        held, on_device = self._size * HOST_CREDIT, self._size * (1 - HOST_CREDIT)
+        held, on_device = self.map.size * HOST_CREDIT, self.map.size * (1 - HOST_CREDIT)
         ranks = zip(busy, overlaps[::2], overlaps[1::2], strict=True)
-        return [prompt_length - held * anywhere - on_device * near + load for load, anywhere, near in ranks]
+        costs = [prompt.length - held * anywhere - on_device * near + load for load, anywhere, near in ranks]
+        for rank, pages in self.map.longest_runs(prompt, overlaps).items():
+            costs[rank] -= held * pages
+        return costs
 
     def welcome(self, rank: int) -> None:
         """A new worker has this rank."""
-        self.index.grow(rank + 1)
+        self.map.grow(rank + 1)
         self.loads += [Load(alive=False) for _ in range(len(self.loads), rank + 1)]
         self.loads[rank] = Load()
 
@@ -116,11 +112,11 @@ class Router:
 
     def lose(self, rank: int) -> None:
         self.loads[rank].alive = False
-        self.index.forget(rank)
+        self.map.forget(rank)
         for request_id in [key for key, booking in self._bookings.items() if booking.rank == rank]:
             self.ended(request_id)
 
     def _settle(self, booking: _Booking) -> None:
-        self.index.withdraw(booking.rank, booking.promised)
+        self.map.withdraw(booking.rank, booking.promised)
         self.loads[booking.rank].queued_tokens -= booking.queued_tokens
         booking.queued_tokens, booking.promised = 0, ()

@@ -19,9 +19,11 @@ from typing import Any
 from shoal.cache.events import Follower
 from shoal.cache.keys import KeyChain
 from shoal.cache.kinds import FullAttention
-from shoal.cache.kv_cache import GroupPlan, KvCache, Lease
+from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.cache.lease import Lease
 from shoal.cache.pool import DEVICE
-from shoal.cluster.router import Router, routing_blocks
+from shoal.cluster.cache_map import CacheMap
+from shoal.cluster.router import Router
 from shoal.cluster.trace import TOKENS_PER_HASH, TracedRequest
 from shoal.config import EngineConfig, SimulationConfig
 from shoal.errors import ConfigError
@@ -67,7 +69,7 @@ class Simulation:
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
         self._ranks = [_Rank(KvCache(cache, [plan], lambda: self._now)) for _ in range(config.workers or 1)]
-        self._router = Router(config.routing, len(self._ranks), size)
+        self._router = Router(config.routing, len(self._ranks), CacheMap(cache, b"", [plan.kind]))
         self._token_of: dict[int, int] = {}  # each hash id stands for a run of one token
         self.served: list[Served] = []
         self.too_long = 0
@@ -100,11 +102,11 @@ class Simulation:
         for hash_id in request.hash_ids:
             tokens += array("i", [self._token_of.setdefault(hash_id, len(self._token_of))]) * TOKENS_PER_HASH
         del tokens[request.input_length :]
-        chain, name = KeyChain(b"", None, tokens, self._size), str(len(self.served))
-        rank = self._router.route(name, len(tokens), routing_blocks(chain, self._cache_config))
+        prompt, name = self._router.map.prompt(tokens, None), str(len(self.served))
+        rank = self._router.route(name, prompt)
         assert rank is not None
         self.served.append(Served(self._now, request.input_length, request.output_length, rank))
-        self._ranks[rank].queue.append((name, self.served[-1], chain))
+        self._ranks[rank].queue.append((name, self.served[-1], prompt.chain))
         self._start_next(self._ranks[rank])
 
     def _start_next(self, rank: _Rank) -> None:
@@ -117,7 +119,7 @@ class Simulation:
             return
         lease = cache.lease(chain, match, request.prompt_tokens, None)
         loaded = 0
-        while cache.grow(lease, length) < length:
+        while cache.grow(lease, match.tokens, length) < length:
             for transfer in cache.take_moves()[1]:
                 loaded += len(transfer.device_slots) * self._size * (transfer.destination == DEVICE)
                 cache.finish_transfer(transfer.id, succeeded=True)
@@ -145,7 +147,7 @@ class Simulation:
     def _finish(self, name: str, request: Served, lease: Lease) -> None:
         rank, written = self._ranks[request.rank], len(lease.chain.tokens)
         rank.cache.publish(lease, written)
-        rank.cache.release(lease, written)
+        rank.cache.release(lease, written, written)
         rank.running -= 1
         self._report(request.rank, partial(self._router.ended, name))
         self._start_next(rank)
@@ -158,7 +160,7 @@ class Simulation:
 
         def gather() -> None:
             for event in events or ():
-                self._router.index.apply(number, event.change)
+                self._router.map.apply(number, event)
             progress()
 
         period = self._cache_config.attention_dp_events_gather_period_ms / 1000

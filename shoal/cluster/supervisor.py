@@ -126,12 +126,13 @@ class Supervisor:
 
     async def _route(self) -> None:
         unsent: list[str] = []
+        model = self.fleet.model
         while True:
             self._wake.clear()
             roster = self.fleet.roster()
             flights = dict(islice(self._unrouted.items(), _ROUTES_PER_CALL if roster else 0))
-            routes = [Route.of(attempt, flight.request) for attempt, flight in flights.items()]
-            ranks = await self._controller.route(roster, self.fleet.model.namespace, routes, unsent)
+            routes = [Route.of(attempt, flight.request, model.has_encoder) for attempt, flight in flights.items()]
+            ranks = await self._controller.route(roster, model, routes, unsent)
             members, unsent = {member.rank: member for member in roster if member.state != "dead"}, []
             for (attempt, flight), rank in zip(flights.items(), ranks, strict=True):
                 if flight.attempt == attempt and rank in members:

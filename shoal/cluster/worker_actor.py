@@ -72,7 +72,8 @@ class WorkerActor:
         self._thread.start()
         worker = await self._answer(built)
         ops, plan = worker.ops, worker.plan
-        model = (worker.weights, worker.namespace, ops.name, ops.exact, plan.max_model_len, worker.seats)
+        keys = (worker.weights, worker.namespace, [group.kind for group in plan.groups])
+        model = (*keys, ops.name, ops.exact, plan.max_model_len, worker.seats)
         tokens = (worker.spec.vocabulary, worker.spec.eos_ids)
         return WorkerInfo(*model, *tokens, str(plan), self._record.path, await self.status())
 
@@ -126,10 +127,7 @@ class WorkerActor:
         """Read from beside the stepping thread, so that a long step does not delay it."""
         worker = self._worker
         scheduler, plan = worker.loop.scheduler, worker.plan
-        sizes = {
-            "allocated_bytes": plan.device_slots * plan.page_bytes,
-            "host_allocated_bytes": plan.host_slots * plan.page_bytes,
-        }
+        sizes = {"allocated_bytes": plan.device_bytes, "host_allocated_bytes": plan.host_bytes}
         return {
             "pid": os.getpid(),
             "node": ray.util.get_node_ip_address(),

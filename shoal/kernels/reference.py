@@ -198,8 +198,8 @@ class ReferenceOps(Ops):
             places = pages.table[seat, context // tokens_per_block], context % tokens_per_block
             key = _read(pages, 0, *places)
             value = _read(pages, 1, *places) if halves == 2 else key[..., : out.shape[1] // queries.shape[1]]
-            by_head = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
-            attended = F.scaled_dot_product_attention(*by_head, attn_mask=mask, scale=scale, enable_gqa=True)
+            query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
+            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
             out[rows] = attended[0].transpose(0, 1).flatten(1)
 
     def rotate_and_store_latent(

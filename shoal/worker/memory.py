@@ -1,15 +1,25 @@
 """The memory plan: how large the pools are, and why. It is arithmetic alone."""
 
-from dataclasses import dataclass
+import sys
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 from shoal._fields import format_size
+from shoal.cache.kinds import CrossAttention, Kind, Recurrent, SlidingWindow
+from shoal.cache.kv_cache import GroupPlan
 from shoal.config import KvCacheConfig
 from shoal.errors import ConfigError
 
 _CPU_POOL_BYTES = 2 << 30
+_PAST_ANY_POOL = 1 << 40  # pages
+_WINDOWS_A_SEAT = 4  # beside wider layers: a running request's, and those of the turns that may be continued
+_SPARE_STATES = 2  # beyond one for each seat, so that a snapshot can be taken or restored when all are in use
+_PAGES_TO_SNAPSHOTS = 3  # in bytes, of what one full-length request leaves
 # (limit, usage, statistics, the statistic for file cache) under cgroups v2 and v1
 _CGROUPS = (
     ("memory.max", "memory.current", "memory.stat", "file"),
@@ -27,61 +37,185 @@ def free_host_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
+class GroupSize(NamedTuple):
+    kind: Kind
+    page_bytes: int
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     weight_bytes: int
     free_bytes: int  # after the weights and the working memory
-    page_bytes: int
     tokens_per_block: int
-    device_slots: int
-    host_slots: int
+    groups: list[GroupPlan]
+    page_bytes: list[int]  # by group
     limited_by: str
     max_model_len: int
 
-    def __str__(self) -> str:
-        def pool(slots: int) -> str:
-            return f"{format_size(slots * self.page_bytes)} = {slots * self.tokens_per_block:,} tokens"
+    @property
+    def device_bytes(self) -> int:
+        return sum(group.device_slots * size for group, size in zip(self.groups, self.page_bytes, strict=True))
 
-        host = f"; host pool {pool(self.host_slots)}" if self.host_slots else ""
+    @property
+    def host_bytes(self) -> int:
+        return sum(group.host_slots * size for group, size in zip(self.groups, self.page_bytes, strict=True))
+
+    def _pools(self, slots: Sequence[int]) -> str:
+        parts = []
+        for (kind, *_), count, size in zip(self.groups, slots, self.page_bytes, strict=True):
+            tokens = f"{count * self.tokens_per_block:,} tokens"
+            if isinstance(kind, Recurrent):
+                holds = f"{count:,} states"
+            elif isinstance(kind, SlidingWindow):
+                holds = f"{tokens} in windows of {kind.window_size:,}"
+            else:
+                holds = f"{tokens} of input" if isinstance(kind, CrossAttention) else tokens
+            parts.append(f"{format_size(count * size)} = {holds}")
+        return " + ".join(parts)
+
+    def __str__(self) -> str:
+        _, device, host = zip(*self.groups, strict=True)
         return (
             f"weights {format_size(self.weight_bytes)}; {format_size(self.free_bytes)} free; "
-            f"KV pool {pool(self.device_slots)} (set by {self.limited_by}){host}; "
+            f"KV pool {self._pools(device)} (set by {self.limited_by})"
+            f"{f'; host pool {self._pools(host)}' if any(host) else ''}; "
             f"longest request {self.max_model_len:,} tokens"
         )
 
 
-def plan_memory(
-    config: KvCacheConfig,
-    *,
-    on_cpu: bool,
-    weight_bytes: int,
-    free_bytes: int,
-    page_bytes: int,
-    max_len: int,
-    max_len_is_chosen: bool,
-) -> MemoryPlan:
-    """The smallest cap wins. The pool must hold one request of the greatest length, or it would wait for ever."""
-    size = config.tokens_per_block
-    caps = {"free_gpu_memory_fraction": int(max(free_bytes, 0) * config.free_gpu_memory_fraction) // page_bytes}
-    if config.max_tokens is not None:
-        caps["kv_max_tokens"] = -(-config.max_tokens // size)
-    if config.max_gpu_total_bytes or (on_cpu and config.max_tokens is None):
-        caps["max_gpu_total_bytes"] = (config.max_gpu_total_bytes or _CPU_POOL_BYTES) // page_bytes
-    limited_by = min(caps, key=caps.__getitem__)
-    slots = caps[limited_by]
-    if not slots:
-        raise ConfigError(
-            f"{limited_by} leaves no room for the KV cache: one block takes {page_bytes:,} bytes, and "
-            f"{format_size(max(free_bytes, 0))} is free. Raise it, or lower max_num_seqs or max_num_batched_tokens"
+def _largest(limit: int, holds: Callable[[int], bool]) -> int:
+    """Of the numbers from 1 to the limit; or 0. Whatever holds for one holds for all below it."""
+    return bisect_left(range(1, limit + 1), True, key=lambda number: not holds(number))
+
+
+@dataclass(frozen=True)
+class Planner:
+    """The smallest cap wins. The pools must hold one request of the greatest length, or it would wait for ever.
+
+    They grow together until they do, except that a window stops at its own size. Then all share what is left.
+    """
+
+    config: KvCacheConfig
+    groups: Sequence[GroupSize]
+    on_cpu: bool
+    seats: int
+    seat_bytes: int  # of working memory, which fewer seats would leave free
+    free_bytes: int
+
+    @property
+    def _state_bytes(self) -> int:
+        return sum(size for kind, size in self.groups if isinstance(kind, Recurrent))
+
+    @property
+    def _most_pages(self) -> int:
+        return self._pages(self.config.max_tokens) if self.config.max_tokens else _PAST_ANY_POOL
+
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self.config.tokens_per_block)
+
+    def _slots(self, pages: int, max_len: int) -> list[int]:
+        """For each group, where full attention gets so many pages."""
+        most, spare = self._most_pages, max(0, pages - self._pages(max_len))
+        has_input = any(isinstance(kind, CrossAttention) for kind, _ in self.groups)
+        inputs = int(min(pages, most) * self.config.cross_kv_cache_fraction) if has_input else 0
+        own, slots = min(pages, most) - inputs, []
+        for kind, size in self.groups:
+            if isinstance(kind, SlidingWindow):
+                widest = kind == self.groups[0].kind
+                enough = most if widest else kind.most_pages + _WINDOWS_A_SEAT * self.seats * kind.least_pages
+                slots.append(min(own, kind.most_pages + spare, enough))
+            elif isinstance(kind, Recurrent):
+                beside = min(spare, most) * self.groups[0].page_bytes // (_PAGES_TO_SNAPSHOTS * size)
+                slots.append(self.seats + _SPARE_STATES + min(beside, own * self.config.tokens_per_block // 32))
+            else:
+                slots.append(inputs if isinstance(kind, CrossAttention) else own)
+        return slots
+
+    def _bytes(self, pages: int, max_len: int) -> int:
+        return sum(
+            slots * group.page_bytes for slots, group in zip(self._slots(pages, max_len), self.groups, strict=True)
         )
-    if max_len_is_chosen and slots * size < max_len:
-        needed = -(-max_len // size) * page_bytes
+
+    def _longest(self, pages: int, max_len: int) -> int:
+        lengths = [
+            slots * self.config.tokens_per_block
+            for slots, (kind, _) in zip(self._slots(pages, max_len), self.groups, strict=True)
+            if not (isinstance(kind, Recurrent) or (isinstance(kind, SlidingWindow) and slots >= kind.least_pages))
+        ]
+        return min([max_len, *lengths])
+
+    def _least_bytes(self, length: int) -> int:
+        """That serve a request of that length."""
+        uncapped = replace(self, config=replace(self.config, max_tokens=None))
+        pages = _largest(_PAST_ANY_POOL, lambda pages: uncapped._longest(pages, length) < length) + 1
+        return uncapped._bytes(pages, length)
+
+    def _caps(self) -> dict[str, int]:
+        """In bytes."""
+        config = self.config
+        caps = {"free_gpu_memory_fraction": int(max(self.free_bytes, 0) * config.free_gpu_memory_fraction)}
+        if config.max_gpu_total_bytes:
+            caps["max_gpu_total_bytes"] = config.max_gpu_total_bytes
+        elif self.on_cpu and config.max_tokens is None:
+            caps["max_gpu_total_bytes"] = _CPU_POOL_BYTES + (self.seats + _SPARE_STATES) * self._state_bytes
+        return caps
+
+    def _pages_within(self, room: int, max_len: int) -> int:
+        return _largest(_PAST_ANY_POOL, lambda pages: self._bytes(pages, max_len) <= room)
+
+    def plan(self, weight_bytes: int, max_len: int, *, is_chosen: bool) -> MemoryPlan:
+        limited_by, room = min(self._caps().items(), key=lambda cap: cap[1])
+        if self._state_bytes:
+            self._check_states(limited_by, room, max_len, is_chosen)
+        pages = self._pages_within(room, max_len)
+        slots, longest = self._slots(pages, max_len), self._longest(pages, max_len)
+        if self._slots(_PAST_ANY_POOL, max_len)[0] == slots[0]:
+            limited_by, room = "kv_max_tokens", self._bytes(pages, max_len)
+        if not longest:
+            raise ConfigError(
+                f"{limited_by} leaves no room for the KV cache: one block takes {self._least_bytes(1):,} bytes, and "
+                f"{format_size(max(self.free_bytes, 0))} is free. Raise it, or lower max_num_seqs or "
+                "max_num_batched_tokens"
+            )
+        if is_chosen and longest < max_len:
+            raise ConfigError(
+                f"max_model_len {max_len} needs {self._least_bytes(max_len):,} bytes of KV cache, but {limited_by} "
+                f"allows {room:,}. Raise that, or set max_model_len to {longest} or less"
+            )
+        kinds, sizes = zip(*self.groups, strict=True)
+        groups = list(map(GroupPlan, kinds, slots, self._host_slots(slots)))
+        size = self.config.tokens_per_block
+        return MemoryPlan(weight_bytes, self.free_bytes, size, groups, list(sizes), limited_by, longest)
+
+    def _check_states(self, limited_by: str, room: int, max_len: int, is_chosen: bool) -> None:
+        """States do not shorten the longest request in silence, as a small pool does: they are refused."""
+        if not is_chosen:
+            plenty = replace(self, config=replace(self.config, max_gpu_total_bytes=0), free_bytes=sys.maxsize)
+            max_len = plenty._longest(plenty._pages_within(min(plenty._caps().values()), max_len), max_len)
+        if (needed := self._least_bytes(max_len)) <= room:
+            return
+
+        def fits(seats: int) -> bool:
+            fewer = replace(self, seats=seats, free_bytes=self.free_bytes + (self.seats - seats) * self.seat_bytes)
+            return fewer._least_bytes(max_len) <= min(fewer._caps().values())
+
+        if seats := _largest(self.seats, fits):
+            advice = f"Set --max-num-seqs {seats} or less"
+        elif length := _largest(max_len, lambda length: replace(self, seats=1)._least_bytes(length) <= room):
+            advice = f"Even one request does not fit: set --max-num-seqs 1 and --max-model-len {length}, or raise that"
+        else:
+            advice = "Not even one request's state fits: raise that"
         raise ConfigError(
-            f"max_model_len {max_len} needs {needed:,} bytes of KV cache, but {limited_by} allows "
-            f"{slots * page_bytes:,}. Raise that, or set max_model_len to {slots * size} or less"
+            f"the linear layers' states for {self.seats} requests, and one request of {max_len:,} tokens, need "
+            f"{needed:,} bytes, but {limited_by} allows {room:,}. {advice}"
         )
-    host_slots = (config.host_cache_size or 0) // page_bytes
-    if config.host_cache_size and not host_slots:
-        raise ConfigError(f"host_cache_size holds no block: it must be at least {page_bytes} bytes")
-    longest = min(max_len, slots * size)
-    return MemoryPlan(weight_bytes, free_bytes, page_bytes, size, slots, host_slots, limited_by, longest)
+
+    def _host_slots(self, slots: Sequence[int]) -> list[int]:
+        """One each, and the rest in the device's proportions."""
+        if not (room := self.config.host_cache_size):
+            return [0] * len(slots)
+        sizes = [group.page_bytes for group in self.groups]
+        if room < sum(sizes):
+            raise ConfigError(f"host_cache_size holds no block: it must be at least {sum(sizes)} bytes")
+        device_bytes = sum(count * size for count, size in zip(slots, sizes, strict=True))
+        return [1 + (room - sum(sizes)) * count // device_bytes for count in slots]

@@ -10,7 +10,8 @@ from itertools import groupby
 import torch
 from torch import Tensor
 
-from shoal.cache.kv_cache import PageCopy, Transfer
+from shoal.cache.kv_cache import Transfer
+from shoal.cache.lease import PageCopy
 from shoal.cache.pool import HOST
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Ops
@@ -42,13 +43,13 @@ def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 class PageStore:
-    """One group's pools. A page holds all of the group's layers side by side, so it moves in one piece."""
+    """One group's pools, as bytes."""
 
-    def __init__(self, ops: Ops, page_shape: tuple[int, ...], device_slots: int, host_slots: int) -> None:
-        self.device = ops.empty((device_slots, *page_shape), ops.dtype)
+    def __init__(self, ops: Ops, page_bytes: int, device_slots: int, host_slots: int) -> None:
+        self.device = ops.empty((device_slots, page_bytes), torch.uint8)
         on_gpu = ops.device.type == "cuda"
         allocate = _pinned if on_gpu and host_slots else ops.empty
-        self._host = allocate((host_slots, *page_shape), ops.dtype)
+        self._host = allocate((host_slots, page_bytes), torch.uint8)
         # Transfers run beside the compute: on a stream of their own, or on a CPU in a thread.
         self._stream = torch.cuda.Stream(ops.device) if on_gpu else None
         self._thread = ThreadPoolExecutor(1, "shoal-transfers")

@@ -5,21 +5,25 @@ step can be launched before the host has seen them.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.cache.kinds import Recurrent
+from shoal.cache.lease import PageCopy, TokenMove
 from shoal.kernels.ops import Batch, Ops, Pages
 from shoal.request import SamplingParams
-from shoal.worker.models.llama import Llama
+from shoal.worker.models.needs import Model
 from shoal.worker.pages import PageStore
 from shoal.worker.sampler import Sampler, Scores
+from shoal.worker.sizing import Sizing
 from shoal.worker.staging import download, upload
-from shoal.worker.step import Chunk, Step, StepResult
+from shoal.worker.step import Chunk, Input, Step, StepResult
 
 
 @dataclass
@@ -51,15 +55,20 @@ class _Pending:
 
 
 class ModelRunner:
-    def __init__(self, model: Llama, ops: Ops, seats: int, max_len: int, tokens_per_block: int) -> None:
+    def __init__(self, model: Model, ops: Ops, sizing: Sizing, tokens_per_block: int) -> None:
         self._model = model
         self._ops = ops
         self._device = ops.device
-        spec, max_rows = model.spec, len(model.hidden_states)
-        self.page_shape = (spec.layers, 2, spec.kv_heads, tokens_per_block, spec.head_dim)
+        self._layout = sizing.layout
+        spec, max_rows, seats, max_len = sizing.spec, sizing.rows, sizing.seats, sizing.max_len
         zeros = partial(torch.zeros, dtype=torch.int32, device=ops.device)
         self._history = zeros(seats, max_len)
-        self._table = zeros(seats, -(-max_len // tokens_per_block))
+        # The groups' page tables lie end to end, so that one copy updates them all.
+        widths = [1 if kind == Recurrent() else -(-max_len // tokens_per_block) for kind, _ in self._layout.groups]
+        self._entries = zeros(seats * sum(widths))
+        self._tables = [part.view(seats, -1) for part in self._entries.split([seats * width for width in widths])]
+        self._extents = list(zip(accumulate((seats * width for width in widths), initial=0), widths, strict=False))
+        self._input_lengths = zeros(seats)
         # A step's inputs sit at fixed addresses, so that it can be replayed.
         self._tokens, self._positions, self._seats = zeros(max_rows), zeros(max_rows), zeros(max_rows)
         self._query_starts = zeros(seats + 1)
@@ -67,12 +76,13 @@ class ModelRunner:
         self._logits = ops.empty((seats, spec.vocabulary), torch.float32)
         self._sampler = Sampler(ops, self._history, spec.vocabulary)
         self._params: dict[int, SamplingParams] = {}
-        self.attach(PageStore(ops, self.page_shape, 1, 0), replay=False)
+        self.attach([PageStore(ops, page_bytes, 1, 0) for _, page_bytes in self._layout.groups], replay=False)
 
-    def attach(self, store: PageStore, *, replay: bool) -> None:
-        """Run on these pools from now on. Until the memory is planned, one page stands in for them."""
-        self._store = store
-        self._cache = [Pages(layer, self._table) for layer in store.device.unbind(1)]
+    def attach(self, stores: Sequence[PageStore], *, replay: bool) -> None:
+        """Run on these pools from now on. Until the memory is planned, one page stands in for each."""
+        self._stores = stores
+        pools = [store.device for store in stores]
+        self._cache = self._layout.views(pools, self._tables, self._input_lengths, self._model.kv_scales)
         most = min(len(self._history), len(self._tokens))
         self._replay_sizes = self._ops.replay_sizes(most) if replay else ()
         self._replays: dict[int, Callable[[], None]] = {}
@@ -92,7 +102,7 @@ class ModelRunner:
         return partial(self._model.forward, self._tokens[:rows], batch, self._cache)
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
-        return self._store.finished()
+        return [ended for store in self._stores for ended in store.finished()]
 
     @torch.no_grad()
     def launch(self, step: Step) -> _Pending:
@@ -102,13 +112,19 @@ class ModelRunner:
             self._params[seat] = request.params
         if step.pages:
             # A place may have changed twice, and only the last slot counts.
-            slots = {seat * self._table.shape[1] + place: slot for _, seat, place, slot in step.pages}
+            extents = self._extents
+            slots = {extents[g][0] + seat * extents[g][1] + place: slot for g, seat, place, slot in step.pages}
             places = upload(list(slots), np.int64, self._device)
-            self._table.view(-1).index_copy_(0, places, upload(list(slots.values()), np.int32, self._device))
+            self._entries.index_copy_(0, places, upload(list(slots.values()), np.int32, self._device))
         for copy in step.copies:
-            self._store.copy(copy)
+            if isinstance(copy, PageCopy):
+                self._stores[copy.group].copy(copy)
+            else:
+                self._move(copy)
         for transfer in step.transfers:
-            self._store.start(transfer)
+            self._stores[transfer.group].start(transfer)
+        if step.inputs:
+            self._encode(step.inputs)
         pending = _Pending()
         if step.chunks:
             ends = self._compute(step.chunks)
@@ -119,6 +135,31 @@ class ModelRunner:
             pending.done = torch.cuda.Event()
             pending.done.record()
         return pending
+
+    def _move(self, move: TokenMove) -> None:
+        sources, destinations = upload([move.sources, move.destinations], np.int32, self._device)
+        for need, (group, pages) in enumerate(zip(self._layout.group_of, self._cache, strict=True)):
+            if group == move.group and isinstance(pages, Pages):
+                self._ops.shift(pages, sources, destinations, self._model.turn(need, move.distance))
+
+    def _encode(self, inputs: list[Input]) -> None:
+        """Each input whole, and as many together as there are rows for."""
+        batches: list[list[Input]] = []
+        rows = 0
+        for each in inputs:
+            self._input_lengths[each.seat].fill_(len(each.tokens))
+            if not each.is_cached:
+                rows += len(each.tokens)
+                if not batches or rows > len(self._tokens):
+                    batches.append([])
+                    rows = len(each.tokens)
+                batches[-1].append(each)
+        for together in batches:
+            counts = [len(each.tokens) for each in together]
+            parts = [(each.tokens, range(n), [each.seat] * n) for each, n in zip(together, counts, strict=True)]
+            tokens, positions, seats = upload(np.hstack(parts), np.int32, self._device)
+            starts = upload(list(accumulate(counts, initial=0)), np.int32, self._device)
+            self._model.encode(tokens, Batch(positions, seats, starts, max(counts)), self._cache)
 
     def _compute(self, chunks: list[Chunk]) -> list[int]:
         """Run the model. Returns the row at which each chunk ends."""

@@ -1,11 +1,7 @@
 """Decides what each step computes.
 
 There are no phases. Each request's planned count chases its known tokens under one budget, which covers
-prefill in chunks, cache hits and decoding alike:
-
-    0 ........ computed ........ planned ........ expected
-      settled, and        in steps that      known, or being sampled
-      safe to publish     are in flight      by a step in flight
+prefill in chunks, cache hits and decoding alike.
 
 Each stream gets its token from the budget first. Half of the rest goes to the first prefill in rank, so that
 it cannot starve, and half to those with the least left, so that a short prompt need not wait for a long one.
@@ -18,87 +14,60 @@ import time
 from array import array
 from bisect import insort
 from collections import deque
+from dataclasses import replace
 from operator import attrgetter
 
 from shoal.cache.keys import KeyChain
-from shoal.cache.kv_cache import KvCache, Lease
-from shoal.request import Logprob, Output, Request
+from shoal.cache.kv_cache import KvCache
+from shoal.cache.lease import Lease
+from shoal.request import Output, Request
 from shoal.worker.guide import Grammars, Guide
-from shoal.worker.step import Chunk, Join, Step, StepResult
+from shoal.worker.sequence import Sequence
+from shoal.worker.step import Chunk, Input, Join, Step, StepResult
 
 _RANK = attrgetter("rank")
 _NOTHING = range(0)
 
 
-class _Sequence:
-    def __init__(self, request: Request, arrival: int, chain: KeyChain, guide: Guide | None) -> None:
-        self.request = request
-        self.guide = guide
-        self.arrived = time.monotonic()
-        self.queue_seconds = 0.0
-        self.rank = (request.params.priority, arrival)  # lower goes first
-        self.chain = chain
-        self.prompt_length = len(request.prompt)
-        self.expected = len(chain.tokens)
-        # A request that resumes with its whole answer samples nothing, as if its max_tokens were 0.
-        self.max_length = self.expected if self.stopped else self.prompt_length + request.max_tokens
-        self.last = max(self.max_length - 1, self.expected)  # the final token is never computed
-        scores = request.params.prompt_logprobs is not None and not request.generated
-        self.to_score = self.prompt_length - 1 if scores else 0
-        self.prompt_logprobs: list[Logprob] = []
-        self.cached_tokens: int | None = None
-        self.lease: Lease | None = None
-        self.seat = -1
-        self.joined = False
-        self.computed = self.planned = 0
-
-    @property
-    def stopped(self) -> bool:
-        tokens = self.chain.tokens
-        return len(tokens) > self.prompt_length and tokens[-1] in self.request.stop_ids
-
-    @property
-    def suspect(self) -> bool:
-        return len(self.chain.tokens) - self.prompt_length < self.request.alone_until
-
-    @property
-    def goal(self) -> int:
-        return min(len(self.chain.tokens) if self.guide else self.expected, self.last)
-
-    @property
-    def reuse_limit(self) -> int:
-        """A position must be computed if its logits are wanted: for the next token, or a prompt logprob."""
-        scored = len(self.prompt_logprobs)
-        return scored if scored < self.to_score else self.expected - 1
-
-
 class Scheduler:
     def __init__(
-        self, cache: KvCache, namespace: bytes, max_num_seqs: int, token_budget: int, grammars: Grammars | None = None
+        self,
+        cache: KvCache,
+        namespace: bytes,
+        max_num_seqs: int,
+        token_budget: int,
+        grammars: Grammars | None = None,
+        decoder_start: int | None = None,
     ) -> None:
         self.cache = cache
-        self.waiting: list[_Sequence] = []  # both in order of rank
-        self.running: list[_Sequence] = []
+        self.waiting: list[Sequence] = []  # both in order of rank
+        self.running: list[Sequence] = []
         self.preemptions = 0
         self._namespace = namespace
         self._budget = token_budget
-        self._sequences: dict[str, _Sequence] = {}
+        self._sequences: dict[str, Sequence] = {}
         self._seats = list(range(max_num_seqs - 1, -1, -1))
         self._arrivals = 0
         self._grammars = grammars
+        self._decoder_start = decoder_start
         self._refusals: list[Output] = []
-        self._turns: deque[_Sequence | None] = deque([None])  # the suspects, and None for all the rest
+        self._turns: deque[Sequence | None] = deque([None])  # the suspects, and None for all the rest
         self._alone_in_flight = False
-        self._in_flight: deque[list[tuple[_Sequence, Lease]]] = deque()  # beside each step's chunks
+        self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()  # beside each step's chunks
 
     def add(self, request: Request) -> None:
         """The request must fit the pool alone, and have an id of its own."""
         assert request.id not in self._sequences
-        tokens = array("i", request.prompt + request.generated)
-        chain = KeyChain(self._namespace, request.params.cache_salt, tokens, self.cache.config.tokens_per_block)
+        salt, size = request.params.cache_salt, self.cache.config.tokens_per_block
+        if self._decoder_start is None:
+            chain = KeyChain(self._namespace, salt, array("i", request.prompt + request.generated), size)
+        else:  # the prompt is the encoder's, and the sequence is the answer alone
+            source = KeyChain.of_input(self._namespace, salt, array("i", request.prompt), size)
+            request = replace(request, prompt=[self._decoder_start])
+            chain = source.answer(array("i", request.prompt + request.generated))
         self._arrivals += 1
         guide = Guide(self._grammars, request) if request.grammar and self._grammars else None
-        sequence = self._sequences[request.id] = _Sequence(request, self._arrivals, chain, guide)
+        sequence = self._sequences[request.id] = Sequence(request, self._arrivals, chain, guide)
         insort(self.waiting, sequence, key=_RANK)
         if sequence.suspect:
             self._turns.append(sequence)
@@ -128,7 +97,7 @@ class Scheduler:
         self.cache.expire()
         for sequence in [s for s in self.running if s.lease and s.lease.lost]:
             self._requeue(sequence)
-        ends: dict[_Sequence, int] = {}
+        ends: dict[Sequence, int] = {}
         budget = self._budget
         awaited = self._admit()
         alone, entitled = self._whose_turn()
@@ -138,7 +107,7 @@ class Scheduler:
             end = self._make_room(sequence, min(sequence.goal, start + min(share, budget)))
             if end > start:
                 ends[sequence] = end
-                budget -= end - start
+                budget -= end - start + sequence.to_encode
         # Only now, since making room for one may have preempted another.
         step, owners = Step(), [(s, s.lease) for s in self.running if s in ends and s.lease]
         for sequence, lease in owners:
@@ -151,11 +120,11 @@ class Scheduler:
         self._in_flight.append(owners)
         return step
 
-    def _whose_turn(self) -> tuple[_Sequence | None, list[_Sequence]]:
+    def _whose_turn(self) -> tuple[Sequence | None, list[Sequence]]:
         """The suspect that has the next step to itself, if any; and who may take part in that step."""
         if len(self._turns) == 1:
             return None, self.running
-        self._turns = deque(turn for turn in self._turns if turn is None or turn.suspect)
+        self._turns = deque(turn for turn in self._turns if turn is None or (turn.suspect and not turn.ended))
         while (turn := self._turns[0]) and not turn.lease:
             self._turns.rotate(-1)
         if turn and self._in_flight:
@@ -163,7 +132,7 @@ class Scheduler:
         self._turns.rotate(-1)
         return turn, [turn] if turn else [s for s in self.running if not s.suspect]
 
-    def _claims(self, entitled: list[_Sequence], awaited: dict[_Sequence, int]) -> list[tuple[_Sequence, int]]:
+    def _claims(self, entitled: list[Sequence], awaited: dict[Sequence, int]) -> list[tuple[Sequence, int]]:
         """Who may take at most how many tokens, in order, for as long as the budget lasts."""
         claims = [(s, 1) for s in entitled if s.goal - s.planned == 1]
         left = {s: s.goal - s.planned for s in entitled if s.goal - s.planned > 1}
@@ -175,10 +144,10 @@ class Scheduler:
             claims += [(s, self._budget) for s in order]
         return claims
 
-    def _admit(self) -> dict[_Sequence, int]:
+    def _admit(self) -> dict[Sequence, int]:
         """Returns the prefills whose pages others wait for, each with the least that one of those has left."""
-        awaited: dict[_Sequence, int] = {}
-        prefills = [s for s in self.running if s.expected - s.computed > 2] if self.waiting else []
+        awaited: dict[Sequence, int] = {}
+        prefills = [s for s in self.running if s.expected - s.computed > 2 or not s.computed] if self.waiting else []
         at = 0
         while at < len(self.waiting):
             sequence = self.waiting[at]
@@ -202,45 +171,40 @@ class Scheduler:
                 break
         return awaited
 
-    def _is_computing_for(self, other: _Sequence, sequence: _Sequence) -> bool:
-        """Whether the next page that `other` will publish is one that `sequence` would compute as well."""
-        if not (self.cache.config.enable_block_reuse and other.lease and other.rank[0] <= sequence.rank[0]):
+    def _is_computing_for(self, other: Sequence, sequence: Sequence) -> bool:
+        if not (other.lease and other.rank[0] <= sequence.rank[0]):
             return False
-        size = self.cache.config.tokens_per_block
-        place, theirs = other.computed // size, other.chain.keys()
-        if place >= min(len(theirs), sequence.reuse_limit // size):
-            return False
-        return theirs[place] == sequence.chain.keys()[place] and not self.cache.has(theirs[place])
+        return self.cache.will_provide(other.lease, other.computed, other.planned, sequence.chain, sequence.reuse_limit)
 
-    def _start(self, sequence: _Sequence) -> bool:
-        match = self.cache.match(sequence.chain, sequence.reuse_limit)
-        if not self.cache.fits(match, sequence.goal, [(s.lease, s.goal) for s in self.running if s.lease]):
+    def _start(self, sequence: Sequence) -> bool:
+        cache, chain = self.cache, sequence.chain
+        match, others = cache.match(chain, sequence.reuse_limit), [(s.lease, s.goal) for s in self.running if s.lease]
+        if not cache.fits(match, sequence.goal, others):
             return False
         retention = sequence.request.params.kv_cache_retention
-        sequence.lease = self.cache.lease(sequence.chain, match, sequence.prompt_length, retention)
-        sequence.computed = sequence.planned = match.tokens
+        lease = sequence.lease = cache.lease(chain, match, sequence.prompt_length, retention)
+        if len(chain.tokens) == sequence.prompt_length:  # later, the usage could no longer say so
+            sequence.moved_tokens = cache.borrow_runs(lease, match.tokens, sequence.reuse_limit, others)
+        sequence.computed, sequence.planned = match.tokens, lease.skip(match.tokens)
+        sequence.to_encode = len(chain.input.tokens) if chain.input and not match.has_input else 0
+        sequence.snapshot_missed_tokens = match.parting - match.tokens
         sequence.seat, sequence.joined = self._seats.pop(), False
         insort(self.running, sequence, key=_RANK)
         return True
 
-    def _make_room(self, sequence: _Sequence, tokens: int) -> int:
+    def _make_room(self, sequence: Sequence, tokens: int) -> int:
         """For how many of so many tokens there is room now. The lowest ranks give way, down to its own."""
         while (lease := sequence.lease) is not None:
-            room = self.cache.grow(lease, tokens)
+            room = self.cache.grow(lease, sequence.planned, tokens)
             if room == tokens or self.cache.can_grow(lease, tokens):
                 return room
             self._preempt(self.running[-1])
         return 0
 
-    def _add_chunk(self, step: Step, sequence: _Sequence, lease: Lease, end: int) -> None:
+    def _add_chunk(self, step: Step, sequence: Sequence, lease: Lease, end: int) -> None:
         seat, start = sequence.seat, sequence.planned
         if not sequence.joined:
-            sequence.joined = True
-            step.joins.append(Join(seat, sequence.request, sequence.chain.tokens[:]))
-            if sequence.cached_tokens is None:
-                sequence.queue_seconds = time.monotonic() - sequence.arrived
-                sequence.cached_tokens = min(start, sequence.prompt_length)
-                self.cache.count_hit(sequence.cached_tokens, sequence.prompt_length)
+            self._join(step, sequence)
         if lease.changes:
             step.pages += [(group, seat, place, slot) for group, place, slot in lease.changes]
             lease.changes.clear()
@@ -251,26 +215,41 @@ class Scheduler:
         step.chunks.append(Chunk(seat, start, end, samples, scored))
         if samples and sequence.guide:
             step.masks[seat] = sequence.guide.mask
-        sequence.planned = end
+        sequence.planned = lease.skip(end) if lease.runs else end
         sequence.expected += samples
+
+    def _join(self, step: Step, sequence: Sequence) -> None:
+        step.joins.append(Join(sequence.seat, sequence.request, sequence.chain.tokens[:]))
+        length, cached = sequence.prompt_length, min(sequence.computed, sequence.prompt_length)
+        if source := sequence.chain.input:
+            step.inputs.append(Input(sequence.seat, source.tokens, is_cached=not sequence.to_encode))
+            length, cached = len(source.tokens), len(source.tokens) - sequence.to_encode
+        if sequence.cached_tokens is None:
+            sequence.queue_seconds, sequence.cached_tokens = time.monotonic() - sequence.arrived, cached
+            self.cache.count_hit(cached, length, sequence.snapshot_missed_tokens)
+        sequence.joined, sequence.to_encode = True, 0
 
     def settle(self, step: Step, result: StepResult) -> list[Output]:
         outputs, self._alone_in_flight = [], False
         for chunk, (sequence, lease) in zip(step.chunks, self._in_flight.popleft(), strict=True):
             if sequence.lease is not lease:
                 continue  # it has ended or been preempted since
-            if chunk.seat in result.not_finite:  # before anything of this chunk is published
+            if is_sound := chunk.seat not in result.not_finite:
+                sequence.computed = chunk.end
+                self.cache.publish(lease, chunk.end)
+            if sequence.ended:
+                self._stop(sequence)
+                continue
+            if not is_sound:
                 outputs.append(self._end_badly(sequence))
                 continue
-            sequence.computed = chunk.end
-            self.cache.publish(lease, chunk.end)
             if chunk.scored:
                 sequence.prompt_logprobs += result.prompt_logprobs[chunk.seat]
             if chunk.samples or chunk.end == sequence.last:
                 outputs.append(self._emit(sequence, result))
         return outputs
 
-    def _emit(self, sequence: _Sequence, result: StepResult) -> Output:
+    def _emit(self, sequence: Sequence, result: StepResult) -> Output:
         request, tokens = sequence.request, sequence.chain.tokens
         output = Output(request.id, len(tokens) - sequence.prompt_length, [], sequence.cached_tokens or 0)
         for token in result.tokens.get(sequence.seat, ()):
@@ -282,6 +261,7 @@ class Scheduler:
             output.logprobs = result.logprobs[sequence.seat][: len(output.tokens)]
         if not output.offset:
             output.prompt_logprobs, output.queue_seconds = sequence.prompt_logprobs, sequence.queue_seconds
+            output.moved_tokens = sequence.moved_tokens
         stopped = sequence.stopped
         if (guide := sequence.guide) and output.tokens and not stopped:
             guide.advance(output.tokens)
@@ -290,10 +270,18 @@ class Scheduler:
             stopped = guide.complete
         if stopped or len(tokens) >= sequence.max_length:
             output.finish_reason = "stop" if stopped else "length"
-            self.abort(request.id)
+            self._finish(sequence)
         return output
 
-    def _end_badly(self, sequence: _Sequence) -> Output:
+    def _finish(self, sequence: Sequence) -> None:
+        """A step in flight takes its state past what is settled. That is worth a wait: the next turn starts there."""
+        if self.cache.takes_snapshots and sequence.computed < sequence.planned <= len(sequence.chain.tokens):
+            del self._sequences[sequence.request.id]
+            sequence.ended, sequence.last = True, sequence.planned
+        else:
+            self.abort(sequence.request.id)
+
+    def _end_badly(self, sequence: Sequence) -> Output:
         if sequence.guide and sequence.guide.error:
             reason, error = "refused", f"the grammar cannot be followed: {sequence.guide.error}"
         else:
@@ -301,19 +289,22 @@ class Scheduler:
         self.abort(sequence.request.id)
         return Output(sequence.request.id, -1, [], 0, finish_reason=reason, error=error)
 
-    def _preempt(self, sequence: _Sequence) -> None:
-        self.preemptions += 1
-        self._requeue(sequence)
+    def _preempt(self, sequence: Sequence) -> None:
+        if sequence.ended:
+            self._stop(sequence)
+        else:
+            self.preemptions += 1
+            self._requeue(sequence)
 
-    def _requeue(self, sequence: _Sequence) -> None:
+    def _requeue(self, sequence: Sequence) -> None:
         """It starts again from what is settled. Its pages stay cached for as long as there is room."""
         self._stop(sequence)
         sequence.expected = len(sequence.chain.tokens)
         insort(self.waiting, sequence, key=_RANK)
 
-    def _stop(self, sequence: _Sequence) -> None:
+    def _stop(self, sequence: Sequence) -> None:
         assert sequence.lease
-        self.cache.release(sequence.lease, sequence.computed)
+        self.cache.release(sequence.lease, sequence.computed, sequence.planned)
         sequence.lease = None
         self._seats.append(sequence.seat)
         self.running.remove(sequence)

@@ -4,7 +4,8 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-from shoal.cache.kv_cache import PageCopy, Transfer
+from shoal.cache.kv_cache import Transfer
+from shoal.cache.lease import PageCopy, TokenMove
 from shoal.request import Logprob, Request
 
 
@@ -14,6 +15,14 @@ class Join(NamedTuple):
     seat: int
     request: Request
     tokens: "array[int]"  # the prompt, and what it generated before a preemption
+
+
+class Input(NamedTuple):
+    """What the request that joins in this seat gives to an encoder."""
+
+    seat: int
+    tokens: "array[int]"
+    is_cached: bool
 
 
 class Chunk(NamedTuple):
@@ -32,8 +41,9 @@ class Step:
 
     joins: list[Join] = field(default_factory=list)
     pages: list[tuple[int, int, int, int]] = field(default_factory=list)  # (group, seat, place, slot)
-    copies: list[PageCopy] = field(default_factory=list)
+    copies: list[PageCopy | TokenMove] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
+    inputs: list[Input] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by seat: a bit for each token that may be sampled
     alone: str | None = None  # the request that has this step to itself, and so is to blame for a crash

@@ -4,17 +4,24 @@ A position's identity depends on the salt and on every token up to it, so a page
 half copied or another tenant's cannot pass for the right one.
 """
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import NamedTuple
 from zlib import crc32
 
+from shoal.cache.keys import KeyChain, page_key
+from shoal.cache.kinds import CrossAttention, Recurrent, SlidingWindow
+from shoal.cache.lease import PageCopy
 from shoal.cache.pool import DEVICE, HOST
 from shoal.request import Logprob, Request
 from shoal.worker.step import StepResult
 
 VOCABULARY = 6  # small, so that sequences often agree by chance
 GARBAGE = None
+NAMESPACE = b"weights"
+DECODER_START = 1
 
 
 def extend(identity, token):
@@ -25,8 +32,13 @@ def origin(salt):
     return -1 if salt is None else crc32(salt.encode())
 
 
-def identities(salt, tokens):
-    return list(accumulate(tokens, extend, initial=origin(salt)))[1:]
+def identities(start, tokens):
+    return list(accumulate(tokens, extend, initial=start))[1:]
+
+
+def origins(salt, encoded):
+    """Of an encoder's input and of its answer. Both depend on all of the input."""
+    return [hash((origin(salt), *encoded, part)) for part in (0, 1)]
 
 
 def choose(identity, seed):
@@ -38,9 +50,12 @@ def score(identity, token):
     return Logprob(token, -float(identity % 9973), [])
 
 
-def undisturbed(request):
+def undisturbed(request, has_encoder=False):
     """The tokens, their logprobs and the finish reason, worked out with no cache and no scheduler."""
-    identity = identities(request.params.cache_salt, request.prompt)[-1]
+    salt = request.params.cache_salt
+    identity = identities(origin(salt), request.prompt)[-1]
+    if has_encoder:
+        identity = extend(origins(salt, request.prompt)[1], DECODER_START)
     tokens, logprobs = [], []
     while len(tokens) < request.max_tokens:
         tokens.append(token := choose(identity, request.seed))
@@ -52,7 +67,23 @@ def undisturbed(request):
 
 
 def prompt_scores(request):
-    return list(map(score, identities(request.params.cache_salt, request.prompt), request.prompt[1:]))
+    return list(map(score, identities(origin(request.params.cache_salt), request.prompt), request.prompt[1:]))
+
+
+class Approximate(NamedTuple):
+    """What is left of an identity that was moved, or computed from one that was."""
+
+    root: bytes
+    position: int
+    token: int
+
+
+class Meaning(NamedTuple):
+    """Of an identity: how the page that ends with it must be published."""
+
+    parent: bytes
+    tokens: bytes
+    approximate: Approximate
 
 
 @dataclass
@@ -60,6 +91,9 @@ class Seat:
     request: Request
     tokens: list[int]
     identities: list[int]
+    may_approximate: bool
+    approximate: bool = False
+    encoded: list[int] = field(default_factory=list)  # the identities of its encoder's input
     tables: dict[tuple[int, int], int] = field(default_factory=dict)  # (group, place) -> slot
 
 
@@ -81,6 +115,10 @@ class FakeRunner:
         # memory[group][tier][slot][position in the page]
         self.memory = [[[self._blank() for _ in range(slots)] for slots in plan[1:]] for plan in plans]
         self.computed = Counter()  # positions, by request id
+        self.encoded = 0
+        self._has_moved = False
+        self.approximate = {}  # by request id
+        self.meanings = {}
         self.steps = []
         self._seats = {}
         self._transfers = {}
@@ -95,38 +133,98 @@ class FakeRunner:
 
     def launch(self, step):
         self.steps.append(step)
+        inputs = {each.seat: each.tokens for each in step.inputs}
         for seat, request, tokens in step.joins:
-            self._seats[seat] = Seat(request, list(tokens), identities(request.params.cache_salt, tokens))
+            self._seats[seat] = self._seat(request, tokens, inputs.get(seat))
         for group, seat, place, slot in step.pages:
             self._seats[seat].tables[group, place] = slot
-        for group, source, destination in step.copies:
-            self._writable(group, destination)[:] = self.memory[group][DEVICE][source]
+        for copy in step.copies:
+            if isinstance(copy, PageCopy):
+                self._writable(copy.group, copy.destination)[:] = self.memory[copy.group][DEVICE][copy.source]
+            else:
+                self._move(*copy)
         for transfer in step.transfers:
             self._start(transfer)
+        for seat, tokens, is_cached in step.inputs:
+            if not is_cached:
+                self.encoded += len(tokens)
+                self._store(self._seats[seat], self.kinds.index(CrossAttention()), 0, self._seats[seat].encoded)
         assert len({chunk.seat for chunk in step.chunks}) == len(step.chunks)
         # As in a real batch, all rows are written before any is read.
         for chunk in step.chunks:
             self._write(self._seats[chunk.seat], chunk.start, chunk.end)
         result = StepResult()
         for chunk in step.chunks:
-            self._read(self._seats[chunk.seat], chunk.end)
+            self._read(self._seats[chunk.seat], chunk.start, chunk.end)
             self._answer(self._seats[chunk.seat], chunk, result)
         return Done(result)
+
+    def _seat(self, request, tokens, encoded):
+        salt = request.params.cache_salt
+        start, chain, inputs = origin(salt), KeyChain(NAMESPACE, salt, array("i"), self.size), []
+        if encoded:
+            (before, start), source = origins(salt, encoded), KeyChain.of_input(NAMESPACE, salt, encoded, self.size)
+            chain, inputs = source.answer(tokens), self._learn(before, encoded, source.root)
+        fresh = len(tokens) == len(request.prompt)
+        return Seat(request, list(tokens), self._learn(start, tokens, chain.root), fresh, encoded=inputs)
+
+    def _learn(self, identity, tokens, root=None):
+        """The identities of tokens that follow this one, which is an origin if it has a root."""
+        if root:
+            self.meanings[identity] = Meaning(root, b"", Approximate(root, -1, -1))
+        (parent, page, (root, position, _)), following = self.meanings[identity], identities(identity, tokens)
+        for identity, token in zip(following, tokens, strict=True):
+            if len(page) == 4 * self.size:
+                parent, page = page_key(parent, page), b""
+            page, position = page + array("i", [token]).tobytes(), position + 1
+            self.meanings[identity] = Meaning(parent, page, Approximate(root, position, token))
+        return following
+
+    def _move(self, group, sources, destinations, distance):
+        self._has_moved = True
+        for source, destination in zip(sources, destinations, strict=True):
+            cell = self.memory[group][DEVICE][source // self.size][source % self.size]
+            cell = cell if isinstance(cell, Approximate) else self.meanings[cell].approximate
+            moved = cell._replace(position=cell.position + distance)
+            self._writable(group, destination // self.size)[destination % self.size] = moved
+
+    def _store(self, seat, group, start, cells):
+        for position, cell in enumerate(cells, start):
+            self._writable(group, seat.tables[group, position // self.size])[position % self.size] = cell
+
+    def _cells(self, seat, group, positions):
+        pool, size = self.memory[group][DEVICE], self.size
+        return [pool[seat.tables[group, position // size]][position % size] for position in positions]
 
     def _write(self, seat, start, end):
         assert 0 <= start < end <= len(seat.tokens)
         self.computed[seat.request.id] += end - start
-        for group in range(len(self.kinds)):
-            for position in range(start, end):
-                place, offset = divmod(position, self.size)
-                self._writable(group, seat.tables[group, place])[offset] = seat.identities[position]
-
-    def _read(self, seat, end):
+        cells = seat.identities[start:end]
+        if start and self._has_moved and isinstance(self._cells(seat, 0, [start - 1])[0], Approximate):
+            seat.approximate = True
+            cells = [self.meanings[cell].approximate for cell in cells]
+        self.approximate[seat.request.id] = seat.approximate
         for group, kind in enumerate(self.kinds):
-            for place in kind.needs(-(-end // self.size)):
-                wanted = seat.identities[place * self.size : min(end, (place + 1) * self.size)]
-                found = self.memory[group][DEVICE][seat.tables[group, place]][: len(wanted)]
-                assert found == wanted, f"request {seat.request.id} read a wrong page at place {place}"
+            if isinstance(kind, Recurrent):
+                state = self._writable(group, seat.tables[group, 0])
+                assert not start or state[0] == seat.identities[start - 1], "a step went on from a wrong state"
+                state[0] = cells[-1]
+            elif not isinstance(kind, CrossAttention):
+                self._store(seat, group, start, cells)
+
+    def _read(self, seat, start, end):
+        for group, kind in enumerate(self.kinds):
+            known, positions = seat.identities, range(end)
+            if isinstance(kind, Recurrent):
+                continue
+            if isinstance(kind, CrossAttention):
+                known, positions = seat.encoded, range(len(seat.encoded))
+            elif isinstance(kind, SlidingWindow):
+                positions = [p for p in positions if p > start - kind.window_size or p < kind.sink_pages * self.size]
+            for position, cell in zip(positions, self._cells(seat, group, positions), strict=True):
+                if cell != known[position]:
+                    assert seat.may_approximate and seat.approximate, f"a wrong page was read at {position}"
+                    assert cell == self.meanings[known[position]].approximate
 
     def _answer(self, seat, chunk, result):
         if chunk.scored:
@@ -137,7 +235,7 @@ class FakeRunner:
             identity = seat.identities[-1]
             token = choose(identity, seat.request.seed)
             seat.tokens.append(token)
-            seat.identities.append(extend(identity, token))
+            seat.identities += self._learn(identity, [token])
             result.tokens[chunk.seat] = [token]
             if seat.request.params.logprobs is not None:
                 result.logprobs[chunk.seat] = [score(identity, token)]

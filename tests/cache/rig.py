@@ -4,14 +4,14 @@ from array import array
 from dataclasses import dataclass, field, replace
 
 from shoal.cache.keys import KeyChain
-from shoal.cache.kinds import FullAttention
+from shoal.cache.kinds import CrossAttention, FullAttention
 from shoal.cache.kv_cache import GroupPlan, KvCache
 from shoal.config import KvCacheConfig
 from shoal.request import KvCacheRetention, Request, SamplingParams, TokenRange
 from shoal.worker.loop import StepLoop
 from shoal.worker.scheduler import Scheduler
-from tests.cache.audit import NAMESPACE, audit_contents, audit_slots
-from tests.cache.fake_runner import FakeRunner, prompt_scores, undisturbed
+from tests.cache.audit import audit_contents, audit_slots
+from tests.cache.fake_runner import DECODER_START, NAMESPACE, FakeRunner, prompt_scores, undisturbed
 
 WINDOW = 16_384
 
@@ -33,19 +33,23 @@ class Answer:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     cached: int | None = None
+    moved: int = 0
     finish_reason: str | None = None
     turns: list[int] = field(default_factory=list)  # at which each output came
 
 
 class Rig:
-    def __init__(self, slots=16, host=0, *, size=4, seats=8, budget=64, depth=1, **config):
+    def __init__(self, slots=16, host=0, *, size=4, seats=8, budget=64, depth=1, plans=None, **config):
         self.now = 0.0
         self.turns = 0
         self.open = {}
         self.budget = budget
-        plans = [GroupPlan(FullAttention(WINDOW), slots, host)]
+        plans = plans or [GroupPlan(FullAttention(WINDOW), slots, host)]
+        self.has_encoder = any(plan.kind == CrossAttention() for plan in plans)
         self.cache = KvCache(KvCacheConfig(tokens_per_block=size, **config), plans, lambda: self.now)
-        self.scheduler = Scheduler(self.cache, NAMESPACE, seats, budget)
+        self.scheduler = Scheduler(
+            self.cache, NAMESPACE, seats, budget, None, DECODER_START if self.has_encoder else None
+        )
         self.runner = FakeRunner(plans, size)
         self.loop = StepLoop(self.scheduler, self.runner, depth)
         self._submitted = 0
@@ -84,14 +88,17 @@ class Rig:
         request = answer.request
         assert output.offset == len(answer.tokens) and (output.tokens or output.finish_reason)
         assert answer.cached in (None, output.cached_tokens)
-        assert output.cached_tokens <= len(request.prompt) - (not request.generated)
+        assert output.cached_tokens <= len(request.prompt) - (not request.generated and not self.has_encoder)
+        if not output.offset:
+            answer.moved = output.moved_tokens
+            assert self.runner.approximate[request.id] == bool(answer.moved)
         answer.tokens += output.tokens
         answer.logprobs += output.logprobs
         answer.prompt_logprobs += output.prompt_logprobs
         answer.cached, answer.finish_reason = output.cached_tokens, output.finish_reason
         answer.turns.append(self.turns)
         if output.finish_reason:
-            tokens, logprobs, reason = undisturbed(request)
+            tokens, logprobs, reason = undisturbed(request, self.has_encoder)
             assert (answer.tokens, answer.finish_reason) == (tokens, reason)
             assert answer.logprobs == ([] if request.params.logprobs is None else logprobs)
             assert answer.prompt_logprobs == ([] if request.params.prompt_logprobs is None else prompt_scores(request))

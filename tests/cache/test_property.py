@@ -9,32 +9,54 @@ from random import Random
 
 import pytest
 
+from shoal.cache.kinds import CrossAttention, FullAttention, Recurrent, SlidingWindow
+from shoal.cache.kv_cache import GroupPlan
 from shoal.request import DEFAULT_RETENTION, KvCacheRetention, TokenRange
 from tests.cache.audit import SALTS, Mirror
 from tests.cache.fake_runner import VOCABULARY
-from tests.cache.rig import Rig
+from tests.cache.rig import WINDOW, Rig
 
 EVENTS = (
     *("hit", "partial hit", "page copy", "take-over", "preemption", "eviction", "offload", "onboard"),
     *("failed copy", "slow copy", "lost batch", "overflow", "gap and snapshot", "expiry", "abort", "resume"),
     *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool"),
 )
+# Each is the kinds of layer in a model, and the events that are their own.
+MODELS = {
+    "full": ((), ()),
+    "windows": (("window",), ("hit past the window",)),
+    "mixed": (
+        ("window", "state"),
+        ("hit past the window", "snapshot hit", "snapshot from the host", "snapshot missed"),
+    ),
+    "all kinds": (("window", "state", "input"), ("input found", "input from the host")),
+    "moved runs": ((), ("run moved", "run from the host", "run moved again")),
+}
 
 
 class World:
-    def __init__(self, seed):
+    def __init__(self, seed, model):
         self.random = random = Random(seed)
         pick = random.choice
         self.seen = Counter()
         self.size, slots, reuse = pick((2, 4, 4, 8)), pick((1, 2, 3, 5, 8, 12, 16, 24)), random.random() < 0.92
-        self.room = slots * self.size
+        if model in ("mixed", "moved runs"):
+            slots = pick((slots, 24, 40))  # long enough for snapshots on the way, and room for a run and its copy
+        self.room, self.window = slots * self.size, pick((1, 2, 5, 9, 16))
+        seats, budget, depth = pick((1, 2, 4, 8)), pick((1, 3, 8, 16, 64)), pick((1, 2))
+        kinds = self.kinds(MODELS[model][0], slots, seats, depth * budget)
         self.rig = Rig(
-            slots,
-            pick((0, 0, 1, 3, slots, 3 * slots)) if reuse else 0,
+            plans=[
+                GroupPlan(
+                    kind, n, pick((0, 0, 1, 3, n, 3 * n) if kind.chained else (0, 1, 8 * n, 8 * n)) if reuse else 0
+                )
+                for kind, n in kinds
+            ],
             size=self.size,
-            seats=pick((1, 2, 4, 8)),
-            budget=pick((1, 3, 8, 16, 64)),
-            depth=pick((1, 2)),
+            seats=seats,
+            budget=budget,
+            depth=depth,
+            cache_reuse=pick((1, 3, 8)) if reuse and model == "moved runs" else 0,
             enable_block_reuse=reuse,
             enable_partial_reuse=random.random() < 0.8,
             copy_on_partial_reuse=random.random() < 0.6,
@@ -46,8 +68,33 @@ class World:
         self.rig.runner.fate = self.fate
         self.mirror = Mirror(self.rig.cache)
         self.answers, self.aborted = [], []
-        self.count_calls(self.rig.cache.groups[0], "take_over", "take-over")
-        self.count_calls(self.rig.cache.groups[0], "_evict", "eviction")
+        for group in self.rig.cache.groups:
+            self.count_calls(group, "take_over", "take-over")
+            self.count_calls(group, "_evict", "eviction")
+            loaded = {Recurrent: "snapshot", CrossAttention: "input"}.get(type(group.kind), "page")
+            self.count_calls(group, "load", f"{loaded} from the host")
+        if runs := self.rig.cache._runs:
+            find = runs.find
+            runs.find = lambda *arguments: self.count_runs(find(*arguments))
+
+    def kinds(self, names, slots, seats, tokens_in_flight):
+        """Each with its slots, down to the fewest that a plan would give it."""
+        pick = self.random.choice
+        kinds = [(FullAttention(WINDOW), slots)] if names != ("window",) or pick((True, False)) else []
+        if "window" in names:
+            kind = SlidingWindow.of(self.window, pick((0, 0, 3, 9)), self.size, tokens_in_flight)
+            kinds.append((kind, kind.least_pages + pick((0, 1, slots, 3 * slots))))
+        if "state" in names:
+            kinds.append((Recurrent(), seats + pick((2, 2, 8))))
+        if "input" in names:
+            kinds.append((CrossAttention(), slots * pick((1, 2))))
+        return kinds
+
+    def count_runs(self, runs):
+        pages = [page for run in runs for page in run.pages]
+        self.seen["run from the host"] += not all(page.on_device for page in pages)
+        self.seen["run moved again"] += any(page.approximate for page in pages)
+        return runs
 
     def count_calls(self, owner, method, event):
         call = getattr(owner, method)
@@ -66,6 +113,9 @@ class World:
             earlier = random.choice(self.answers[-random.choice((1, 4, 100)) :])
             whole = earlier.request.prompt + earlier.tokens
             start = random.choice((whole, earlier.request.prompt, whole[: random.randint(0, len(whole))]))
+            if self.rig.cache.config.cache_reuse and random.random() < 0.6:  # cut a piece out, or put one in
+                cut = random.randint(0, len(start))
+                start = start[:cut] + [0] * random.randint(0, 2) + start[cut + random.randint(0, 8) :]
             salt = earlier.request.params.cache_salt if random.random() < 0.8 else salt
         fresh = random.randint(not start, random.choice((1, self.size, self.room // 2, self.room)))
         return (start + random.choices(range(VOCABULARY), k=fresh))[: self.room], salt
@@ -99,7 +149,7 @@ class World:
             cache_salt=salt,
             priority=pick(self.priorities),
             logprobs=pick((None, 0)),
-            prompt_logprobs=pick((None, None, None, None, 0)),
+            prompt_logprobs=None if self.rig.has_encoder else pick((None, None, None, None, 0)),
             kv_cache_retention=self.retention(len(prompt)),
         )
         self.answers.append(answer)
@@ -130,7 +180,8 @@ class World:
     def pass_time(self, seconds):
         rig = self.rig
         rig.now += seconds
-        due = [page for page in rig.cache.groups[0].index.pages.values() if page.expires and page.expires <= rig.now]
+        pages = (page for group in rig.cache.groups for page in group.index.pages.values())
+        due = [page for page in pages if page.expires and page.expires <= rig.now]
         self.seen["expiry"] += any(page.priority != DEFAULT_RETENTION for page in due)
         rig.cache.expire()
         assert all(page.priority == DEFAULT_RETENTION for page in due)
@@ -160,24 +211,29 @@ class World:
             if answer.finish_reason:
                 seen["hit"] += answer.cached >= self.size
                 seen["partial hit"] += answer.cached % self.size > 0 and not answer.request.generated
+                seen["hit past the window"] += answer.cached > self.window + self.size
+                seen["snapshot hit"] += answer.cached > 0
+                seen["input found"] += answer.cached == len(answer.request.prompt)
+                seen["run moved"] += answer.moved > 0
                 seen["stop"] += answer.finish_reason == "stop"
                 seen["no tokens"] += not answer.tokens
                 seen["prompt logprobs"] += bool(answer.prompt_logprobs)
                 seen["whole pool"] += len(answer.request.prompt) + len(answer.tokens) == self.room
                 assert rig.cache.config.enable_block_reuse or not answer.cached
         seen["page copy"] += sum(len(step.copies) for step in rig.runner.steps)
+        seen["snapshot missed"] += rig.stat("snapshot_missed_tokens")
         seen["preemption"] += rig.scheduler.preemptions
         seen["offload"] += rig.stat("offloaded_blocks")
         seen["onboard"] += rig.stat("onboarded_blocks")
         seen["failed copy"] += rig.stat("failed_transfers")
 
 
-def explore(seeds):
+def explore(seeds, model):
     """In how many of the seeds each event happened."""
     seen = Counter()
     for seed in seeds:
         try:
-            seen.update(World(seed).play().keys())
+            seen.update(World(seed, model).play().keys())
         except Exception as error:
             error.add_note(f"seed {seed}")
             raise
@@ -186,10 +242,18 @@ def explore(seeds):
 
 @pytest.mark.parametrize("first", range(0, 300, 100))
 def test_any_workload_gets_undisturbed_answers_and_leaks_nothing(first):
-    seen = explore(range(first, first + 100))
+    seen = explore(range(first, first + 100), "full")
     assert [event for event in EVENTS if seen[event] < 10] == []
+
+
+@pytest.mark.parametrize("model", list(MODELS)[1:])
+def test_the_same_holds_for_every_kind_of_layer(model):
+    seen = explore(range(60), model)
+    expected = (*MODELS[model][1], "hit", "preemption", "eviction", "offload", "onboard", "failed copy", "abort")
+    assert [event for event in expected if seen[event] < 5] == []
 
 
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
-    print(dict(explore(range(first, first + count))))
+    for name in MODELS:
+        print(name, dict(explore(range(first, first + count), name)))

@@ -8,9 +8,8 @@ from array import array
 import pytest
 
 from shoal.cache.keys import KeyChain, digest, page_key
-from shoal.cache.kinds import FullAttention, longest_hit
-from tests.cache.audit import NAMESPACE
-from tests.cache.fake_runner import undisturbed
+from shoal.cache.kinds import FullAttention, SlidingWindow, hits
+from tests.cache.fake_runner import NAMESPACE, undisturbed
 from tests.cache.rig import WINDOW, Rig, span
 
 
@@ -68,12 +67,9 @@ def test_keys_are_the_same_in_another_process(hash_seed):
 
 
 def test_a_hit_is_an_intersection_of_the_groups():
-    class LastPage:
-        def needs(self, pages):
-            return [pages - 1]
-
+    kinds = [FullAttention(64), SlidingWindow.of(5, 0, 4, 4)]
     present = [{0, 1, 2}, {0, 4}]  # alone, they could continue after 3 pages and after 5
-    assert longest_hit([FullAttention(64), LastPage()], lambda group, page: page in present[group], 5) == 1
+    assert list(hits(kinds, lambda group, page: page in present[group], range(5, 0, -1))) == [1]
 
 
 def test_with_reuse_off_nothing_is_kept():
@@ -170,6 +166,8 @@ def test_the_stats():
         "offloaded_blocks": 0,
         "onboarded_blocks": 0,
         "failed_transfers": 0,
+        "snapshot_missed_tokens": 0,
+        "moved_tokens": 0,
         "cache_hit_rate": 2 / 7,
         "num_free_blocks_per_window_size": {str(WINDOW): 12},
     }

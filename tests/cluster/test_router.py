@@ -2,11 +2,16 @@ from collections import Counter
 
 import pytest
 
-from shoal.cache.events import Created, EventBatch, Removed, Stored, StoredBlock, Updated
+from shoal.cache.events import Created, Event, EventBatch, Removed, Stored, StoredBlock, Updated
+from shoal.cache.kinds import FullAttention, SlidingWindow
+from shoal.cluster.cache_map import CacheMap, Prompt
 from shoal.cluster.event_buffer import EventBuffer
 from shoal.cluster.messages import Gathered
 from shoal.cluster.router import Router
+from shoal.config import KvCacheConfig
+from tests.cache.rig import NAMESPACE, WINDOW, Rig
 
+FULL = FullAttention(4096)
 PREFIX = list(range(100, 164))  # 64 blocks of 32 tokens
 
 
@@ -14,8 +19,20 @@ def stored(blocks, level=0):
     return Stored(None, [StoredBlock(block, b"", level, 35) for block in blocks])
 
 
+def make_router(policy, ranks, kinds=(FULL,), **config):
+    return Router(policy, ranks, CacheMap(KvCacheConfig(**config), b"", kinds))
+
+
+def tell(router, rank, change, kind=FULL):
+    router.map.apply(rank, Event.of(0, kind.window_size, change))
+
+
+def prompt(blocks):
+    return Prompt(32 * len(blocks) + 5, blocks, None)
+
+
 def route(router, name, blocks):
-    return router.route(name, 32 * len(blocks) + 5, blocks)
+    return router.route(name, prompt(blocks))
 
 
 def serve(router, blocks):
@@ -26,7 +43,7 @@ def serve(router, blocks):
 
 @pytest.fixture
 def router():
-    return Router("cache-aware", 4, 32)
+    return make_router("cache-aware", 4)
 
 
 def test_with_nothing_to_choose_by_the_least_recently_used_wins(router):
@@ -34,27 +51,53 @@ def test_with_nothing_to_choose_by_the_least_recently_used_wins(router):
 
 
 def test_the_longest_overlap_wins_and_the_host_counts_for_three_quarters(router):
-    router.index.apply(1, stored(PREFIX[:47]))
-    router.index.apply(2, stored(PREFIX, level=1))
+    tell(router, 1, stored(PREFIX[:47]))
+    tell(router, 2, stored(PREFIX, level=1))
     assert serve(router, PREFIX) == 2
-    router.index.apply(1, stored(PREFIX[47:49]))
+    tell(router, 1, stored(PREFIX[47:49]))
     assert serve(router, PREFIX) == 1
     for block in PREFIX[:8]:
-        router.index.apply(2, Updated(block, (1, 0), (35, 35)))
+        tell(router, 2, Updated(block, (1, 0), (35, 35)))
     assert serve(router, PREFIX) == 2
 
 
 def test_blocks_after_a_missing_one_do_not_count(router):
-    router.index.apply(1, stored(PREFIX[:10]))
-    router.index.apply(2, stored(PREFIX))
-    router.index.apply(2, Removed([PREFIX[5]]))
+    tell(router, 1, stored(PREFIX[:10]))
+    tell(router, 2, stored(PREFIX))
+    tell(router, 2, Removed([PREFIX[5]]))
     assert serve(router, PREFIX) == 1
+
+
+def test_a_window_needs_only_its_sinks_and_its_latest_blocks_but_every_group_must_agree():
+    window = SlidingWindow.of(5 * 32, 4, 32, 32)
+    alone, both = make_router("cache-aware", 3, [window]), make_router("cache-aware", 3, [FULL, window])
+    held = [PREFIX[:1] + PREFIX[10:15] + PREFIX[55:60], PREFIX[:1] + PREFIX[56:60], PREFIX[1:]]
+    for router in (alone, both):
+        for rank, blocks in enumerate(held):
+            tell(router, rank, stored(blocks), window)
+    assert alone.map.overlaps(prompt(PREFIX))[::2] == [60, 1, 0]
+    tell(both, 0, stored(PREFIX[:40]))
+    assert both.map.overlaps(prompt(PREFIX))[::2] == [15, 0, 0]
+
+
+def test_the_longest_common_run_counts_where_runs_can_be_moved():
+    text = list(range(2000))
+    rig, chosen = Rig(64, size=32, cache_reuse=64), {}
+    rig.run(text)
+    events = rig.cache.log.take().events
+    for name, shortest, salt in (("on", 64, None), ("off", 0, None), ("salted", 64, "A"), ("too short", 1600, None)):
+        router = make_router("cache-aware", 4, [FullAttention(WINDOW)], cache_reuse=shortest)
+        for event in events:
+            router.map.apply(2, event)
+        router.map.namespace = NAMESPACE
+        chosen[name] = router.route(name, router.map.prompt(text[:10] + text[501:], salt))
+    assert chosen == {"on": 2, "off": 0, "salted": 0, "too short": 0}
 
 
 def test_one_copy_going_leaves_the_other(router):
     for rank in (1, 3):
-        router.index.apply(rank, stored(PREFIX))
-    router.index.apply(1, Removed(PREFIX))
+        tell(router, rank, stored(PREFIX))
+    tell(router, 1, Removed(PREFIX))
     assert [serve(router, PREFIX) for _ in range(3)] == [3, 3, 3]
 
 
@@ -63,13 +106,13 @@ def test_a_request_in_flight_counts_as_cached_until_its_rank_reports(router):
     for name in ("first", "second"):
         router.prefilled(name, 0)
         router.ended(name)
-    assert router.index.overlaps(PREFIX) == [0] * 8
+    assert router.map.overlaps(prompt(PREFIX)) == [0] * 8
     assert (router.loads[0].predicted_cached_tokens, router.loads[0].actual_cached_tokens) == (2048, 0)
     assert (router.loads[0].requests, router.loads[0].queued_tokens) == (0, 0)
 
 
 def test_a_burst_on_a_hot_prefix_spreads_before_any_report(router):
-    router.index.apply(2, stored(PREFIX))
+    tell(router, 2, stored(PREFIX))
     ranks = [route(router, str(i), [*PREFIX, i]) for i in range(80)]
     assert ranks[:3] == [2, 2, 2]
     assert len(Counter(ranks)) == 4
@@ -77,23 +120,23 @@ def test_a_burst_on_a_hot_prefix_spreads_before_any_report(router):
 
 
 def test_one_hot_rank_does_not_turn_affinity_off_elsewhere(router):
-    router.index.apply(0, stored(PREFIX))
-    router.index.apply(3, stored(range(200, 264)))
+    tell(router, 0, stored(PREFIX))
+    tell(router, 3, stored(range(200, 264)))
     for i in range(12):
         route(router, str(i), [*PREFIX, i])
     assert serve(router, list(range(200, 264))) == 3
 
 
 def test_a_restarted_ranks_entries_go(router):
-    router.index.apply(2, stored(PREFIX))
-    router.index.apply(2, Created([10]))
-    assert len(router.index) == 0
+    tell(router, 2, stored(PREFIX))
+    tell(router, 2, Created([10]))
+    assert len(router.map) == 0
 
 
 @pytest.mark.parametrize(("policy", "expected"), [("round-robin", [1, 2, 0, 1]), ("least-loaded", [1, 2, 1, 2])])
 def test_the_other_policies_ignore_the_cache(policy, expected):
-    router = Router(policy, 3, 32)
-    router.index.apply(2, stored(PREFIX))
+    router = make_router(policy, 3)
+    tell(router, 2, stored(PREFIX))
     route(router, "long", [1])
     assert [serve(router, PREFIX) for _ in range(4)] == expected
 

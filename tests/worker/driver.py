@@ -44,11 +44,15 @@ class Driver:
     def stats(self):
         return self.scheduler.cache.stats()
 
-    def run(self, *requests):
+    def run(self, *requests, later=None):
+        """`later` is a number of steps, and a request that arrives after them."""
         answers = {each.id: Answer() for each in requests}
         for each in requests:
             self.scheduler.add(each)
         while not self.worker.loop.idle:
+            if later and self.worker.loop.steps == later[0]:
+                answers[later[1].id] = Answer()
+                self.scheduler.add(later[1])
             for output in self.worker.loop.turn():
                 answer = answers[output.request_id]
                 answer.tokens += output.tokens

@@ -20,6 +20,8 @@ _COUNTERS = (
     ("shoal:kv_cache_offloaded_blocks", "offloaded_blocks", "Blocks copied from the device to the host."),
     ("shoal:kv_cache_onboarded_blocks", "onboarded_blocks", "Blocks copied back to the device."),
     ("shoal:kv_cache_failed_transfers", "failed_transfers", "Copies between tiers that failed."),
+    ("shoal:kv_cache_snapshot_missed_tokens", "snapshot_missed_tokens", "Cached tokens lost for want of a snapshot."),
+    ("shoal:kv_cache_moved_tokens", "moved_tokens", "Tokens reused approximately, at other positions."),
     ("shoal:router_predicted_cached_tokens", "predicted_cached_tokens", "Tokens that the router expected to hit."),
     ("shoal:router_actual_cached_tokens", "actual_cached_tokens", "Tokens of the same requests that did hit."),
 )

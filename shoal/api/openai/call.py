@@ -117,11 +117,14 @@ class Call(ABC):
     def _usage(self) -> dict[str, Any]:
         usages = [generation.usage for generation in self.generations]
         prompt, completion = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
+        details = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
+        if moved := sum(usage.moved_tokens for usage in usages):
+            details["moved_tokens"] = moved
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
-            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens for usage in usages)},
+            "prompt_tokens_details": details,
         }
 
     def _choice(self, piece: Choice) -> dict[str, Any]:

@@ -581,19 +581,23 @@ class Usage(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    MOVED_TOKENS_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
+    moved_tokens: _builtins.int
+    """reused approximately, from other positions"""
     def __init__(
         self,
         *,
         prompt_tokens: _builtins.int = ...,
         completion_tokens: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        moved_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "moved_tokens", b"moved_tokens", "prompt_tokens", b"prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -924,6 +928,8 @@ class Status(_message.Message):
         NUM_FREE_BLOCKS_PER_WINDOW_SIZE_FIELD_NUMBER: _builtins.int
         ALLOCATED_BYTES_FIELD_NUMBER: _builtins.int
         HOST_ALLOCATED_BYTES_FIELD_NUMBER: _builtins.int
+        SNAPSHOT_MISSED_TOKENS_FIELD_NUMBER: _builtins.int
+        MOVED_TOKENS_FIELD_NUMBER: _builtins.int
         max_num_blocks: _builtins.int
         free_num_blocks: _builtins.int
         """cached blocks that nobody holds are among them"""
@@ -942,6 +948,8 @@ class Status(_message.Message):
         cache_hit_rate: _builtins.float
         allocated_bytes: _builtins.int
         host_allocated_bytes: _builtins.int
+        snapshot_missed_tokens: _builtins.int
+        moved_tokens: _builtins.int
         @_builtins.property
         def num_free_blocks_per_window_size(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
         def __init__(
@@ -965,10 +973,12 @@ class Status(_message.Message):
             num_free_blocks_per_window_size: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
             allocated_bytes: _builtins.int = ...,
             host_allocated_bytes: _builtins.int = ...,
+            snapshot_missed_tokens: _builtins.int = ...,
+            moved_tokens: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_new_blocks", b"alloc_new_blocks", "alloc_total_blocks", b"alloc_total_blocks", "allocated_bytes", b"allocated_bytes", "cache_hit_rate", b"cache_hit_rate", "cached_num_blocks", b"cached_num_blocks", "failed_transfers", b"failed_transfers", "free_num_blocks", b"free_num_blocks", "host_allocated_bytes", b"host_allocated_bytes", "host_max_num_blocks", b"host_max_num_blocks", "host_used_num_blocks", b"host_used_num_blocks", "max_num_blocks", b"max_num_blocks", "missed_blocks", b"missed_blocks", "num_free_blocks_per_window_size", b"num_free_blocks_per_window_size", "offloaded_blocks", b"offloaded_blocks", "onboarded_blocks", b"onboarded_blocks", "reused_blocks", b"reused_blocks", "tokens_per_block", b"tokens_per_block", "used_num_blocks", b"used_num_blocks"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_new_blocks", b"alloc_new_blocks", "alloc_total_blocks", b"alloc_total_blocks", "allocated_bytes", b"allocated_bytes", "cache_hit_rate", b"cache_hit_rate", "cached_num_blocks", b"cached_num_blocks", "failed_transfers", b"failed_transfers", "free_num_blocks", b"free_num_blocks", "host_allocated_bytes", b"host_allocated_bytes", "host_max_num_blocks", b"host_max_num_blocks", "host_used_num_blocks", b"host_used_num_blocks", "max_num_blocks", b"max_num_blocks", "missed_blocks", b"missed_blocks", "moved_tokens", b"moved_tokens", "num_free_blocks_per_window_size", b"num_free_blocks_per_window_size", "offloaded_blocks", b"offloaded_blocks", "onboarded_blocks", b"onboarded_blocks", "reused_blocks", b"reused_blocks", "snapshot_missed_tokens", b"snapshot_missed_tokens", "tokens_per_block", b"tokens_per_block", "used_num_blocks", b"used_num_blocks"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1160,7 +1170,10 @@ class KvEvent(_message.Message):
 
         PARENT_HASH_FIELD_NUMBER: _builtins.int
         BLOCKS_FIELD_NUMBER: _builtins.int
+        APPROXIMATE_FIELD_NUMBER: _builtins.int
         parent_hash: _builtins.int
+        approximate: _builtins.bool
+        """they hold or follow moved tokens, and never give an exact hit"""
         @_builtins.property
         def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvEvent.Block]: ...
         def __init__(
@@ -1168,10 +1181,11 @@ class KvEvent(_message.Message):
             *,
             parent_hash: _builtins.int | None = ...,
             blocks: _abc.Iterable[Global___KvEvent.Block] | None = ...,
+            approximate: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_parent_hash", b"_parent_hash", "parent_hash", b"parent_hash"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_hash", b"_parent_hash", "blocks", b"blocks", "parent_hash", b"parent_hash"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_parent_hash", b"_parent_hash", "approximate", b"approximate", "blocks", b"blocks", "parent_hash", b"parent_hash"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__parent_hash: _TypeAlias = _typing.Literal["parent_hash"]  # noqa: Y015
         _WhichOneofArgType__parent_hash: _TypeAlias = _typing.Literal["_parent_hash", b"_parent_hash"]  # noqa: Y015
@@ -1255,6 +1269,7 @@ class KvEvent(_message.Message):
     attention_dp_rank: _builtins.int
     epoch: _builtins.int
     window_size: _builtins.int
+    """names the group of layers: 0 for linear state, -1 for an encoder's input"""
     batch: _builtins.int
     """the gather that it came in"""
     snapshot: _builtins.bool

@@ -16,7 +16,7 @@ HELD_AT = 20
 
 
 def _patch_scheduler(module):
-    goal = module._Sequence.goal.fget
+    goal = module.Sequence.goal.fget
 
     def held_goal(sequence):
         kind, _, file = (sequence.request.params.cache_salt or "").partition(":")
@@ -24,7 +24,7 @@ def _patch_scheduler(module):
             return min(goal(sequence), sequence.prompt_length + HELD_AT - 1)
         return goal(sequence)
 
-    module._Sequence.goal = property(held_goal)
+    module.Sequence.goal = property(held_goal)
 
 
 def _patch_runner(module):
@@ -41,7 +41,7 @@ def _patch_runner(module):
             if kind == "segfault" and fatal:
                 ctypes.string_at(0)
             if kind == "nan" and chunk.start:
-                runner._store.device[runner._table[chunk.seat, 0]] = float("nan")
+                runner._stores[0].device[runner._tables[0][chunk.seat, 0]] = 255  # NaN in every type
             if kind == "busy" and not chunk.start:
                 until = time.monotonic() + float(argument)
                 while time.monotonic() < until:

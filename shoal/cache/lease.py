@@ -1,0 +1,379 @@
+"""One request's hold on the cache: a table in each group, which grows and publishes as its kind requires."""
+
+import sys
+from bisect import insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import NamedTuple
+
+from shoal.cache.group import Group
+from shoal.cache.keys import TOKEN_BYTES, KeyChain
+from shoal.cache.kinds import SlidingWindow
+from shoal.cache.pool import DEVICE, NO_SLOT, Page
+from shoal.cache.runs import Run
+from shoal.config import KvCacheConfig
+from shoal.request import KvCacheRetention
+
+UNLIMITED = sys.maxsize
+
+
+class PageCopy(NamedTuple):
+    """Within the device, before the step computes."""
+
+    group: int
+    source: int
+    destination: int
+
+
+class TokenMove(NamedTuple):
+    """The same for single tokens, each at slot * tokens_per_block + offset, whose keys move on by a distance."""
+
+    group: int
+    sources: list[int]
+    destinations: list[int]
+    distance: int
+
+
+@dataclass(slots=True)
+class Counters:
+    alloc_total_blocks: int = 0
+    alloc_new_blocks: int = 0
+    reused_blocks: int = 0
+    missed_blocks: int = 0
+    offloaded_blocks: int = 0
+    onboarded_blocks: int = 0
+    failed_transfers: int = 0
+    snapshot_missed_tokens: int = 0
+    moved_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Books:
+    """What all of a cache's tables share."""
+
+    config: KvCacheConfig
+    counters: Counters = field(default_factory=Counters)
+    copies: list[PageCopy | TokenMove] = field(default_factory=list)  # for the next step, in order
+
+
+@dataclass(slots=True)
+class Lease:
+    chain: KeyChain
+    prompt_length: int
+    retention: KvCacheRetention | None
+    tables: list["Table"]
+    arrived: bool = False  # every matched token is on the device
+    room: int = 0  # it can compute up to here as it is
+    due: int = 0  # before so many tokens are written, there is nothing to publish
+    runs: list[Run] = field(default_factory=list)  # ahead of it, which are moved in and not computed
+    changes: list[tuple[int, int, int]] = field(default_factory=list)  # (group, place, slot) for the runner
+
+    @property
+    def lost(self) -> bool:
+        """A load has failed. It must be released, and the sequence matched again."""
+        return not self.arrived and any(
+            not page.key and page.slots[DEVICE] == NO_SLOT for table in self.tables for page in table.held()
+        )
+
+    def skip(self, position: int) -> int:
+        """The first position from here on that must be computed."""
+        while self.runs and self.runs[0].start == position:
+            position = self.runs.pop(0).end
+        return position
+
+
+class Table:
+    """Until it is opened it holds nothing, and stays true only until the cache next changes."""
+
+    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
+        self.group = group
+        self.pages = pages  # by place
+        self.length = length  # the next place to fill
+        self.original: Page | None = None  # that place starts as a copy of it, and it is held until then
+        self.takes_over = False  # or that place is the original itself
+        self._books = books
+        self._number = number
+        self._size = books.config.tokens_per_block
+
+    def held(self) -> list[Page]:
+        """Heads before tails."""
+        return [*self.pages.values(), *([self.original] if self.original else [])]
+
+    def _fresh(self, tokens: int) -> int:
+        """The most new pages that it holds at once on its way to so many tokens."""
+        raise NotImplementedError
+
+    def wanted(self, tokens: int) -> int:
+        """The slots that opening it and growing to so many tokens would take."""
+        fresh = self._fresh(tokens)
+        if self.original and not self.takes_over:
+            fresh = max(fresh, 1 + (not self.original.held_on_device))
+        return fresh + sum(not page.held_on_device for page in self.pages.values())
+
+    def missing(self, lease: Lease, tokens: int) -> int:
+        """The same once it is open."""
+        fresh = max(0, self._fresh(tokens))
+        if lease.arrived:
+            return fresh
+        if self.original:  # it and its copy are held together, but only for a moment
+            fresh = max(1, fresh - (self.original.holders == 1))
+        return fresh + len({page for page in self.held() if page.slots[DEVICE] == NO_SLOT})
+
+    def open(self, lease: Lease) -> None:
+        for place, page in self.pages.items():
+            self.group.hold(page)
+            self._retain(lease, place, page)
+        if self.original and self.takes_over:
+            self.group.take_over(self.original)
+            self.pages[self.length], self.original = self.original, None
+            self.length += 1
+        elif self.original:
+            self.group.hold(self.original)
+        self._books.counters.alloc_total_blocks += len(self.pages)
+
+    def load(self) -> bool:
+        """Work towards having all that it holds on the device. Returns whether it has."""
+        pages = self.held()
+        absent = list(dict.fromkeys(page for page in pages if page.slots[DEVICE] == NO_SLOT))
+        for page in absent[: self.group.reserve(len(absent))]:
+            self.group.load(page)
+        return all(page.on_device for page in pages)
+
+    def make_copies(self, lease: Lease) -> bool:
+        """Work towards a copy of its own of whatever it only borrows. Returns whether it has them."""
+        if (original := self.original) and self.group.reserve(1):
+            self._copy(original, self._extend(lease))
+            self.group.release(original)
+            self.original = None
+        return self.original is None
+
+    def grow(self, lease: Lease, launched: int, tokens: int) -> int:
+        """Work towards room for so many tokens. Returns up to where it can compute now."""
+        raise NotImplementedError
+
+    def publish(self, lease: Lease, written: int) -> None:
+        raise NotImplementedError
+
+    def publish_end(self, lease: Lease, written: int, launched: int) -> None:
+        """Publish what it had to keep to itself for as long as it went on."""
+
+    def close(self) -> None:
+        for page in reversed(self.held()):
+            self.group.release(page)
+
+    def _allocate(self) -> Page:
+        self._books.counters.alloc_total_blocks += 1
+        self._books.counters.alloc_new_blocks += 1
+        return self.group.allocate()
+
+    def _extend(self, lease: Lease) -> Page:
+        page = self.pages[self.length] = self._allocate()
+        lease.changes.append((self._number, self.length, page.slots[DEVICE]))
+        self.length += 1
+        return page
+
+    def _fill(self, lease: Lease, tokens: int) -> None:
+        if (fresh := self._fresh(tokens)) > 0:
+            for _ in range(self.group.reserve(fresh)):
+                self._extend(lease)
+
+    def _copy(self, source: Page, destination: Page) -> None:
+        self._books.copies.append(PageCopy(self._number, source.slots[DEVICE], destination.slots[DEVICE]))
+
+    def _retain(self, lease: Lease, place: int, page: Page) -> None:
+        if lease.retention and (wanted := lease.retention.at(place * self._size, lease.prompt_length)):
+            self.group.index.set_priority(page, wanted[0])
+            page.duration_ms = wanted[1]
+
+    def _share(self, lease: Lease, key: bytes, chain: KeyChain, end: int) -> bool:
+        """Publish the page that ends there. Returns False if an equal one is being loaded, which may yet fail."""
+        group, place = self.group, (end - 1) // self._size
+        page, twin = self.pages[place], group.index.pages.get(key)
+        if twin is None:
+            self._retain(lease, place, page)
+            group.index.add(page, key, chain, end)
+            return True
+        if twin.moving_to == DEVICE:
+            return False
+        # Another request computed the same page first. Keep one.
+        group.hold(twin)
+        self._retain(lease, place, twin)
+        if not twin.on_device:
+            group.adopt(twin, page)
+        group.release(page)
+        self.pages[place] = twin
+        lease.changes.append((self._number, place, twin.slots[DEVICE]))
+        return True
+
+
+class TokenTable(Table):
+    """A page for each block of tokens."""
+
+    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
+        super().__init__(books, number, group, pages, length)
+        self._published = length
+        self._unmoved: list[Run] = []
+        self._sources: list[Page] = []  # of those, held until they have been copied
+
+    def held(self) -> list[Page]:
+        return [*super().held(), *self._sources]
+
+    def _fresh(self, tokens: int) -> int:
+        return -(-max(tokens, self._unmoved[-1].end if self._unmoved else 0) // self._size) - self.length
+
+    def borrow(self, runs: list[Run]) -> None:
+        """In place of those that it borrowed before. Their ancestors are held too, since they could not leave."""
+        for page in reversed(self._sources):
+            self.group.release(page)
+        sources: dict[Page, None] = {}
+        for run in runs:
+            ancestor: Page | None = run.pages[-1]
+            while ancestor and ancestor not in sources:
+                sources[ancestor] = None
+                ancestor = self.group.index.pages.get(ancestor.parent)
+        self._unmoved, self._sources = runs, sorted(sources, key=attrgetter("place"))
+        for page in self._sources:
+            self.group.hold(page)
+
+    def make_copies(self, lease: Lease) -> bool:
+        if not super().make_copies(lease):
+            return False
+        if self._unmoved:
+            self._fill(lease, 0)
+            if self._fresh(0) > 0:
+                return False
+            for start, end, distance, pages in self._unmoved:
+                sources = self._addresses({page.place: page for page in pages}, start - distance, end - distance)
+                destinations = self._addresses(self.pages, start, end)
+                self._books.copies.append(TokenMove(self._number, sources, destinations, distance))
+            self.borrow([])
+        return True
+
+    def _addresses(self, pages: dict[int, Page], start: int, end: int) -> list[int]:
+        size = self._size
+        return [pages[position // size].slots[DEVICE] * size + position % size for position in range(start, end)]
+
+    def grow(self, lease: Lease, launched: int, tokens: int) -> int:
+        self._fill(lease, tokens)
+        return min(self.length * self._size, lease.runs[0].start if lease.runs else UNLIMITED)
+
+    def publish(self, lease: Lease, written: int) -> None:
+        if self._books.config.enable_block_reuse:
+            for key in lease.chain.keys()[self._published : written // self._size]:
+                shared = self._share(lease, key, lease.chain, (self._published + 1) * self._size)
+                if not shared and self.group.kind.chained:
+                    lease.due = 0  # try again after the next step
+                    return
+                self._published += 1
+
+    def publish_end(self, lease: Lease, written: int, launched: int) -> None:
+        place, chain, index = self._published, lease.chain, self.group.index
+        if self._books.config.enable_partial_reuse and place == written // self._size:
+            tokens = chain.page(place, written)
+            if index.closest_child(chain.parent(place), tokens)[1] * TOKEN_BYTES < len(tokens):
+                self._retain(lease, place, self.pages[place])
+                index.add(self.pages[place], chain.key_ending_at(written), chain, written)
+
+
+class WindowTable(TokenTable):
+    """It lets go of the pages that leave the window. They stay cached for as long as there is room."""
+
+    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
+        super().__init__(books, number, group, pages, length)
+        assert isinstance(group.kind, SlidingWindow)
+        self._kind = group.kind
+        self._most = min(group.kind.most_pages, group.pools[DEVICE].capacity)
+        self._oldest = max(self._kind.sink_pages, length - self._kind.recent_pages)
+
+    def _fresh(self, tokens: int) -> int:
+        return min(super()._fresh(tokens), self._most - len(self.pages))
+
+    def publish(self, lease: Lease, written: int) -> None:
+        super().publish(lease, written)
+        while self._oldest < written // self._size - self._kind.recent_pages:
+            self.group.release(self.pages.pop(self._oldest))
+            self._oldest += 1
+
+
+class StateTable(Table):
+    """One private page that every token changes, and copies of it, taken at marked positions."""
+
+    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
+        super().__init__(books, number, group, pages, length)
+        self.marks: list[int] = []  # in order. A step ends at each
+        self.snapshots: dict[int, Page] = {}  # by position: taken, but not known to be sound until that is written
+
+    def held(self) -> list[Page]:
+        return [*super().held(), *self.snapshots.values()]
+
+    def _fresh(self, tokens: int) -> int:
+        return 1 - self.length
+
+    def open(self, lease: Lease) -> None:
+        super().open(lease)
+        if self.original:
+            self._retain(lease, self.original.place, self.original)
+
+    def mark(self, lease: Lease, position: int) -> None:
+        """No step may have been launched past that position."""
+        if position not in self.marks:
+            insort(self.marks, position)
+            lease.room = min(lease.room, position)
+
+    def grow(self, lease: Lease, launched: int, tokens: int) -> int:
+        self._fill(lease, tokens)
+        if not self.length:
+            return 0
+        if self.marks and self.marks[0] == launched:
+            if self.group.reserve(1):
+                self.snapshots[launched] = self._allocate()
+                self._copy(self.pages[0], self.snapshots[launched])
+                lease.due = 0
+            elif self.group.available:
+                return launched  # a slot is on its way
+            del self.marks[0]
+        return self.marks[0] if self.marks else UNLIMITED
+
+    def publish(self, lease: Lease, written: int) -> None:
+        for position in list(self.snapshots):
+            if position <= written:
+                self._offer(lease, position, self.snapshots[position])
+                self.group.release(self.snapshots.pop(position))
+            else:
+                lease.due = 0
+
+    def publish_end(self, lease: Lease, written: int, launched: int) -> None:
+        self.publish(lease, written)
+        reachable = self._books.config.enable_partial_reuse or not written % self._size
+        if written == launched > 0 and self.length and reachable:
+            self._offer(lease, written, self.pages[0])
+
+    def _offer(self, lease: Lease, position: int, page: Page) -> None:
+        if (key := lease.chain.key_ending_at(position)) not in self.group.index.pages:
+            self._retain(lease, (position - 1) // self._size, page)
+            self.group.index.add(page, key, lease.chain, position)
+
+
+class InputTable(Table):
+    """The pages of an encoder's input. It finds all of them, or the first step writes them."""
+
+    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], chain: KeyChain) -> None:
+        super().__init__(books, number, group, pages, len(pages))
+        self._chain = chain
+        self._keys = chain.all_keys()
+        self._published = len(pages)
+
+    def _fresh(self, tokens: int) -> int:
+        return len(self._keys) - self.length
+
+    def grow(self, lease: Lease, launched: int, tokens: int) -> int:
+        self._fill(lease, tokens)
+        return 0 if self._fresh(tokens) else UNLIMITED
+
+    def publish(self, lease: Lease, written: int) -> None:
+        for key in self._keys[self._published :] if self._books.config.enable_block_reuse else ():
+            end = min((self._published + 1) * self._size, len(self._chain.tokens))
+            if not self._share(lease, key, self._chain, end):
+                lease.due = 0
+                return
+            self._published += 1

@@ -1,0 +1,52 @@
+"""All that a worker's memory plan follows from. It needs the model's config, but not its weights."""
+
+import torch
+
+from shoal._fields import format_size
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError
+from shoal.worker.layout import Layout
+from shoal.worker.memory import MemoryPlan, Planner
+from shoal.worker.models.load import footprint
+from shoal.worker.models.spec import ModelSpec
+
+_DEFAULT_LIMITS = {"cuda": (256, 8192), "cpu": (64, 512)}  # running requests, and tokens in a step
+
+
+class Sizing:
+    def __init__(self, config: EngineConfig, spec: ModelSpec, device: str) -> None:
+        self.spec = spec
+        self.on_cpu = device == "cpu"
+        self.max_len = spec.context_length(config.max_model_len)
+        self.dtype: torch.dtype = spec.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        self.seats = config.max_num_seqs or _DEFAULT_LIMITS[device][0]
+        self.budget = config.max_num_batched_tokens or _DEFAULT_LIMITS[device][1]
+        self.rows = self.budget if spec.decoder_start is None else max(self.budget, self.max_len)  # an input goes whole
+        self.depth = 1 if self.on_cpu else 2  # steps in flight
+        self.layout = Layout(spec.needs, config.kv_cache_config, self.dtype, self.max_len, self.depth * self.budget)
+        self._config = config
+        self._footprint = footprint(spec, self.dtype, keeps_fp8=not self.on_cpu, max_len=self.max_len)
+        self._seat_bytes = 4 * (6 * spec.vocabulary + self.max_len)  # logits with room to penalise them, and tokens
+
+    def left_of(self, memory: int) -> int:
+        """What the weights and the steps leave of a device's free memory."""
+        free = memory - ((self._config.kv_cache_config.host_cache_size or 0) if self.on_cpu else 0)
+        weights, steps = self._footprint.weight_bytes, self.rows * self._footprint.row_bytes
+        steps += self.seats * self._seat_bytes
+        if weights >= free:
+            halved = "set dtype to bfloat16, which halves them, or " if self.dtype == torch.float32 else ""
+            raise ConfigError(
+                f"the weights take {format_size(weights)}, but a worker has {format_size(max(free, 0))}: "
+                f"{halved}use a model of under {max(free, 0) * 0.8 / self.dtype.itemsize / 1e9:.2g} billion parameters"
+            )
+        if weights + steps >= free:
+            raise ConfigError(
+                f"steps need {format_size(steps)}, but the weights leave {format_size(free - weights)}: "
+                f"divide max_num_seqs, max_num_batched_tokens and max_model_len by {2 * steps // (free - weights) + 1}"
+            )
+        return free - weights - steps
+
+    def plan(self, left: int) -> MemoryPlan:
+        config = self._config
+        planner = Planner(config.kv_cache_config, self.layout.groups, self.on_cpu, self.seats, self._seat_bytes, left)
+        return planner.plan(self._footprint.weight_bytes, self.max_len, is_chosen=config.max_model_len is not None)
