@@ -1,6 +1,7 @@
 """TritonOps on the GPU if there is one, and otherwise in Triton's interpreter."""
 
 import dataclasses
+from functools import cache
 
 import pytest
 import torch
@@ -11,12 +12,30 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16], id
 each_mode = pytest.mark.parametrize("exact", [True, False], ids=["exact", "fast"])
 
 
+@cache
+def _hurry_the_interpreter():
+    from triton.runtime import interpreter
+
+    # A quarter of its time goes on overflow tests whose results it reads in debug mode only.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+    # Half of the rest goes on patching the language again at each call of a device function. A launch has patched
+    # what this project's functions use; Triton's own use another module, whose patches outlast the launch.
+    call, patched = interpreter.InterpretedFunction.__call__, set()
+
+    def call_as_patched(function, *arguments, **keywords):
+        if function not in patched:
+            patched.add(function)
+            return call(function, *arguments, **keywords)
+        return function.rewrite()(*arguments, **keywords)
+
+    interpreter.InterpretedFunction.__call__ = call_as_patched
+
+
 def triton_ops(dtype=torch.float16, *, exact=True, **settings):
     pytest.importorskip("triton")
-    from triton.runtime.interpreter import interpreter_builder as builder
-
     from shoal.kernels.gpu import TritonOps
 
-    # A quarter of the interpreter's time goes on overflow tests whose results it reads in debug mode only.
-    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    _hurry_the_interpreter()
     return TritonOps(DEVICE, dtype, exact=exact, **settings)

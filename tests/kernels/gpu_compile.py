@@ -4,23 +4,26 @@ Triton picks its interpreter at import, so this runs as a process of its own, wi
 
     python -m tests.kernels.gpu_compile sm_90:bfloat16:exact:attention:128x4 gfx942:float32:fast:matmul
 
-A case is target:dtype:mode:ops, with head_dim x group for attention. Each new kernel prints one line of JSON.
+A case is target:dtype:mode:ops, and then that launcher's arguments: head_dim x group for attention, and any of its
+variants. Each new kernel prints one line of JSON.
 """
 
 import json
+import math
 import re
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from shoal.kernels.gpu import TritonOps
+from shoal.kernels.gpu.latent import decode_latents
 from shoal.kernels.gpu.tiles import Chip, Family
-from shoal.kernels.ops import Batch, Draw, HeadNorm, Pages
+from shoal.kernels.ops import Batch, DeltaRule, Draw, HeadNorm, Pages, Routing, Scaled, States, head_width
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip(Family.AMPERE, 108)),
@@ -47,19 +50,50 @@ def integers(*shape):
     return torch.empty(shape, dtype=torch.int32)
 
 
-def launch_attention(ops, shape):
+def batches():
+    for rows, sequences, longest_query in ((64, 16, 49), (1, 1, 1), (17, 17, 1), (7, 1, 7)):
+        yield Batch(integers(rows + 1)[1:], integers(rows), integers(sequences + 1), longest_query), rows
+
+
+def large_pages(ops, halves, kv_heads, head_dim, variants):
+    """As large as a real pool, and never touched: AMD addresses a buffer under 2 GiB in another way."""
+    encoding = next((name for name in ("fp8", "nvfp4") if name in variants), "auto")
+    shape = halves, kv_heads, 16, head_width(head_dim, encoding)
+    pool = ops.empty((2**31 // math.prod(shape) + 1, *shape), ops.dtype if encoding == "auto" else torch.uint8)
+    window, lengths = 1024 if "window" in variants else None, integers(256) if "cross" in variants else None
+    return Pages(pool, integers(256, 1), encoding, window=window, lengths=lengths)
+
+
+def launch_attention(ops, shape, *variants):
     head_dim, group = map(int, shape.split("x"))
     kv_heads = 8
-    # As large as a real pool, and never touched: AMD addresses a buffer under 2 GiB in another way.
-    slots = 2**31 // (2 * kv_heads * 16 * head_dim)
-    pool = ops.empty((slots, 2, kv_heads, 16, head_dim), ops.dtype)
-    norm = HeadNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6)
-    for rows, sequences, longest_query in ((64, 16, 49), (1, 1, 1), (17, 17, 1), (7, 1, 7)):
-        batch = Batch(integers(rows + 1)[1:], integers(rows), integers(sequences + 1), longest_query)
-        pages = Pages(pool, integers(256, rows))
+    pages = large_pages(ops, 2, kv_heads, head_dim, variants)
+    norm = HeadNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6) if group % 2 else None
+    bias = torch.empty(group * kv_heads, 257) if "bias" in variants else None
+    rotary = None if "bias" in variants else torch.empty(8, head_dim)
+    for batch, rows in batches():
+        pages = replace(pages, table=integers(256, rows))
         qkv = ops.empty((rows, (group + 2) * kv_heads * head_dim), ops.dtype)
-        ops.rotate_and_store(qkv, torch.empty(8, head_dim), norm if group % 2 else None, batch, pages)
-        ops.attention(qkv, 0.1, batch, pages, ops.empty((rows, group * kv_heads * head_dim), ops.dtype))
+        ops.rotate_and_store(qkv, rotary, norm, batch, pages)
+        ops.attention(qkv, 0.1, batch, pages, ops.empty((rows, group * kv_heads * head_dim), ops.dtype), bias)
+
+
+def launch_latent(ops, heads, *variants):
+    heads, pages = int(heads), large_pages(ops, 1, 1, 576, variants)
+    for batch, rows in batches():
+        queries, latents, out = (ops.empty((rows, width), ops.dtype) for width in (heads * 576, 576, heads * 512))
+        if "decode" not in variants:
+            ops.rotate_and_store_latent(queries, latents, torch.empty(8, 64), torch.empty(512), 1e-6, batch, pages)
+            ops.latent_attention(queries, 0.1, batch, pages, out)
+        else:  # the public function's
+            queries, out, splits = queries.view(rows, heads, -1), out.view(rows, heads, -1), (rows, integers(rows + 1))
+            decode_latents(queries, pages.data[:, 0, 0], pages.table, batch.seats, 0.1, splits, out, ops._chip)
+
+
+def launch_shift(ops, *variants):
+    pages = large_pages(ops, 2, 8, 128, variants)
+    for tokens in (1, 16, 17):
+        ops.shift(pages, integers(tokens), integers(tokens), torch.empty(128))
 
 
 def launch_matmul(ops):
@@ -74,12 +108,44 @@ def launch_matmul(ops):
         ops.linear(x, plain, ops.empty((rows, width), torch.float32))
 
 
+def weights(ops, outputs, inputs, block):
+    if not block:
+        return ops.empty((outputs, inputs), ops.dtype)
+    return Scaled(ops.empty((outputs, inputs), torch.float8_e4m3fn), torch.empty(outputs, inputs // block), block)
+
+
+def launch_heads(ops):
+    stack = ops.stack([weights(ops, 512, 128, 0)] * 16)
+    for rows in (1, 16, 17):
+        ops.head_linear(ops.empty((rows, 16 * 192), ops.dtype), stack, ops.empty((rows, 16 * 576), ops.dtype))
+
+
+def launch_experts(ops, row_counts, block="0"):
+    gate_up = ops.stack([weights(ops, 512, 512, int(block))] * 32, gated=True)
+    down = ops.stack([weights(ops, 512, 256, int(block))] * 32)
+    for rows in map(int, row_counts.split(",")):
+        x, chosen, shares = ops.empty((rows, 512), ops.dtype), integers(rows, 8), torch.empty(rows, 8)
+        ops.route(torch.empty(rows, 256), Routing(True, torch.empty(256), 8, 4, 2, True, 2.5), chosen, shares)
+        ops.experts(x, chosen, shares, gate_up, down, x, add=True)
+
+
+def launch_delta(ops):
+    rule = DeltaRule(torch.empty(4, 8192), torch.empty(32), torch.empty(32), torch.empty(128), 1e-6, 16)
+    pool = ops.empty((1024, 1 << 22), torch.uint8)
+    pasts = pool.view(ops.dtype)[:, : 3 * 8192].unflatten(1, (3, -1))
+    recurrent = pool.view(torch.float32)[:, 1 << 19 :].unflatten(1, (32, 128, 128))
+    for batch, rows in batches():
+        projected, out = (ops.empty((rows, width), ops.dtype) for width in (8192 + 4096 + 64, 4096))
+        ops.delta_net(projected, rule, batch, States(pasts, recurrent, integers(256, 1)), out)
+
+
 def launch_rowwise(ops):
     table = ops.pack(ops.empty((16, 4096), ops.dtype))
     for rows in (1, 16, 17):
         residual, out = torch.empty(rows, 4096), ops.empty((rows, 4096), ops.dtype)
         ops.embed(integers(rows), table, residual)
         ops.add_rms_norm(residual, out, torch.empty(4096), 1e-6, out)
+        ops.sigmoid_gate(out, out)
 
 
 def launch_sampling(ops):
@@ -141,7 +207,12 @@ def main(*cases):
     triton.JITFunction.run = compile_only
     launchers = {
         "attention": launch_attention,
+        "latent": launch_latent,
+        "shift": launch_shift,
         "matmul": launch_matmul,
+        "heads": launch_heads,
+        "experts": launch_experts,
+        "delta": launch_delta,
         "rowwise": launch_rowwise,
         "sampling": launch_sampling,
     }

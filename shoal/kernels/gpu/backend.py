@@ -6,12 +6,14 @@ import torch
 import triton
 from torch import Tensor
 
-from shoal.kernels.gpu import matmul, rowwise, sampling
+from shoal.kernels.gpu import matmul, mixture, recurrence, rotation, rowwise, sampling
 from shoal.kernels.gpu.decode import Decoder
 from shoal.kernels.gpu.graphs import Recorder, Replay
 from shoal.kernels.gpu.prefill import prefill
+from shoal.kernels.gpu.softmax import Attention
 from shoal.kernels.gpu.tiles import Chip
-from shoal.kernels.ops import Batch, Draw, HeadNorm, Matrix, Ops, Pages
+from shoal.kernels.gpu.weights import pack_scaled, stacked
+from shoal.kernels.ops import Activation, Batch, DeltaRule, Draw, HeadNorm, Matrix, Ops, Pages, Routing, Scaled, States
 
 SCRATCH_BYTES = 256 << 20
 
@@ -43,6 +45,22 @@ class TritonOps(Ops):
         """Triton launches on the calling thread's current GPU, wherever its arguments live."""
         return torch.cuda.device(self._scratch.get_device())  # -1, the CPU, selects nothing
 
+    def pack(
+        self,
+        weight: Tensor | Scaled,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        activation: Activation | None = None,
+    ) -> Matrix:
+        if isinstance(weight, Scaled):
+            no_inputs = torch.empty(weight.values.shape[0], 0)
+            return pack_scaled(weight, super().pack(no_inputs, bias, gated=gated, activation=activation))
+        return super().pack(weight, bias, gated=gated, activation=activation)
+
+    def stack(self, weights: Sequence[Tensor | Scaled], *, gated: bool = False) -> Matrix:
+        return stacked([self.pack(weight, gated=gated) for weight in weights])
+
     def replay_sizes(self, max_rows: int) -> Sequence[int]:
         if self.device.type != "cuda":
             return ()
@@ -55,46 +73,89 @@ class TritonOps(Ops):
         with self._selected():
             return Replay(self._recorder.record(run), owners=(self, run))
 
-    def embed(self, tokens: Tensor, table: Matrix, out: Tensor) -> None:
+    def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         with self._selected():
-            rowwise.embed(tokens, table, out)
+            rowwise.embed(tokens, table, out, scale)
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         with self._selected():
             rowwise.add_rms_norm(residual, delta, weight, eps, out)
 
-    def _vendor_serves(self, out: Tensor) -> bool:
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        self.add_rms_norm(x, None, weight, eps, x)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        with self._selected():
+            rowwise.sigmoid_gate(x, gate)
+
+    def _vendor_serves(self, matrix: Matrix, out: Tensor) -> bool:
         # torch's float32 matmul drops to TF32 at a process-wide switch, and only some of its builds can
-        # write float32 logits from 16-bit inputs.
-        return not self.exact and out.dtype != torch.float32
+        # write float32 logits from 16-bit inputs. Its FP8 matmul would round the activations to 8 bits too.
+        return not self.exact and out.dtype != torch.float32 and matrix.scales is None
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         with self._selected():
-            if self._vendor_serves(out):
-                matmul.vendor_linear(x, matrix, out)
+            if self._vendor_serves(matrix, out):
+                matmul.vendor_linear(x, matrix, out, out)
             else:
-                matmul.ordered_linear(self._chip, x, matrix, out, gated=False)
+                matmul.ordered_linear(self._chip, x, matrix, out)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         with self._selected():
-            if self._vendor_serves(out):
+            if self._vendor_serves(matrix, out):
                 matmul.vendor_gated_linear(x, matrix, out, self._scratch)
             else:
-                matmul.ordered_linear(self._chip, x, matrix, out, gated=True)
+                matmul.ordered_linear(self._chip, x, matrix, out)
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
+    def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         with self._selected():
-            rowwise.rotate_and_store(qkv, rotary, norm, batch, pages)
+            matmul.ordered_linear(self._chip, x, stack, out)
 
-    def attention(self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None:
+        with self._selected():
+            mixture.route(logits, routing, chosen, weights)
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, out: Tensor, *, add: bool
+    ) -> None:
+        with self._selected():
+            mixture.experts(self._chip, x, chosen, weights, gate_up, down, out, self._scratch, add=add)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+    ) -> None:
+        with self._selected():
+            rotation.rotate_and_store(qkv, rotary, norm, batch, pages)
+
+    def rotate_and_store_latent(
+        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+    ) -> None:
+        with self._selected():
+            rotation.rotate_and_store_latent(queries, latents, rotary, norm, eps, batch, pages)
+
+    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+        with self._selected():
+            rotation.shift(pages, sources, destinations, turn)
+
+    def attention(
+        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+    ) -> None:
+        call = Attention.of(qkv, scale, pages, out, bias)
         sequences = batch.query_starts.shape[0] - 1
         equal_lengths = qkv.shape[0] == sequences * batch.longest_query
         with self._selected():
             if batch.longest_query > 1:
-                prefill(self._chip, qkv, scale, batch, pages, out, exact=self.exact)
+                prefill(self._chip, call, batch, exact=self.exact)
             # Only the device knows whether a mixed step has single rows. Each kernel skips the other's.
             if batch.longest_query == 1 or not equal_lengths:
-                self._decode(qkv, scale, batch, pages, out)
+                self._decode(call, batch)
+
+    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+        self.attention(queries, scale, batch, pages, out)
+
+    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+        with self._selected():
+            recurrence.delta_net(projected, rule, batch, states, out, self._scratch)
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         with self._selected():

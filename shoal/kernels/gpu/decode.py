@@ -9,6 +9,9 @@ split merges them left to right itself, so the order, and the bits, stay the sam
 
     segments   0   1   2   3   4   5
     splits    [0   1   2   3] [4] [5]        with room for three
+
+Segments that lie wholly between the sinks and the window are not counted. A caller of `mla_decode` brings the
+number of each sequence's splits, and then the first launch only finds their edges.
 """
 
 import torch
@@ -16,25 +19,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.gpu.softmax import EMPTY_PEAK, LOG2_E, SEGMENT, attend, head_constants, merge, normalise
-from shoal.kernels.gpu.tiles import Chip, attention_tile, ceil_div, options
-from shoal.kernels.ops import Batch, Pages
+from shoal.kernels.gpu.softmax import EMPTY_PEAK, SEGMENT, UNSPECIALISED, Attention, attend, merge, normalise
+from shoal.kernels.gpu.tiles import Chip, ceil_div, options
+from shoal.kernels.ops import Batch
 
 _MOST_SEQUENCES = tl.constexpr(512)  # in one plan; a larger batch takes turns
 _MOST_SPLITS = 1 << 16
 _PROGRAMS_PER_PROCESSOR = 8  # a few waves, so that the last, partly filled one costs little
+_LATENT_PROGRAMS_PER_PROCESSOR = 4  # their partials are large
 _SHORTEST_SPLIT = tl.constexpr(128)  # outside exact mode
+_WIDEST_TILE = tl.constexpr(64)  # in keys
 _SPLIT_FIELDS = tl.constexpr(4)  # row, seat, begin, end
 _PARTIAL_EXTRA = tl.constexpr(8)  # floats after a partial's weighted values: peak, total, and alignment
 _MERGE_UNROLL = tl.constexpr(8)
 
 
-@triton.jit(do_not_specialize=["positions", "seats", "query_starts", "sequences", "wanted", "capacity"])
+@triton.jit
+def _list(
+    fields: tl.tensor, real: tl.tensor, row: tl.tensor, seat: tl.tensor, begin: tl.tensor, end: tl.tensor
+) -> None:
+    tl.store(fields, row, mask=real)
+    tl.store(fields + 1, seat, mask=real)
+    tl.store(fields + 2, begin, mask=real)
+    tl.store(fields + 3, end, mask=real)
+
+
+@triton.jit(
+    do_not_specialize=[
+        *("positions", "seats", "query_starts", "sequences"),
+        *("lengths", "window", "sinks", "wanted", "capacity"),
+    ]
+)
 def _plan(
     positions: tl.tensor,
     seats: tl.tensor,
     query_starts: tl.tensor,
     sequences: tl.tensor,
+    lengths: tl.tensor | None,
+    window: tl.tensor | None,
+    sinks: tl.tensor,
     wanted: tl.tensor,  # about how many splits would fill the GPU
     capacity: tl.tensor,  # how many fit the scratch memory: at least `sequences`
     split_starts: tl.tensor,
@@ -46,92 +69,120 @@ def _plan(
     everyone = tl.arange(0, _MOST_SEQUENCES)
     rows = tl.load(query_starts + everyone, mask=everyone < sequences, other=0)
     single = tl.load(query_starts + everyone + 1, mask=everyone < sequences, other=0) == rows + 1
-    decoding = tl.load(seats + rows, mask=single, other=-1) >= 0
-    lengths = tl.load(positions + rows, mask=decoding, other=-1) + 1
+    all_seats = tl.load(seats + rows, mask=single, other=-1)
+    after = tl.load(positions + rows, mask=all_seats >= 0, other=-1) + 1
+    ends = after if lengths is None else tl.load(lengths + all_seats, mask=all_seats >= 0, other=0)
+    window_starts = 0 * ends if window is None else tl.minimum(tl.maximum(after - window, 0), ends)
 
     if EXACT:
         span = SEGMENT
     else:
-        span = tl.maximum(tl.cdiv(tl.sum(tl.cdiv(lengths, _SHORTEST_SPLIT)), wanted), 1) * _SHORTEST_SPLIT
-    counts = tl.cdiv(lengths, span)
-    counts = tl.where(tl.sum(counts) <= capacity, counts, tl.minimum(counts, capacity // sequences))
-    first = tl.sum(tl.where(everyone < sequence, counts, 0))
-    count = tl.sum(tl.where(everyone == sequence, counts, 0))
+        seen = ends - tl.maximum(window_starts - sinks, 0)
+        span = tl.maximum(tl.cdiv(tl.sum(tl.cdiv(seen, _SHORTEST_SPLIT)), wanted), 1) * _SHORTEST_SPLIT
+    sink_spans = (sinks + span - 1) // span
+    gaps = tl.maximum(window_starts // span - sink_spans, 0)
+    spans = (ends + span - 1) // span - gaps
+    counts = tl.where(tl.sum(spans) <= capacity, spans, tl.minimum(spans, capacity // sequences))
+    own = everyone == sequence
+    first, count = tl.sum(tl.where(everyone < sequence, counts, 0)), tl.sum(tl.where(own, counts, 0))
     tl.store(split_starts + sequence + 1, first + count)
 
     row = tl.load(query_starts + sequence)
-    seat, length = tl.load(seats + row), tl.load(positions + row) + 1
-    left_over = tl.cdiv(length, span) - count
+    end, gap = tl.sum(tl.where(own, ends, 0)), 0 if window is None else tl.sum(tl.where(own, gaps, 0))
+    left_over = (end + span - 1) // span - gap - count
     for listed in range(0, count, _MOST_SEQUENCES):
         index = listed + everyone
+        begin = (left_over + index + tl.where(left_over + index < sink_spans, 0, gap)) * span
+        fields, split_end = splits + (first + index) * _SPLIT_FIELDS, tl.minimum(begin + span, end)
+        _list(fields, index < count, row, tl.load(seats + row), tl.where(index == 0, 0, begin), split_end)
+
+
+@triton.jit(do_not_specialize=["positions", "split_starts"])
+def _cut_evenly(positions: tl.tensor, split_starts: tl.tensor, splits: tl.tensor) -> None:
+    """Sequence i is row i in seat i. Its splits are whole tiles, so the last ones may be empty."""
+    row = tl.program_id(0)
+    first, end = tl.load(split_starts + row), tl.load(positions + row) + 1
+    count = tl.load(split_starts + row + 1) - first
+    span = tl.cdiv(end, count * _WIDEST_TILE) * _WIDEST_TILE
+    for listed in range(0, count, _MOST_SEQUENCES):
+        index = listed + tl.arange(0, _MOST_SEQUENCES)
         fields = splits + (first + index) * _SPLIT_FIELDS
-        tl.store(fields, row, mask=index < count)
-        tl.store(fields + 1, seat, mask=index < count)
-        tl.store(fields + 2, tl.where(index == 0, 0, (left_over + index) * span), mask=index < count)
-        tl.store(fields + 3, tl.minimum((left_over + index + 1) * span, length), mask=index < count)
+        _list(fields, index < count, row, row, index * span, tl.minimum((index + 1) * span, end))
 
 
-@triton.jit(do_not_specialize=["sequences", "table", "table_stride"])
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "split_starts"])
 def _attend_splits(
-    qkv: tl.tensor,
-    partials: tl.tensor,  # [splits, heads, HEAD_DIM + _PARTIAL_EXTRA]
-    scale: tl.tensor,
+    partials: tl.tensor,  # [splits, heads, value_dim + _PARTIAL_EXTRA]
     split_starts: tl.tensor,
     splits: tl.tensor,
     sequences: tl.tensor,
+    positions: tl.tensor,
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    scale: tl.tensor,
     pool: tl.tensor,
     slot_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAGE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
+    lengths: tl.tensor | None,
+    window: tl.tensor | None,
+    sinks: tl.tensor,
+    bias: tl.tensor | None,
+    reach: tl.tensor,
+    LAYOUT: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> None:
-    kv_head = tl.program_id(0)
-    members = tl.program_id(2) * ROWS + tl.arange(0, ROWS)[:, None]  # of the KV head's group
-    heads = kv_head * GROUP + members
-    dims = tl.arange(0, DIMS)[None, :]
-    real = (members < GROUP) & (dims < HEAD_DIM)
+    """A group that needs several tiles gets programs that start together, and so find the same keys in L2."""
+    tl.static_assert(_WIDEST_TILE % KEYS == 0)
+    kv_head = tl.program_id(0) % LAYOUT.kv_heads
+    members = tl.program_id(0) // LAYOUT.kv_heads * ROWS + tl.arange(0, ROWS)[:, None]  # of the KV head's group
+    heads, real = kv_head * HEADS.group + members, members < HEADS.group
+    dims = tl.arange(0, HEADS.dims)[None, :]
 
     for split in range(tl.program_id(1), tl.load(split_starts + sequences), tl.num_programs(1)):
         fields = splits + split * _SPLIT_FIELDS
         row, seat = tl.load(fields).to(tl.int64), tl.load(fields + 1).to(tl.int64)
-        begin, end = tl.load(fields + 2), tl.load(fields + 3)
-        own_qkv = qkv + row * (GROUP + 2) * KV_HEADS * HEAD_DIM
+        position = tl.load(positions + row)
         peak, total, weighted = attend(
-            tl.load(own_qkv + heads * HEAD_DIM + dims, mask=real, other=0.0),
-            tl.full((ROWS, 1), -1, tl.int32) + end,
-            end,
-            begin,
-            end,
+            queries + row * query_stride,
+            heads,
+            real,
+            tl.full((ROWS, 1), 0, tl.int32) + position,
+            position,
+            tl.load(fields + 2),
+            tl.load(fields + 3),
             scale,
-            pool + kv_head * PAGE * HEAD_DIM,
+            pool + kv_head * LAYOUT.sheet,
             slot_stride,
             table + seat * table_stride,
-            KV_HEADS,
-            PAGE,
-            HEAD_DIM,
+            window,
+            sinks,
+            bias,
+            reach,
+            lengths is None,
+            LAYOUT,
+            HEADS,
             KEYS,
             EXACT,
         )
-        partial = partials + (split * KV_HEADS * GROUP + heads) * (HEAD_DIM + _PARTIAL_EXTRA)
-        tl.store(partial + dims, weighted, mask=real)
-        tl.store(partial + HEAD_DIM, peak, mask=members < GROUP)
-        tl.store(partial + HEAD_DIM + 1, total, mask=members < GROUP)
+        first_head = tl.cast(split, tl.int64) * LAYOUT.kv_heads * HEADS.group
+        partial = partials + (first_head + heads) * (HEADS.value_dim + _PARTIAL_EXTRA.value)
+        tl.store(partial + dims, weighted, mask=real & (dims < HEADS.value_dim))
+        tl.store(partial + HEADS.value_dim, peak, mask=real)
+        tl.store(partial + HEADS.value_dim + 1, total, mask=real)
 
 
-@triton.jit(do_not_specialize=["query_starts"])
+@triton.jit(do_not_specialize=["query_starts", "split_starts"])
 def _merge_splits(
     partials: tl.tensor,
     out: tl.tensor,
+    value_scale: tl.tensor,
     query_starts: tl.tensor,
     split_starts: tl.tensor,
-    HEAD_DIM: tl.constexpr,
+    VALUE_DIM: tl.constexpr,
     DIMS: tl.constexpr,
 ) -> None:
     head, heads, sequence = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
@@ -146,37 +197,40 @@ def _merge_splits(
         # Merges form a chain, but their loads do not: unrolling lets those wait for memory together.
         for step in tl.static_range(_MERGE_UNROLL):
             real = first + step < end
-            partial = partials + ((first + step) * heads + head) * (HEAD_DIM + _PARTIAL_EXTRA)
+            partial = partials + ((first + step) * heads.to(tl.int64) + head) * (VALUE_DIM + _PARTIAL_EXTRA)
             peak, total, weighted = merge(
                 peak,
                 total,
                 weighted,
-                tl.load(partial + HEAD_DIM, mask=real, other=EMPTY_PEAK),
-                tl.load(partial + HEAD_DIM + 1, mask=real, other=0.0),
-                tl.load(partial + dims, mask=dims < tl.where(real, HEAD_DIM, 0), other=0.0),
+                tl.load(partial + VALUE_DIM, mask=real, other=EMPTY_PEAK),
+                tl.load(partial + VALUE_DIM + 1, mask=real, other=0.0),
+                tl.load(partial + dims, mask=dims < tl.where(real, VALUE_DIM, 0), other=0.0),
             )
     row = tl.load(query_starts + sequence).to(tl.int64)
-    tl.store(out + (row * heads + head) * HEAD_DIM + dims, normalise(total, weighted), mask=dims < HEAD_DIM)
+    own_out = out + (row * heads + head) * VALUE_DIM + dims
+    tl.store(own_out, normalise(total, weighted, value_scale), mask=dims < VALUE_DIM)
+
+
+def split_floats(call: Attention) -> int:
+    """The size of one split's partials."""
+    return call.layout.kv_heads * call.heads.group * (call.heads.value_dim + _PARTIAL_EXTRA.value)
 
 
 class Decoder:
     """Launches decode attention. Its memory never moves or grows, so graphs may hold on to it."""
 
-    def __init__(self, chip: Chip, scratch: Tensor, *, exact: bool) -> None:
+    def __init__(self, chip: Chip, scratch: Tensor, *, exact: bool, most_splits: int = _MOST_SPLITS) -> None:
         self._chip = chip
         self._exact = exact
         self._partials = scratch.view(torch.float32)
         # Sequence i has the splits from split_starts[i] to split_starts[i + 1]. Entry 0 stays zero.
         self._split_starts = scratch.new_zeros(_MOST_SEQUENCES.value + 1, dtype=torch.int32)
-        self._splits = scratch.new_empty((_MOST_SPLITS, _SPLIT_FIELDS.value), dtype=torch.int32)
+        self._splits = scratch.new_empty((most_splits, _SPLIT_FIELDS.value), dtype=torch.int32)
 
-    def __call__(self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
-        sizes = head_constants(pages, out.shape[1])
-        kv_heads, group, head_dim = sizes["KV_HEADS"], sizes["GROUP"], sizes["HEAD_DIM"]
-        tile = attention_tile(self._chip.family, qkv.dtype, head_dim, decode=True, exact=self._exact)
-        split_floats = kv_heads * group * (head_dim + _PARTIAL_EXTRA.value)
-        capacity = min(self._partials.shape[0] // split_floats, _MOST_SPLITS)
-        wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._chip.processors, kv_heads)
+    def __call__(self, call: Attention, batch: Batch) -> None:
+        capacity = min(self._partials.shape[0] // split_floats(call), self._splits.shape[0])
+        programs = _LATENT_PROGRAMS_PER_PROCESSOR if call.layout.latent else _PROGRAMS_PER_PROCESSOR
+        wanted = ceil_div(programs * self._chip.processors, self._programs_per_split(call))
         turn = min(capacity, _MOST_SEQUENCES.value)
 
         for first in range(0, batch.query_starts.shape[0] - 1, turn):
@@ -187,6 +241,9 @@ class Decoder:
                 batch.seats,
                 query_starts,
                 sequences,
+                call.pages.lengths,
+                call.pages.window,
+                call.pages.sinks,
                 wanted,
                 capacity,
                 self._split_starts,
@@ -195,29 +252,39 @@ class Decoder:
                 **options(warps=4),
             )
             # Each sequence may add one short split. Outside exact mode, that leaves one split to a program.
-            _attend_splits[(kv_heads, wanted + sequences, ceil_div(group, tile.rows))](
-                qkv,
-                self._partials,
-                scale * LOG2_E,
-                self._split_starts,
-                self._splits,
-                sequences,
-                pages.data,
-                pages.data.stride(0),
-                pages.table,
-                pages.table.stride(0),
-                ROWS=tile.rows,
-                KEYS=tile.columns,
-                EXACT=self._exact,
-                **sizes,
-                **tile.options(self._chip.family),
-            )
-            _merge_splits[(kv_heads * group, sequences)](
-                self._partials,
-                out,
-                query_starts,
-                self._split_starts,
-                HEAD_DIM=head_dim,
-                DIMS=sizes["DIMS"],
-                **options(warps=1),
-            )
+            self._run(call, batch.positions, query_starts, self._split_starts, wanted + sequences)
+
+    def with_splits(self, call: Attention, batch: Batch, split_starts: Tensor) -> None:
+        """Not exact. Row i must be in seat i, and every split must fit this decoder's memory."""
+        _cut_evenly[(call.out.shape[0],)](batch.positions, split_starts, self._splits, **options(warps=4))
+        self._run(call, batch.positions, batch.query_starts, split_starts, min(len(self._splits), _MOST_SPLITS - 1))
+
+    def _programs_per_split(self, call: Attention) -> int:
+        tile = call.tile(self._chip.family, decode=True, exact=self._exact)
+        return call.layout.kv_heads * ceil_div(call.heads.group, tile.rows)
+
+    def _run(self, call: Attention, positions: Tensor, query_starts: Tensor, split_starts: Tensor, width: int) -> None:
+        """The two stages. `width` splits run side by side."""
+        tile, sequences = call.tile(self._chip.family, decode=True, exact=self._exact), query_starts.shape[0] - 1
+        _attend_splits[(self._programs_per_split(call), width)](
+            self._partials,
+            split_starts,
+            self._splits,
+            sequences,
+            positions,
+            **call.arguments(),
+            ROWS=tile.rows,
+            KEYS=tile.columns,
+            EXACT=self._exact,
+            **tile.options(self._chip.family),
+        )
+        _merge_splits[(call.layout.kv_heads * call.heads.group, sequences)](
+            self._partials,
+            call.out,
+            call.value_scale,
+            query_starts,
+            split_starts,
+            VALUE_DIM=call.heads.value_dim,
+            DIMS=call.heads.dims,
+            **options(warps=ceil_div(call.heads.dims, 256)),
+        )

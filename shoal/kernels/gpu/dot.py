@@ -3,13 +3,13 @@
 import triton
 import triton.language as tl
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, sums: tl.tensor) -> tl.tensor:
     """sums + left @ right, in float32 and never TF32. A row's bits do not depend on its place in the tile."""
-    if _INTERPRETED:
+    if INTERPRETED:
         # The interpreter calls a BLAS that sums some rows in another order. float64 leaves that unseen.
         left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
         return sums + tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)

@@ -6,11 +6,10 @@ once for its whole group of query heads, and a group of any size fills the tile.
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from shoal.kernels.gpu.softmax import LOG2_E, attend, head_constants, normalise
-from shoal.kernels.gpu.tiles import Chip, attention_tile
-from shoal.kernels.ops import Batch, Pages
+from shoal.kernels.gpu.softmax import UNSPECIALISED, Attention, attend, normalise
+from shoal.kernels.gpu.tiles import Chip
+from shoal.kernels.ops import Batch
 
 _SEARCH_WIDTH = tl.constexpr(256)
 
@@ -35,31 +34,36 @@ def _owner(
     return started - 1
 
 
-@triton.jit(do_not_specialize=["positions", "seats", "query_starts", "sequences", "table", "table_stride"])
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "seats", "query_starts"])
 def _prefill(
-    qkv: tl.tensor,
     out: tl.tensor,
-    scale: tl.tensor,
+    value_scale: tl.tensor,
     positions: tl.tensor,
     seats: tl.tensor,
     query_starts: tl.tensor,
     sequences: tl.tensor,
+    queries: tl.tensor,
+    query_stride: tl.tensor,
+    scale: tl.tensor,
     pool: tl.tensor,
     slot_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAGE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    DIMS: tl.constexpr,
+    lengths: tl.tensor | None,
+    window: tl.tensor | None,
+    sinks: tl.tensor,
+    bias: tl.tensor | None,
+    reach: tl.tensor,
+    LAYOUT: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> None:
+    GROUP: tl.constexpr = HEADS.group
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
-    tile, kv_head = program // KV_HEADS, program % KV_HEADS
+    tile, kv_head = program // LAYOUT.kv_heads, program % LAYOUT.kv_heads
     sequence = _owner(tile, query_starts, sequences, GROUP, ROWS)
     first_row = tl.load(query_starts + sequence)
     length = tl.load(query_starts + sequence + 1) - first_row
@@ -70,51 +74,52 @@ def _prefill(
     pairs = first_pair + tl.arange(0, ROWS)[:, None]
     tokens, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
     rows = (first_row + tokens).to(tl.int64)
-    dims = tl.arange(0, DIMS)[None, :]
-    real = (tokens < length) & (dims < HEAD_DIM)
-    queries = tl.load(qkv + (rows * (GROUP + 2) * KV_HEADS + heads) * HEAD_DIM + dims, mask=real, other=0.0)
-
-    cached = tl.load(positions + first_row)
+    seat, cached = tl.load(seats + first_row).to(tl.int64), tl.load(positions + first_row)
+    if lengths is None:
+        end = cached + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, length)
+    else:
+        end = tl.load(lengths + seat)
     _, total, weighted = attend(
-        queries,
+        queries + rows * query_stride,
+        heads,
+        tokens < length,
         cached + tokens,
-        cached + first_pair // GROUP + 1,
-        0,
-        cached + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, length),
+        cached + first_pair // GROUP,
+        tl.full((), 0, tl.int32),
+        end,
         scale,
-        pool + kv_head * PAGE * HEAD_DIM,
+        pool + kv_head * LAYOUT.sheet,
         slot_stride,
-        table + tl.load(seats + first_row).to(tl.int64) * table_stride,
-        KV_HEADS,
-        PAGE,
-        HEAD_DIM,
+        table + seat * table_stride,
+        window,
+        sinks,
+        bias,
+        reach,
+        lengths is None,
+        LAYOUT,
+        HEADS,
         KEYS,
         EXACT,
     )
-    tl.store(out + (rows * GROUP * KV_HEADS + heads) * HEAD_DIM + dims, normalise(total, weighted), mask=real)
+    dims = tl.arange(0, HEADS.dims)[None, :]
+    own_out = out + (rows * GROUP * LAYOUT.kv_heads + heads) * HEADS.value_dim + dims
+    tl.store(own_out, normalise(total, weighted, value_scale), mask=(tokens < length) & (dims < HEADS.value_dim))
 
 
-def prefill(chip: Chip, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, *, exact: bool) -> None:
-    rows, width = out.shape
+def prefill(chip: Chip, call: Attention, batch: Batch, *, exact: bool) -> None:
     sequences = batch.query_starts.shape[0] - 1
-    heads = head_constants(pages, width)
-    tile = attention_tile(chip.family, qkv.dtype, heads["HEAD_DIM"], decode=False, exact=exact)
-    tiles = rows * heads["GROUP"] // tile.rows + sequences
-    _prefill[(tiles * heads["KV_HEADS"],)](
-        qkv,
-        out,
-        scale * LOG2_E,
+    tile = call.tile(chip.family, decode=False, exact=exact)
+    tiles = call.out.shape[0] * call.heads.group // tile.rows + sequences
+    _prefill[(tiles * call.layout.kv_heads,)](
+        call.out,
+        call.value_scale,
         batch.positions,
         batch.seats,
         batch.query_starts,
         sequences,
-        pages.data,
-        pages.data.stride(0),
-        pages.table,
-        pages.table.stride(0),
+        **call.arguments(),
         ROWS=tile.rows,
         KEYS=tile.columns,
         EXACT=exact,
-        **heads,
         **tile.options(chip.family),
     )

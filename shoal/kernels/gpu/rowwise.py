@@ -5,26 +5,46 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
-from shoal.kernels.ops import Batch, HeadNorm, Matrix, Pages
+from shoal.kernels.gpu.weights import widen
+from shoal.kernels.ops import Matrix
 
-_EMBED_BLOCK = 1024
-# Pairs of values. No fewer than a program has threads, or one could read what another has already rotated.
-_ROTATE_TILE = 1024
+_BLOCK = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _embed(tokens: tl.tensor, table: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _embed(
+    tokens: tl.tensor,
+    table: tl.tensor,
+    scales: tl.tensor | None,
+    vocabulary: tl.tensor,
+    scale: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    SCALE_BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    token = tl.load(tokens + row).to(tl.int64)
-    embedding = tl.load(table + token * width + column, mask=column < width)
-    tl.store(out + row * width + column, embedding, mask=column < width)
+    column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    token, real = tl.load(tokens + row).to(tl.int64), column < width
+    embedding = tl.load(table + token * width + column, mask=real)
+    if scales is not None:
+        own_scales = tl.load(scales + column // SCALE_BLOCK * vocabulary + token, mask=real)
+        embedding = widen(embedding, own_scales, tl.float32)
+    tl.store(out + row * width + column, embedding.to(tl.float32) * scale, mask=real)
 
 
-def embed(tokens: Tensor, table: Matrix, out: Tensor) -> None:
+def embed(tokens: Tensor, table: Matrix, out: Tensor, scale: float) -> None:
     rows, width = out.shape
-    grid = rows, ceil_div(width, _EMBED_BLOCK)
-    _embed[grid](tokens, table.data, out, width, BLOCK=_EMBED_BLOCK, **options(warps=2))
+    _embed[(rows, ceil_div(width, _BLOCK.value))](
+        tokens,
+        table.data,
+        table.scales,
+        table.outputs,
+        float(scale),
+        out,
+        width,
+        SCALE_BLOCK=table.block,
+        **options(warps=2),
+    )
 
 
 @triton.jit
@@ -39,7 +59,7 @@ def _add_rms_norm(
 ) -> None:
     column = tl.arange(0, BLOCK)
     offsets, real = tl.program_id(0).to(tl.int64) * width + column, column < width
-    x = tl.load(residual + offsets, mask=real, other=0.0)
+    x = tl.load(residual + offsets, mask=real, other=0.0).to(tl.float32)
     gain = tl.load(weight + column, mask=real, other=0.0)
     if delta is not None:
         x += tl.load(delta + offsets, mask=real, other=0.0).to(tl.float32)
@@ -56,93 +76,16 @@ def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: fl
 
 
 @triton.jit
-def _rotate(
-    source: tl.tensor,  # [rows, half]: pointers to the first half of one head
-    target: tl.tensor,
-    angles: tl.tensor,  # likewise, to the cosines
-    real: tl.tensor,
-    norm: tl.tensor | None,
-    eps: tl.tensor,
-    HALF: tl.constexpr,
-) -> None:
-    first = tl.load(source, mask=real, other=0.0).to(tl.float32)
-    second = tl.load(source + HALF, mask=real, other=0.0).to(tl.float32)
-    cos, sin = tl.load(angles, mask=real, other=0.0), tl.load(angles + HALF, mask=real, other=0.0)
-    if norm is not None:
-        dims = tl.arange(0, source.shape[1])[None, :]
-        squares = tl.sum(first * first + second * second, 1, keep_dims=True)
-        inverse_rms = tl.rsqrt(squares / (2 * HALF) + eps)
-        first = first * inverse_rms * tl.load(norm + dims, mask=dims < HALF, other=0.0)
-        second = second * inverse_rms * tl.load(norm + HALF + dims, mask=dims < HALF, other=0.0)
-    tl.store(target, first * cos - second * sin, mask=real)
-    tl.store(target + HALF, second * cos + first * sin, mask=real)
+def _sigmoid_gate(x: tl.tensor, gate: tl.tensor, width: tl.tensor, SHARED: tl.constexpr) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    offsets, real = row * width + column, column < width
+    gates = tl.load(gate + row) if SHARED else tl.load(gate + offsets, mask=real, other=0.0)
+    values = tl.load(x + offsets, mask=real, other=0.0).to(tl.float32)
+    tl.store(x + offsets, values / (1 + tl.exp(-gates.to(tl.float32))), mask=real)
 
 
-@triton.jit(do_not_specialize=["rows", "positions", "seats", "table", "table_stride"])
-def _rotate_and_store(
-    qkv: tl.tensor,
-    rows: tl.tensor,
-    rotary: tl.tensor,
-    query_norm: tl.tensor | None,
-    key_norm: tl.tensor | None,
-    eps: tl.tensor,
-    positions: tl.tensor,
-    seats: tl.tensor,
-    pool: tl.tensor,
-    slot_stride: tl.tensor,
-    table: tl.tensor,
-    table_stride: tl.tensor,
-    HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr,
-    PAGE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
-    ROWS: tl.constexpr,
-    DIMS: tl.constexpr,
-) -> None:
-    """One program takes some rows of one query head, or of one key head and its values."""
-    HALF: tl.constexpr = HEAD_DIM // 2
-    head = tl.program_id(0) % (HEADS + KV_HEADS)
-    row = (tl.program_id(0) // (HEADS + KV_HEADS) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    seat = tl.load(seats + row, mask=row < rows, other=-1).to(tl.int64)
-    position = tl.load(positions + row, mask=row < rows, other=0).to(tl.int64)
-    dims = tl.arange(0, DIMS)[None, :]
-    real = (seat >= 0) & (dims < HALF)
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + dims
-    angles = rotary + position * HEAD_DIM + dims
-
-    if head < HEADS:
-        _rotate(source, source, angles, real, query_norm, eps, HALF)
-    else:
-        slot = tl.load(table + seat * table_stride + position // PAGE, mask=seat >= 0, other=0).to(tl.int64)
-        target = pool + slot * slot_stride + ((head - HEADS) * PAGE + position % PAGE) * HEAD_DIM + dims
-        _rotate(source, target, angles, real, key_norm, eps, HALF)
-        for half in tl.static_range(2):
-            values = tl.load(source + KV_HEADS * HEAD_DIM + half * HALF, mask=real)
-            tl.store(target + KV_HEADS * PAGE * HEAD_DIM + half * HALF, values, mask=real)
-
-
-def rotate_and_store(qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
-    _, _, kv_heads, tokens_per_block, head_dim = pages.data.shape
-    rows, width = qkv.shape
-    heads = width // head_dim - 2 * kv_heads
-    dims = power_of_two(head_dim // 2)
-    tile_rows = _ROTATE_TILE // dims
-    _rotate_and_store[(ceil_div(rows, tile_rows) * (heads + kv_heads),)](
-        qkv,
-        rows,
-        rotary,
-        *((None, None, 0.0) if norm is None else (norm.query, norm.key, norm.eps)),
-        batch.positions,
-        batch.seats,
-        pages.data,
-        pages.data.stride(0),
-        pages.table,
-        pages.table.stride(0),
-        HEADS=heads,
-        KV_HEADS=kv_heads,
-        PAGE=tokens_per_block,
-        HEAD_DIM=head_dim,
-        ROWS=tile_rows,
-        DIMS=dims,
-        **options(warps=4),
-    )
+def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
+    rows, width = x.shape
+    grid = rows, ceil_div(width, _BLOCK.value)
+    _sigmoid_gate[grid](x, gate, width, SHARED=gate.shape[1] == 1, **options(warps=2))

@@ -7,33 +7,93 @@ Attention over some of the keys is a *partial*: for each query,
     weighted  sum(2 ** (score - peak) * value)
 
 The empty partial is (EMPTY_PEAK, 0, 0). Merging it, or visiting keys that are all masked, multiplies by
-exactly 1 and adds exactly 0. So a query is unaffected by how far the other queries of its tile reach.
+exactly 1 and adds exactly 0. So a query is unaffected by how far the other queries of its tile reach, and
+keys that have left the window may be skipped or visited alike.
+
+A latent is one key for all heads, and its start is also the value. So it is read once, in two parts that are each
+a power of two wide: 512 values that serve both products, and a tail of 64 that only adds to the scores.
 """
 
 import math
+from dataclasses import dataclass
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from shoal.kernels import ops
 from shoal.kernels.gpu.dot import dot
-from shoal.kernels.gpu.tiles import power_of_two
+from shoal.kernels.gpu.pages import Layout, padded, page_scales, read
+from shoal.kernels.gpu.tiles import Family, Tile, attention_tile, latent_tile
 
 SEGMENT = tl.constexpr(ops.SEGMENT)
 EMPTY_PEAK = tl.constexpr(-1e30)  # finite, because the difference of two infinite peaks is NaN
-LOG2_E = math.log2(math.e)
+_LOG2_E = tl.constexpr(math.log2(math.e))
+# Arguments that vary from call to call, and whose alignment is of no use.
+UNSPECIALISED = ("positions", "sequences", "table", "table_stride", "lengths", "window", "sinks", "bias", "reach")
 
 
-def head_constants(pages: ops.Pages, width: int) -> dict[str, int]:
-    """The compile-time sizes of attention whose output has `width` columns."""
-    _, _, kv_heads, tokens_per_block, head_dim = pages.data.shape
-    return {
-        "KV_HEADS": kv_heads,
-        "GROUP": width // (kv_heads * head_dim),
-        "PAGE": tokens_per_block,
-        "HEAD_DIM": head_dim,
-        "DIMS": max(16, power_of_two(head_dim)),
-    }
+@dataclass(frozen=True)
+class Heads:
+    """The queries' and the output's sizes, as kernels know them at compile time."""
+
+    group: int  # query heads for each KV head
+    value_dim: int
+    dims: int  # value_dim, padded for a tile
+    tail: int  # what is left of a key after those, padded likewise; or 0
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One call, apart from its batch."""
+
+    queries: Tensor
+    scale: float
+    pages: ops.Pages
+    out: Tensor
+    bias: Tensor | None
+    layout: Layout
+    heads: Heads
+
+    @staticmethod
+    def of(queries: Tensor, scale: float, pages: ops.Pages, out: Tensor, bias: Tensor | None = None) -> "Attention":
+        layout = Layout.of(pages)
+        count = (queries if layout.latent else out).shape[1] // layout.head_dim
+        value_dim = out.shape[1] // count
+        dims = padded(value_dim)
+        tail = padded(layout.head_dim - dims) if layout.head_dim > dims else 0
+        heads = Heads(count // layout.kv_heads, value_dim, dims, tail)
+        return Attention(queries, scale, pages, out, bias, layout, heads)
+
+    def tile(self, family: Family, *, decode: bool, exact: bool) -> Tile:
+        dtype, heads, encoded = self.queries.dtype, self.heads, self.layout.encoding != "auto"
+        if self.layout.latent:
+            return latent_tile(family, dtype, heads.value_dim, heads.group, encoded, decode=decode, exact=exact)
+        return attention_tile(family, dtype, heads.value_dim, encoded, decode=decode, exact=exact)
+
+    @property
+    def value_scale(self) -> float:
+        return page_scales(self.pages)[1]
+
+    def arguments(self) -> dict[str, object]:
+        """What prefill's and decode's kernels both take."""
+        pages = self.pages
+        return {
+            "queries": self.queries,
+            "query_stride": self.queries.stride(0),
+            "scale": self.scale * page_scales(pages)[0] * _LOG2_E.value,
+            "pool": pages.data,
+            "slot_stride": pages.data.stride(0),
+            "table": pages.table,
+            "table_stride": pages.table.stride(0),
+            "lengths": pages.lengths,
+            "window": pages.window,
+            "sinks": pages.sinks,
+            "bias": self.bias,
+            "reach": 0 if self.bias is None else self.bias.shape[1] // 2,
+            "LAYOUT": self.layout,
+            "HEADS": self.heads,
+        }
 
 
 @triton.jit
@@ -53,56 +113,103 @@ def merge(
 
 
 @triton.jit
-def normalise(total: tl.tensor, weighted: tl.tensor) -> tl.tensor:
-    return weighted * (1.0 / total)
+def normalise(total: tl.tensor, weighted: tl.tensor, value_scale: tl.tensor) -> tl.tensor:
+    """The empty partial gives zeros."""
+    return weighted * (value_scale / tl.where(total == 0, 1.0, total))
+
+
+@triton.jit
+def _load_queries(
+    queries: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD_DIM: tl.constexpr
+) -> tl.tensor:
+    dims = FIRST + tl.arange(0, COUNT)[None, :]
+    return tl.load(queries + dims, mask=real & (dims < HEAD_DIM), other=0.0)
 
 
 @triton.jit
 def attend(
-    queries: tl.tensor,  # [ROWS, DIMS], zero past HEAD_DIM
-    positions: tl.tensor,  # [ROWS, 1]: the last key that each query sees
-    seen_by_all: tl.tensor,  # keys before this one need no mask
+    queries: tl.tensor,  # [ROWS, 1]: points to each one's row
+    heads: tl.tensor,  # [ROWS, 1]
+    real: tl.tensor,  # [ROWS, 1]
+    positions: tl.tensor,  # [ROWS, 1], rising by at most 1 from row to row
+    first_position: tl.tensor,
     begin: tl.tensor,  # a multiple of KEYS, and of SEGMENT if EXACT
     end: tl.tensor,  # nothing is read for keys from here on, not even their slots
-    scale: tl.tensor,  # positive, and multiplied by LOG2_E
+    scale: tl.tensor,  # positive, and multiplied by log2(e)
     pool: tl.tensor,  # points to this KV head's keys in slot 0
     slot_stride: tl.tensor,
     page_table: tl.tensor,  # points to this sequence's row
-    KV_HEADS: tl.constexpr,
-    PAGE: tl.constexpr,
-    HEAD_DIM: tl.constexpr,
+    window: tl.tensor | None,
+    sinks: tl.tensor,
+    bias: tl.tensor | None,
+    reach: tl.tensor,
+    CAUSAL: tl.constexpr,
+    LAYOUT: tl.constexpr,
+    HEADS: tl.constexpr,
     KEYS: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The partial of keys `begin` to `end`, as [ROWS, 1], [ROWS, 1] and [ROWS, DIMS]."""
+    """The partial of keys `begin` to `end`, as [ROWS, 1], [ROWS, 1] and [ROWS, HEADS.dims]. Values lack their scale."""
     tl.static_assert(SEGMENT % KEYS == 0)
-    dims = tl.arange(0, queries.shape[1])[None, :]
-    empty_peak = tl.full(positions.shape, EMPTY_PEAK, tl.float32)
+    ROWS: tl.constexpr = heads.shape[0]
+    fronts = _load_queries(queries + heads * LAYOUT.head_dim, real, 0, HEADS.dims, LAYOUT.head_dim)
+    if HEADS.tail > 0:
+        tails = _load_queries(queries + heads * LAYOUT.head_dim, real, HEADS.dims, HEADS.tail, LAYOUT.head_dim)
+    empty_peak = tl.full((ROWS, 1), EMPTY_PEAK, tl.float32)
     peak = empty_peak
-    total, weighted = tl.full(positions.shape, 0, tl.float32), tl.full(queries.shape, 0, tl.float32)
+    total, weighted = tl.full((ROWS, 1), 0, tl.float32), tl.full(fronts.shape, 0, tl.float32)
     past_peak, past_total, past_weighted = peak, total, weighted  # of the segments before the current one
+    segment = begin // SEGMENT
 
-    for start in range(begin, end, KEYS):
+    last_keys = tl.minimum(positions, end - 1) if CAUSAL else end - 1
+    seen_by_all = tl.minimum(first_position + 1, end) if CAUSAL else end
+    stop = end
+    if window is not None:  # the loop jumps the whole tiles between the sinks and the first query's window
+        window_start = tl.maximum(first_position + 1 - window, 0)
+        gap_start = tl.maximum((sinks + KEYS - 1) // KEYS * KEYS, begin)
+        gap = tl.maximum(window_start // KEYS * KEYS - gap_start, 0)
+        stop = tl.maximum(end - gap, tl.minimum(end, gap_start))
+
+    for visited in range(begin, stop, KEYS):
+        start = visited if window is None else visited + tl.where(visited < gap_start, 0, gap)
         tokens = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        slots = tl.load(page_table + tokens // PAGE, mask=tokens < end, other=0)
-        key_pointers = pool + (slots.to(tl.int64) * slot_stride + tokens % PAGE * HEAD_DIM)[:, None] + dims
-        # Unwritten values must be masked as they are loaded: a weight of zero would not cancel a NaN.
-        written = (tokens < end)[:, None] & (dims < HEAD_DIM)
-        keys = tl.load(key_pointers, mask=written, other=0.0)
-        values = tl.load(key_pointers + KV_HEADS * PAGE * HEAD_DIM, mask=written, other=0.0)
+        # Other values must be masked as they are loaded: a weight of zero would not cancel a NaN.
+        written, partly_seen = tokens < end, start + KEYS > seen_by_all
+        if window is not None:
+            written &= (tokens >= window_start) | (tokens < sinks)
+            partly_seen |= start < first_position + ROWS - window
+        slots = tl.load(page_table + tokens // LAYOUT.page, mask=written, other=0)
+        sheets, offsets = (pool + slots.to(tl.int64) * slot_stride)[:, None], (tokens % LAYOUT.page)[:, None]
+        keys = read(sheets, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(fronts.dtype)
+        if LAYOUT.latent:
+            values = keys
+        else:
+            value_sheets = sheets + LAYOUT.kv_heads * LAYOUT.sheet
+            values = read(value_sheets, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(fronts.dtype)
 
         # The mask is what the product is added to. A branch on the scores would hide from the compiler that
         # one product feeds the other, and it would then pass the weights through shared memory.
-        mask = tl.full((queries.shape[0], KEYS), 0, tl.float32)
-        if start + KEYS > seen_by_all:
-            mask = tl.where(tokens[None, :] <= positions, 0.0, float("-inf"))
-        scores = dot(queries, tl.trans(keys), mask)
+        scores = tl.full((ROWS, KEYS), 0, tl.float32)
+        if partly_seen:
+            seen = tokens[None, :] <= last_keys
+            if window is not None:
+                seen &= (tokens[None, :] > positions - window) | (tokens[None, :] < sinks)
+            scores = tl.where(seen, scores, float("-inf"))
+        if bias is not None:
+            distances = tl.minimum(tl.maximum(tokens[None, :] - positions, -reach), reach)
+            biases = tl.load(bias + heads * (2 * reach + 1) + reach + distances, mask=real, other=0.0)
+            scores += biases * (_LOG2_E / scale)
+        if HEADS.tail > 0:
+            key_tails = read(sheets, offsets, written[:, None], HEADS.dims, HEADS.tail, LAYOUT).to(fronts.dtype)
+            scores = dot(tails, tl.trans(key_tails), scores)
+        scores = dot(fronts, tl.trans(keys), scores)
 
         # One flat loop, not one for each segment, keeps the pipeline of loads full. Close a segment here and
         # not at the loop's end: Hopper is still computing `weighted` there, and would serialise its products.
-        if EXACT and start % SEGMENT.value == 0:
+        if EXACT and start // SEGMENT.value != segment:
             past_peak, past_total, past_weighted = merge(past_peak, past_total, past_weighted, peak, total, weighted)
             peak = empty_peak  # enough to start afresh, since the old sums now get a share of 0
+        segment = tl.cast(start // SEGMENT.value, tl.int32)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True) * scale)
         weights = tl.exp2(tl.fma(scores, scale, -new_peak))

@@ -76,13 +76,13 @@ def matmul_depth(dtype: torch.dtype) -> int:
     return 32 if dtype == torch.float32 else 64
 
 
-def matmul_tile(chip: Chip, dtype: torch.dtype, rows: int, columns: int) -> Tile:
+def matmul_tile(chip: Chip, dtype: torch.dtype, rows: int, columns: int, *, matrices: int, scaled: bool) -> Tile:
     """The largest tile that is not mostly padding and still gives most processors some work."""
     if dtype == torch.float32:
         return _FLOAT32_MATMUL_TILE
     *larger, smallest = _MATMUL_TILES[chip.family]
     for tile in larger:
-        programs = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
+        programs = matrices * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
         if tile.rows <= max(power_of_two(rows), smallest.rows) and 4 * programs >= 3 * chip.processors:
             return tile
     return smallest
@@ -108,8 +108,19 @@ _FLOAT32_ATTENTION_TILE = Tile(16, 16, 4, 1)
 WIDEST_HEAD = 256
 
 
+# For a rank of 512. A tile of 64 rows fills half of the registers with its sums, and exact mode needs two such sums.
+_LATENT_TILES = {
+    Family.HOPPER: _AttentionTiles(Tile(64, 32, 8, 5), Tile(16, 32, 4, 5), Tile(16, 32, 8, 5)),
+    Family.AMPERE: _AttentionTiles(Tile(32, 32, 8, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 3)),
+    Family.ROCM: _AttentionTiles(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(16, 32, 4, 1)),
+}
+WIDEST_RANK = 512
+
+
 @cache
-def attention_tile(family: Family, dtype: torch.dtype, head_dim: int, *, decode: bool, exact: bool) -> Tile:
+def attention_tile(
+    family: Family, dtype: torch.dtype, head_dim: int, encoded: bool, *, decode: bool, exact: bool
+) -> Tile:
     if head_dim > WIDEST_HEAD:
         raise ConfigError(f"The Triton kernels take heads of up to {WIDEST_HEAD} values, not {head_dim}.")
     if dtype == torch.float32:
@@ -118,3 +129,17 @@ def attention_tile(family: Family, dtype: torch.dtype, head_dim: int, *, decode:
     if exact:
         return tiles.exact
     return tiles.decode if decode else tiles.prefill
+
+
+@cache
+def latent_tile(
+    family: Family, dtype: torch.dtype, rank: int, heads: int, encoded: bool, *, decode: bool, exact: bool
+) -> Tile:
+    if rank > WIDEST_RANK:
+        raise ConfigError(f"The Triton kernels take latents of a rank up to {WIDEST_RANK}, not {rank}.")
+    if dtype == torch.float32:
+        return _FLOAT32_ATTENTION_TILE
+    tiles = _LATENT_TILES[family]
+    if exact:
+        return tiles.exact
+    return tiles.decode if decode and heads <= tiles.decode.rows else tiles.prefill

@@ -1,0 +1,181 @@
+"""Checks of the ops that take each row on its own."""
+
+import math
+from functools import partial
+from itertools import cycle, islice
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.ops import Activation, Draw, Ops, Routing, Scaled
+from shoal.kernels.reference import ReferenceOps
+
+from .tools import assert_close, assert_equal, check_rows_alone, integers, nans, noise, weights
+
+
+def check_embed(ops: Ops, vocabulary: int, width: int) -> None:
+    weight = noise(ops, vocabulary, width, seed=0, dtype=ops.dtype)
+    tokens, out = integers(ops, [vocabulary - 1, 0, 17, 17, vocabulary // 2]), nans(ops, 5, width)
+    ops.embed(tokens, ops.pack(weight), out)
+    assert_equal("embed", out, weight[tokens].float())
+    scaled = weights(ops, vocabulary, width, seed=0, block=32)
+    assert isinstance(scaled, Scaled)
+    ops.embed(tokens, ops.pack(scaled), out, 2.5)
+    assert_close("scaled embed", out, 2.5 * scaled.widen()[tokens], ops.dtype)
+
+
+def check_norm(ops: Ops, rows: int, width: int) -> None:
+    residual, weight = noise(ops, rows, width, seed=0), noise(ops, width, seed=1)
+    residual[0] *= 1e-3  # so small that eps matters
+
+    def run(backend: Ops, delta: Tensor | None, part: slice) -> Tensor:
+        updated = residual[part].clone()
+        out = nans(ops, *updated.shape, dtype=ops.activation_dtype)
+        backend.add_rms_norm(updated, None if delta is None else delta[part], weight, 1e-5, out)
+        assert_equal("residual", updated, (residual if delta is None else residual + delta)[part])
+        return out
+
+    for delta in (None, noise(ops, rows, width, seed=2, dtype=ops.activation_dtype)):
+        out = run(ops, delta, slice(None))
+        assert_close("norm", out, run(ReferenceOps(ops.device, ops.dtype), delta, slice(None)), out.dtype)
+        check_rows_alone(ops, "norm", partial(run, ops, delta), out)
+
+
+def check_in_place(ops: Ops, rows: int, width: int) -> None:
+    x, gate = noise(ops, 2, rows, width, seed=0, dtype=ops.activation_dtype)
+    weight = noise(ops, width, seed=1)
+
+    def run(backend: Ops, gate: Tensor | None, part: slice) -> Tensor:
+        out = x[part].clone()
+        if gate is None:
+            backend.rms_norm(out, weight, 1e-2)
+        else:
+            backend.sigmoid_gate(out, gate[part].contiguous())
+        return out
+
+    for what, gates in (("rms_norm", None), ("gate", 4 * gate), ("one gate a row", gate[:, :1])):
+        out = run(ops, gates, slice(None))
+        assert_close(what, out, run(ReferenceOps(ops.device, ops.dtype), gates, slice(None)), out.dtype)
+        check_rows_alone(ops, what, partial(run, ops, gates), out)
+
+
+def check_linear(
+    ops: Ops, rows: int, outputs: int, inputs: int, biased: bool, activation: Activation | None = None, block: int = 0
+) -> None:
+    x = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
+    weight = weights(ops, 2 * outputs, inputs, seed=1, block=block)
+    bias = noise(ops, 2 * outputs, seed=2, dtype=ops.dtype) if biased else None
+
+    def run(backend: Ops, gated: bool, dtype: torch.dtype, part: slice) -> Tensor:
+        matrix = backend.pack(weight, bias, gated=gated, activation=activation)
+        out = nans(ops, len(x[part]), matrix.outputs, dtype=dtype)
+        op = backend.gated_linear if gated else backend.linear
+        op(x[part].to(backend.activation_dtype), matrix, out)
+        return out
+
+    for gated, dtype in ((False, ops.activation_dtype), (False, torch.float32), (True, ops.activation_dtype)):
+        what, out = f"{'gated_' * gated}linear to {dtype}", run(ops, gated, dtype, slice(None))
+        expected = run(ReferenceOps(ops.device, torch.float64), gated, torch.float32, slice(None))
+        assert_close(what, out, expected, ops.dtype)
+        check_rows_alone(ops, what, partial(run, ops, gated, dtype), out)
+
+
+def check_head_linear(ops: Ops, rows: int, heads: int, outputs: int, inputs: int, extra: int, block: int = 0) -> None:
+    x = noise(ops, rows, heads * (inputs + extra), seed=0, dtype=ops.dtype)
+    matrices = [weights(ops, outputs, inputs, seed=2 * head + 1, block=block) for head in range(heads)]
+
+    def run(backend: Ops, part: slice) -> Tensor:
+        out = nans(ops, len(x[part]), heads * (outputs + extra), dtype=backend.activation_dtype)
+        backend.head_linear(x[part].to(out.dtype), backend.stack(matrices), out)
+        return out
+
+    out = run(ops, slice(None))
+    assert_close("head_linear", out, run(ReferenceOps(ops.device, torch.float64), slice(None)), ops.dtype)
+    check_rows_alone(ops, "head_linear", partial(run, ops), out)
+
+
+def check_route(ops: Ops, rows: int, experts: int, chosen: int, groups: int = 1, group_best: int = 1) -> None:
+    """With the best two of a group it is DeepSeek V3's routing; with the best one V2's, or without groups Qwen's."""
+    logits = 2 * noise(ops, rows, experts, seed=0)
+    logits[::2] = logits[::2].round()  # ties, among experts and among groups
+    bias = noise(ops, experts, seed=1).round() / 8 if group_best == 2 else None
+    routing = Routing(group_best == 2, bias, groups, -(-groups // 2), group_best, groups == 1 or group_best == 2, 2.5)
+
+    def run(backend: Ops, part: slice) -> Tensor:
+        shares = nans(ops, len(logits[part]), chosen)
+        numbers = torch.full_like(shares, -1, dtype=torch.int32)
+        backend.route(logits[part], routing, numbers, shares)
+        return torch.stack((numbers, shares), dim=1)
+
+    out, expected = (run(backend, slice(None)) for backend in (ops, ReferenceOps(ops.device, ops.dtype)))
+    assert_equal("experts", out[:, 0], expected[:, 0])
+    assert_close("their weights", out[:, 1], expected[:, 1], torch.float32)
+    check_rows_alone(ops, "route", partial(run, ops), out)
+    logits[0], logits[1], logits[2, 1::2] = math.nan, -math.inf, math.nan  # as a padding row's may be
+    numbers = run(ops, slice(3))[:, 0]
+    if numbers.min() < 0 or numbers.max() >= experts or (numbers.diff() <= 0).any():
+        raise AssertionError(f"logits that are not finite chose {numbers.tolist()}")
+
+
+def check_experts(ops: Ops, rows: int, experts: int, chosen: int, width: int, inner: int, block: int = 0) -> None:
+    """Every row takes the last expert, and none takes the second."""
+    x, before = noise(ops, 2, rows, width, seed=0, dtype=ops.dtype)
+    merits = noise(ops, rows, experts, seed=1)
+    merits[:, -1], merits[:, 1] = math.inf, -math.inf
+    numbers, shares = merits.topk(chosen).indices.sort().values.int(), noise(ops, rows, chosen, seed=2).sigmoid()
+    gate_ups = [weights(ops, 2 * inner, width, seed=4 * expert + 3, block=block) for expert in range(experts)]
+    downs = [weights(ops, width, inner, seed=4 * expert + 5, block=block) for expert in range(experts)]
+    reference = ReferenceOps(ops.device, torch.float32)
+    stacks = {backend: (backend.stack(gate_ups, gated=True), backend.stack(downs)) for backend in (ops, reference)}
+
+    def run(backend: Ops, add: bool, part: slice) -> Tensor:
+        out = before[part].to(backend.activation_dtype, copy=True).mul_(1 if add else math.nan)
+        backend.experts(x[part].to(out.dtype), numbers[part], shares[part], *stacks[backend], out, add=add)
+        return out
+
+    for add in (True, False):
+        out = run(ops, add, slice(None))
+        assert_close("experts", out, run(reference, add, slice(None)), ops.dtype)
+    check_rows_alone(ops, "experts", partial(run, ops, False), out)
+
+
+def check_logsumexp(ops: Ops, rows: int, vocabulary: int) -> None:
+    logits = 4 * noise(ops, rows, vocabulary, seed=0)
+    logits[0] += 200  # whose exponential overflows
+    logits[1, :-3] = -math.inf
+
+    def run(part: slice) -> Tensor:
+        out = nans(ops, len(logits[part]))
+        ops.logsumexp(logits[part], out)
+        return out
+
+    out = run(slice(None))
+    assert_close("logsumexp", out[:, None], logits.logsumexp(-1, keepdim=True), torch.float32)
+    check_rows_alone(ops, "logsumexp", run, out)
+
+
+def check_sample(ops: Ops, rows: int, vocabulary: int) -> None:
+    logits = 2 * noise(ops, rows, vocabulary, seed=0)
+    logits[::3] = logits[::3].round()  # ties, at the top and at every threshold
+    logits[::4, ::2] = -math.inf
+    settings = [  # temperature, top_k, top_p, min_p
+        (0, vocabulary, 1, 0),
+        (1, vocabulary, 1, 0),
+        (2, 5, 1, 0),
+        (1.5, vocabulary, 0.3, 0),
+        (2, vocabulary, 1, 0.5),
+        (3, 40, 0.4, 0.1),
+        (1e-4, vocabulary - 1, 0.9, 0),
+    ]
+    temperature, top_k, top_p, min_p = torch.tensor(list(islice(cycle(settings), rows))).T.to(ops.device)
+    keys = (noise(ops, rows, seed=1).double() * 2**60).long() + torch.arange(rows, device=ops.device)
+
+    def run(backend: Ops, part: slice) -> Tensor:
+        fields = temperature, top_k.int(), top_p, min_p, keys
+        out = integers(ops, [-1] * len(logits[part]))
+        backend.sample(logits[part], Draw(*(field[part].contiguous() for field in fields)), out)
+        return out
+
+    out = run(ops, slice(None))
+    assert_equal("tokens", out, run(ReferenceOps(ops.device, ops.dtype), slice(None)))
+    check_rows_alone(ops, "tokens", partial(run, ops), out)

@@ -1,0 +1,39 @@
+"""`mla_decode` on the engine's own decode kernels, with memory that belongs to the one call."""
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.gpu.backend import SCRATCH_BYTES
+from shoal.kernels.gpu.decode import Decoder, split_floats
+from shoal.kernels.gpu.softmax import Attention
+from shoal.kernels.gpu.tiles import Chip, ceil_div
+from shoal.kernels.ops import SEGMENT, Batch, Pages
+
+
+def decode_latents(
+    queries: Tensor,
+    latents: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    scale: float,
+    splits: tuple[int, Tensor] | None,  # the most for one sequence, and the running total. None is exact mode
+    out: Tensor,
+    chip: Chip | None = None,
+) -> None:
+    rows, chip = queries.shape[0], chip or Chip.of(queries.device)
+    pages = Pages(latents[:, None, None], page_table.contiguous())
+    call = Attention.of(queries.contiguous().flatten(1), scale, pages, out.flatten(1))
+    starts = torch.arange(rows + 1, dtype=torch.int32, device=queries.device)
+    batch = Batch(lengths - 1, starts[:-1], starts, longest_query=1)
+    if splits is None:
+        segments = rows * ceil_div(page_table.shape[1] * latents.shape[1], SEGMENT)
+        most = max(min(segments, SCRATCH_BYTES // 4 // split_floats(call)), 1)
+    else:
+        most = rows * splits[0]
+    partials = queries.new_empty(most * split_floats(call), dtype=torch.float32)
+    decoder = Decoder(chip, partials, exact=splits is None, most_splits=most)
+    with torch.cuda.device(queries.get_device()):
+        if splits is None:
+            decoder(call, batch)
+        else:
+            decoder.with_splits(call, batch, splits[1].contiguous())

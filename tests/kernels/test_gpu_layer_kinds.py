@@ -1,0 +1,205 @@
+"""Windows, cross-attention, encoded pages, latents, experts and linear state in Triton.
+
+Attention's cases have NaN in unwritten memory and in pages that have left the window: see `checks.Layer`.
+"""
+
+import math
+from dataclasses import replace
+from itertools import count
+
+import pytest
+import torch
+
+from benchmarks import kernel_checks as checks
+from benchmarks.kernel_checks import Delta, Heads, Layer, LinearLayer
+from benchmarks.kernel_checks.tools import make_batch
+from shoal.errors import ConfigError
+from shoal.kernels import reference
+from shoal.kernels.ops import SEGMENT, Batch, Pages, Routing, Scaled, head_width
+from tests.kernels.gpu_backend import DEVICE, each_mode, triton_ops
+
+WINDOWED = Heads(16, 2, 1, tokens_per_block=4, window=9, sinks=3)
+LATENT = Heads(48, 3, 1, turning=16, latent=True)
+DELTA = Delta(1, 6, 2, 10, kernel=3)
+
+
+def test_the_toy_checks_pass_in_bfloat16(capsys):
+    checks.check_layer_kinds(triton_ops(torch.bfloat16), toy=True)
+    assert "delta_net" in capsys.readouterr().out
+
+
+@each_mode
+@pytest.mark.parametrize("sinks", [0, 3])
+def test_a_window_in_prefill_and_decode(exact, sinks):
+    # Rows on both sides of the window's first move, and of the point where it leaves a whole segment behind.
+    chunks = [(7, 7), (8, 1), (2 * SEGMENT + 7, 1), (2 * SEGMENT + 4, 6)]
+    checks.check_attention(triton_ops(torch.float32, exact=exact), replace(WINDOWED, sinks=sinks), chunks)
+
+
+def test_a_window_has_the_same_bits_in_prefill_and_decode_however_few_splits_fit():
+    first, end = 3 * SEGMENT + 6, 3 * SEGMENT + 9  # the window leaves one segment for the next
+    layer = Layer(triton_ops(torch.float32), WINDOWED, [end])
+    layer.store([(0, 0, first)])
+    whole = layer.step([(0, first, end)])
+    for splits in (1, 2, 3):
+        layer.ops = triton_ops(torch.float32, scratch_bytes=splits * 2 * (16 + 8) * 4)
+        assert torch.equal(torch.cat([layer.step([(0, at, at + 1)]) for at in range(first, end)]), whole), splits
+
+
+@pytest.mark.skipif(DEVICE.type != "cpu", reason="counts the interpreter's calls")
+@each_mode
+def test_a_window_costs_the_same_however_long_the_sequence(exact, monkeypatch):
+    ops, products = triton_ops(exact=exact), []
+    from shoal.kernels.gpu import softmax
+
+    dot = softmax.dot
+    monkeypatch.setattr(softmax, "dot", lambda *arguments: products.append(1) or dot(*arguments))
+    pages = Pages(torch.zeros(1, 2, 1, 64, 16).half(), torch.zeros(1, 2000, dtype=torch.int32), window=9, sinks=3)
+    for rows in (1, 2):
+        products.clear()
+        queries = torch.zeros(rows, 16).half()
+        ops.attention(queries, 1.0, make_batch(ops, [(0, 100_000, 100_000 + rows)], 0), pages, queries.clone())
+        assert len(products) == 4  # two for the sinks' tile, and two for the window's
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(16, 1, 2, turning=0, reach=5),
+        Heads(16, 2, 1, turning=0, cross=True),
+        Heads(24, 1, 1, turning=6, normed=True),
+        Heads(48, 3, 2, tokens_per_block=2, encoding="nvfp4"),
+        Heads(40, 2, 1, turning=8, latent=True, encoding="fp8"),
+        Heads(48, 2, 1, turning=24, latent=True, encoding="nvfp4"),  # a group spans the rank's end
+        Heads(576, 16, 1, turning=64, latent=True),
+    ],
+    ids=str,
+)
+def test_kinds_of_attention(heads):
+    checks.check_attention(triton_ops(exact=False), heads, [(62, 3), (3, 1)])
+
+
+def test_latents_have_the_same_bits_in_prefill_and_decode():
+    first, end = SEGMENT - 1, SEGMENT + 1
+    layer = Layer(triton_ops(torch.float32), LATENT, [end])
+    layer.store([(0, 0, 1)])
+    layer.memory.normal_()  # storing a row at a time would take the interpreter seconds
+    whole = layer.step([(0, first, end)])
+    assert torch.equal(torch.cat([layer.step([(0, at, at + 1)]) for at in range(first, end)]), whole)
+
+
+@pytest.mark.parametrize("heads", [replace(WINDOWED, encoding="fp8"), LATENT], ids=str)
+def test_offsets_pass_two_to_the_31(heads):
+    checks.check_attention(triton_ops(), heads, [(3, 2)], offset=2**31)
+
+
+@pytest.mark.parametrize("heads", [Heads(24, 1, 2, 4, turning=8), replace(LATENT, encoding="fp8")], ids=str)
+def test_shift(heads):
+    checks.check_shift(triton_ops(), heads, 9, offset=2**31)
+
+
+@pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("scale", [1.0, 0.37])
+def test_pages_hold_the_references_bytes(encoding, scale):
+    """Every FP8 value and every tie between two, with their neighbours; FP4's ties; and what is out of range."""
+    ops = triton_ops(torch.float32)
+    sizes = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    ties = (sizes[1:] + sizes[:-1]) / 2
+    fp4_ties = torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 6]).repeat(2)
+    odd = torch.tensor([1e-30, 470, 1e9, math.inf, math.nan]).repeat_interleave(16) * torch.linspace(0.5, 1, 80)
+    x = torch.cat((fp4_ties, odd, sizes, ties, ties.nextafter(sizes[1:]), ties.nextafter(sizes[:-1])))
+    x = torch.nn.functional.pad(x, (0, -len(x) % 32)).view(-1, 32)
+    x = torch.cat((x, -x, torch.where(torch.arange(32) == 3, math.nan, 1)[None])) * scale
+
+    data = torch.zeros(len(x), 2, 1, 1, head_width(32, encoding), dtype=torch.uint8, device=DEVICE)
+    pages = Pages(data, checks.integers(ops, range(len(x)))[None], encoding, (scale, scale))
+    ops.rotate_and_store(x.repeat(1, 2).to(DEVICE), None, None, make_batch(ops, [(0, 0, len(x))], 0), pages)
+    expected = reference.decode(reference.encode(x, encoding, scale), encoding, scale)
+    for half in data.cpu().unbind(1):  # with one token to a page, the order of its bytes is the reference's
+        torch.testing.assert_close(
+            reference.decode(half.flatten(1), encoding, scale), expected, rtol=0, atol=0, equal_nan=True
+        )
+
+
+def test_every_fp8_weight_is_read_as_it_is_and_stays_one_byte():
+    ops = triton_ops(torch.bfloat16)
+    scaled = Scaled(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[None], torch.ones(1, 1), 256)
+    table, out = ops.pack(scaled), torch.empty(1, 256, device=DEVICE)
+    ops.embed(checks.integers(ops, [0]), table, out)
+    torch.testing.assert_close(out.cpu(), scaled.widen(), rtol=0, atol=0, equal_nan=True)
+    assert (table.data.nbytes, ops.stack([scaled] * 3).data.nbytes) == (256, 768)
+
+
+@pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
+def test_a_nan_that_is_stored_reaches_the_output(encoding):
+    layer = Layer(triton_ops(), Heads(16, 1, 1, encoding=encoding), [3])
+    layer.inputs[0][0, -1] = math.nan
+    assert layer.step([(0, 0, 3)])[-1].isnan().any()
+
+
+@pytest.mark.parametrize(("activation", "block"), [("gelu", 0), ("relu", 0), (None, 128), (None, 200)])
+def test_activations_and_fp8_weights_outside_exact_mode(activation, block):
+    checks.check_linear(triton_ops(exact=False), 3, 20, 200, True, activation, block)
+
+
+def test_head_linear_with_fp8_weights_and_nothing_extra():
+    checks.check_head_linear(triton_ops(exact=False), 3, heads=3, outputs=40, inputs=32, extra=0, block=16)
+
+
+@pytest.mark.parametrize("groups", [1, 5])
+def test_softmax_routing(groups):
+    checks.check_route(triton_ops(exact=False), rows=4, experts=20, chosen=3, groups=groups)
+
+
+def test_experts_with_more_rows_than_a_tile():
+    checks.check_experts(triton_ops(torch.float32, exact=False), 35, experts=3, chosen=2, width=24, inner=8, block=16)
+
+
+def test_experts_take_turns_in_a_small_scratch_memory():
+    checks.check_experts(triton_ops(exact=False, scratch_bytes=576), 3, experts=4, chosen=2, width=16, inner=8)
+    with pytest.raises(ConfigError, match="One row needs 104 bytes"):
+        checks.check_experts(triton_ops(scratch_bytes=320), 3, experts=4, chosen=2, width=16, inner=8)
+
+
+def test_delta_net_past_two_to_the_31():
+    checks.check_delta_net(triton_ops(torch.float32), DELTA, 6, offset=2**33)
+
+
+def test_delta_net_has_the_same_bits_when_it_takes_turns():
+    spans, lengths = [(0, 0, 3), (1, 0, 4)], [3, 4]
+    at_once, in_turns = (
+        LinearLayer(triton_ops(torch.float32, scratch_bytes=size), DELTA, lengths) for size in (1 << 20, 704)
+    )
+    assert torch.equal(at_once.step(spans, padding=1), in_turns.step(spans, padding=1))
+    assert torch.equal(at_once.memory, in_turns.memory)
+
+
+def test_padding_alone_writes_no_latent_and_no_state():
+    latents, linear = Layer(triton_ops(), LATENT, [1]), LinearLayer(triton_ops(), DELTA, [1])
+    for layer in (latents, linear):
+        layer.step([], padding=2)
+        assert (layer.memory.view(torch.uint8) == 0xFF).all()
+
+
+def test_experts_and_linear_state_need_no_values_on_the_host_and_no_memory(monkeypatch):
+    ops, launches = triton_ops(), count()
+    linear = LinearLayer(ops, DELTA, [1])
+    stacks = ops.stack([torch.empty(32, 16)] * 8, gated=True), ops.stack([torch.empty(16, 16)] * 8)
+    from triton.runtime.jit import KernelInterface
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: next(launches))
+    with torch.device("meta"):  # tensors without values: reading one raises
+        x, logits, shares = torch.empty(256, 16).half(), torch.empty(256, 8), torch.empty(256, 2)
+        chosen, rows, projected = shares.int(), torch.empty(257, dtype=torch.int32), torch.empty(256, 56).half()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        ops.route(logits, Routing(), chosen, shares)
+        ops.experts(x, chosen, shares, *stacks, x, add=True)
+        ops.delta_net(projected, linear.rule, Batch(rows, rows, rows, 1), linear.states, x)
+    assert next(launches) == 1 + 4 + 3
+    views = {"slice", "as_strided", "alias", "view", "tensor_split"}
+    assert {event.name.removeprefix("aten::") for event in profile.events()} <= views
+
+
+def test_a_rank_too_large_is_refused_by_name():
+    with pytest.raises(ConfigError, match="rank up to 512, not 528"):
+        Layer(triton_ops(), Heads(544, 1, 1, turning=16, latent=True), [1]).step([(0, 0, 1)])
