@@ -109,16 +109,24 @@ def randomise(model):
                 weight.uniform_(-6, -1)
             elif name.endswith("relative_attention_bias.weight"):
                 weight.normal_()
+            elif name.endswith(("Attention.q.weight", "Attention.o.weight")):
+                weight *= 2.5  # or T5 hardly attends, and repeats its first token
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)
     return model.eval()
 
 
+def save_config(folder, family="llama", **overrides):
+    config = AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | overrides))
+    config.save_pretrained(folder)
+    return config
+
+
 def save_model(folder, family="llama", *, seed=0, max_shard_size="1GB", **overrides):
     """Returns transformers' own model, in float32. The weights are large enough that attention matters."""
     torch.manual_seed(seed)
-    config = AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | overrides))
+    config = save_config(folder, family, **overrides)
     model = randomise((AutoModelForSeq2SeqLM if family == "t5" else AutoModelForCausalLM).from_config(config))
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     save_tokenizer(folder)

@@ -3,6 +3,7 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 from tests.worker.driver import random_tokens
 
@@ -13,6 +14,26 @@ def edit_config(folder, **changes):
     """A value of ... removes its key."""
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
+
+
+def read_tensors(folder):
+    return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+
+
+def write_tensors(folder, tensors):
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+
+
+def fuse_experts(tensors):
+    """From a tensor for each expert's projections, to two for each layer."""
+    fused = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+    for at in {name.split(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}:
+        count = sum(name.startswith(at) and name.endswith("down_proj.weight") for name in tensors)
+        gate, up, down = (
+            torch.stack([tensors[f"{at}.{i}.{x}_proj.weight"] for i in range(count)]) for x in ("gate", "up", "down")
+        )
+        fused |= {f"{at}.gate_up_proj": torch.cat((gate, up), dim=1), f"{at}.down_proj": down}
+    return fused
 
 
 def errors(answer, reference, prompt, **arguments):

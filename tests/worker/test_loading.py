@@ -17,7 +17,7 @@ from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.memory import free_host_memory
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.worker import build_worker
-from tests.models import REAL_MODEL, save_model
+from tests.models import REAL_MODEL, save_config, save_model
 from tests.worker.comparison import edit_config
 from tests.worker.driver import Driver, random_tokens
 
@@ -34,6 +34,7 @@ def copy(tiny, tmp_path):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not .*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
+        ({"model_type": "own"}, "model_type own is not supported; llama, "),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with the method awq"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
@@ -45,6 +46,37 @@ def test_a_config_that_cannot_run(copy, changes, message):
     edit_config(copy, **changes)
     with pytest.raises(ConfigError, match=message):
         Driver(copy)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"rope_parameters": {"rope_type": "spiral", "rope_theta": 1e4}}, "RoPE type spiral"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor other than 1"),
+        ("llama", {"num_key_value_heads": 4}, "no multiple of num_key_value_heads"),
+        ("mistral", {"sliding_window": 0}, "a window holds at least one token"),
+        ("qwen3", {"layer_types": ["full_attention", "chunked_attention"]}, "layers of type chunked_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50.0 is not supported"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30.0 is not supported"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
+        ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob True"),
+        ("deepseek_v2", {"moe_layer_freq": 2}, "moe_layer_freq 2"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func softmax .* must be sigmoid"),
+        ("deepseek_v3", {"topk_group": 5}, "there are 4 groups"),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, "1 to 6 experts"),
+        ("qwen3_next", {"layer_types": ["linear_attention"] * 3}, "no attention layer"),
+        ("qwen3_next", {"head_dim": 12}, "cannot turn 3"),
+        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate False"),
+        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type sigmoid"),
+        ("t5", {"feed_forward_proj": "gelu", "dense_act_fn": ...}, "dense_act_fn gelu is not supported"),
+        ("t5", {"decoder_start_token_id": 259}, "not in the vocabulary"),
+    ],
+)
+def test_a_setting_that_would_give_wrong_answers_is_refused(tmp_path, family, changes, message):
+    save_config(tmp_path, family)
+    edit_config(tmp_path, **changes)
+    with pytest.raises(ConfigError, match=message):
+        ModelSpec.read(tmp_path)
 
 
 def test_missing_and_damaged_files(copy):

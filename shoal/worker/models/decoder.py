@@ -62,7 +62,7 @@ class Decoder:
         self._shape = shape
         self._max_len = loader.max_len
         hidden = shape.hidden
-        self._embedding = loader.matrix(Part("model.embed_tokens", shape.vocabulary), inputs=hidden)
+        self._embedding = loader.embedding("model.embed_tokens", shape.vocabulary, hidden)
         self._embedding_scale = float(torch.tensor(shape.embedding_scale, dtype=loader.dtype))  # rounded, as trained
         self._layers = [_Layer(loader, shape, number) for number in range(len(shape.mixers))]
         self._final_norm = loader.norm("model.norm", hidden, plus_one=shape.norm_plus_one)
@@ -74,7 +74,7 @@ class Decoder:
     def forward(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
         ops, eps = self._ops, self._shape.eps
         x, residual, update = (buffer[: len(tokens)] for buffer in (self.hidden_states, *self._buffers))
-        ops.embed(tokens, self._embedding, residual, *[self._embedding_scale] * (self._embedding_scale != 1))
+        ops.embed(tokens, self._embedding, residual, self._embedding_scale)
         for i, (layer, kept) in enumerate(zip(self._layers, cache, strict=True)):
             ops.add_rms_norm(residual, update if i else None, layer.before_mixer, eps, x)
             layer.mixer(ops, x, batch, kept, update)

@@ -73,6 +73,9 @@ def _decoder(config: PreTrainedConfig, family: Family) -> DecoderShape:
         _require(config, "attn_logit_softcapping", None)
         _require(config, "final_logit_softcapping", None)
         _require(config, "use_bidirectional_attention", False, None)
+    if family.hybrid:  # transformers ignores these two, but other engines follow them
+        _require(config, "attn_output_gate", True)
+        _require(config, "output_gate_type", "swish", "silu", None)
     kinds = _layer_types(config, family)
     mixers = {kind: _mixer(config, family, kind) for kind in set(kinds)}
     if all(isinstance(mixer, DeltaShape) for mixer in mixers.values()):

@@ -24,7 +24,7 @@ class Fp8Scheme:
         readers = {"fp8": _read_fp8, "compressed-tensors": _read_compressed_tensors}
         try:
             if (method := settings.get("quant_method")) not in readers:
-                raise _unsupported(f"the method {method}")
+                raise _unsupported(f"the method {method}" if method else "a method that their config does not name")
             block, targets, ignored = readers[method](settings)
             if block is not None and (len(block) != 2 or min(block) < 1 or block[1] % 16):
                 raise _unsupported(f"blocks of {list(block)}, whose width is no multiple of 16,")
@@ -45,10 +45,12 @@ class Fp8Scheme:
     def scaled(self, name: str, values: Tensor, scales: Tensor) -> Scaled:
         """Give each row its own scales, so that rows can be joined and reordered freely."""
         *stack, rows, inputs = values.shape
+        if not scales.is_floating_point():
+            raise _unsupported(f"scales of type {scales.dtype}")
         scales = scales.float()
         if self.block is not None and scales.shape == (*stack, -(-rows // self.block[0]), -(-inputs // self.block[1])):
             return Scaled(values, scales.repeat_interleave(self.block[0], -2)[..., :rows, :], self.run(inputs))
-        if scales.shape[len(stack) :] in ((), (1,), (1, 1), (rows,), (rows, 1)):
+        if scales.shape in [(*stack, *own) for own in ((), (1,), (1, 1), (rows,), (rows, 1))]:
             return Scaled(values, scales.reshape(*stack, -1, 1).expand(*stack, rows, 1), inputs)
         raise ConfigError(f"the scales of {name} have shape {tuple(scales.shape)}, which its config does not explain")
 
@@ -72,8 +74,10 @@ def _read_compressed_tensors(settings: dict[str, Any]) -> _Settings:
     groups = [group for group in (settings.get("config_groups") or {}).values() if group.get("weights")]
     blocks = set()
     for weights in (group["weights"] for group in groups):
-        if (weights["type"], weights["num_bits"]) != ("float", 8) or not weights.get("symmetric", True):
+        if (weights["type"], weights["num_bits"]) != ("float", 8):
             raise _unsupported(f"compressed-tensors' {weights['type']}{weights['num_bits']} weights")
+        if not weights.get("symmetric", True):
+            raise _unsupported("compressed-tensors' zero points")
         if weights["strategy"] == "block":
             blocks.add(tuple(weights["block_structure"]))
         elif weights["strategy"] not in ("tensor", "channel"):

@@ -45,6 +45,10 @@ class Loader(ABC):
         """The parts, one above the other. It stays FP8 if all of them are, with scales over the same inputs."""
 
     @abstractmethod
+    def embedding(self, name: str, vocabulary: int, hidden: int) -> Matrix:
+        """A matrix whose rows can be looked up, and so is never FP8."""
+
+    @abstractmethod
     def experts(self, at: str, count: int, hidden: int, wide: int) -> tuple[Matrix, Matrix]:
         """Their gated way in, and their way out."""
 
@@ -100,8 +104,10 @@ class PackingLoader(Loader):
     ) -> Matrix:
         biases = [_wide(_take(self._weights(f"{part.name}.bias", part.rows), part.order)) for part in parts if bias]
         joined = self._join(parts, inputs)
-        named = {} if activation == ("silu" if gated else None) else {"activation": activation}
-        return self._ops.pack(joined, torch.cat(biases) if bias else None, gated=gated, **named)
+        return self._ops.pack(joined, torch.cat(biases) if bias else None, gated=gated, activation=activation)
+
+    def embedding(self, name: str, vocabulary: int, hidden: int) -> Matrix:
+        return self._ops.pack(_wide(self._join([Part(name, vocabulary)], hidden)))
 
     def experts(self, at: str, count: int, hidden: int, wide: int) -> tuple[Matrix, Matrix]:
         def stack(fused: str, separate: Sequence[str], rows: int, inputs: int) -> Matrix:
@@ -181,6 +187,9 @@ class CountingLoader(Loader):
         rows = sum(part.outputs for part in parts)
         self._bytes += bias * rows * self.dtype.itemsize
         return self._count([part.name for part in parts], rows, inputs)
+
+    def embedding(self, name: str, vocabulary: int, hidden: int) -> Matrix:
+        return self._count([], vocabulary, hidden)
 
     def experts(self, at: str, count: int, hidden: int, wide: int) -> tuple[Matrix, Matrix]:
         gate_up = self._count([f"{at}.0.gate_proj", f"{at}.0.up_proj"], count * 2 * wide, hidden)

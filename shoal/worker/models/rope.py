@@ -27,6 +27,8 @@ class Rope:
     def __post_init__(self) -> None:
         if (kind := self.parameters["rope_type"]) not in _TYPES:
             raise ConfigError(f"RoPE type {kind} is not supported; {', '.join(_TYPES)} are")
+        if self.turning % 2 or not 0 < self.turning <= self.head_dim:
+            raise ConfigError(f"RoPE turns pairs of a head's {self.head_dim} elements, and cannot turn {self.turning}")
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -49,9 +51,10 @@ class Rope:
     def score_gain(self) -> float:
         """What DeepSeek's YaRN multiplies whole scores by, beside the gain in its table."""
         rope = self.parameters
-        if rope["rope_type"] == "default" or not rope.get("mscale_all_dim") or rope["factor"] <= 1:
+        if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
             return 1.0
-        return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
+        factor = rope.get("factor") or self.config.max_position_embeddings / rope["original_max_position_embeddings"]
+        return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(max(factor, 1))) ** 2
 
     def table(self, max_len: int) -> Tensor:
         """[max_len, turning]: cosines, then sines."""

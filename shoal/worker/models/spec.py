@@ -16,6 +16,7 @@ from shoal.worker.models.needs import Need
 from shoal.worker.models.t5 import T5Shape
 
 _SAID_OF_THE_WHOLE = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
+_OLD_NAMES = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class ModelSpec:
             max_len=shape.max_len,
             eos_ids=_eos_ids(config, generation, raw),
             decoder_start=_decoder_start(config, generation, raw) if isinstance(shape, T5Shape) else None,
-            dtype=config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32,
+            dtype=_arithmetic(config.dtype),
             fp8=fp8,
         )
 
@@ -62,13 +63,21 @@ class ModelSpec:
 def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
     architectures = {name: family.architecture for name, family in FAMILIES.items()} | WITH_VISION
     kind = str(raw.get("model_type"))
-    named = raw.get("architectures") or [architectures.get(kind, kind)]
+    named = [_OLD_NAMES.get(name, name) for name in raw.get("architectures") or [architectures.get(kind, kind)]]
+    if kind not in architectures and named[0] in architectures.values():
+        raise ConfigError(f"model_type {kind} is not supported; {', '.join(architectures)} are")
     if architectures.get(kind) not in named:
         raise ConfigError(f"architecture {named[0]} is not supported; {', '.join(architectures.values())} are")
     if kind not in WITH_VISION:
         return dict(raw)
     whole = {name: raw[name] for name in _SAID_OF_THE_WHOLE if raw.get(name) is not None}
     return {**(raw.get("text_config") or {}), **whole, "model_type": f"{kind}_text"}
+
+
+def _arithmetic(stored: object) -> torch.dtype:
+    if not isinstance(stored, torch.dtype) or stored.itemsize > 2:
+        return torch.float32
+    return stored if stored == torch.float16 else torch.bfloat16  # FP8 only stores
 
 
 def _eos_ids(config: PreTrainedConfig, *files: dict[str, Any]) -> list[int]:

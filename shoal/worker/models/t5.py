@@ -104,7 +104,7 @@ class T5:
         self._eps = shape.eps
         hidden = shape.hidden
         embedding = next((name for name in _EMBEDDINGS if not loader.omits(f"{name}.weight")), _EMBEDDINGS[0])
-        self._embedding = loader.matrix(Part(embedding, shape.vocabulary), inputs=hidden)
+        self._embedding = loader.embedding(embedding, shape.vocabulary, hidden)
         self._encoder = _Stack(loader, "encoder", shape, shape.encoder_layers)
         self._decoder = _Stack(loader, "decoder", shape, shape.decoder_layers, hidden**-0.5 if shape.scaled_head else 1)
         tied = shape.scaled_head or loader.omits("lm_head.weight")
