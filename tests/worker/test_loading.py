@@ -79,6 +79,12 @@ def test_a_setting_that_would_give_wrong_answers_is_refused(tmp_path, family, ch
         ModelSpec.read(tmp_path)
 
 
+@pytest.mark.parametrize(("family", "dtype"), [("llama", "float16"), ("gemma3_text", "bfloat16"), ("t5", "bfloat16")])
+def test_a_float16_checkpoint_runs_in_it_unless_its_activations_overflow(tmp_path, family, dtype):
+    save_config(tmp_path, family, dtype="float16")
+    assert ModelSpec.read(tmp_path).dtype == getattr(torch, dtype)
+
+
 def test_missing_and_damaged_files(copy):
     weights = copy / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])

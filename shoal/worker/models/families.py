@@ -25,6 +25,7 @@ class Family:
     hybrid: bool = False  # delta nets between gated attention layers, of whose heads only a part turns
     latent: bool = False
     experts: bool = False
+    overflows_float16: bool = False
 
 
 FAMILIES = {
@@ -36,10 +37,10 @@ FAMILIES = {
     "qwen3_next": Family("Qwen3NextForCausalLM", head_norm=True, hybrid=True, experts=True),
     "qwen3_5_text": Family("Qwen3_5ForCausalLM", head_norm=True, hybrid=True),
     "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", head_norm=True, hybrid=True, experts=True),
-    "gemma3_text": Family("Gemma3ForCausalLM", windows=True, head_norm=True),
+    "gemma3_text": Family("Gemma3ForCausalLM", windows=True, head_norm=True, overflows_float16=True),
     "deepseek_v2": Family("DeepseekV2ForCausalLM", latent=True, experts=True),
     "deepseek_v3": Family("DeepseekV3ForCausalLM", latent=True, experts=True),
-    "t5": Family("T5ForConditionalGeneration"),
+    "t5": Family("T5ForConditionalGeneration", overflows_float16=True),
 }
 # Models that also see pictures. The model type of their text part is their own, with "_text" after it.
 WITH_VISION = {

@@ -50,7 +50,7 @@ class ModelSpec:
             max_len=shape.max_len,
             eos_ids=_eos_ids(config, generation, raw),
             decoder_start=_decoder_start(config, generation, raw) if isinstance(shape, T5Shape) else None,
-            dtype=_arithmetic(config.dtype),
+            dtype=_default_dtype(config),
             fp8=fp8,
         )
 
@@ -74,10 +74,11 @@ def _text_settings(raw: dict[str, Any]) -> dict[str, Any]:
     return {**(raw.get("text_config") or {}), **whole, "model_type": f"{kind}_text"}
 
 
-def _arithmetic(stored: object) -> torch.dtype:
-    if not isinstance(stored, torch.dtype) or stored.itemsize > 2:
+def _default_dtype(config: PreTrainedConfig) -> torch.dtype:
+    """The checkpoint's own, where the model can compute in it."""
+    if not isinstance(stored := config.dtype, torch.dtype) or stored.itemsize > 2:
         return torch.float32
-    return stored if stored == torch.float16 else torch.bfloat16  # FP8 only stores
+    return stored if stored == torch.float16 and not FAMILIES[config.model_type].overflows_float16 else torch.bfloat16
 
 
 def _eos_ids(config: PreTrainedConfig, *files: dict[str, Any]) -> list[int]:
