@@ -101,7 +101,7 @@ class Layer:
         if self.heads.latent:
             self.ops.latent_attention(qkv, self.heads.head_dim**-0.5, batch, pages, out)
         else:
-            self.ops.attention(qkv, self.heads.head_dim**-0.5, batch, pages, out, *[self.bias] * bool(self.heads.reach))
+            self.ops.attention(qkv, self.heads.head_dim**-0.5, batch, pages, out, self.bias)
 
     def step(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
         """[real rows, 2, out_width]: the ends of the rotated queries, and their attention."""

@@ -210,13 +210,13 @@ class Ops(ABC):
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         """residual += delta, then out = norm(residual) * weight. The residual and weight are float32."""
 
+    @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
         """x = norm(x) * weight, on activations."""
-        raise NotImplementedError
 
+    @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         """x *= sigmoid(gate), which has x's shape or is [rows, 1]."""
-        raise NotImplementedError
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -226,25 +226,25 @@ class Ops(ABC):
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = activation(gate(x)) * up(x)."""
 
+    @abstractmethod
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         """Each head of x [rows, heads * (inputs + extra)] times its own matrix; its extra values pass as they are.
 
         out is [rows, heads * (outputs + extra)], and `len(stack.data)` is the number of heads.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None:
         """From logits [rows, experts] float32, each row's experts in rising order, and their weights.
 
         chosen is [rows, k] int32, and holds k different experts whatever the logits are; weights is float32.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def experts(
         self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, out: Tensor, *, add: bool
     ) -> None:
         """out (+)= the weighted sum of down(gate_up(x)) over each row's experts, summed in their order in float32."""
-        raise NotImplementedError
 
     @abstractmethod
     def rotate_and_store(
@@ -266,6 +266,7 @@ class Ops(ABC):
         is added to the scaled score.
         """
 
+    @abstractmethod
     def rotate_and_store_latent(
         self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
     ) -> None:
@@ -273,19 +274,19 @@ class Ops(ABC):
 
         Of latents [rows, rank + turning], the start gets an RMS norm by norm [rank], and the end is rotated.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
         """Causal attention in which a latent is the key, and its start the value. out is [rows, heads * rank]."""
-        raise NotImplementedError
 
+    @abstractmethod
     def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
         """Copy tokens, and rotate their keys on by turn [turning] float32: cosines, then sines.
 
         sources and destinations are [tokens] int32, each slot * tokens_per_block + offset, and none is in both.
         """
-        raise NotImplementedError
 
+    @abstractmethod
     def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
         """A gated delta net from its convolution to its gated norm, token by token: see the reference.
 
@@ -293,7 +294,6 @@ class Ops(ABC):
         head its strength, then its decay. out is [rows, value_heads * value_dim]. At position 0 the state is zero,
         whatever its slot holds.
         """
-        raise NotImplementedError
 
     @abstractmethod
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:

@@ -4,19 +4,40 @@ import contextlib
 import math
 import mmap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.cpu.core import Argument, Core, Kind, Program
-from shoal.kernels.ops import Activation, Batch, Draw, HeadNorm, Matrix, Ops, Pages, Scaled
+from shoal.kernels.ops import (
+    SEGMENT,
+    Activation,
+    Batch,
+    DeltaRule,
+    Draw,
+    HeadNorm,
+    Matrix,
+    Ops,
+    Pages,
+    Routing,
+    Scaled,
+    States,
+)
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+_ACTIVATIONS = (None, "silu", "gelu", "relu")
+_ENCODINGS = ("auto", "fp8", "nvfp4")
 _SLACK_BYTES = 1024  # vector loads may run this far past the end of weights or pages
 _MAX_LANES = 16
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
+
+
+def _row_bytes(x: Tensor) -> int:
+    return x.stride(0) * x.itemsize
 
 
 class CpuOps(Ops):
@@ -31,6 +52,7 @@ class CpuOps(Ops):
         self._type = _TYPES[dtype]
         self._recording: Program | None = None
         self._arena = torch.empty(0, dtype=torch.uint8)
+        self._scratch = torch.empty(0, dtype=torch.uint8)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Carve from arenas of huge pages: a step streams every weight, and would thrash the TLB."""
@@ -45,6 +67,28 @@ class CpuOps(Ops):
         self._arena = self._arena[(size + 63) // 64 * 64 :]
         return carved.view(dtype).view(*shape)
 
+    def _borrow(self, *sizes: int) -> list[Tensor]:
+        """Runs of bytes for one op's use. Every op is lent the same memory, since none starts before the last ends."""
+        edges = [0, *accumulate((size + 63) // 64 * 64 for size in sizes)]
+        if edges[-1] > len(self._scratch):  # recorded programs keep the old, so doubling bounds the total
+            self._scratch = self.empty((max(edges[-1], 2 * len(self._scratch)),), torch.uint8)
+        return [self._scratch[start:end] for start, end in pairwise(edges)]
+
+    def _panels(self, x: Tensor, gated: bool) -> Tensor:
+        """[rows, n] as [panels, halves, width, n]."""
+        width = self._core.panel >> gated
+        x = torch.unflatten(x.cpu(), 0, (1 + gated, -1))
+        if x.shape[1] % width:
+            x = F.pad(x, (0, 0, 0, -x.shape[1] % width))
+        return torch.unflatten(x, 1, (-1, width)).transpose(0, 1)
+
+    def _packed(self, weight: Tensor | Scaled, gated: bool) -> Tensor:
+        """A view as [panels, depth, halves, width, pair]."""
+        weight = weight.widen() if isinstance(weight, Scaled) else weight
+        pair = 2 if self.dtype == torch.bfloat16 else 1
+        panels = self._panels(F.pad(weight, (0, 1)) if weight.shape[1] % pair else weight, gated)
+        return torch.unflatten(panels, 3, (-1, pair)).permute(0, 3, 1, 2, 4)
+
     def pack(
         self,
         weight: Tensor | Scaled,
@@ -53,25 +97,19 @@ class CpuOps(Ops):
         gated: bool = False,
         activation: Activation | None = None,
     ) -> Matrix:
-        if activation not in (None, "silu" if gated else None):
-            raise NotImplementedError
-        weight = weight.widen() if isinstance(weight, Scaled) else weight
-        rows, inputs = weight.shape
-        halves = 2 if gated else 1
-        pair = 2 if self.dtype == torch.bfloat16 else 1
-        width = self._core.panel // halves
-
-        def panels(x: Tensor) -> Tensor:  # [rows, n] -> [panels, halves, width, n]
-            x = torch.unflatten(x.cpu(), 0, (halves, -1))
-            if x.shape[1] % width:
-                x = F.pad(x, (0, 0, 0, -x.shape[1] % width))
-            return torch.unflatten(x, 1, (-1, width)).transpose(0, 1)
-
-        paired = panels(F.pad(weight, (0, 1)) if inputs % pair else weight).unflatten(3, (-1, pair))
-        source = paired.permute(0, 3, 1, 2, 4)  # [panels, depth, halves, width, pair]
+        stack = self.stack([weight], gated=gated)
         if bias is not None:
-            bias = panels(bias.to(self.dtype)[:, None]).float().flatten().clone()
-        return Matrix(self.empty(source.shape, self.dtype).copy_(source), bias, rows // halves, inputs)
+            bias = self._panels(bias.to(self.dtype)[:, None], gated).float().flatten().clone()
+        return replace(stack, data=stack.data[0], bias=bias, activation=activation or stack.activation)
+
+    def stack(self, weights: Sequence[Tensor | Scaled], *, gated: bool = False) -> Matrix:
+        rows, inputs = (weights[0].values if isinstance(weights[0], Scaled) else weights[0]).shape
+        for index, weight in enumerate(weights):
+            packed = self._packed(weight, gated)
+            if not index:
+                data = self.empty((len(weights), *packed.shape), self.dtype)
+            data[index] = packed
+        return Matrix(data, None, rows >> gated, inputs, "silu" if gated else None)
 
     def replay_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)
@@ -91,46 +129,121 @@ class CpuOps(Ops):
             self._core.run(program, self._threads)
 
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
-        if scale != 1:
-            raise NotImplementedError
-        self._emit(Kind.EMBED, tokens, table.data, out, self._type, *out.shape)
+        self._emit(Kind.EMBED, tokens, table.data, out, self._type, *out.shape, float(scale))
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         self._emit(Kind.ADD_RMS_NORM, residual, delta, weight, out, _TYPES[out.dtype], *out.shape, float(eps))
 
-    def _linear(self, x: Tensor, matrix: Matrix, out: Tensor, gated: bool) -> None:
-        sizes = (len(out), matrix.outputs, matrix.inputs)
-        self._emit(Kind.LINEAR, x, matrix.data, matrix.bias, out, self._type, _TYPES[out.dtype], gated, *sizes)
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        self._emit(Kind.RMS_NORM, x, weight, _TYPES[x.dtype], *x.shape, float(eps))
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
+        self._emit(Kind.SIGMOID_GATE, x, gate, _TYPES[x.dtype], *x.shape, gate.shape[1])
+
+    def _linear(
+        self, x: Tensor, matrix: Matrix, out: Tensor, gated: bool = False, sources: Tensor | None = None
+    ) -> tuple[Argument, ...]:
+        kinds = (self._type, _TYPES[out.dtype], gated, _ACTIVATIONS.index(matrix.activation))
+        sizes = (len(out), matrix.outputs, matrix.inputs, _row_bytes(x), _row_bytes(out))
+        return (x, matrix.data, matrix.bias, out, *kinds, *sizes, sources)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._linear(x, matrix, out, gated=False)
+        self._emit(Kind.LINEAR, *self._linear(x, matrix, out))
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._linear(x, matrix, out, gated=True)
+        self._emit(Kind.LINEAR, *self._linear(x, matrix, out, gated=True))
 
-    def _paged(self, qkv: Tensor, batch: Batch, pages: Pages) -> tuple[Argument, ...]:
-        rows, width = qkv.shape
-        _, _, kv_heads, page_tokens, head_dim = pages.data.shape
-        heads = width // head_dim - 2 * kv_heads
-        memory = (qkv, batch.positions, batch.seats, pages.table, pages.data)
-        strides = (pages.data.stride(0) * self.dtype.itemsize, pages.table.stride(0))
-        return (*memory, self._type, rows, heads, kv_heads, head_dim, page_tokens, *strides)
+    def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
+        heads = len(stack.data)
+        self._emit(Kind.HEAD_LINEAR, *self._linear(x, stack, out), heads, x.shape[1] // heads - stack.inputs)
 
-    def rotate_and_store(self, qkv: Tensor, rotary: Tensor, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
+    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None:
+        rules = (routing.sigmoid, routing.groups, routing.kept_groups, routing.group_best, routing.normalise)
+        sizes = (*logits.shape, chosen.shape[1])
+        self._emit(Kind.ROUTE, logits, routing.bias, chosen, weights, *sizes, *rules, float(routing.scale))
+
+    def experts(
+        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, out: Tensor, *, add: bool
+    ) -> None:
+        visits, experts = chosen.numel(), len(down.data)
+        most_groups = min(visits, experts)
+        widths = (gate_up.outputs, down.outputs)
+        sizes = (visits * width * x.itemsize for width in widths)
+        places, sources, groups, *rows = self._borrow(4 * visits, 4 * visits, 12 * most_groups, *sizes)
+        inner, updates = (
+            run.view(x.dtype)[: visits * width].view(visits, width) for run, width in zip(rows, widths, strict=True)
+        )
+        self._emit(Kind.GROUP_BY_EXPERT, chosen, places, sources, groups, *chosen.shape, experts, most_groups)
+        self._emit(Kind.EXPERT_LINEAR, *self._linear(x, gate_up, inner, True, sources), groups, most_groups)
+        self._emit(Kind.EXPERT_LINEAR, *self._linear(inner, down, updates), groups, most_groups)
+        self._emit(Kind.SUM_EXPERTS, updates, places, weights, out, _TYPES[out.dtype], *out.shape, chosen.shape[1], add)
+
+    def _pages(self, pages: Pages) -> tuple[Argument, ...]:
+        _, halves, kv_heads, page_tokens, width = pages.data.shape
+        kinds = (self._type, _ENCODINGS.index(pages.encoding))
+        strides = (width * pages.data.itemsize, _row_bytes(pages.data), pages.table.stride(0))
+        scales = (1.0, 1.0) if pages.encoding == "auto" else map(float, pages.scales)
+        return (pages.data, pages.table, *kinds, halves, kv_heads, pages.head_dim, page_tokens, *strides, *scales)
+
+    def _paged(self, rows: Tensor, batch: Batch, pages: Pages) -> tuple[Argument, ...]:
+        return (batch.positions, batch.seats, len(rows), *self._pages(pages), rows)
+
+    def rotate_and_store(
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+    ) -> None:
+        heads, turning = (
+            qkv.shape[1] // pages.head_dim - 2 * pages.data.shape[2],
+            0 if rotary is None else rotary.shape[1],
+        )
         norms = (norm.query, norm.key, float(norm.eps)) if norm else ()
-        self._emit(Kind.ROTATE_AND_STORE, *self._paged(qkv, batch, pages), rotary, *norms)
+        self._emit(Kind.ROTATE_AND_STORE, *self._paged(qkv, batch, pages), rotary, heads, turning, *norms)
+
+    def rotate_and_store_latent(
+        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+    ) -> None:
+        sizes = (queries.shape[1] // pages.head_dim, rotary.shape[1])
+        paged = self._paged(queries, batch, pages)
+        self._emit(Kind.ROTATE_AND_STORE_LATENT, *paged, latents, rotary, norm, *sizes, float(eps))
+
+    def _attend(
+        self, queries: Tensor, heads: int, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None
+    ) -> None:
+        _, halves, kv_heads, _, _ = pages.data.shape
+        scratch = None
+        if halves == 1 or pages.encoding != "auto":  # see segment.h
+            width = pages.head_dim + -pages.head_dim % self._core.panel
+            [scratch] = self._borrow(self._threads * 2 * SEGMENT * width * 4)
+        if pages.encoding != "auto":
+            scale *= pages.scales[0]
+        parts = min(heads // kv_heads, -(-self._threads // (len(queries) * kv_heads)))
+        sizes = (_row_bytes(queries), heads, out.shape[1] // heads, 0 if bias is None else bias.shape[1] // 2)
+        memory = (*self._paged(queries, batch, pages), out, scratch, pages.lengths, bias)
+        self._emit(Kind.ATTENTION, *memory, *sizes, pages.window, pages.sinks, parts, float(scale))
 
     def attention(
         self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
     ) -> None:
-        if bias is not None or pages.window or pages.lengths is not None or pages.encoding != "auto":
-            raise NotImplementedError
-        self._emit(Kind.ATTENTION, *self._paged(qkv, batch, pages), out, float(scale))
+        self._attend(qkv, out.shape[1] // pages.head_dim, scale, batch, pages, out, bias)
+
+    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+        self._attend(queries, queries.shape[1] // pages.head_dim, scale, batch, pages, out, None)
+
+    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+        self._emit(Kind.SHIFT, *self._pages(pages), sources, destinations, turn, len(sources), len(turn))
+
+    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+        _, heads, key_dim, value_dim = states.recurrent.shape
+        pools = (states.convolution, states.recurrent)
+        memory = (projected, out, batch.positions, batch.seats, batch.query_starts, states.table, *pools)
+        weights = (rule.convolution, rule.decay_rate, rule.decay_bias, rule.norm)
+        sizes = (len(batch.query_starts) - 1, rule.key_heads, key_dim, heads, value_dim, *rule.convolution.shape)
+        strides = (*map(_row_bytes, (projected, *pools)), states.table.stride(0))
+        self._emit(Kind.DELTA_NET, *memory, *weights, self._type, *sizes, *strides, float(rule.eps))
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         self._emit(Kind.LOGSUMEXP, logits, out, *logits.shape)
 
     def sample(self, logits: Tensor, draw: Draw, out: Tensor) -> None:
-        scratch = torch.empty(self._threads, 3, logits.shape[1] + _MAX_LANES, dtype=torch.float32)
+        [scratch] = self._borrow(self._threads * 3 * (logits.shape[1] + _MAX_LANES) * 4)
         rules = (draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.noise_key)
         self._emit(Kind.SAMPLE, logits, *rules, out, scratch, *logits.shape)

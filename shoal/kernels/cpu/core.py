@@ -9,17 +9,27 @@ from pathlib import Path
 from torch import Tensor
 
 _FASTEST_FIRST = ("avx512bf16", "avx512", "avx2", "neon")
-_WORDS_PER_OP = 24
+_WORDS_PER_OP = 32
 
 
 class Kind(IntEnum):
     EMBED = 0
     ADD_RMS_NORM = 1
-    LINEAR = 2
-    ROTATE_AND_STORE = 3
-    ATTENTION = 4
-    LOGSUMEXP = 5
-    SAMPLE = 6
+    RMS_NORM = 2
+    SIGMOID_GATE = 3
+    LINEAR = 4
+    HEAD_LINEAR = 5
+    ROUTE = 6
+    GROUP_BY_EXPERT = 7
+    EXPERT_LINEAR = 8
+    SUM_EXPERTS = 9
+    ROTATE_AND_STORE = 10
+    ROTATE_AND_STORE_LATENT = 11
+    SHIFT = 12
+    DELTA_NET = 13
+    LOGSUMEXP = 14
+    ATTENTION = 15
+    SAMPLE = 16
 
 
 Argument = Tensor | int | float | None

@@ -1,127 +1,93 @@
-// Writing pages and attending over them.
+// Attention over pages, a segment at a time.
 //
-// A head's keys and values are both stored as right-hand sides for `multiply`: keys with the tokens as
-// columns, values with the tokens as depth. Where a page or a head is narrower than a vector, loads run on
-// into whatever follows (the pool ends in slack), and those lanes are dropped.
+// A token's score lies at its place in the segment, so it meets the same lane and the same order of sums
+// whoever else is in the tile. What a neighbour sees and a query does not adds exact zeros.
 #pragma once
-#include "norm.h"
-#include "tile.h"
+#include "segment.h"
 
-#define SEGMENT 256           // as in ops.py
 #define QUERIES_PER_TASK 96  // (token, head) pairs that share one pass over a context
 
 typedef struct {
-    char *qkv;
-    const int32_t *positions, *seats, *table;
-    char *pool;
-    i64 type, rows, heads, kv_heads, head_dim, page_tokens, page_stride, table_stride;
-} Paged;
-
-enum { KEYS, VALUES };
-
-INLINE char *head_of(const Paged *op, i64 row, i64 head) {
-    return op->qkv + (row * (op->heads + 2 * op->kv_heads) + head) * op->head_dim * size_of(activation_type(op->type));
-}
-
-INLINE i64 page_bytes(const Paged *op) { return op->page_tokens * op->head_dim * size_of(op->type); }
-
-INLINE char *page_of(const Paged *op, i64 seat, i64 position, int half, i64 kv_head) {
-    i64 slot = op->table[seat * op->table_stride + (position >> __builtin_ctzll(op->page_tokens))];
-    return op->pool + slot * op->page_stride + (half * op->kv_heads + kv_head) * page_bytes(op);
-}
-
-typedef struct {
-    Paged paged;
-    const float *rotary, *query_norm, *key_norm;
-    double eps;
-} RotateAndStore;
-
-INLINE void put(Type type, char *page, i64 element, float x) {
-    if (type == F32) ((float *)page)[element] = x;
-    else ((uint16_t *)page)[element] = type == F16 ? to_f16(x) : to_bf16(x);
-}
-
-INLINE void rotate_typed(Type type, const RotateAndStore *args, i64 row) {
-    const Paged op = args->paged;
-    const Type activations = activation_type(type);
-    const i64 dim = op.head_dim, half = dim / 2, seat = op.seats[row], position = op.positions[row];
-    if (seat < 0) return;
-    const float *cos = args->rotary + position * dim, *sin = cos + half;
-    const i64 token = position & (op.page_tokens - 1);
-    float x[dim + LANES], turned[dim + LANES];
-    for (i64 head = 0; head < op.heads + 2 * op.kv_heads; head++) {
-        char *source = head_of(&op, row, head);
-        for (i64 i = 0; i < dim; i += LANES)
-            store(x + i, load_activations(activations, source + i * size_of(activations), dim - i));
-        if (head >= op.heads + op.kv_heads) {
-            char *page = page_of(&op, seat, position, VALUES, head - op.heads - op.kv_heads);
-            for (i64 i = 0; i < dim; i++) put(type, page, element_at(type, token, i, dim), x[i]);
-            continue;
-        }
-        const float *norm = head < op.heads ? args->query_norm : args->key_norm;
-        if (norm) rms_norm(x, norm, dim, args->eps, F32, (char *)x);
-        for (i64 i = 0; i < half; i++) {
-            turned[i] = x[i] * cos[i] - x[half + i] * sin[i];
-            turned[half + i] = x[half + i] * cos[i] + x[i] * sin[i];
-        }
-        if (head < op.heads) {
-            for (i64 i = 0; i < dim; i += LANES)
-                store_activations(activations, source + i * size_of(activations), load(turned + i), dim - i);
-        } else {
-            char *page = page_of(&op, seat, position, KEYS, head - op.heads);
-            for (i64 i = 0; i < dim; i++) put(type, page, element_at(type, i, token, op.page_tokens), turned[i]);
-        }
-    }
-}
-
-static void rotate_and_store(const RotateAndStore *op, i64 row) { WITH_TYPE(op->paged.type, rotate_typed, op, row); }
-
-typedef struct {
-    Paged paged;
-    char *out;
+    Batch batch;
+    Pages pages;
+    const char *queries;
+    char *out, *scratch;     // scratch is [threads, staging_bytes], where pages are staged
+    const int32_t *lengths;  // or null
+    const float *bias;       // or null
+    i64 query_stride;        // in bytes
+    i64 heads, value_dim, reach, window, sinks;
+    i64 parts;  // into which the heads of a group are cut, where threads would be idle otherwise
     double scale;
 } Attention;
 
 // One head of one token, and its softmax over the segments merged so far.
 typedef struct {
     const char *vector;
-    i64 visible;  // tokens of context
+    const float *bias;         // its head's entry for a distance of 0, or null
+    i64 position, first, end;  // it sees the keys below `end` that are sinks, or from `first` on
     float peak, mass, *sum;
 } Query;
 
-typedef struct {
-    i64 seat, kv_head, start;
-    int cold;  // no earlier tile has pulled it into the cache
-} Segment;
+typedef float Scores[SEGMENT + PANEL];
 
-// scores[r][t] = query r . key t, for at least the first `count` tokens of the segment.
-INLINE void score(int rows, Type type, const Paged *op, Segment at, i64 count, const Query *queries,
-                  float scores[][SEGMENT + PANEL]) {
+// scores[r][t] = query r . key t, for at least the tokens of the spans. Where a page is narrower than a vector,
+// the next store covers the lanes that are too many.
+INLINE void score(int rows, Type type, i64 dim, const Segment *at, const Spans *spans, const Query *queries,
+                  Scores scores[]) {
     const char *left[TILE_ROWS], *right[TILE_VECS];
     UNROLLED (int r = 0; r < rows; r++) left[r] = queries[r].vector;
-    const i64 step = MIN(LANES, op->page_tokens), last = (count - 1) & -step;
-    for (i64 t = 0; t < count; t += TILE_VECS * step) {
-        UNROLLED (int c = 0; c < TILE_VECS; c++) {
-            i64 position = at.start + MIN(t + c * step, last), token = position & (op->page_tokens - 1);
-            right[c] = page_of(op, at.seat, position, KEYS, at.kv_head) + token * column_bytes(type);
+    const i64 step = MIN(LANES, at->page_tokens);
+    ROLLED (int span = 0; span < 2; span++)
+        for (i64 t = spans->from[span] & -step, end = spans->to[span]; t < end; t += TILE_VECS * step) {
+            UNROLLED (int c = 0; c < TILE_VECS; c++) {
+                const i64 own = MIN(t + c * step, (end - 1) & -step);
+                right[c] = page_in(at, KEYS, own) + token_in_page(at, own) * column_bytes(type);
+            }
+            Tile sums;
+            clear_tile(rows, sums);
+            multiply(rows, type, sums, left, 0, dim, right, at->page_tokens * column_bytes(type), &(Prefetch){0});
+            UNROLLED (int r = 0; r < rows; r++)
+                UNROLLED (int c = 0; c < TILE_VECS; c++) store(scores[r] + t + c * step, sums[r][c]);
         }
-        Tile sums;
-        clear_tile(rows, sums);
-        multiply(rows, type, sums, left, 0, op->head_dim, right, op->page_tokens * column_bytes(type), &(Prefetch){0});
-        UNROLLED (int r = 0; r < rows; r++)
-            UNROLLED (int c = 0; c < TILE_VECS; c++) store(scores[r] + t + c * step, sums[r][c]);
-    }
 }
 
-// Turn scores into weights, zero from `visible` up to `count`, and merge their mass into the query.
+// The bias of the LANES keys from that distance on.
+INLINE vec bias_at(const float *bias, i64 reach, i64 distance) {
+    if (distance >= reach) return splat(bias[reach]);
+    if (distance + LANES <= -reach) return splat(bias[-reach]);
+    if (distance >= -reach && distance + LANES <= reach) return load(bias + distance);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = bias[CLAMP(distance + i, -reach, reach)];
+    return load(lanes);
+}
+
+// Turn the spans' scores into weights, zero for what the query does not see, and merge their mass into it.
 // Its sum must then become sum * factors[0] + (weights . values) * factors[1].
-INLINE void soften(Type activations, Query *query, float *scores, i64 visible, i64 count, float scale,
-                   char *weights, float factors[2]) {
-    for (i64 t = visible; t < count + LANES; t += LANES) store(scores + t, splat(-INFINITY));
+OUTLINE void soften(const Attention *op, Query *query, i64 start, const Spans *spans, float *scores, char *weights,
+                    float factors[2]) {
+    const Type activations = activation_type(op->pages.type);
+    const i64 low = spans->to[0] ? 0 : spans->from[1] & -LANES, high = spans->to[1];
+    const i64 end = CLAMP(query->end - start, low, high), first = CLAMP(query->first - start, low, end);
+    const i64 sinks = CLAMP(op->sinks - start, low, end);
+    if (sinks == low && first == end) {
+        memset(weights, 0, SEGMENT * size_of(activations));
+        factors[0] = 1, factors[1] = 0;
+        return;
+    }
+    float scale = op->scale;
+    if (query->bias) {
+        for (i64 t = low; t < end; t += LANES) {
+            const vec bias = bias_at(query->bias, op->reach, start + t - query->position);
+            store(scores + t, fused(load(scores + t), splat(scale), bias));
+        }
+        scale = 1;
+    }
+    for (i64 t = sinks; t < first; t++) scores[t] = -INFINITY;
+    for (i64 t = end; t < high + LANES; t += LANES) store(scores + t, splat(-INFINITY));
     vec peaks = splat(-INFINITY), masses = splat(0);
-    for (i64 t = 0; t < visible; t += LANES) peaks = vmax(peaks, load(scores + t));
+    for (i64 t = low; t < end; t += LANES) peaks = vmax(peaks, load(scores + t));
     const float peak = lane_max(peaks) * scale;
-    for (i64 t = 0; t < count; t += LANES) {
+    for (i64 t = low; t < high; t += LANES) {
         vec weight = vexp(fused(load(scores + t), splat(scale), splat(-peak)));
         masses += weight;
         store_activations(activations, weights + t * size_of(activations), weight, LANES);
@@ -133,29 +99,35 @@ INLINE void soften(Type activations, Query *query, float *scores, i64 visible, i
     query->peak = merged;
 }
 
-INLINE void attend_segment(int rows, Type type, const Attention *args, Segment at, Query *queries) {
-    const Paged *op = &args->paged;
-    const i64 dim = op->head_dim, count = MIN(SEGMENT, queries[rows - 1].visible - at.start);
-    float scores[TILE_ROWS][SEGMENT + PANEL] __attribute__((aligned(CACHE_LINE))), factors[TILE_ROWS][2];
-    float weights[TILE_ROWS][SEGMENT] __attribute__((aligned(CACHE_LINE)));
-    score(rows, type, op, at, count, queries, scores);
-    const char *left[TILE_ROWS], *right[TILE_VECS];
-    for (int r = 0; r < rows; r++) {
-        i64 visible = MIN(SEGMENT, queries[r].visible - at.start);
-        soften(activation_type(type), queries + r, scores[r], visible, count, args->scale, (char *)weights[r], factors[r]);
-    }
-    UNROLLED (int r = 0; r < rows; r++) left[r] = (const char *)weights[r];
-    for (i64 column = 0; column < dim; column += PANEL) {
-        Tile sums;
-        clear_tile(rows, sums);
-        for (i64 t = 0; t < count; t += op->page_tokens) {
-            const i64 position = at.start + t, token = position & (op->page_tokens - 1);
-            const char *page = page_of(op, at.seat, position, VALUES, at.kv_head);
-            UNROLLED (int c = 0; c < TILE_VECS; c++)
-                right[c] = page + element_at(type, token, column + c * LANES, dim) * size_of(type);
-            multiply(rows, type, sums, left, t, MIN(t + op->page_tokens, count), right, dim * column_bytes(type),
-                     &(Prefetch){0});
+// sums = the weights times the spans' values, in the PANEL columns from `column` on.
+INLINE void weigh(int rows, Type type, const Segment *at, const Spans *spans, const char *const weights[], i64 column,
+                  Tile sums) {
+    const i64 width = at->value_width;
+    const char *right[TILE_VECS];
+    clear_tile(rows, sums);
+    ROLLED (int span = 0; span < 2; span++)
+        for (i64 t = spans->from[span], end = spans->to[span], next; t < end; t = next) {
+            const i64 token = token_in_page(at, t);
+            const char *first = page_in(at, VALUES, t) + element_at(type, token, column, width) * size_of(type);
+            UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = first + c * LANES * column_bytes(type);
+            next = MIN(t + at->page_tokens - token, end);
+            multiply(rows, type, sums, weights, t, next, right, width * column_bytes(type), &(Prefetch){0});
         }
+}
+
+INLINE void attend_tile(int rows, Type type, const Attention *op, const Segment *at, i64 start, const Spans *spans,
+                        Query *queries) {
+    Scores scores[TILE_ROWS] __attribute__((aligned(CACHE_LINE)));
+    float weights[TILE_ROWS][SEGMENT] __attribute__((aligned(CACHE_LINE))), factors[TILE_ROWS][2];
+    score(rows, type, op->pages.head_dim, at, spans, queries, scores);
+    const char *left[TILE_ROWS];
+    UNROLLED (int r = 0; r < rows; r++) {
+        soften(op, queries + r, start, spans, scores[r], (char *)weights[r], factors[r]);
+        left[r] = (const char *)weights[r];
+    }
+    for (i64 column = 0; column < op->value_dim; column += PANEL) {
+        Tile sums;
+        weigh(rows, type, at, spans, left, column, sums);
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
                 float *sum = queries[r].sum + column + c * LANES;
@@ -164,37 +136,70 @@ INLINE void attend_segment(int rows, Type type, const Attention *args, Segment a
     }
 }
 
-// A task is a row and a KV head. The row that opens a run of tokens does the whole run; the others have
-// nothing to do. Runs end at multiples of a power of two, so none crosses a segment's edge.
-INLINE void attention_typed(Type type, const Attention *args, i64 task) {
-    const Paged *op = &args->paged;
-    const i64 row = task % op->rows, kv_head = task / op->rows, group = op->heads / op->kv_heads;
-    const i64 seat = op->seats[row], dim = op->head_dim, padded = CEIL_DIV(dim, PANEL) * PANEL;
-    i64 run = 1, tokens = 1;
-    while (2 * run * group <= QUERIES_PER_TASK) run *= 2;
-#define CONTINUES(r) (op->seats[r] == op->seats[(r) - 1] && op->positions[r] & (run - 1))
-    if (seat < 0 || (row && CONTINUES(row))) return;
-    while (row + tokens < op->rows && CONTINUES(row + tokens)) tokens++;
+INLINE void attend_typed(Type type, const Attention *op, const Segment *at, i64 start, Query *queries, i64 rows) {
+    const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[rows - 1].end);
+    if (is_empty(&spans)) return;
+    WITH_ROWS(rows, attend_tile, type, op, at, start, &spans, queries);
+}
 
-    const i64 count = tokens * group;
-    Query queries[count];
-    float sums[count][padded] __attribute__((aligned(CACHE_LINE)));
-    memset(sums, 0, sizeof sums);
-    for (i64 q = 0; q < count; q++) {
-        const char *vector = head_of(op, row + q / group, kv_head * group + q % group);
-        queries[q] = (Query){vector, op->positions[row + q / group] + 1, -INFINITY, 0, sums[q]};
-    }
-    for (i64 start = 0; start < queries[0].visible; start += SEGMENT)
+// The queries are in the order of their positions.
+OUTLINE void attend(const Attention *op, i64 seat, i64 kv_head, Query *queries, i64 count, i64 thread) {
+    const Pages *pages = &op->pages;
+    for (i64 start = 0; start < queries[count - 1].end; start += SEGMENT) {
+        const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[count - 1].end);
+        if (is_empty(&spans)) continue;
+        const Segment at = is_staged(pages) ? staged_segment(pages, seat, kv_head, start, &spans,
+                                                             op->scratch + thread * staging_bytes(pages))
+                                            : plain_segment(pages, seat, kv_head, start);
         for (i64 q = 0; q < count; q += TILE_ROWS)
-            WITH_ROWS(count - q, attend_segment, type, args, (Segment){seat, kv_head, start, q == 0}, queries + q);
-
-    const Type activations = activation_type(type);
-    for (i64 q = 0; q < count; q++) {
-        i64 first = ((row + q / group) * op->heads + kv_head * group + q % group) * dim;
-        for (i64 i = 0; i < dim; i += LANES)
-            store_activations(activations, args->out + (first + i) * size_of(activations),
-                              load(sums[q] + i) / queries[q].mass, dim - i);
+            WITH_TYPE(segment_type(pages), attend_typed, op, &at, start, queries + q, MIN(TILE_ROWS, count - q));
     }
 }
 
-static void attention(const Attention *op, i64 task) { WITH_TYPE(op->paged.type, attention_typed, op, task); }
+// The tokens in the run that this row opens, or 0. Runs end at multiples of a power of two, so that none
+// crosses a segment's edge.
+INLINE i64 run_length(const Batch *batch, i64 row, i64 group) {
+    i64 longest = 1, tokens = 1;
+    while (2 * longest * group <= QUERIES_PER_TASK) longest *= 2;
+#define CONTINUES(r) (batch->seats[r] == batch->seats[(r) - 1] && batch->positions[r] & (longest - 1))
+    if (batch->seats[row] < 0 || (row && CONTINUES(row))) return 0;
+    while (row + tokens < batch->rows && CONTINUES(row + tokens)) tokens++;
+    return tokens;
+}
+
+static i64 attention_tasks(const Attention *op) { return op->batch.rows * op->pages.kv_heads * op->parts; }
+
+// A task is a row and a part of a KV head's group. The row that opens a run of tokens does the whole run; the
+// others have nothing to do.
+OUTLINE void attention(const Attention *op, i64 task, i64 thread) {
+    const i64 row = task % op->batch.rows, part = task / op->batch.rows, group = op->heads / op->pages.kv_heads;
+    const i64 tokens = run_length(&op->batch, row, group), seat = op->batch.seats[row];
+    if (!tokens) return;
+    const Type activations = activation_type(op->pages.type);
+    const i64 first_head = part * group / op->parts, heads = (part + 1) * group / op->parts - first_head;
+    const i64 count = tokens * heads, dim = op->value_dim, size = size_of(activations);
+    Query queries[count];
+    float sums[count][CEIL_DIV(dim, PANEL) * PANEL] __attribute__((aligned(CACHE_LINE)));
+    memset(sums, 0, sizeof sums);
+    for (i64 q = 0; q < count; q++) {
+        const i64 head = first_head + q % heads, position = op->batch.positions[row + q / heads];
+        queries[q] = (Query){
+            .vector = op->queries + (row + q / heads) * op->query_stride + head * op->pages.head_dim * size,
+            .bias = op->bias ? op->bias + head * (2 * op->reach + 1) + op->reach : NULL,
+            .position = position,
+            .first = op->window ? position + 1 - op->window : 0,
+            .end = op->lengths ? op->lengths[seat] : position + 1,
+            .peak = -INFINITY,
+            .sum = sums[q],
+        };
+    }
+    attend(op, seat, part / op->parts, queries, count, thread);
+
+    const float scale = op->pages.scales[op->pages.halves - 1];
+    for (i64 q = 0; q < count; q++) {
+        char *out = op->out + ((row + q / heads) * op->heads + first_head + q % heads) * dim * size;
+        const float mass = queries[q].mass ? queries[q].mass : 1;  // one that sees nothing gives zeros
+        for (i64 i = 0; i < dim; i += LANES)
+            store_activations(activations, out + i * size, load(sums[q] + i) / mass * scale, dim - i);
+    }
+}

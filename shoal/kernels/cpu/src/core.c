@@ -10,52 +10,62 @@
 #include <time.h>
 
 #include "attention.h"
-#include "linear.h"
+#include "delta_net.h"
+#include "experts.h"
+#include "rotary.h"
+#include "route.h"
 #include "sample.h"
 
 #define SPINS_BEFORE_YIELD 200
 #define AWAKE_NS 300000  // helpers stay awake for this long after a program: about the gap between steps
 #define STACK_BYTES (8 << 20)
 
-enum { EMBED, ADD_RMS_NORM, LINEAR, ROTATE_AND_STORE, ATTENTION, LOGSUMEXP, SAMPLE };
+// Each kind of op, in the order of core.py: its function, its arguments `x`, and its number of tasks. That number
+// follows from the arguments alone, since a late thread may ask for it when memory has moved on.
+#define OPS(OP)                                                      \
+    OP(embed, Embed, x->rows)                                        \
+    OP(add_rms_norm, AddRmsNorm, x->rows)                            \
+    OP(rms_norm_in_place, RmsNorm, x->rows)                          \
+    OP(sigmoid_gate, SigmoidGate, x->rows)                           \
+    OP(linear, Linear, linear_tasks(x))                              \
+    OP(head_linear, HeadLinear, x->heads * linear_tasks(&x->first))  \
+    OP(route, Route, x->rows)                                        \
+    OP(group_by_expert, Grouping, 1)                                 \
+    OP(expert_linear, ExpertLinear, expert_linear_tasks(x))          \
+    OP(sum_experts, SumExperts, x->rows)                             \
+    OP(rotate_and_store, RotateAndStore, x->batch.rows)              \
+    OP(rotate_and_store_latent, RotateAndStoreLatent, x->batch.rows) \
+    OP(shift, Shift, x->tokens)                                      \
+    OP(delta_net, DeltaNet, x->sequences * x->key_heads)             \
+    OP(logsumexp, LogSumExp, x->rows)
+// These come next. They have scratch memory for each thread, so their functions also take its number.
+#define OPS_WITH_SCRATCH(OP)                     \
+    OP(attention, Attention, attention_tasks(x)) \
+    OP(sample, Sample, x->rows)
+
+#define KIND(name, Arguments, tasks) KIND_##name,
+enum { OPS(KIND) OPS_WITH_SCRATCH(KIND) };
 
 // Python writes these as 8-byte words, in the order of the fields.
 typedef struct {
-    i64 kind;
-    union {
-        Embed embed;
-        AddRmsNorm norm;
-        Linear linear;
-        RotateAndStore rotate;
-        Attention attention;
-        LogSumExp logsumexp;
-        Sample sample;
-        i64 words[23];
-    };
+    i64 kind, arguments[31];
 } Op;
 
 static i64 count_tasks(const Op *op) {
-    switch (op->kind) {
-    case EMBED: return op->embed.rows;
-    case ADD_RMS_NORM: return op->norm.rows;
-    case LINEAR: return linear_tasks(&op->linear);
-    case ROTATE_AND_STORE: return op->rotate.paged.rows;
-    case ATTENTION: return op->attention.paged.rows * op->attention.paged.kv_heads;
-    case LOGSUMEXP: return op->logsumexp.rows;
-    default: return op->sample.rows;
+#define COUNT(name, Arguments, tasks)                                                \
+    case KIND_##name: {                                                              \
+        const Arguments *x = (const Arguments *)op->arguments;                       \
+        _Static_assert(sizeof *x <= sizeof op->arguments, "an op needs more words"); \
+        return tasks;                                                                \
     }
+    switch (op->kind) { OPS(COUNT) OPS_WITH_SCRATCH(COUNT) }
+    return 0;
 }
 
 static void run_task(const Op *op, i64 task, i64 thread) {
-    switch (op->kind) {
-    case EMBED: embed(&op->embed, task); break;
-    case ADD_RMS_NORM: add_rms_norm(&op->norm, task); break;
-    case LINEAR: linear(&op->linear, task); break;
-    case ROTATE_AND_STORE: rotate_and_store(&op->rotate, task); break;
-    case ATTENTION: attention(&op->attention, task); break;
-    case LOGSUMEXP: logsumexp(&op->logsumexp, task); break;
-    default: sample(&op->sample, task, thread);
-    }
+#define RUN(name, Arguments, tasks) case KIND_##name: name((const Arguments *)op->arguments, task); break;
+#define RUN_ON(name, Arguments, tasks) case KIND_##name: name((const Arguments *)op->arguments, task, thread); break;
+    switch (op->kind) { OPS(RUN) OPS_WITH_SCRATCH(RUN_ON) }
 }
 
 typedef struct {

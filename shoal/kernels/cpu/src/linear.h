@@ -1,6 +1,7 @@
 // Linear layers. Weights are packed as panels of PANEL columns, each one contiguous. A gated panel holds
 // its gate columns in the first half and the matching up columns in the second.
 #pragma once
+#include "activation.h"
 #include "tile.h"
 
 // A task is one panel times this many rows: few enough that they stay in the L2 cache across panels.
@@ -10,7 +11,9 @@ typedef struct {
     const char *x, *weights;
     const float *bias;  // in the panels' column order, or null
     char *out;
-    i64 type, out_type, gated, rows, outputs, inputs;
+    i64 type, out_type, gated, activation, rows, outputs, inputs;
+    i64 x_stride, out_stride;  // in bytes
+    const int32_t *sources;    // each row's place in x, or null where that is its own
 } Linear;
 
 INLINE i64 panel_bytes(Type type, i64 inputs) {
@@ -18,67 +21,92 @@ INLINE i64 panel_bytes(Type type, i64 inputs) {
 }
 
 INLINE i64 panel_count(const Linear *op) { return CEIL_DIV(op->outputs << op->gated, PANEL); }
+INLINE i64 matrix_bytes(const Linear *op) { return panel_count(op) * panel_bytes(op->type, op->inputs); }
 static i64 linear_tasks(const Linear *op) { return panel_count(op) * CEIL_DIV(op->rows, ROWS_PER_TASK); }
 
-INLINE vec silu(vec x) { return x / (1.0f + vexp(-vmax(splat(-80), x))); }
-
-INLINE void linear_tile(int rows, Type type, const Linear *op, i64 row, i64 panel, Prefetch *ahead) {
+INLINE void linear_tile(int rows, Type type, const Linear *op, i64 row, i64 panel, Prefetch *ahead, Tile results) {
     const char *left[TILE_ROWS], *right[TILE_VECS];
-    const i64 inputs = op->inputs, outputs = op->outputs, gated = op->gated;
-    UNROLLED (int r = 0; r < rows; r++) left[r] = op->x + (row + r) * inputs * size_of(activation_type(type));
+    const i64 inputs = op->inputs;
+    UNROLLED (int r = 0; r < rows; r++) left[r] = op->x + (op->sources ? op->sources[row + r] : row + r) * op->x_stride;
     UNROLLED (int c = 0; c < TILE_VECS; c++)
         right[c] = op->weights + panel * panel_bytes(type, inputs) + c * LANES * column_bytes(type);
-    Tile sums;
+    Tile sums;  // apart from the results, which are indexed at run time and so cannot live in registers
     UNROLLED (int c = 0; c < TILE_VECS; c++) {
         vec bias = op->bias ? load(op->bias + panel * PANEL + c * LANES) : splat(0);
         UNROLLED (int r = 0; r < rows; r++) sums[r][c] = bias;
     }
     multiply(rows, type, sums, left, 0, inputs, right, PANEL * column_bytes(type), ahead);
-
-    Tile results;  // indexed at run time below, which must not push the sums out of their registers
     UNROLLED (int r = 0; r < rows; r++)
         UNROLLED (int c = 0; c < TILE_VECS; c++) results[r][c] = sums[r][c];
+}
+
+OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile results) {
+    const i64 outputs = op->outputs, gated = op->gated, stride = op->out_stride;
     const Type out_type = op->out_type;
-    char *out = op->out;
+    const Activation activation = op->activation;
+    char *out = op->out + row * stride;
     for (i64 c = 0, column = panel * PANEL >> gated; c < TILE_VECS >> gated && column < outputs; c++, column += LANES)
-        UNROLLED (int r = 0; r < rows; r++) {
-            vec y = gated ? silu(results[r][c]) * results[r][c + TILE_VECS / 2] : results[r][c];
-            store_activations(out_type, out + ((row + r) * outputs + column) * size_of(out_type), y, outputs - column);
+        for (i64 r = 0; r < rows; r++) {
+            vec y = activate(activation, results[r][c]);
+            if (gated) y *= results[r][c + TILE_VECS / 2];
+            store_activations(out_type, out + r * stride + column * size_of(out_type), y, outputs - column);
         }
 }
 
-INLINE void linear_typed(Type type, const Linear *op, i64 task) {
-    const i64 panels = panel_count(op), panel = task % panels;
-    i64 row = task / panels * ROWS_PER_TASK, rows = MIN(ROWS_PER_TASK, op->rows - row);
+INLINE void linear_typed(Type type, const Linear *op, i64 panel, i64 row, i64 rows) {
     i64 tiles = CEIL_DIV(rows, TILE_ROWS);
     // This thread's next panel is usually the next in memory. Fetch it evenly while this one is multiplied.
     const char *following = op->weights + (panel + 1) * panel_bytes(type, op->inputs);
-    const char *end = following + (panel + 1 < panels ? panel_bytes(type, op->inputs) : 0);
+    const char *end = following + (panel + 1 < panel_count(op) ? panel_bytes(type, op->inputs) : 0);
     Prefetch ahead = {following, CEIL_DIV(PANEL * column_bytes(type), CACHE_LINE * tiles)};
     for (; tiles; tiles--) {
         i64 count = CEIL_DIV(rows, tiles);
         if (ahead.next >= end) ahead.lines = 0;
-        WITH_ROWS(count, linear_tile, type, op, row, panel, &ahead);
+        Tile results;
+        WITH_ROWS(count, linear_tile, type, op, row, panel, &ahead, results);
+        store_tile(op, row, count, panel, results);
         row += count, rows -= count;
     }
 }
 
-static void linear(const Linear *op, i64 task) { WITH_TYPE(op->type, linear_typed, op, task); }
+OUTLINE void linear_panel(const Linear *op, i64 panel, i64 row, i64 rows) {
+    WITH_TYPE(op->type, linear_typed, op, panel, row, rows);
+}
+
+static void linear(const Linear *op, i64 task) {
+    const i64 panels = panel_count(op), row = task / panels * ROWS_PER_TASK;
+    linear_panel(op, task % panels, row, MIN(ROWS_PER_TASK, op->rows - row));
+}
+
+typedef struct {
+    Linear first;  // the first head's
+    i64 heads, extra;
+} HeadLinear;
+
+OUTLINE void head_linear(const HeadLinear *op, i64 task) {
+    Linear own = op->first;
+    const i64 tasks = linear_tasks(&own), head = task / tasks, size = size_of(own.out_type);
+    own.x += head * (own.inputs + op->extra) * size;
+    own.out += head * (own.outputs + op->extra) * size;
+    own.weights += head * matrix_bytes(&own);
+    linear(&own, task % tasks);
+    for (i64 row = task % tasks; row < own.rows; row += tasks)
+        memcpy(own.out + row * own.out_stride + own.outputs * size, own.x + row * own.x_stride + own.inputs * size,
+               op->extra * size);
+}
 
 typedef struct {
     const int32_t *tokens;
     const char *weights;  // packed like any other, so a tied output layer shares them
     float *out;
     i64 type, rows, inputs;
+    double scale;
 } Embed;
 
-static void embed(const Embed *op, i64 row) {
+OUTLINE void embed(const Embed *op, i64 row) {
     const i64 token = op->tokens[row];
     const char *panel = op->weights + token / PANEL * panel_bytes(op->type, op->inputs);
-    for (i64 k = 0; k < op->inputs; k++) {
-        const char *p = panel + element_at(op->type, k, token % PANEL, PANEL) * size_of(op->type);
-        op->out[row * op->inputs + k] = op->type == F32   ? *(const float *)p
-                                        : op->type == F16 ? load_f16(p)[0]
-                                                          : from_bf16(*(const uint16_t *)p);
-    }
+    const float scale = op->scale;
+    for (i64 k = 0; k < op->inputs; k++)
+        op->out[row * op->inputs + k] = get(op->type, panel, element_at(op->type, k, token % PANEL, PANEL)) * scale;
 }

@@ -8,19 +8,7 @@ typedef struct {
     i64 rows, width;
 } LogSumExp;
 
-// The next vector of logits, with NaN as -inf: instruction sets differ on the maximum of a NaN.
-INLINE vec load_ordered(const float *x, i64 left) {
-    const vec v = load_rest(x, left, -INFINITY);
-    return choose(v == v, v, splat(-INFINITY));
-}
-
-static float largest(const float *x, i64 count) {
-    vec peaks = splat(-INFINITY);
-    for (i64 i = 0; i < count; i += LANES) peaks = vmax(peaks, load_ordered(x + i, count - i));
-    return lane_max(peaks);
-}
-
-static void logsumexp(const LogSumExp *op, i64 row) {
+OUTLINE void logsumexp(const LogSumExp *op, i64 row) {
     const float *x = op->logits + row * op->width, peak = largest(x, op->width);
     vec masses = splat(0);
     for (i64 i = 0; i < op->width; i += LANES) masses += vexp(load_rest(x + i, op->width - i, -INFINITY) - peak);
@@ -88,7 +76,7 @@ INLINE uint32_t mix(uint32_t x) {
     return x ^ x >> 16;
 }
 
-static void sample(const Sample *op, i64 row, i64 thread) {
+OUTLINE void sample(const Sample *op, i64 row, i64 thread) {
     const i64 width = op->width, top_k = op->top_k[row];
     const float *all = op->logits + row * width, peak = largest(all, width);
     const float temperature = isinf(peak) ? 0 : op->temperature[row];  // then no token has a weight

@@ -8,8 +8,13 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
+#define OUTLINE static __attribute__((noinline, noclone))  // compiled once, however many callers it has
 #define UNROLLED _Pragma("GCC unroll 8") for
+#define EVERY_LANE _Pragma("GCC unroll 16") for
+#define ROLLED _Pragma("GCC unroll 1") for
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CLAMP(x, low, high) MIN(MAX(x, low), high)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 // A register tile is TILE_ROWS x TILE_VECS accumulators, which with its operands fills the register file.
@@ -37,6 +42,7 @@ typedef int64_t i64;
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+typedef uint16_t hvec __attribute__((vector_size(LANES * 2)));
 typedef enum { F32, F16, BF16 } Type;
 
 #if defined(__AVX512F__)
@@ -44,16 +50,22 @@ typedef enum { F32, F16, BF16 } Type;
 INLINE vec fused(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vec vmax(vec a, vec b) { return _mm512_max_ps(a, b); }
 INLINE vec load_f16(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE uvec load_u16(const void *p) { return (uvec)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+INLINE hvec load_i8(const void *p) { return (hvec)_mm256_cvtepi8_epi16(_mm_loadu_si128(p)); }
 #elif defined(__AVX2__)
 #include <immintrin.h>
 INLINE vec fused(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vec vmax(vec a, vec b) { return _mm256_max_ps(a, b); }
 INLINE vec load_f16(const void *p) { return _mm256_cvtph_ps(_mm_loadu_si128(p)); }
+INLINE uvec load_u16(const void *p) { return (uvec)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
+INLINE hvec load_i8(const void *p) { return (hvec)_mm_cvtepi8_epi16(_mm_loadl_epi64(p)); }
 #else
 #include <arm_neon.h>
 INLINE vec fused(vec a, vec b, vec c) { return vfmaq_f32(c, a, b); }
 INLINE vec vmax(vec a, vec b) { return vmaxq_f32(a, b); }
 INLINE vec load_f16(const void *p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(p))); }
+INLINE uvec load_u16(const void *p) { return (uvec)vmovl_u16(vld1_u16(p)); }
+INLINE hvec load_i8(const void *p) { return (hvec)vget_low_s16(vmovl_s8(vld1_s8(p))); }
 #endif
 
 #ifdef __aarch64__
@@ -94,7 +106,7 @@ INLINE vec load_rest(const float *p, i64 left, float fill) {
 
 INLINE vec swap_lanes(vec v, int distance) {
     vec swapped;
-    _Pragma("GCC unroll 16") for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+    EVERY_LANE (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
     return swapped;
 }
 
@@ -106,6 +118,30 @@ INLINE float lane_sum(vec v) {
 INLINE float lane_max(vec v) {
     UNROLLED (int distance = LANES / 2; distance; distance /= 2) v = vmax(v, swap_lanes(v, distance));
     return v[0];
+}
+
+// The next vector, with NaN as -inf: instruction sets differ on the maximum of a NaN.
+INLINE vec load_ordered(const float *x, i64 left) {
+    const vec v = load_rest(x, left, -INFINITY);
+    return choose(v == v, v, splat(-INFINITY));
+}
+
+static float largest(const float *x, i64 count) {
+    vec peaks = splat(-INFINITY);
+    for (i64 i = 0; i < count; i += LANES) peaks = vmax(peaks, load_ordered(x + i, count - i));
+    return lane_max(peaks);
+}
+
+// Swap the two off-diagonal quarters of the square, then those of each quarter, and so on.
+INLINE void transpose(vec rows[LANES]) {
+    UNROLLED (int distance = LANES / 2; distance; distance /= 2)
+        UNROLLED (int pair = 0; pair < LANES / 2; pair++) {
+            const int r = pair / distance * 2 * distance + pair % distance;
+            const vec upper = rows[r], lower = rows[r + distance];
+            const ivec right = (lane_ids() & distance) != 0;
+            rows[r] = choose(right, swap_lanes(lower, distance), upper);
+            rows[r + distance] = choose(right, lower, swap_lanes(upper, distance));
+        }
 }
 
 // exp(x) for x <= 88, as 2^n * exp(r) with |r| <= ln(2) / 2. Exactly 0 below -87 and 1 at 0; NaN stays NaN.
@@ -125,11 +161,18 @@ INLINE uint16_t to_bf16(float x) {
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-INLINE float from_bf16(uint16_t x) {
-    uint32_t bits = (uint32_t)x << 16;
-    float value;
-    memcpy(&value, &bits, 4);
-    return value;
+// A whole vector of the weights' type, wherever the array ends: for memory that ends in slack.
+INLINE vec load_typed(Type type, const void *p) {
+    return type == F32 ? load(p) : type == F16 ? load_f16(p) : (vec)(load_u16(p) << 16);
+}
+
+INLINE float get(Type type, const char *array, i64 element) {
+    return load_typed(type, array + element * size_of(type))[0];
+}
+
+INLINE void put(Type type, char *array, i64 element, float x) {
+    if (type == F32) ((float *)array)[element] = x;
+    else ((uint16_t *)array)[element] = type == F16 ? to_f16(x) : to_bf16(x);
 }
 
 // Store the first min(left, LANES) lanes as activations.
@@ -153,6 +196,15 @@ INLINE vec load_activations(Type type, const void *p, i64 left) {
     }
 #endif
     return load_rest(p, left, 0);
+}
+
+// Between activations and float32 of the same length, whose array has room for LANES more.
+OUTLINE void read_activations(Type type, const char *source, i64 count, float *x) {
+    for (i64 i = 0; i < count; i += LANES) store(x + i, load_activations(type, source + i * size_of(type), count - i));
+}
+
+OUTLINE void write_activations(Type type, char *out, i64 count, const float *x) {
+    for (i64 i = 0; i < count; i += LANES) store_activations(type, out + i * size_of(type), load(x + i), count - i);
 }
 
 // Call `body(constant, ...)` with a run-time value turned into a compile-time one, to be specialised on.

@@ -1,0 +1,37 @@
+// Activation functions. NaN stays NaN in each.
+#pragma once
+#include "simd.h"
+
+typedef enum { IDENTITY, SILU, GELU, RELU } Activation;
+
+INLINE vec times_sigmoid(vec x, vec gate) { return x / (1.0f + vexp(-vmax(splat(-80), gate))); }
+INLINE vec silu(vec x) { return times_sigmoid(x, x); }
+
+INLINE vec activate(Activation activation, vec x) {
+    switch (activation) {
+    case SILU: return silu(x);
+    // The tanh form, since (1 + tanh(u)) / 2 = sigmoid(2 u).
+    case GELU: return times_sigmoid(x, x * fused(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
+    case RELU: return choose(x < 0.0f, splat(0), x);
+    default: return x;
+    }
+}
+
+typedef struct {
+    char *x;
+    const char *gate;
+    i64 activations, rows, width, gates;  // `width` gates to a row, or one
+} SigmoidGate;
+
+OUTLINE void sigmoid_gate(const SigmoidGate *op, i64 row) {
+    const Type type = op->activations;
+    const i64 width = op->width, size = size_of(type);
+    char *x = op->x + row * width * size;
+    const char *gates = op->gate + row * op->gates * size;
+    const vec first = splat(load_activations(type, gates, 1)[0]);
+    for (i64 i = 0; i < width; i += LANES) {
+        const vec gate = op->gates == 1 ? first : load_activations(type, gates + i * size, width - i);
+        const vec gated = times_sigmoid(load_activations(type, x + i * size, width - i), gate);
+        store_activations(type, x + i * size, gated, width - i);
+    }
+}

@@ -1,0 +1,68 @@
+// Choosing each row's experts.
+#pragma once
+#include <float.h>
+
+#include "activation.h"
+
+typedef struct {
+    const float *logits, *bias;  // the bias may be null
+    int32_t *chosen;
+    float *weights;
+    i64 rows, experts, count, sigmoid, groups, kept_groups, group_best, normalise;
+    double scale;
+} Route;
+
+// A merit is never below WORST until it is taken, so the takings differ whatever the logits are.
+#define WORST (-FLT_MAX)
+#define TAKEN (-INFINITY)
+
+// Mark the `count` best merits as taken, the first of equals first, and return their sum.
+OUTLINE float take_best(float *merits, i64 length, i64 count) {
+    float total = 0;
+    while (count--) {
+        const float best = largest(merits, length);
+        i64 i = 0;
+        while (merits[i] != best) i++;
+        merits[i] = TAKEN, total += best;
+    }
+    return total;
+}
+
+INLINE void leave_out_groups(const Route *op, float *merits) {
+    const i64 size = op->experts / op->groups;
+    float groups[op->groups], members[size];
+    for (i64 g = 0; g < op->groups; g++) {
+        memcpy(members, merits + g * size, sizeof members);
+        groups[g] = fmaxf(take_best(members, size, op->group_best), WORST);
+    }
+    take_best(groups, op->groups, op->kept_groups);
+    for (i64 g = 0; g < op->groups; g++)
+        for (i64 i = 0; groups[g] != TAKEN && i < size; i++) merits[g * size + i] = WORST;
+}
+
+OUTLINE void route(const Route *op, i64 row) {
+    const i64 experts = op->experts;
+    const float *logits = op->logits + row * experts, peak = largest(logits, experts);
+    float scores[experts + LANES], merits[experts + LANES];
+    vec masses = splat(0);
+    for (i64 i = 0; i < experts; i += LANES) {
+        const vec x = load_rest(logits + i, experts - i, -INFINITY);
+        const vec score = op->sigmoid ? times_sigmoid(splat(1), x) : vexp(x - peak);
+        store(scores + i, score), masses += score;
+    }
+    const float mass = op->sigmoid ? 1 : lane_sum(masses);
+    for (i64 i = 0; i < experts; i += LANES) {
+        const vec score = load(scores + i) / mass;
+        const vec merit = op->bias ? score + load_rest(op->bias + i, experts - i, 0) : score;
+        store(scores + i, score), store(merits + i, choose(merit > WORST, merit, splat(WORST)));
+    }
+    if (op->kept_groups < op->groups) leave_out_groups(op, merits);
+    take_best(merits, experts, op->count);
+
+    int32_t *chosen = op->chosen + row * op->count;
+    float total = 0;
+    for (i64 expert = 0, k = 0; expert < experts; expert++)
+        if (merits[expert] == TAKEN) chosen[k++] = expert, total += scores[expert];
+    const float divisor = op->normalise ? total + 1e-20f : 1, scale = op->scale;
+    for (i64 k = 0; k < op->count; k++) op->weights[row * op->count + k] = scores[chosen[k]] / divisor * scale;
+}

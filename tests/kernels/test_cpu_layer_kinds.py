@@ -1,0 +1,106 @@
+"""Windows, cross-attention, encoded pages, latents, experts and linear state, in every build of the C core."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from benchmarks import kernel_checks as checks
+from benchmarks.kernel_checks import Delta, Heads, Layer, LinearLayer
+from shoal.kernels.ops import SEGMENT
+from tests.kernels.encoding_cases import check_stored_values
+
+WINDOWED = Heads(16, 2, 1, tokens_per_block=4, window=9, sinks=3)
+LATENT = Heads(48, 3, 1, turning=16, latent=True)
+DELTA = Delta(1, 6, 2, 10, kernel=3)
+
+
+def test_norm_and_gate_in_place(ops):
+    for width in (3, 72):
+        checks.check_in_place(ops, rows=5, width=width)
+
+
+def test_activations_and_fp8_weights(ops):
+    for activation, block in [("gelu", 0), ("relu", 0), (None, 128), (None, 200)]:
+        checks.check_linear(ops, 3, 20, 200, True, activation, block)
+
+
+def test_head_linear(ops):
+    checks.check_head_linear(ops, 7, heads=2, outputs=24, inputs=15, extra=8)
+    checks.check_head_linear(ops, 3, heads=3, outputs=40, inputs=32, extra=0, block=16)
+
+
+def test_routing(ops):
+    for sizes in [(20, 3), (20, 3, 5), (12, 3, 3, 2), (256, 8, 8, 2)]:
+        checks.check_route(ops, 4, *sizes)
+
+
+def test_experts(ops):
+    checks.check_experts(ops, 101, experts=3, chosen=2, width=24, inner=8)  # more rows than one task takes
+    checks.check_experts(ops, 1, experts=9, chosen=3, width=33, inner=17)
+    checks.check_experts(ops, 5, experts=4, chosen=2, width=64, inner=32, block=16)
+
+
+@pytest.mark.parametrize("sinks", [0, 3])
+def test_a_window_in_prefill_and_decode(ops, sinks):
+    # Rows on both sides of the window's first move, and of the point where it leaves a whole segment behind.
+    chunks = [(7, 7), (8, 1), (2 * SEGMENT + 7, 1), (2 * SEGMENT + 4, 6)]
+    checks.check_attention(ops, replace(WINDOWED, sinks=sinks), chunks)
+
+
+@pytest.mark.parametrize(
+    "heads",
+    [
+        Heads(16, 1, 2, turning=0, reach=5),
+        Heads(16, 2, 1, turning=0, cross=True),
+        Heads(24, 1, 1, turning=6, normed=True),
+        Heads(24, 2, 2, tokens_per_block=4, encoding="fp8"),
+        Heads(48, 3, 2, tokens_per_block=2, encoding="nvfp4"),
+        Heads(40, 2, 1, turning=8, latent=True, encoding="fp8"),
+        Heads(48, 2, 1, turning=24, latent=True, encoding="nvfp4"),  # a group spans the rank's end
+        Heads(576, 16, 1, turning=64, latent=True),
+    ],
+    ids=str,
+)
+def test_kinds_of_attention(ops, heads):
+    checks.check_attention(ops, heads, [(62, 3), (3, 1)])
+
+
+@pytest.mark.parametrize("heads", [WINDOWED, LATENT, Heads(16, 1, 1, encoding="nvfp4")], ids=str)
+def test_chunks_and_decode_give_the_bits_of_one_prefill(ops, heads):
+    checks.check_exact_attention(ops, heads, SEGMENT + 12)
+
+
+@pytest.mark.parametrize("heads", [replace(WINDOWED, encoding="fp8"), LATENT], ids=str)
+def test_offsets_pass_two_to_the_31(ops, heads):
+    checks.check_attention(ops, heads, [(3, 2)], offset=2**31)
+
+
+def test_shift(ops):
+    for heads in (Heads(24, 1, 2, 4, turning=8), Heads(32, 1, 1, 4, encoding="nvfp4"), replace(LATENT, encoding="fp8")):
+        checks.check_shift(ops, heads, 9)
+
+
+@pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
+def test_pages_hold_the_references_values(make_ops, encoding):
+    for scale in (1.0, 0.37):
+        check_stored_values(make_ops(torch.float32, 1), encoding, scale)
+
+
+@pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
+def test_a_nan_that_is_stored_reaches_the_output(ops, encoding):
+    layer = Layer(ops, Heads(16, 1, 1, encoding=encoding), [3])
+    layer.inputs[0][0, -1] = math.nan
+    assert layer.step([(0, 0, 3)])[-1].isnan().any()
+
+
+def test_delta_net(ops):
+    checks.check_delta_net(ops, DELTA, 9, offset=2**32)
+    checks.check_delta_net(ops, Delta(2, 32, 4, 48), 12)
+
+
+def test_padding_alone_writes_no_latent_and_no_state(ops):
+    for layer in (Layer(ops, LATENT, [1]), LinearLayer(ops, DELTA, [1])):
+        layer.step([], padding=2)
+        assert (layer.memory.view(torch.uint8) == 0xFF).all()
