@@ -12,13 +12,13 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from kernel_checks import assert_equal, check_kernels, time_kernels
+from kernel_checks import assert_equal, check_kernels, check_layer_kinds, time_kernels
 
 from shoal.cache.kv_cache import Transfer
 from shoal.cache.pool import DEVICE, HOST
@@ -34,7 +34,7 @@ from shoal.worker.worker import Worker, build_worker
 
 @dataclass(frozen=True)
 class Shape:
-    """A Llama, under transformers' names."""
+    """A model, under transformers' names."""
 
     num_hidden_layers: int
     hidden_size: int
@@ -43,11 +43,24 @@ class Shape:
     num_key_value_heads: int
     head_dim: int
     vocab_size: int
+    model_type: str = "llama"
+    more: Mapping[str, object] = field(default_factory=dict)
 
 
 LLAMA_8B = Shape(32, 4096, 14336, 32, 8, 128, 128256)
 SMALL = Shape(2, 1024, 2048, 32, 8, 128, 8192)  # the same heads, so that their kernels are compiled once
 TOY = Shape(2, 64, 96, 4, 2, 16, 512)
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_FAMILIES: dict[str, dict[str, object]] = {  # one for each kind of layer
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40},
+    "deepseek_v3": {"num_key_value_heads": 4, "q_lora_rank": 64, "kv_lora_rank": 48, "first_k_dense_replace": 1}
+    | {"qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, **_EXPERTS},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+    | {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+    | {"num_experts": 8, "shared_expert_intermediate_size": 32, **_EXPERTS},
+    "t5": {"d_ff": 96, "num_decoder_layers": 2, "decoder_start_token_id": 0, "feed_forward_proj": "gated-gelu"},
+}
 
 # Of a logprob. In bfloat16 the reference rounds its logits, and the kernels round the attention weights.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
@@ -68,7 +81,8 @@ def make_worker(ops: Ops, shape: Shape, **settings: object) -> Worker:
         gc.collect()
         torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
-        described = {"model_type": "llama", "max_position_embeddings": 8192, **vars(shape)}
+        described = {"max_position_embeddings": 8192, **vars(shape), **shape.more}
+        del described["more"]
         Path(folder, "config.json").write_text(json.dumps(described))
         config = EngineConfig.from_dict({"model": folder, "load_format": "dummy", **settings})
         return build_worker(config, Checkpoint.pin(folder, None), ops.device, ops=ops)
@@ -95,6 +109,11 @@ def run(worker: Worker, requests: Sequence[Request]) -> list[Answer]:
 def _require(condition: object, complaint: str) -> None:
     if not condition:
         raise AssertionError(complaint)
+
+
+def _require_close(error: float, dtype: torch.dtype) -> None:
+    _require(error <= TOLERANCES[dtype], f"a logprob is off by {error:.2g}, but at most {TOLERANCES[dtype]} is allowed")
+    print(f"logprobs within {error:.2g} of the reference: ok")
 
 
 def _run_in_a_crowd(ops: Ops, shape: Shape, graphs: bool) -> tuple[list[Request], list[Answer]]:
@@ -135,14 +154,29 @@ def check_worker(ops: Ops, shape: Shape, graphs: bool) -> None:
     plain = {"kv_max_tokens": 2048, "max_num_seqs": 16, "max_num_batched_tokens": 1024, "enable_block_reuse": False}
     reference = make_worker(ReferenceOps(ops.device, ops.dtype), shape, **plain)
     errors = [_error(reference, *pair) for pair in zip(requests, answers, strict=True)]
-    error, allowed = torch.tensor(errors).max().item(), TOLERANCES[ops.dtype]
-    _require(error <= allowed, f"a logprob is off by {error:.2g}, but at most {allowed} is allowed")
-    print(f"logprobs within {error:.2g} of the reference: ok")
+    _require_close(torch.tensor(errors).max().item(), ops.dtype)
     if ops.exact:
         alone = make_worker(ops, shape, enforce_eager=True, **plain)
         for request, answer in zip(requests, answers, strict=True):
             _require(run(alone, [request]) == [answer], f"request {request.id} has other bits when it runs alone")
         print("bit-equal to each request alone, cold and without graphs: ok")
+
+
+def check_family(ops: Ops, shape: Shape) -> None:
+    """In float32, where no rounding sends a token to another expert than the reference's."""
+    greedy = SamplingParams(temperature=0, logprobs=1)
+    crowd = [make_request(shape, i, length, 12 - i, greedy) for i, length in enumerate([300, 1, 33, 70, 5])]
+    limits = {"kv_max_tokens": 4096, "max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 200}
+    expected = run(make_worker(ReferenceOps(ops.device, ops.dtype), shape, **limits), crowd)
+    worker = make_worker(ops, shape, **limits)
+    answers = run(worker, crowd)
+    _require([x.tokens for x in answers] == [x.tokens for x in expected], "the tokens are not the reference's")
+    ours, theirs = (torch.tensor([x.logprob for one in each for x in one.logprobs]) for each in (answers, expected))
+    _require_close((ours - theirs).abs().max().item(), ops.dtype)
+    again = [run(worker, [request])[0] for request in crowd]
+    _require(again[0].cached_tokens, "the cache gave no hit")
+    _require(again == answers, "a request has other bits when it runs alone and cached")
+    print("bit-equal to each request alone and cached: ok")
 
 
 def _best_seconds(work: Callable[[], object]) -> float:
@@ -156,9 +190,9 @@ def _best_seconds(work: Callable[[], object]) -> float:
 
 def time_host_copies(ops: Ops, shape: Shape, pages: int) -> None:
     """Scattered pages through the worker's own transfers, beside one contiguous copy of as many bytes."""
-    page_shape = (shape.num_hidden_layers, 2, shape.num_key_value_heads, 32, shape.head_dim)
-    store, on_gpu = PageStore(ops, page_shape, pages, pages), ops.device.type == "cuda"
-    original = store.device.normal_().clone()
+    page_bytes = shape.num_hidden_layers * 2 * shape.num_key_value_heads * 32 * shape.head_dim * ops.dtype.itemsize
+    store, on_gpu = PageStore(ops, page_bytes, pages, pages), ops.device.type == "cuda"
+    original = store.device.random_().clone()
     device, host = torch.empty_like(original), torch.empty_like(original, device="cpu", pin_memory=on_gpu)
     scattered = random.Random(0).sample(range(pages), pages)
 
@@ -207,9 +241,14 @@ def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
         yield section("kernels", torch.bfloat16, exact, check_kernels, toy=toy)
     for dtype, exact in ((torch.float16, False), (torch.float32, True)):  # each new shape is slow to compile
         yield section("kernels", dtype, exact, check_kernels, toy=True)
+    for exact in (False, True):
+        yield section("layer-kinds", torch.bfloat16, exact, check_layer_kinds, toy=toy)
     for exact, graphs in _EXACT_GRAPHS[2:] if toy else _EXACT_GRAPHS:  # the CPU kernels have only one mode
         yield section("worker", torch.bfloat16, exact, check_worker, shape=small, graphs=graphs)
     yield section("worker", torch.float32, True, check_worker, shape=small, graphs=True)
+    for family, more in _FAMILIES.items():
+        shape = replace(TOY, model_type=family, more=more)
+        yield section(f"families, {family}", torch.float32, True, check_family, shape=shape)
     for exact in (False, True):
         yield section("kernel-speed", torch.bfloat16, exact, time_kernels, toy=toy)
     yield section("host-copies", torch.bfloat16, False, time_host_copies, shape=large, pages=256)
@@ -221,7 +260,7 @@ def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    names = ["kernels", "worker", "kernel-speed", "host-copies", "model-speed"]
+    names = ["kernels", "layer-kinds", "worker", "families", "kernel-speed", "host-copies", "model-speed"]
     parser.add_argument("--only", nargs="+", choices=names, default=names, help="the sections to run")
     arguments = parser.parse_args()
     device = torch.device(arguments.device)

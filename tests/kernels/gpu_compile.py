@@ -114,6 +114,12 @@ def weights(ops, outputs, inputs, block):
     return Scaled(ops.empty((outputs, inputs), torch.float8_e4m3fn), torch.empty(outputs, inputs // block), block)
 
 
+def launch_fp8(ops, row_counts, block):
+    matrix = ops.pack(weights(ops, 4096, 4096, int(block)), gated=True)
+    for rows in map(int, row_counts.split(",")):
+        ops.gated_linear(ops.empty((rows, 4096), ops.dtype), matrix, ops.empty((rows, 2048), ops.dtype))
+
+
 def launch_heads(ops):
     stack = ops.stack([weights(ops, 512, 128, 0)] * 16)
     for rows in (1, 16, 17):
@@ -210,6 +216,7 @@ def main(*cases):
         "latent": launch_latent,
         "shift": launch_shift,
         "matmul": launch_matmul,
+        "fp8": launch_fp8,
         "heads": launch_heads,
         "experts": launch_experts,
         "delta": launch_delta,

@@ -24,14 +24,26 @@ _EVERYWHERE = [
     "bfloat16:fast:matmul",
     "bfloat16:exact:rowwise",
     "float32:exact:sampling",
+    "bfloat16:exact:latent:16",
+    "bfloat16:exact:experts:1",
+    "bfloat16:exact:delta",
+    "bfloat16:fast:fp8:256:128",
+    "bfloat16:fast:shift",
 ]
 _FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul"]
-CASES = {
-    "sm_80": [*_EVERYWHERE, "bfloat16:exact:attention:80x7", "bfloat16:fast:attention:96x3", *_FLOAT32],
-    "sm_90": [*_EVERYWHERE, "bfloat16:exact:attention:128x4", "bfloat16:fast:attention:128x4"],
-    "gfx942": [*_EVERYWHERE, "bfloat16:exact:attention:96x3", "bfloat16:fast:attention:80x7", *_FLOAT32],
+# They divide the variants of those kernels too.
+_ENCODED = {
+    "sm_80": "bfloat16:fast:attention:128x4:nvfp4",
+    "sm_90": "bfloat16:exact:attention:128x4:fp8:window",
+    "gfx942": "bfloat16:fast:latent:16:fp8",
 }
-MATRIX_KERNELS = {"_prefill", "_attend_splits", "_matmul"}
+_OWN = {
+    "sm_80": ["bfloat16:exact:attention:80x7", "bfloat16:fast:attention:96x3", "bfloat16:exact:heads", *_FLOAT32],
+    "sm_90": ["bfloat16:exact:attention:128x4", "bfloat16:fast:attention:128x4", "bfloat16:fast:latent:128:decode"],
+    "gfx942": ["bfloat16:exact:attention:96x3:bias:cross", "bfloat16:fast:attention:80x7", *_FLOAT32],
+}
+CASES = {target: [*_EVERYWHERE, *_OWN[target], _ENCODED[target]] for target in SHARED_BYTES}
+MATRIX_KERNELS = {"_prefill", "_attend_splits", "_matmul", "_grouped_matmul"}
 
 
 @pytest.fixture(scope="module", params=SHARED_BYTES)
@@ -70,8 +82,12 @@ def test_shared_memory_fits(target, kernels):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target]] == []
 
 
-def test_nothing_spills(kernels):
-    assert [kernel for kernel in kernels if kernel["spilled_bytes"]] == []
+def test_nothing_spills_with_plain_pages(target, kernels):
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["case"] != _ENCODED[target]] == []
+
+
+def test_encoded_pages_spill_no_more_than_the_manual_says(target, kernels):
+    assert max(kernel["spilled_bytes"] for kernel in select(kernels, _ENCODED[target])) <= 64
 
 
 def test_weights_pages_and_logits_are_read_16_bytes_at_a_time(kernels):
@@ -84,7 +100,7 @@ def test_bfloat16_runs_on_matrix_units_without_stalls(target, kernels):
         assert kernel["matrix_instructions"], kernel
         assert not kernel.get("serialised"), kernel
     for kernel in select(kernels, "bfloat16", {"_matmul", "_prefill"}):
-        if target == "sm_90" and kernel["case"] != "bfloat16:exact:attention:256x8":
+        if target == "sm_90" and kernel["case"] not in ("bfloat16:exact:attention:256x8", "bfloat16:exact:latent:16"):
             assert all(name.startswith("wgmma") for name in kernel["matrix_instructions"]), kernel
 
 
@@ -95,8 +111,8 @@ def test_float32_is_never_rounded_for_a_matrix_unit(kernels):
 
 
 def test_exact_prefill_and_decode_compile_to_the_same_arithmetic(target, kernels):
-    for case in (case for case in CASES[target] if "exact:attention" in case):
-        prefill, decode = select(kernels, case)
+    for case in (case for case in CASES[target] if "exact:attention" in case or "exact:latent" in case):
+        prefill, decode = (kernel for kernel in select(kernels, case) if kernel["case"] == case)
         assert prefill["sums"] == decode["sums"] != []
         assert prefill["matrix_instructions"] == decode["matrix_instructions"]
 
@@ -109,4 +125,5 @@ def test_every_matmul_tile_sums_with_the_same_instruction(kernels):
 def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
     variants = Counter((kernel["case"], kernel["kernel"]) for kernel in kernels)
     for (case, name), count in variants.items():
-        assert count <= (4 if name == "_matmul" else 1), (case, name)  # three tiles gated, and one not
+        most = {"_matmul": 4, "_grouped_matmul": 2}  # three tiles gated and one not; one of each
+        assert count <= most.get(name, 1), (case, name)

@@ -1,37 +1,92 @@
-"""A small model through the Triton ops in a whole worker, with two steps in flight as on a GPU."""
+"""Small models through the Triton ops in a whole worker, with two steps in flight as on a GPU."""
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from shoal.kernels.ops import Ops
 from shoal.kernels.reference import ReferenceOps
-from tests.kernels.gpu_backend import DEVICE, triton_ops
+from tests.kernels.gpu_backend import DEVICE, each_mode, triton_ops
 from tests.models import save_model
 from tests.worker.driver import Driver, random_tokens, request
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="on a GPU, benchmarks/gpu_check.py does this")
 
 PROMPT = random_tokens(11)
+SETTINGS = {"tokens_per_block": 4, "max_num_batched_tokens": 8, "max_num_seqs": 4, "max_model_len": 32}
+# The interpreter's time goes by the number of programs, so these have few layers and heads.
+_NARROW = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+_TWO_LAYERS = _NARROW | {"num_hidden_layers": 2}
+MODELS = {
+    "qwen3": _NARROW | {"attention_bias": True},
+    "gemma3_text": _TWO_LAYERS | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5},
+    "deepseek_v3": _TWO_LAYERS | {"num_key_value_heads": 2, "n_routed_experts": 4, "n_group": 2, "topk_group": 1}
+    | {"num_experts_per_tok": 2},
+    "qwen3_next": _TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2},
+    "t5": {"d_model": 32, "d_ff": 32, "num_heads": 2, "num_layers": 1, "num_decoder_layers": 1},
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def model(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model") / request.param
+    save_model(folder, request.param, **MODELS[request.param])
+    return folder
 
 
 def converse(driver):
-    """Chunks, a mixed step and decode steps; then a hit that ends inside a page."""
+    """Chunks, a mixed step and decode steps; then a repeat, and a prompt that parts inside a page."""
+    scored = 0 if driver.worker.spec.decoder_start is None else None
     sampled = request(random_tokens(2, seed=1), 3, temperature=0.9, top_k=20, seed=3, frequency_penalty=0.5)
-    return [*driver.run(sampled, request(PROMPT, 2, prompt_logprobs=0)), driver.ask([*PROMPT[:6], 7], 1)]
+    together = driver.run(sampled, request(PROMPT, 2, prompt_logprobs=scored))
+    return [*together, driver.ask(PROMPT, 1), driver.ask([*PROMPT[:6], 7], 1)]
 
 
-def test_tokens_and_logprobs_match_the_reference(tmp_path):
-    widths = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
-    save_model(tmp_path, "qwen3", attention_bias=True, **widths)
-    settings = {"tokens_per_block": 4, "max_num_batched_tokens": 8, "kv_max_tokens": 64}
-    expected = converse(Driver(tmp_path, ops=ReferenceOps(DEVICE, torch.float32), **settings))
+def test_tokens_and_logprobs_match_the_reference(model):
+    expected = converse(Driver(model, ops=ReferenceOps(DEVICE, torch.float32), **SETTINGS))
 
-    driver = Driver(tmp_path, ops=triton_ops(torch.float32), **settings)
+    driver = Driver(model, ops=triton_ops(torch.float32), **SETTINGS)
     assert driver.worker.loop._depth == 1
     driver.worker.loop._depth = 2
     actual = converse(driver)
 
-    assert actual[-1].cached_tokens == 6
     for ours, theirs in zip(actual, expected, strict=True):
-        assert ours.tokens == theirs.tokens
+        assert (ours.tokens, ours.cached_tokens) == (theirs.tokens, theirs.cached_tokens)
         got, wanted = ([x.logprob for x in each.prompt_logprobs + each.logprobs] for each in (ours, theirs))
         assert got == pytest.approx(wanted, abs=1e-4)
+    _, in_company, repeated, parted = actual
+    assert repeated.logprobs == in_company.logprobs[:1]  # bit for bit
+    if model.name in ("qwen3", "deepseek_v3"):  # whose every layer keeps every token
+        assert parted.cached_tokens == 6
+
+
+class TorchCalls(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        self.seen.add(function)
+        return function(*arguments, **keywords or {})
+
+
+@each_mode
+def test_a_decode_step_reads_no_values_on_the_host_and_takes_no_memory(model, exact, monkeypatch):
+    """That is what a CUDA graph needs."""
+    runner = Driver(model, ops=triton_ops(exact=exact), dtype="float16", **SETTINGS).worker.loop._runner
+    from triton.runtime.jit import KernelInterface
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)
+    step = runner._replay(4)
+    with TorchCalls() as calls:
+        step()
+    matmuls = set() if exact else {torch.ops.aten.mm.out, torch.ops.aten.addmm.out}
+    assert calls.seen
+    assert {function for function in calls.seen if not function.is_view} <= matmuls
+
+
+def test_no_op_is_left_to_the_base_class():
+    backend = type(triton_ops())
+    inherited = {name for name, value in vars(Ops).items() if callable(value) and getattr(backend, name) is value}
+    assert inherited == {"empty"}

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 import torch
-import triton
 from torch import Tensor
 
 from shoal.kernels.gpu import matmul, mixture, recurrence, rotation, rowwise, sampling
@@ -33,8 +32,6 @@ class TritonOps(Ops):
         chip: Chip | None = None,  # tile for this chip, not for the device's own
     ) -> None:
         super().__init__(device, dtype)
-        if device.type != "cuda" and chip is None and not triton.knobs.runtime.interpret:
-            raise ValueError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1 to run on {device}.")
         self.exact = exact
         self._chip = chip or Chip.of(device)
         self._scratch = self.empty((scratch_bytes,), torch.uint8)

@@ -142,7 +142,8 @@ def _attend_splits(
     heads, real = kv_head * HEADS.group + members, members < HEADS.group
     dims = tl.arange(0, HEADS.dims)[None, :]
 
-    for split in range(tl.program_id(1), tl.load(split_starts + sequences), tl.num_programs(1)):
+    # This loop seldom runs twice, and addresses hoisted out of it would take the registers that the sums need.
+    for split in tl.range(tl.program_id(1), tl.load(split_starts + sequences), tl.num_programs(1), disable_licm=True):
         fields = splits + split * _SPLIT_FIELDS
         row, seat = tl.load(fields).to(tl.int64), tl.load(fields + 1).to(tl.int64)
         position = tl.load(positions + row)

@@ -5,6 +5,7 @@ from enum import Enum
 from functools import cache
 
 import torch
+import triton
 
 from shoal.errors import ConfigError
 
@@ -22,8 +23,10 @@ class Chip:
 
     @staticmethod
     def of(device: torch.device) -> "Chip":
-        if device.type == "cpu":  # the interpreter, which runs programs one by one
-            return Chip(Family.HOPPER, processors=2)
+        if device.type != "cuda":
+            if not triton.knobs.runtime.interpret:
+                raise ConfigError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1 to run on {device}.")
+            return Chip(Family.HOPPER, processors=2)  # the interpreter runs programs one by one
         properties = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             return Chip(Family.ROCM, properties.multi_processor_count)
@@ -47,11 +50,13 @@ class Tile:
     columns: int  # of a matmul's output, or keys in attention
     warps: int
     stages: int
+    registers: int = 0  # that a thread may use. Left to itself, NVIDIA's assembler spills a few to fit one more program
 
     def options(self, family: Family) -> dict[str, int]:
         # AMD's compiler would pick a matrix instruction to suit the tile, and each sums in its own order.
-        instruction = {"matrix_instr_nonkdim": 16} if family is Family.ROCM else {}
-        return {**options(self.warps), "num_stages": self.stages, **instruction}
+        limit = {"maxnreg": self.registers} if self.registers else {}
+        own = {"matrix_instr_nonkdim": 16} if family is Family.ROCM else limit
+        return {**options(self.warps), "num_stages": self.stages, **own}
 
 
 def ceil_div(dividend: int, divisor: int) -> int:
@@ -104,13 +109,13 @@ _ATTENTION_TILES = {
     (Family.ROCM, 128): _AttentionTiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1), Tile(64, 64, 4, 1)),
     (Family.ROCM, 256): _AttentionTiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1), Tile(64, 32, 4, 1)),
 }
-_FLOAT32_ATTENTION_TILE = Tile(16, 16, 4, 1)
+_FLOAT32_ATTENTION_TILE = Tile(16, 16, 4, 1, registers=255)
 WIDEST_HEAD = 256
 
 
-# For a rank of 512. A tile of 64 rows fills half of the registers with its sums, and exact mode needs two such sums.
+# For a rank of 512. The sums of the 64 rows that Hopper's fast instruction needs would not fit the registers.
 _LATENT_TILES = {
-    Family.HOPPER: _AttentionTiles(Tile(64, 32, 8, 5), Tile(16, 32, 4, 5), Tile(16, 32, 8, 5)),
+    Family.HOPPER: _AttentionTiles(Tile(32, 32, 8, 5), Tile(16, 32, 4, 5), Tile(16, 32, 8, 5)),
     Family.AMPERE: _AttentionTiles(Tile(32, 32, 8, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 3)),
     Family.ROCM: _AttentionTiles(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(16, 32, 4, 1)),
 }
