@@ -6,6 +6,7 @@ The text is the language reference that ships with Python, so that there is noth
 import math
 import statistics
 import time
+from dataclasses import replace
 from pydoc_data.topics import topics
 
 from shoal import Engine, SamplingParams
@@ -53,14 +54,14 @@ def runs() -> None:
         shares, first_equal, likeliest, changes = [], [], [], []
         for number, text in enumerate(texts):
             before, after = map(exact.tokenize, conversation(exact, text))
-            salt = {"cache_salt": str(number)}
+            one_token = SamplingParams(max_tokens=1, cache_salt=str(number))
             for engine, seconds in waits.items():
-                engine.generate(before, SamplingParams(max_tokens=1, **salt))
+                engine.generate(before, one_token)
                 began = time.perf_counter()
-                usage = engine.generate(after, SamplingParams(max_tokens=1, **salt)).usage
+                usage = engine.generate(after, one_token).usage
                 seconds.append(time.perf_counter() - began)
             shares.append(usage.moved_tokens / usage.prompt_tokens)
-            answer = moving.generate(after, SamplingParams(**vars(greedy) | salt))
+            answer = moving.generate(after, replace(greedy, cache_salt=one_token.cache_salt))
             scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
             judged = exact.generate(after + answer.token_ids, scoring).prompt_logprobs[-ANSWER_TOKENS:]
             agreed = [x.token_id == x.top[0][0] for x in judged]

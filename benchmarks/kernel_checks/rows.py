@@ -46,7 +46,7 @@ def check_in_place(ops: Ops, rows: int, width: int) -> None:
     weight = noise(ops, width, seed=1)
 
     def run(backend: Ops, gate: Tensor | None, part: slice) -> Tensor:
-        out = x[part].clone()
+        out: Tensor = x[part].clone()
         if gate is None:
             backend.rms_norm(out, weight, 1e-2)
         else:
@@ -129,7 +129,7 @@ def check_experts(ops: Ops, rows: int, experts: int, chosen: int, width: int, in
     stacks = {backend: (backend.stack(gate_ups, gated=True), backend.stack(downs)) for backend in (ops, reference)}
 
     def run(backend: Ops, add: bool, part: slice) -> Tensor:
-        out = before[part].to(backend.activation_dtype, copy=True).mul_(1 if add else math.nan)
+        out: Tensor = before[part].to(backend.activation_dtype, copy=True).mul_(1 if add else math.nan)
         backend.experts(x[part].to(out.dtype), numbers[part], shares[part], *stacks[backend], out, add=add)
         return out
 

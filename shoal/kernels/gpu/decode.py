@@ -214,7 +214,7 @@ def _merge_splits(
 
 def split_floats(call: Attention) -> int:
     """The size of one split's partials."""
-    return call.layout.kv_heads * call.heads.group * (call.heads.value_dim + _PARTIAL_EXTRA.value)
+    return call.layout.kv_heads * call.heads.group * (call.heads.value_dim + int(_PARTIAL_EXTRA.value))
 
 
 class Decoder:
