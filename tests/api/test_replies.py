@@ -30,7 +30,7 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Åre"}}\n</tool_
 class Script:
     max_model_len = 4096
     capacity = 1
-    fleet = SimpleNamespace(model=SimpleNamespace(vocabulary=VOCABULARY, eos_ids=[EOS]))
+    fleet = SimpleNamespace(model=SimpleNamespace(vocabulary=VOCABULARY, eos_ids=[EOS], has_encoder=False))
 
     def submit(self, request, receiver):
         tokens = [*self.text.encode(), EOS][: request.max_tokens]

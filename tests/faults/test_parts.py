@@ -68,8 +68,8 @@ def test_pages_with_nan_are_never_cached(tiny, chunk):
     expected, prompt = Driver(tiny).ask(sound), [*sound, 255, *sound]
     embed = driver.worker.ops.embed
 
-    def poisoned(tokens, table, out):
-        embed(tokens, table, out)
+    def poisoned(tokens, table, out, scale):
+        embed(tokens, table, out, scale)
         out[tokens == 255] = float("nan")
 
     driver.worker.ops.embed = poisoned

@@ -17,8 +17,8 @@ def test_the_toy_checks_pass_in_bfloat16(capsys):
 
 def test_the_checks_catch_an_attention_that_is_slightly_wrong():
     class Blunt(ReferenceOps):
-        def attention(self, qkv, scale, batch, pages, out):
-            super().attention(qkv, 0.95 * scale, batch, pages, out)
+        def attention(self, qkv, scale, batch, pages, out, bias):
+            super().attention(qkv, 0.95 * scale, batch, pages, out, bias)
 
     with pytest.raises(AssertionError, match="mixed step"):
         checks.check_kernels(Blunt(DEVICE, torch.bfloat16), toy=True)
