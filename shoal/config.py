@@ -1,5 +1,7 @@
 """Every setting, defined once. A field is a Python argument, a flag, and a key in a config file."""
 
+import json
+import os
 import re
 import warnings
 from collections.abc import Mapping
@@ -42,6 +44,9 @@ _ENDPOINT = TEXT.where(
 ).or_none
 _KEY = Rule("printable ASCII without spaces", _parse_key).or_none
 _BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
+# Workers have a working folder and a home of their own.
+_FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduser(TEXT.parse(os.fspath(path)))), "DIR")
+_ARGUMENTS = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
 _PAGE_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
@@ -98,10 +103,18 @@ class KvCacheConfig(Checked):
         0, integer(0), "Also reuse runs of at least so many tokens at other positions, which is not exact. 0 is off."
     )
 
+    disk_cache_dir: str | None = setting(
+        None, _FOLDER.or_none, "A folder on each node, in which blocks outlive the workers."
+    )
+    disk_cache_size: int | None = setting(
+        None, _SOME_BYTES.or_none, "Cap on that folder, which a node's workers share. Default: 16GiB."
+    )
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.host_cache_size and not self.enable_block_reuse:
-            raise ConfigError("host_cache_size holds blocks for reuse, so it needs enable_block_reuse")
+        for tier in ("host_cache_size", "disk_cache_dir"):
+            if getattr(self, tier) and not self.enable_block_reuse:
+                raise ConfigError(f"{tier} holds blocks for reuse, so it needs enable_block_reuse")
         if self.cache_reuse and not self.enable_block_reuse:
             raise ConfigError("cache_reuse moves cached tokens, so it needs enable_block_reuse")
 
@@ -147,8 +160,12 @@ class EngineConfig(Checked):
     )
     device: str = setting("auto", choice("auto", "cuda", "cpu"), "auto: cuda if the cluster has a GPU.")
     workers: int | None = setting(
-        None, integer(1, 4096).or_none, "Model replicas. Default: one for each free GPU, else one."
+        None, integer(1, 4096).or_none, "Ranks, each with its own requests. Default: for all free GPUs, else one."
     )
+    tensor_parallel_size: int = setting(1, integer(1, 256), "Processes, one for each GPU, that make up a worker.")
+    expert_parallel: bool = setting(False, BOOLEAN, "Divide a model's experts among the workers.")
+    prefill_workers: int = setting(0, integer(0, 4095), "How many of the workers only prefill long prompts.")
+    prefill_min_tokens: int = setting(512, _POSITIVE, "Uncached tokens from which a prompt goes to one of those.")
     cpu_threads: int | None = setting(
         None, integer(1, 1024).or_none, "Threads for each CPU worker. Default: its share of the node's cores."
     )
@@ -178,6 +195,13 @@ class EngineConfig(Checked):
     routing: str = setting(
         "cache-aware", choice("cache-aware", "least-loaded", "round-robin"), "How a request's worker is chosen."
     )
+    peer_bytes_per_second: int = setting(
+        10**9, SIZE, "The speed at which blocks move between workers, to weigh against computing them. 0: never."
+    )
+    kv_connector: str | None = setting(
+        None, TEXT.or_none, "An outside store of blocks, as package.module:Class. See shoal.cache.Connector."
+    )
+    kv_connector_extra_config: dict[str, Any] | None = setting(None, _ARGUMENTS.or_none, "Its arguments, as JSON.")
     kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))
 
     def __post_init__(self) -> None:
@@ -187,6 +211,26 @@ class EngineConfig(Checked):
                               "set routing to least-loaded")  # fmt: skip
         if self.exact and self.kv_cache_config.cache_reuse:
             raise ConfigError("cache_reuse is approximate, so it cannot go with exact: leave one of them out")
+        self._check_travel()
+
+    def _check_travel(self) -> None:
+        cache = self.kv_cache_config
+        if self.kv_connector_extra_config and not self.kv_connector:
+            raise ConfigError("kv_connector_extra_config needs kv_connector")
+        if self.kv_connector and cache.disk_cache_dir:
+            raise ConfigError("kv_connector takes the place of the disk tier: leave out it or disk_cache_dir")
+        if (self.kv_connector or self.prefill_workers) and not cache.enable_block_reuse:
+            raise ConfigError("kv_connector and prefill_workers move blocks for reuse, so they need enable_block_reuse")
+        if self.expert_parallel and self.workers == 1:
+            raise ConfigError("expert_parallel divides the experts among the workers: set workers to 2 or more")
+        if self.prefill_min_tokens != EngineConfig.prefill_min_tokens and not self.prefill_workers:
+            raise ConfigError("prefill_min_tokens needs prefill_workers")
+        if self.prefill_workers and self.expert_parallel:
+            raise ConfigError("expert_parallel ranks step together, so prefill_workers would spare none of them")
+        if self.prefill_workers and not self.peer_bytes_per_second:
+            raise ConfigError("prefill_workers move blocks between workers: set peer_bytes_per_second above 0")
+        if self.workers and self.prefill_workers >= self.workers:
+            raise ConfigError(f"prefill_workers are among the workers: set workers above {self.prefill_workers}")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:

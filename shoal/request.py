@@ -180,6 +180,7 @@ class Request:
     generated: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
     grammar: str | None = None  # for llguidance
     alone_until: int = 0  # it is suspected of a crash, and shares no step before it has generated so many
+    holder: str | None = None  # another worker, from which its pages are worth pulling
 
 
 @dataclass(frozen=True, slots=True)

@@ -35,6 +35,13 @@ def test_sizes(text, size):
         ({"kv_cache_config": {"max_tokn": 5}}, "did you mean max_tokens"),
         ({"kv_cache_config": 5}, "kv_cache_config must be an object with"),
         ({"event_buffer_max_size": 0}, "cache-aware routing needs KV events"),
+        ({"kv_connector": "a:B", "disk_cache_dir": "here"}, "takes the place of the disk tier"),
+        ({"kv_connector": "a:B", "kv_connector_extra_config": "[1]"}, "must be a JSON object"),
+        ({"kv_connector_extra_config": {"a": 1}}, "needs kv_connector"),
+        ({"prefill_workers": 2, "workers": 2}, "set workers above 2"),
+        ({"prefill_workers": 1, "peer_bytes_per_second": 0}, "set peer_bytes_per_second above 0"),
+        ({"prefill_min_tokens": 9}, "needs prefill_workers"),
+        ({"expert_parallel": True, "workers": 1}, "set workers to 2 or more"),
         ({"host_cache_size": "1GB", "enable_block_reuse": False}, "needs enable_block_reuse"),
     ],
 )
@@ -69,6 +76,8 @@ UNUSUAL = {
     "use_uvm": False,
     "dtype": "fp8",
     "cache_reuse": 16,
+    "disk_cache_dir": "/dev/null/cache",
+    "disk_cache_size": 1 << 22,
 }
 each_field = pytest.mark.parametrize("field", fields(KvCacheConfig), ids=lambda field: field.name)
 
@@ -114,8 +123,8 @@ def test_every_cache_field_reaches_the_workers_process(shared_ray, tiny):
 
     for field, config in zip(fields(KvCacheConfig), configs, strict=True):
         seen = ray.get(as_a_worker_sees.remote(EngineConfig(model=str(tiny), kv_cache_config=config)))
-        # Alone, these two would have no effect on this model, and the worker says so.
-        assert seen.startswith(field.name) if field.name.startswith(("sink", "cross")) else seen == config
+        # Alone, these would have no effect on this model, or cannot be used, and the worker says so.
+        assert seen.startswith(field.name) if field.name.startswith(("sink", "cross", "disk")) else seen == config
 
 
 def test_the_first_format_still_reads():

@@ -30,7 +30,10 @@ _GENERATE_PARAMS = (
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority", "cache_salt", "kv_cache_retention"),
     "structured_outputs",
 )
-_PLANNED_FIELDS = ("revision", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens")
+_PLANNED_FIELDS = (
+    *("revision", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *("workers", "tensor_parallel_size", "expert_parallel"),
+)
 _PLANNED_CACHE_FIELDS = (
     *("max_tokens", "tokens_per_block", "free_gpu_memory_fraction", "max_gpu_total_bytes", "host_cache_size"),
     *("max_attention_window", "sink_token_length", "cross_kv_cache_fraction", "dtype"),
@@ -148,7 +151,8 @@ def plan(model: str | None, device_memory: str | None, **options: Any) -> None:
     from shoal.worker.worker import plan_worker
 
     device, planned = plan_worker(config, Checkpoint.pin(config.model, config.revision), memory)
-    print(f"On {'a GPU' if device == 'cuda' else 'a CPU'}: {planned}")
+    each = f", for each of {config.tensor_parallel_size} shards" if config.tensor_parallel_size > 1 else ""
+    print(f"On {'a GPU' if device == 'cuda' else 'a CPU'}{each}: {planned}")
 
 
 @shoal.command()
@@ -192,7 +196,7 @@ def events(**server: Any) -> None:
 @click.argument("trace", metavar="TRACE")
 @click.option("--json", "as_json", is_flag=True, help="Print the outcome as JSON.")
 @click.option("--plot", metavar="FILE", help="Also draw it, as a .png, .svg or .pdf file.")
-@flags(EngineConfig, only=("workers", "routing", "max_num_seqs"))
+@flags(EngineConfig, only=("workers", "routing", "max_num_seqs", "peer_bytes_per_second"))
 @flags(KvCacheConfig, only=_SIMULATED_CACHE_FIELDS, tokens_per_block=256)  # traces are coarser still
 @flags(SimulationConfig)
 def simulate(trace: str, as_json: bool, plot: str | None, **options: Any) -> None:

@@ -13,7 +13,8 @@ def describe(summary: dict[str, Any]) -> str:
     refused = f"; {summary['too_long']:,} more were too long for a pool" if summary["too_long"] else ""
     lines = [
         f"requests     {summary['requests']:,} in {summary['duration_s']:,.0f} s{refused}",
-        f"hit rate     {summary['hit_rate']:.1%} of prompt tokens, {summary['host_hit_rate']:.1%} from the host",
+        f"hit rate     {summary['hit_rate']:.1%} of prompt tokens, {summary['host_hit_rate']:.1%} from the host, "
+        f"{summary['peer_hit_rate']:.1%} from a peer",
         f"imbalance    {summary['imbalance']:.3f} (the busiest rank's computed tokens over the mean)",
         f"first token  {waits}",
         "",

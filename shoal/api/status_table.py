@@ -17,7 +17,9 @@ def print_status(status: dict[str, Any]) -> None:
     for worker in status["workers"]:
         cache = worker["cache"]
         table.add_row(
-            *(str(worker[key]) for key in ("rank", "state", "node")),
+            str(worker["rank"]),
+            worker["state"] + (", prefills" if worker["prefills"] else ""),
+            worker["node"],
             worker["kernels"] + (", exact" if worker["exact"] else ""),
             *(str(worker[key]) for key in ("running", "waiting", "requests_served")),
             f"{cache['used_num_blocks']}/{cache['max_num_blocks']}",

@@ -1,1 +1,5 @@
-"""The KV cache's bookkeeping: keys, pages, tiers, eviction and events. It never touches a tensor."""
+"""Pages, keys, tiers, eviction and events. Only `Connector` is public."""
+
+from shoal.cache.connector import Connector
+
+__all__ = ["Connector"]

@@ -44,6 +44,10 @@ class Group:
     def available(self) -> int:
         return self.pools[DEVICE].capacity - self.held
 
+    @property
+    def is_making_room(self) -> bool:
+        return self._leaving > 0
+
     def hold(self, page: Page) -> None:
         if not page.holders:
             self._dequeue(page)

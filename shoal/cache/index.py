@@ -1,12 +1,13 @@
 """Published pages by key. Every change to them passes through here, and so becomes an event."""
 
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from typing import Protocol
 
 from shoal.cache.events import EventLog, Removed, Stored, StoredBlock, Updated
-from shoal.cache.keys import KeyChain, block_hash, shared_tokens
+from shoal.cache.keys import KeyChain, Label, block_hash, shared_tokens
 from shoal.cache.kinds import Kind
 from shoal.cache.pool import DEVICE, HOST, Page
 
@@ -29,6 +30,7 @@ class Index:
     def __init__(self, log: EventLog, kind: Kind) -> None:
         self.pages: dict[bytes, Page] = {}
         self.watcher: Watcher | None = None
+        self.fresh: deque[Page] | None = None  # if set, it is given each page that is computed here
         self._children: dict[bytes, list[Page]] = {}  # by the parent's key, sorted by tokens
         self._log = log
         self._window_size = kind.window_size
@@ -56,7 +58,16 @@ class Index:
         page.key, page.root, page.place = key, chain.root, (end - 1) // chain.size
         page.parent, page.tokens = chain.parent(page.place), chain.page(page.place, end)
         page.approximate = chain.approximate_from is not None and page.place >= chain.approximate_from
-        self.pages[key] = page
+        if self.fresh is not None:
+            self.fresh.append(page)
+        self._insert(page)
+
+    def add_labelled(self, page: Page, label: Label) -> None:
+        page.key, page.parent, page.root, page.place, page.tokens = label
+        self._insert(page)
+
+    def _insert(self, page: Page) -> None:
+        self.pages[page.key] = page
         insort(self._children.setdefault(page.parent, []), page, key=_TOKENS)
         if self.watcher:
             self.watcher.added(page)

@@ -3,6 +3,7 @@
 from array import array
 from copy import copy
 from hashlib import sha256
+from typing import NamedTuple
 
 TOKEN_BYTES = 4  # tokens are held as array("i"), and as its bytes
 
@@ -27,6 +28,16 @@ def shared_tokens(a: bytes, b: bytes) -> int:
     size = min(len(a), len(b))
     difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
+
+
+class Label(NamedTuple):
+    """All that an index knows of a page."""
+
+    key: bytes
+    parent: bytes
+    root: bytes
+    place: int
+    tokens: bytes
 
 
 class KeyChain:
@@ -73,6 +84,10 @@ class KeyChain:
     def all_keys(self) -> list[bytes]:
         """With that of a last page which is not full."""
         return [*self.keys()[: (len(self.tokens) - 1) // self.size], self.key_ending_at(len(self.tokens))]
+
+    def label(self, end: int) -> Label:
+        place = (end - 1) // self.size
+        return Label(self.key_ending_at(end), self.parent(place), self.root, place, self.page(place, end))
 
     def parent(self, index: int) -> bytes:
         key = self._keys[index - 1] if index else self.root

@@ -49,6 +49,9 @@ class Recurrent:
     window_size: ClassVar[int] = 0
     chained: ClassVar[bool] = False
 
+    def needs(self, pages: int) -> Sequence[int]:
+        return range(max(pages - 1, 0), pages)
+
 
 @dataclass(frozen=True)
 class CrossAttention:

@@ -10,6 +10,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from itertools import product
 from typing import NamedTuple
 
 from shoal.cache.events import Created, EventBatch, EventLog
@@ -56,6 +57,7 @@ class KvCache:
         self.log = EventLog(config.event_buffer_max_size)
         self.groups = [Group(*plan, config.secondary_offload_min_priority, self.log, clock) for plan in plans]
         self.takes_snapshots = config.enable_block_reuse and any(isinstance(plan.kind, Recurrent) for plan in plans)
+        self.sends_pages = False  # only whole ones travel, so snapshots are then wanted at their edges too
         self._size = config.tokens_per_block
         self._books = Books(config)
         self._counters = self._books.counters
@@ -94,8 +96,11 @@ class KvCache:
             table.open(lease)
         if self.takes_snapshots:
             within_pages = self.config.enable_partial_reuse and self.config.copy_on_partial_reuse
-            spacing = _SNAPSHOT_SPACING if within_pages else max(_SNAPSHOT_SPACING, self._size)
-            for place in (match.parting, prompt_length):
+            at_edges = max(_SNAPSHOT_SPACING, self._size)
+            spacings = {_SNAPSHOT_SPACING} if within_pages else {at_edges}
+            if self.sends_pages:
+                spacings.add(at_edges)
+            for place, spacing in product((match.parting, prompt_length), spacings):
                 if (position := (place - _SNAPSHOT_MARGIN) // spacing * spacing) > match.tokens:
                     self._state_of(lease).mark(lease, position)
         return lease

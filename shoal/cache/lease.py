@@ -122,6 +122,7 @@ class Table:
     def open(self, lease: Lease) -> None:
         for place, page in self.pages.items():
             self.group.hold(page)
+            page.hits += 1
             self._retain(lease, place, page)
         if self.original and self.takes_over:
             self.group.take_over(self.original)
@@ -129,6 +130,7 @@ class Table:
             self.length += 1
         elif self.original:
             self.group.hold(self.original)
+            self.original.hits += 1
         self._books.counters.alloc_total_blocks += len(self.pages)
 
     def load(self) -> bool:

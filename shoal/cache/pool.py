@@ -14,7 +14,7 @@ class Page:
     """One block's content, wherever it sits. Until it has a key it is private to one lease."""
 
     __slots__ = (
-        *("approximate", "duration_ms", "expires", "holders", "key", "moving_to"),
+        *("approximate", "duration_ms", "expires", "hits", "holders", "key", "moving_to"),
         *("parent", "place", "priority", "root", "slots", "tokens"),
     )
 
@@ -23,7 +23,7 @@ class Page:
         self.key = self.parent = self.root = self.tokens = b""
         self.place = 0  # in its sequence
         self.approximate = False
-        self.holders = 0
+        self.holders = self.hits = 0
         self.moving_to: int | None = None  # a transfer pins both slots; the one in this tier is not yet valid
         self.priority = DEFAULT_RETENTION
         self.duration_ms: int | None = None

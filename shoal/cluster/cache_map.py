@@ -99,6 +99,16 @@ class CacheMap:
                     fresh ^= 1 << bit
         return depths
 
+    def holders(self, prompt: Prompt, overlaps: Sequence[int]) -> tuple[int, list[int]]:
+        """The longest overlap whose blocks exist already, and so could be pulled; and the ranks that have it."""
+        index, depths = self._indexes[self._kinds[0].window_size], overlaps[::2]
+        for depth in range(max(depths), 0, -1):
+            if (mask := index.holders(prompt.blocks[depth - 1])) and (
+                ranks := [rank for rank, own in enumerate(depths) if own >= depth and mask >> 2 * rank & 1]
+            ):
+                return depth, ranks
+        return 0, []
+
     def longest_runs(self, prompt: Prompt, overlaps: Sequence[int]) -> dict[int, int]:
         """By rank, the most blocks in a row that it holds at other positions, past its prefix."""
         return self._runs.longest(prompt.chain, overlaps[::2]) if self._runs else {}

@@ -17,7 +17,7 @@ from shoal.cache.events import EventBatch, Follower
 from shoal.cache.kinds import Kind
 from shoal.cluster.cache_map import CacheMap
 from shoal.cluster.event_buffer import EventBuffer
-from shoal.cluster.messages import Gathered, Report, Route, decode, encode
+from shoal.cluster.messages import Choice, Gathered, Report, Route, decode, encode
 from shoal.cluster.router import Router
 from shoal.config import EngineConfig
 
@@ -39,38 +39,43 @@ class Controller:
         self._epoch = epoch
         self._cache = config.kv_cache_config
         self._router = Router(config.routing, 0, CacheMap(self._cache, b"", []))  # until it is told the model
+        self._router.prefill_min_tokens = config.prefill_min_tokens
         self._ranks: dict[int, _Rank] = {}
         self._buffer = EventBuffer(self._cache.event_buffer_max_size)
         self._gathers = 0
         self._next_gather: asyncio.Future[int] | None = None
         self._news = asyncio.Event()
 
-    async def attach(self, workers: list[tuple[int, int, Any]], namespace: bytes, kinds: list[Kind]) -> None:
-        """From now on these are the workers: (rank, epoch, actor)."""
+    async def attach(self, workers: list[tuple[int, int, bool, Any]], namespace: bytes, kinds: list[Kind]) -> None:
+        """From now on these are the workers: (rank, epoch, whether it only prefills, actor)."""
         if self._router.map.namespace != namespace:
             self._router.map = CacheMap(self._cache, namespace, kinds)
-        epochs = {rank: epoch for rank, epoch, _ in workers}
+        epochs = {rank: epoch for rank, epoch, *_ in workers}
         for rank, state in list(self._ranks.items()):
             if epochs.get(rank) != state.epoch and state.listening:
                 state.listening.cancel()
                 self._router.lose(rank)
                 del self._ranks[rank]
         known = []
-        for rank, epoch, actor in workers:
+        for rank, epoch, prefills, actor in workers:
             if rank not in self._ranks:
                 state = self._ranks[rank] = _Rank(actor, epoch)
-                self._router.welcome(rank)
+                self._router.welcome(rank, prefills)
                 known.append(asyncio.get_running_loop().create_future())
                 state.listening = asyncio.create_task(self._listen(rank, state, known[-1]))
         self._tell_readers()
         if known:
             await asyncio.wait(known, timeout=_ATTACH_SECONDS)
 
-    async def route(self, data: bytes, unsent: list[str]) -> list[int | None]:
+    async def route(self, data: bytes, unsent: list[str]) -> list[Choice | None]:
         for request_id in unsent:
             self._router.ended(request_id)
+        return list(map(self._choose, decode(data, list[Route])))
+
+    def _choose(self, route: Route) -> Choice | None:
         router = self._router
-        return [router.route(each.id, router.map.prompt(each.tokens, each.salt)) for each in decode(data, list[Route])]
+        rank = router.route(route.id, router.map.prompt(route.tokens, route.salt), has_holder=route.has_holder)
+        return None if rank is None else (rank, router.holder(route.id))
 
     async def _listen(self, rank: int, state: _Rank, known: asyncio.Future[None]) -> None:
         """A rank is asked again only after its report was gathered. A slow one delays nobody else."""
@@ -88,6 +93,7 @@ class Controller:
                     self._tell_readers()
                 await self._apply(rank, state, report.events)
                 state.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
+                self._router.pull_cost = report.pull_cost or self._router.pull_cost
                 for request_id, cached_tokens in report.prefilled:
                     self._router.prefilled(request_id, cached_tokens)
                 for request_id in report.ended:

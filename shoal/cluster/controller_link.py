@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.cluster.controller import Controller
 from shoal.cluster.member import Member
-from shoal.cluster.messages import EventPage, Route, WorkerInfo, decode, encode
+from shoal.cluster.messages import Choice, EventPage, Route, WorkerInfo, decode, encode
 from shoal.cluster.placement import create_actor
 from shoal.config import EngineConfig
 
@@ -45,8 +45,8 @@ class ControllerLink:
 
     async def route(
         self, roster: list[Member], model: WorkerInfo, routes: list[Route], unsent: list[str]
-    ) -> list[int | None]:
-        """Each request's rank, or None to ask again. `unsent` were routed before, but never went to a worker.
+    ) -> list[Choice | None]:
+        """Each request's choice, or None to ask again. `unsent` were routed before, but never went to a worker.
 
         Call it one at a time, and now and then with nothing to route: it is also how a loss is noticed.
         """
@@ -54,7 +54,7 @@ class ControllerLink:
         patience = config.worker_timeout + (config.placement_timeout if self._told is None else 0)
         try:
             if roster != self._told:
-                workers = [(member.rank, member.epoch, member.actor) for member in roster]
+                workers = [(member.rank, member.epoch, member.prefills, member.actor) for member in roster]
                 await _within(patience, self._actor.attach.remote(workers, model.namespace, model.kinds))
                 self._told = roster
             return list(await _within(patience, self._actor.route.remote(encode(routes), unsent)))

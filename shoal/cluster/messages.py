@@ -36,18 +36,22 @@ class Route:
     id: str
     tokens: list[int]
     salt: str | None
+    has_holder: bool = False  # it has left a worker from which it will pull its pages
 
     @classmethod
-    def of(cls, attempt: str, request: Request, has_encoder: bool) -> "Route":
+    def of(cls, attempt: str, request: Request, has_encoder: bool, has_holder: bool) -> "Route":
         tokens = request.prompt if has_encoder else request.prompt + request.generated
-        return cls(attempt, tokens, request.params.cache_salt)
+        return cls(attempt, tokens, request.params.cache_salt, has_holder)
+
+
+Choice = tuple[int, int | None]  # a request's rank, and another whose pages are worth pulling
 
 
 @dataclass(frozen=True)
 class Pulse:
     """How a worker's stepping thread is getting on."""
 
-    turns: int  # it turns over even when idle
+    turns: int | None  # it turns over even when idle, unless it is a shard that follows another
     busy_seconds: float  # of processor time, which shows that a long step is still being computed
     alone: str | None
 
@@ -60,6 +64,7 @@ class Report:
     prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request, its cached tokens)
     ended: list[str] = field(default_factory=list)
     age_seconds: float = 0.0  # of the oldest thing in it
+    pull_cost: float | None = None  # the time to pull a token, over the time to compute it
 
 
 @dataclass(slots=True)

@@ -1,6 +1,7 @@
 """Creating the worker actors where there is room for them, and loading the same model on each."""
 
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -8,17 +9,23 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal._fields import format_size
+from shoal.cluster.member import Member, Process
 from shoal.cluster.messages import NodeInfo, WorkerInfo
+from shoal.cluster.team import Team
 from shoal.cluster.worker_actor import WorkerActor
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, ShoalError
 from shoal.kernels import NO_CPU_KERNELS
 from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.sharding.share import Share
 
 _log = logging.getLogger("shoal")
 _REMINDER_SECONDS = 10.0
+_LEAST_BUNDLE = 0.001  # Ray refuses an empty one
 
 
 def create_actor(cleanup: ExitStack, kind: type, *arguments: object, **options: Any) -> Any:
@@ -35,28 +42,47 @@ class Placement:
         self._config = config
         self._checkpoint = checkpoint
         self._private = private
+        self._shards = config.tensor_parallel_size
         self._gpus = int(ray.cluster_resources().get("GPU", 0))
         self._device = config.device if config.device != "auto" else "cuda" if self._gpus else "cpu"
+        least = 2 if config.expert_parallel else config.prefill_workers + 1
         if self._device == "cuda":
-            self.count = config.workers or max(1, int(ray.available_resources().get("GPU", 0)))
+            self.count = config.workers or max(least, int(ray.available_resources().get("GPU", 0)) // self._shards)
             self._resource, self._each, self._options = "GPU", 1, dict[str, Any](num_gpus=1, num_cpus=0)
         else:
-            self.count = config.workers or 1
+            self.count = config.workers or least
             self._resource, self._each = "CPU", 0 if private else config.cpu_threads or 1
             self._options = {"num_cpus": self._each, "scheduling_strategy": "SPREAD"}
         self.check(self.count)
 
     def check(self, count: int) -> None:
         """A private Ray never grows, so there is no use in waiting for more GPUs."""
-        if self._private and self._device == "cuda" and count > self._gpus:
-            advice = f"set workers to {self._gpus} or fewer" if self._gpus else "set device to cpu"
-            raise ConfigError(f"{count} worker(s) need a GPU each, but this machine has {self._gpus}: {advice}")
+        if self._private and self._device == "cuda" and count * self._shards > self._gpus:
+            most, each = self._gpus // self._shards, "a GPU" if self._shards == 1 else f"{self._shards} GPUs"
+            advice = f"set workers to {most} or fewer" if most else "lower tensor_parallel_size"
+            advice = advice if self._gpus else "set device to cpu"
+            raise ConfigError(f"{count} worker(s) need {each} each, but this machine has {self._gpus}: {advice}")
 
-    def create(self, cleanup: ExitStack) -> Any:
-        return create_actor(cleanup, WorkerActor, self._config, self._checkpoint, self._device, **self._options)
+    def create(self, team: Team) -> None:
+        for number, member in enumerate(team.members):
+            for shard, place in enumerate(self._places(team.cleanup)):
+                share = Share(shard, self._shards, number, len(team.members))
+                arguments = (self._config, self._checkpoint, self._device, share)
+                options = self._options | place | {"name": None if shard else member.name}
+                member.processes.append(Process(create_actor(team.cleanup, WorkerActor, *arguments, **options)))
+
+    def _places(self, cleanup: ExitStack) -> list[dict[str, Any]]:
+        """A rank's shards talk at every layer, so they are packed on as few nodes as will hold them."""
+        if self._shards == 1:
+            return [{}]
+        group = placement_group([{self._resource: self._each or _LEAST_BUNDLE}] * self._shards, "PACK")
+        cleanup.callback(lambda: ray.is_initialized() and remove_placement_group(group))
+        return [
+            {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, shard)} for shard in range(self._shards)
+        ]
 
     def has_spare_room(self) -> bool:
-        return not self._each or ray.available_resources().get(self._resource, 0) >= self._each
+        return not self._each or ray.available_resources().get(self._resource, 0) >= self._each * self._shards
 
     def needs(self) -> str:
         if not self._each:
@@ -64,49 +90,77 @@ class Placement:
         total, free = (
             int(pool.get(self._resource, 0)) for pool in (ray.cluster_resources(), ray.available_resources())
         )
-        return f". Each needs {self._each} {self._resource}; the cluster has {total}, of which {free} free"
+        return (
+            f". Each needs {self._each * self._shards} {self._resource}; the cluster has {total}, of which {free} free"
+        )
 
-    def wait(self, actors: Sequence[Any]) -> list[NodeInfo]:
-        nodes, timeout = [actor.node.remote() for actor in actors], self._config.placement_timeout
+    def wait(self, processes: Sequence[Process]) -> list[NodeInfo]:
+        nodes, timeout = [process.actor.node.remote() for process in processes], self._config.placement_timeout
         deadline = time.monotonic() + timeout
         while True:
             patience = min(_REMINDER_SECONDS, max(0, deadline - time.monotonic()))
             placed, pending = ray.wait(nodes, num_returns=len(nodes), timeout=patience)
             if not pending:
                 return results(nodes)
-            state = f"{len(placed)} of {len(nodes)} worker(s) have started{self.needs()}"
+            started = len(placed) // self._shards
+            state = f"{started} of {len(nodes) // self._shards} worker(s) have started{self.needs()}"
             if time.monotonic() >= deadline:
-                fewer = f"set workers to {len(placed)}, " if placed else ""
+                fewer = f"set workers to {started}, " if started else ""
                 raise ConfigError(f"after {timeout:g} s, {state}: {fewer}add nodes, or raise placement_timeout")
             _log.info("Waiting: %s", state)
 
 
-def start_loading(config: EngineConfig, actor: Any, node: NodeInfo, sharing: int) -> Any:
-    """The `sharing` workers on one node split its cores and its memory, as measured before any of them loaded."""
-    host_pool = config.kv_cache_config.host_cache_size or 0
-    if host_pool * sharing >= node.free_memory:
-        raise ConfigError(
-            f"{sharing} host pool(s) of {format_size(host_pool)} exceed the {format_size(node.free_memory)} "
-            f"that node {node.address} can give: set host_cache_size to "
-            f"{format_size(node.free_memory / sharing / 2)}, say"
-        )
-    return actor.load.remote(config.cpu_threads or max(1, node.cores // sharing), node.free_memory // sharing)
+def start_loading(config: EngineConfig, team: Team, neighbours: Counter[str]) -> list[Any]:
+    """The processes on one node split its cores and its memory, as measured before any of them loaded."""
+    host_pool, calls = config.kv_cache_config.host_cache_size or 0, []
+    actors, secret = [process.actor for process in team.processes], secrets.token_bytes()
+    for process in team.processes:
+        assert process.node
+        node, sharing = process.node, neighbours[process.node.id]
+        if host_pool * sharing >= node.free_memory:
+            raise ConfigError(
+                f"{sharing} host pool(s) of {format_size(host_pool)} exceed the {format_size(node.free_memory)} "
+                f"that node {node.address} can give: set host_cache_size to "
+                f"{format_size(node.free_memory / sharing / 2)}, say"
+            )
+        threads = config.cpu_threads or max(1, node.cores // sharing)
+        calls.append(process.actor.load.remote(threads, node.free_memory // sharing, actors, secret))
+    return calls
 
 
-def load_workers(config: EngineConfig, actors: Sequence[Any], nodes: Sequence[NodeInfo]) -> list[WorkerInfo]:
-    neighbours = Counter(node.id for node in nodes)
-    placed = zip(actors, nodes, strict=True)
-    infos: list[WorkerInfo] = results([start_loading(config, a, node, neighbours[node.id]) for a, node in placed])
-    for rank, (info, node) in enumerate(zip(infos, nodes, strict=True)):
-        refuse_if_different(rank, info, infos[0], node)
-        mode = "exact" if info.exact else "not exact"
-        _log.info("Worker %d on %s, %s kernels, %s: %s", rank, node.address, info.kernels, mode, info.plan)
+def load_workers(config: EngineConfig, teams: Sequence[Team]) -> list[WorkerInfo]:
+    neighbours = Counter(process.node.id for team in teams for process in team.processes if process.node)
+    infos: list[WorkerInfo] = results([call for team in teams for call in start_loading(config, team, neighbours)])
+    size = len(infos) // len(teams)
+    for number, team in enumerate(teams):
+        accept(team, infos[number * size : (number + 1) * size], infos[0])
     if any(info.kernels == "reference" for info in infos):
         _log.warning("Using the slow reference ops, without exact mode: %s.", NO_CPU_KERNELS)
     return infos
 
 
-def refuse_if_different(rank: int, info: WorkerInfo, first: WorkerInfo, node: NodeInfo) -> None:
+def accept(team: Team, infos: Sequence[WorkerInfo], first: WorkerInfo) -> None:
+    """It is ready, unless one of its processes has loaded another model than the first."""
+    loaded = list(zip(((m, process) for m in team.members for process in m.processes), infos, strict=True))
+    for (member, process), info in loaded:
+        assert process.node
+        _refuse_if_different(member.rank, info, first, process.node)
+    for (member, process), info in loaded:
+        process.info = info
+        if process is member.processes[0]:
+            _log.info("Worker %s", _describe(member, info))
+    team.state = "ready"
+
+
+def _describe(member: Member, info: WorkerInfo) -> str:
+    epoch = f" (epoch {member.epoch})" if member.epoch else ""
+    nodes = " and ".join(dict.fromkeys(process.node.address for process in member.processes if process.node))
+    each = f", each of {len(member.processes)} shards" if len(member.processes) > 1 else ""
+    mode = "exact" if info.exact else "not exact"
+    return f"{member.rank}{epoch} on {nodes}, {info.kernels} kernels, {mode}{each}: {info.plan}"
+
+
+def _refuse_if_different(rank: int, info: WorkerInfo, first: WorkerInfo, node: NodeInfo) -> None:
     if info.weights != first.weights:
         raise ConfigError(
             f"worker {rank} on {node.address} found other weights or another config than the first: "

@@ -63,6 +63,10 @@ class PrefixIndex:
                 last.append(block)
         self._clear(self._promised, last, rank)
 
+    def holders(self, block: int) -> int:
+        """Who has it now."""
+        return self._blocks.get(block, 0)
+
     def masks(self, blocks: Iterable[int]) -> Iterator[int]:
         """Who has each block, or has been sent a request that will compute it."""
         held, promised = self._blocks.get, self._promised.get

@@ -1,7 +1,8 @@
 """Replays a trace through the real router, index and caches, with a clock in place of the GPUs.
 
 The timing model: a worker takes requests in order of arrival, when it has a seat and room for the prompt and
-its answer. It brings in the pages on its host, then computes the rest of the prompt, one prompt at a time.
+its answer. It brings in the pages on its host, then pulls what the router found at a peer and is still there, then
+computes the rest of the prompt, one prompt at a time.
 Decoding takes a fixed time for each token, beside that and in any company. Offloading takes no time. The
 controller learns of a change at the end of its gather period.
 """
@@ -39,6 +40,7 @@ class Served:
     rank: int
     cached_tokens: int = 0
     host_tokens: int = 0  # of those, the ones that came from the host
+    pulled_tokens: int = 0  # and from a peer
     first_token: float = 0.0
 
 
@@ -70,6 +72,8 @@ class Simulation:
         self._order = count()
         self._ranks = [_Rank(KvCache(cache, [plan], lambda: self._now)) for _ in range(config.workers or 1)]
         self._router = Router(config.routing, len(self._ranks), CacheMap(cache, b"", [plan.kind]))
+        if speed := config.peer_bytes_per_second:
+            self._router.pull_cost = timing.kv_bytes_per_token / speed * timing.prefill_tokens_per_second
         self._token_of: dict[int, int] = {}  # each hash id stands for a run of one token
         self.served: list[Served] = []
         self.too_long = 0
@@ -125,12 +129,18 @@ class Simulation:
                 cache.finish_transfer(transfer.id, succeeded=True)
         cache.take_moves()
         request.cached_tokens, request.host_tokens = match.tokens, min(loaded, match.tokens)
+        seconds = 0.0
+        if (holder := self._router.holder(name)) is not None:
+            held = self._ranks[holder].cache.match(chain, request.prompt_tokens - 1).tokens // self._size * self._size
+            request.pulled_tokens = max(held - match.tokens, 0)
+            request.cached_tokens += request.pulled_tokens
+            seconds = request.pulled_tokens * self._router.pull_cost / self._timing.prefill_tokens_per_second
         rank.queue.popleft()
         rank.running, rank.prefilling = rank.running + 1, True
         self._report(request.rank)
         timing = self._timing
-        seconds = loaded * timing.kv_bytes_per_token / timing.host_bytes_per_second
-        seconds += (request.prompt_tokens - match.tokens) / timing.prefill_tokens_per_second
+        seconds += loaded * timing.kv_bytes_per_token / timing.host_bytes_per_second
+        seconds += (request.prompt_tokens - request.cached_tokens) / timing.prefill_tokens_per_second
         self._after(seconds, partial(self._first_token, name, request, lease))
 
     def _first_token(self, name: str, request: Served, lease: Lease) -> None:
@@ -173,6 +183,7 @@ class Simulation:
         return {
             "hit_rate": totals["cached_tokens"] / totals["prompt_tokens"],
             "host_hit_rate": sum(request.host_tokens for request in self.served) / totals["prompt_tokens"],
+            "peer_hit_rate": sum(request.pulled_tokens for request in self.served) / totals["prompt_tokens"],
             "imbalance": max(computed) / fmean(computed),
             "ttft_ms": {f"p{share}": waits[(len(waits) - 1) * share // 100] for share in (50, 90, 99)},
             "duration_s": self._now,

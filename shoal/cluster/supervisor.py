@@ -44,6 +44,7 @@ class Flight:
     receiver: Receiver
     attempt: str | None = None  # None while it is paused, or waits for an inquest
     member: Member | None = None  # None until it is routed
+    holder: Member | None = None  # the worker that it has just left, which still has its pages
     paused: bool = False
     crashes: int = 0  # that it was present at since its last token
 
@@ -54,7 +55,9 @@ class Supervisor:
     def __init__(self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, vetted: Future[Any]) -> None:
         """The actors start at once, but no weights are fetched before `vetted` has a result."""
         private = starts_private(config.ray_address)
-        cleanup.enter_context(ray_session(config.ray_address, actors=(config.workers or 1) + 1))
+        workers = config.workers or (2 if config.expert_parallel else config.prefill_workers + 1)
+        processes = workers * config.tensor_parallel_size
+        cleanup.enter_context(ray_session(config.ray_address, actors=processes + 1))
         self._config = config
         self._controller = ControllerLink(cleanup, config)
         self.fleet = Fleet(cleanup, config, checkpoint, private, vetted)
@@ -131,22 +134,32 @@ class Supervisor:
             self._wake.clear()
             roster = self.fleet.roster()
             flights = dict(islice(self._unrouted.items(), _ROUTES_PER_CALL if roster else 0))
-            routes = [Route.of(attempt, flight.request, model.has_encoder) for attempt, flight in flights.items()]
-            ranks = await self._controller.route(roster, model, routes, unsent)
+            routes = [
+                Route.of(name, each.request, model.has_encoder, bool(each.holder)) for name, each in flights.items()
+            ]
+            choices = await self._controller.route(roster, model, routes, unsent)
             members, unsent = {member.rank: member for member in roster if member.state != "dead"}, []
-            for (attempt, flight), rank in zip(flights.items(), ranks, strict=True):
-                if flight.attempt == attempt and rank in members:
-                    del self._unrouted[attempt]
-                    flight.member = members[rank]
-                    flight.member.commands.put(
-                        replace(flight.request, id=attempt, generated=flight.request.generated[:])
-                    )
+            for (attempt, flight), choice in zip(flights.items(), choices, strict=True):
+                if flight.attempt == attempt and choice and choice[0] in members:
+                    self._dispatch(attempt, members[choice[0]], None if choice[1] is None else members.get(choice[1]))
                 else:
                     unsent.append(attempt)
             if not (unsent or (self._unrouted and roster)):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PING_SECONDS):
                         await self._wake.wait()
+
+    def _dispatch(self, attempt: str, member: Member, holder: Member | None) -> None:
+        flight = self._unrouted.pop(attempt)
+        holder, flight.holder, flight.member = flight.holder or holder, None, member
+        name = holder.name if holder and holder is not member else None
+        member.commands.put(replace(flight.request, id=attempt, generated=flight.request.generated[:], holder=name))
+
+    def _move(self, flight: Flight) -> None:
+        """Away from a living worker, whose pages the next one may pull."""
+        flight.holder = flight.member if self._config.peer_bytes_per_second else None
+        self._withdraw(flight)
+        self._attempt(flight)
 
     def deliver(self, outputs: list[Output]) -> None:
         for output in outputs:
@@ -165,6 +178,8 @@ class Supervisor:
             if output.finish_reason:
                 self.abort(flight)
             flight.receiver(output)
+            if flight.member and flight.member.prefills and not all(each.prefills for each in self.fleet.roster()):
+                self._move(flight)
 
     def roster_changed(self) -> None:
         self._wake.set()
@@ -178,8 +193,11 @@ class Supervisor:
         self._failovers += len(flights) * bool(inquest)
         held = []
         for flight in flights.values():
+            if not inquest:
+                self._move(flight)
+                continue
             self._withdraw(flight)
-            if inquest and len(flight.request.generated) < flight.request.alone_until:
+            if len(flight.request.generated) < flight.request.alone_until:
                 held.append(flight)
             else:
                 self._attempt(flight)

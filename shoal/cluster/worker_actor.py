@@ -7,9 +7,10 @@ import os
 import queue
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,14 +18,19 @@ import psutil
 import ray
 from ray._private.utils import get_num_cpus
 
+from shoal.cache import travel
 from shoal.cluster.crash_record import CrashRecord, WorkerCrashError
 from shoal.cluster.messages import Command, Mailbox, NodeInfo, Pulse, Report, WorkerInfo, decode, encode
+from shoal.cluster.peer import Peer
 from shoal.config import EngineConfig
 from shoal.request import Output, Request
 from shoal.worker.checkpoint import Checkpoint
 from shoal.worker.memory import free_host_memory
+from shoal.worker.sharding.share import WHOLE, Share
+from shoal.worker.step import Bytes
 
 if TYPE_CHECKING:
+    from shoal.worker.sharding.group import Partners
     from shoal.worker.worker import Worker
 
 T = TypeVar("T")
@@ -32,16 +38,23 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _IDLE_WAIT = 1.0  # an idle worker still turns over, so that retention expires
 _TRANSFER_WAIT = 0.0005
+_POLL_SECONDS = 0.02
+_QUIET_SECONDS = 0.5  # without a call from a peer, after which none is taken to be pulling
+_BEQUEATHED_SHARE = 0.25  # of a pool: the heir's own pages are worth keeping too
+_KNOWN_PEERS = 1024
 
 
 class WorkerActor:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: str) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, device: str, share: Share = WHOLE) -> None:
         # torch is slow to import, so only the actor's own process does, and it starts at once.
         gc.disable()  # until the model is loaded: collections would slow that down, and free little
         threading.Thread(target=import_module, args=("shoal.worker.worker",), daemon=True).start()
         self._config = config
         self._checkpoint = checkpoint
         self._device = device
+        self._share = share
+        self._board: defaultdict[str, asyncio.Future[bytes]] = defaultdict(asyncio.Future)
+        self._last_asked = 0.0
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outputs: Mailbox[Output] = Mailbox()
         self._crash: Future[None] = Future()
@@ -62,9 +75,11 @@ class WorkerActor:
     async def vet(self) -> None:
         from shoal.worker.worker import vet
 
-        vet(self._config, self._checkpoint)
+        vet(self._config, self._checkpoint, self._share)
 
-    async def load(self, threads: int, host_memory: int) -> WorkerInfo:
+    async def load(self, threads: int, host_memory: int, team: Sequence[Any] = (), secret: bytes = b"") -> WorkerInfo:
+        """`team` is all the actors with which it shares the model, itself included, rank by rank."""
+        self._team, self._secret = team, secret
         self._event_loop = asyncio.get_running_loop()
         self._crashed = asyncio.wrap_future(self._crash)
         built: Future[Worker] = Future()
@@ -77,9 +92,26 @@ class WorkerActor:
         tokens = (worker.spec.vocabulary, worker.spec.eos_ids)
         return WorkerInfo(*model, *tokens, str(plan), self._record.path, await self.status())
 
+    async def post(self, key: str, value: bytes) -> None:
+        """A team's first actor keeps the notes by which they find each other."""
+        if self._board[key].done():
+            del self._board[key]
+        self._board[key].set_result(value)
+
+    async def read(self, key: str, waits: bool) -> bytes | None:
+        return await self._board[key] if waits or self._board[key].done() else None
+
+    async def wake(self, vote: int) -> None:
+        if lockstep := self._worker.lockstep:  # no request reaches a team before all of it has loaded
+            self._inbox.put(partial(lockstep.call, vote))
+
+    async def crash(self) -> None:
+        """Raises what ended it."""
+        await asyncio.shield(self._crashed)
+
     async def pulse(self) -> Pulse:
         times = (t.user_time + t.system_time for t in psutil.Process().threads() if t.id == self._thread.native_id)
-        return Pulse(self._turns, sum(times), self._record.alone)
+        return Pulse(None if self._share.shard else self._turns, sum(times), self._record.alone)
 
     async def submit(self, data: bytes) -> None:
         self._inbox.put(partial(self._obey, decode(data, list[Command])))
@@ -118,6 +150,42 @@ class WorkerActor:
     async def snapshot(self) -> bytes:
         return await self._between_steps(lambda: encode(self._worker.loop.scheduler.cache.snapshot()))
 
+    async def holds(self, names: Sequence[travel.Name], arithmetic: bytes) -> list[bool]:
+        """Nothing, for a peer whose hardware would have computed other bits."""
+        self._last_asked, worker = time.monotonic(), self._worker
+        return worker.loop.scheduler.courier.holds(names) if arithmetic == worker.arithmetic else [False] * len(names)
+
+    async def export(self, names: Sequence[travel.Name], arithmetic: bytes) -> Bytes:
+        if arithmetic != self._worker.arithmetic:
+            raise ValueError("these pages were computed on other hardware")
+        pages: Future[Bytes] = Future()
+        self._last_asked = time.monotonic()
+        self._inbox.put(partial(self._worker.loop.scheduler.courier.export, names, pages))
+        return await self._answer(pages)
+
+    async def bequeath(self) -> travel.Wanted:
+        """It drops its requests, and names its hottest pages."""
+
+        def give_up() -> travel.Wanted:
+            scheduler = self._worker.loop.scheduler
+            self._obey([*scheduler.request_ids()])
+            return travel.hottest(scheduler.cache.groups, _BEQUEATHED_SHARE)
+
+        self._last_asked = time.monotonic()
+        return await self._between_steps(give_up)
+
+    async def inherit(self, peer: str, wanted: travel.Wanted) -> None:
+        courier = self._worker.loop.scheduler.courier
+        await self._between_steps(partial(courier.inherit, peer, wanted))
+        while peer in courier.fetches:
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def settle(self) -> None:
+        """Returns when its pages are stored, and no peer is pulling any."""
+        courier = self._worker.loop.scheduler.courier
+        while time.monotonic() < self._last_asked + _QUIET_SECONDS or await self._between_steps(lambda: courier.busy):
+            await asyncio.sleep(_POLL_SECONDS)
+
     async def _between_steps(self, action: Callable[[], T]) -> T:
         result: Future[T] = Future()
         self._inbox.put(lambda: result.set_result(action()))
@@ -127,7 +195,8 @@ class WorkerActor:
         """Read from beside the stepping thread, so that a long step does not delay it."""
         worker = self._worker
         scheduler, plan = worker.loop.scheduler, worker.plan
-        sizes = {"allocated_bytes": plan.device_bytes, "host_allocated_bytes": plan.host_bytes}
+        shards = self._share.shards
+        sizes = {"allocated_bytes": shards * plan.device_bytes, "host_allocated_bytes": shards * plan.host_bytes}
         return {
             "pid": os.getpid(),
             "node": ray.util.get_node_ip_address(),
@@ -139,7 +208,7 @@ class WorkerActor:
             "preemptions": scheduler.preemptions,
             "steps": worker.loop.steps,
             "members": [{"pid": os.getpid(), "weight_bytes": plan.weight_bytes}],
-            "cache": scheduler.cache.stats() | sizes,
+            "cache": scheduler.cache.stats() | scheduler.courier.stats() | sizes,
         }
 
     async def _answer(self, future: Future[T]) -> T:
@@ -151,22 +220,46 @@ class WorkerActor:
         return answer.result()
 
     def _run(self, built: "Future[Worker]", threads: int, host_memory: int) -> None:
+        from shoal.worker.sharding.group import PartnerLostError
+        from shoal.worker.sharding.leader import follow
         from shoal.worker.worker import start_worker
 
         try:
-            self._worker = start_worker(self._config, self._checkpoint, self._device, threads, host_memory)
-            self._worker.loop.on_alone = self._record.note_alone
+            partners = self._meet()
+            worker = start_worker(self._config, self._checkpoint, self._device, threads, host_memory, partners)
+            worker.loop.on_alone = self._record.note_alone
+            worker.loop.scheduler.courier.find_peer = lru_cache(_KNOWN_PEERS)(partial(Peer, worker.arithmetic))
+            self._worker = worker
             gc.freeze()
             gc.enable()
-            built.set_result(self._worker)
+            built.set_result(worker)
+            if self._share.shard:
+                follow(worker.runner, partners.shards, self._record.note_alone)
             while True:
                 self._read_inbox()
                 self._turn()
+        except PartnerLostError:
+            self._crash.set_exception(WorkerCrashError("one of its processes is gone"))
         except BaseException as error:  # a panic in a library written in Rust is no Exception
             if built.done():
                 _log.exception("the worker failed")
                 error = WorkerCrashError(f"it crashed ({type(error).__name__}: {error})", True, self._record.alone)
             self._crash.set_exception(error)
+
+    def _meet(self) -> "Partners":
+        from shoal.worker.sharding.group import ALONE, Board, Partners, meet
+        from shoal.worker.worker import open_device
+
+        if (share := self._share) == WHOLE:
+            return ALONE
+        first, others = self._team[0], list(self._team[:: share.shards])
+        del others[share.rank]
+        # Kept, since torch holds only the half of it that is not Python's.
+        self._notes = Board(
+            lambda *note: ray.get(first.post.remote(*note)), lambda *key: ray.get(first.read.remote(*key))
+        )
+        groups = meet(share, self._notes, ray.util.get_node_ip_address(), open_device(self._device), self._secret)
+        return Partners(share, *groups, lambda vote: [other.wake.remote(vote) for other in others])
 
     def _read_inbox(self) -> None:
         loop = self._worker.loop
@@ -204,9 +297,14 @@ class WorkerActor:
         if log or self._prefilled or self._ended:
             self._news_since = self._news_since or time.monotonic()
             if self._awaited_report:
-                report = Report(log.take(), self._prefilled, self._ended, time.monotonic() - self._news_since)
+                age = time.monotonic() - self._news_since
+                report = Report(log.take(), self._prefilled, self._ended, age, self._pull_cost())
                 self._awaited_report.set_result(encode(report))
                 self._awaited_report, self._news_since, self._prefilled, self._ended = None, None, [], []
+
+    def _pull_cost(self) -> float | None:
+        computing, speed = self._worker.loop.seconds_per_token, self._config.peer_bytes_per_second
+        return self._worker.token_bytes / speed / computing if computing and speed else None
 
 
 def _usable_cores() -> int:

@@ -158,6 +158,7 @@ class Ops(ABC):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of weights and pages
+        self.build = f"torch {torch.__version__}"  # with the name, all that decides how its sums round
         self.activation_dtype = dtype  # of everything between ops, except the residual and the logits
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -1,5 +1,6 @@
 """Turns the scheduler and a runner over, with up to `depth` steps in flight."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -7,37 +8,66 @@ from shoal.request import Output
 from shoal.worker.scheduler import Scheduler
 from shoal.worker.step import Pending, Runner, Step
 
+_LEAST_TIMED_TOKENS = 16  # in one chunk: a step of decoding says nothing of what a prompt costs
+_DECAY = 0.9
+
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, depth: int, agree: Callable[[bool], bool] | None = None
+    ) -> None:
+        """`agree` is told each turn whether this rank computes, and says whether the model runs in any case."""
         self.scheduler = scheduler
         self.steps = 0
         self.stalled = False  # the last turn did nothing: only a transfer's end or a request can change that
         self.on_alone: Callable[[str | None], None] = lambda _: None  # told as a lone step starts and ends
         self._runner = runner
         self._depth = depth
-        self._in_flight: deque[tuple[Step, Pending]] = deque()
+        self._agree = agree
+        self._in_flight: deque[tuple[Step, float, Pending]] = deque()
+        self._settled_at = self._timed_seconds = self._timed_tokens = 0.0
 
     @property
     def idle(self) -> bool:
         scheduler = self.scheduler
-        return not (scheduler.running or scheduler.waiting or self._in_flight or scheduler.cache.transferring)
+        is_copying = scheduler.cache.transferring or scheduler.courier.busy
+        return not (scheduler.running or scheduler.waiting or self._in_flight or is_copying)
+
+    @property
+    def seconds_per_token(self) -> float | None:
+        """Of prompts, lately."""
+        return self._timed_seconds / self._timed_tokens if self._timed_tokens else None
 
     def turn(self) -> list[Output]:
         """Launch a step, then settle the oldest. At depth 2 the device never waits for either."""
         for transfer_id, succeeded in self._runner.finished_transfers():
             self.scheduler.cache.finish_transfer(transfer_id, succeeded)
+        for read_id, pages in self._runner.finished_reads():
+            self.scheduler.courier.finish_read(read_id, pages)
         step = self.scheduler.plan()
+        if self._agree and self._agree(bool(step and step.chunks)):
+            step = step or self.scheduler.plan_nothing()
+            step.stands_by = not step.chunks
         if step is not None:
             if step.alone:
                 self.on_alone(step.alone)
-            self._in_flight.append((step, self._runner.launch(step)))
+            self._in_flight.append((step, time.monotonic(), self._runner.launch(step)))
         self.stalled = not self._in_flight
         if self.stalled or (step is not None and len(self._in_flight) < self._depth):
             return self.scheduler.take_refusals()
-        step, pending = self._in_flight.popleft()
+        step, launched_at, pending = self._in_flight.popleft()
         self.steps += 1
-        outputs = self.scheduler.settle(step, pending.result())
+        result = pending.result()
+        self._time(step, launched_at)
+        outputs = self.scheduler.settle(step, result)
         if step.alone:
             self.on_alone(None)
         return outputs + self.scheduler.take_refusals()
+
+    def _time(self, step: Step, launched_at: float) -> None:
+        began, self._settled_at = max(launched_at, self._settled_at), time.monotonic()
+        counts = [chunk.end - chunk.start for chunk in step.chunks]
+        counts += [len(each.tokens) for each in step.inputs if not each.is_cached]
+        if max(counts, default=0) >= _LEAST_TIMED_TOKENS:
+            self._timed_seconds = _DECAY * self._timed_seconds + self._settled_at - began
+            self._timed_tokens = _DECAY * self._timed_tokens + sum(counts)

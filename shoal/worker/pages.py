@@ -7,14 +7,17 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shoal.cache.kv_cache import Transfer
 from shoal.cache.lease import PageCopy
-from shoal.cache.pool import HOST
+from shoal.cache.pool import DEVICE, HOST
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Ops
+from shoal.worker.staging import upload
+from shoal.worker.step import Bytes, Read, Write
 
 _log = logging.getLogger(__name__)
 
@@ -54,6 +57,36 @@ class PageStore:
         self._stream = torch.cuda.Stream(ops.device) if on_gpu else None
         self._thread = ThreadPoolExecutor(1, "shoal-transfers")
         self._started: deque[tuple[int, Future[None]]] = deque()
+        self._reading: deque[tuple[int, Future[Bytes]]] = deque()
+
+    def write(self, write: Write) -> None:
+        device = self.device.device
+        # As words, which torch scatters several times faster than bytes.
+        pages = upload(write.pages, np.uint8, device).view(torch.int64)
+        self.device.view(torch.int64).index_copy_(0, upload(write.slots, np.int64, device), pages)
+
+    def read(self, read: Read) -> None:
+        """The device's pages are copied in step order, and the host's in the order of transfers."""
+        slots = upload([slot for tier, slot in read.places if tier == DEVICE], np.int64, self.device.device)
+        copied = self.device.index_select(0, slots)
+        if self._stream is not None:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        self._reading.append((read.id, self._thread.submit(self._collect, read, copied)))
+
+    def _collect(self, read: Read, copied: Tensor) -> Bytes:
+        with torch.cuda.stream(self._stream):
+            pages = copied.cpu().numpy()
+        if len(pages) == len(read.places):
+            return pages
+        rows = iter(pages)
+        return np.stack([next(rows) if tier == DEVICE else self._host[slot].numpy() for tier, slot in read.places])
+
+    def finished_reads(self) -> list[tuple[int, Bytes]]:
+        ended = []
+        while self._reading and self._reading[0][1].done():
+            read_id, future = self._reading.popleft()
+            ended.append((read_id, future.result()))
+        return ended
 
     def copy(self, copy: PageCopy) -> None:
         self.device[copy.destination] = self.device[copy.source]

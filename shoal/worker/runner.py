@@ -23,7 +23,7 @@ from shoal.worker.pages import PageStore
 from shoal.worker.sampler import Sampler, Scores
 from shoal.worker.sizing import Sizing
 from shoal.worker.staging import download, upload
-from shoal.worker.step import Chunk, Input, Step, StepResult
+from shoal.worker.step import Bytes, Chunk, Input, Step, StepResult
 
 
 @dataclass
@@ -104,8 +104,13 @@ class ModelRunner:
     def finished_transfers(self) -> list[tuple[int, bool]]:
         return [ended for store in self._stores for ended in store.finished()]
 
+    def finished_reads(self) -> list[tuple[int, Bytes]]:
+        return [ended for store in self._stores for ended in store.finished_reads()]
+
     @torch.no_grad()
     def launch(self, step: Step) -> _Pending:
+        for write in step.writes:
+            self._stores[write.group].write(write)
         for seat, request, tokens in step.joins:
             self._history[seat, : len(tokens)] = upload(tokens, np.int32, self._device)
             self._sampler.seat(seat, request)
@@ -123,6 +128,8 @@ class ModelRunner:
                 self._move(copy)
         for transfer in step.transfers:
             self._stores[transfer.group].start(transfer)
+        for read in step.reads:
+            self._stores[read.group].read(read)
         if step.inputs:
             self._encode(step.inputs)
         pending = _Pending()
@@ -131,6 +138,9 @@ class ModelRunner:
             self._score_prompts(step.chunks, ends, pending)
             self._watch_unsampled(step.chunks, ends, pending)
             self._sample(step, ends, pending)
+        elif step.stands_by:  # with one row of padding
+            self._seats[:1], self._positions[:1] = -1, 0
+            self._forward(1, self._decode_starts[:2], 1)()
         if self._device.type == "cuda":
             pending.done = torch.cuda.Event()
             pending.done.record()

@@ -18,9 +18,11 @@ from dataclasses import replace
 from operator import attrgetter
 
 from shoal.cache.keys import KeyChain
-from shoal.cache.kv_cache import KvCache
+from shoal.cache.kv_cache import Growth, KvCache
 from shoal.cache.lease import Lease
+from shoal.cache.match import Match
 from shoal.request import Output, Request
+from shoal.worker.courier import Courier
 from shoal.worker.guide import Grammars, Guide
 from shoal.worker.sequence import Sequence
 from shoal.worker.step import Chunk, Input, Join, Step, StepResult
@@ -33,6 +35,7 @@ class Scheduler:
     def __init__(
         self,
         cache: KvCache,
+        courier: Courier,
         namespace: bytes,
         max_num_seqs: int,
         token_budget: int,
@@ -43,6 +46,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.courier = courier
         self._namespace = namespace
         self._budget = token_budget
         self._sequences: dict[str, Sequence] = {}
@@ -86,6 +90,7 @@ class Scheduler:
             self._stop(sequence)
         elif sequence:
             self.waiting.remove(sequence)
+            self.courier.fetches.pop(sequence, None)
         if sequence and sequence.request.alone_until and sequence in self._turns:
             self._turns.remove(sequence)
         return sequence is not None
@@ -95,6 +100,8 @@ class Scheduler:
         if self._alone_in_flight:
             return None
         self.cache.expire()
+        step = Step()
+        self.courier.receive(step)
         for sequence in [s for s in self.running if s.lease and s.lease.lost]:
             self._requeue(sequence)
         ends: dict[Sequence, int] = {}
@@ -109,16 +116,21 @@ class Scheduler:
                 ends[sequence] = end
                 budget -= end - start + sequence.to_encode
         # Only now, since making room for one may have preempted another.
-        step, owners = Step(), [(s, s.lease) for s in self.running if s in ends and s.lease]
+        owners = [(s, s.lease) for s in self.running if s in ends and s.lease]
         for sequence, lease in owners:
             self._add_chunk(step, sequence, lease, ends[sequence])
         step.copies, step.transfers = self.cache.take_moves(headroom=self._budget)
-        if not (step.chunks or step.copies or step.transfers):
+        self.courier.send(step)
+        if not (step.chunks or step.copies or step.transfers or step.writes or step.reads):
             return None
         if alone:
             step.alone, self._alone_in_flight = alone.request.id, True
         self._in_flight.append(owners)
         return step
+
+    def plan_nothing(self) -> Step:
+        self._in_flight.append([])
+        return Step()
 
     def _whose_turn(self) -> tuple[Sequence | None, list[Sequence]]:
         """The suspect that has the next step to itself, if any; and who may take part in that step."""
@@ -148,13 +160,13 @@ class Scheduler:
         """Returns the prefills whose pages others wait for, each with the least that one of those has left."""
         awaited: dict[Sequence, int] = {}
         prefills = [s for s in self.running if s.expected - s.computed > 2 or not s.computed] if self.waiting else []
-        at = 0
+        at, fetches = 0, self.courier.fetches
         while at < len(self.waiting):
             sequence = self.waiting[at]
             outranks = self.running and self.running[-1].rank[0] > sequence.rank[0]
             if not self._seats and not outranks:
                 break
-            if sequence.guide and not sequence.guide.ready:
+            if sequence in fetches or (sequence.guide and not sequence.guide.ready):
                 at += 1
             elif sequence.guide and sequence.guide.error:
                 self._refusals.append(self._end_badly(sequence))
@@ -162,10 +174,12 @@ class Scheduler:
                 left = sequence.goal - other.computed
                 awaited[other] = min(left, awaited.get(other, left))
                 at += 1
-            elif self._seats and self._start(sequence):
-                del self.waiting[at]
-                prefills.append(sequence)
-            elif outranks:
+            elif match := self._find_room(sequence):
+                if not self._fetch(sequence, match):
+                    self._start(sequence, match)
+                    del self.waiting[at]
+                    prefills.append(sequence)
+            elif outranks and not self._promised():
                 self._preempt(self.running[-1])
             else:
                 break
@@ -176,21 +190,36 @@ class Scheduler:
             return False
         return self.cache.will_provide(other.lease, other.computed, other.planned, sequence.chain, sequence.reuse_limit)
 
-    def _start(self, sequence: Sequence) -> bool:
-        cache, chain = self.cache, sequence.chain
-        match, others = cache.match(chain, sequence.reuse_limit), [(s.lease, s.goal) for s in self.running if s.lease]
-        if not cache.fits(match, sequence.goal, others):
+    def _promised(self) -> list[int]:
+        """The tokens of each request that is fetching pages. Its seat and its room are kept for it."""
+        return [fetch.tokens for fetch in self.courier.fetches.values() if fetch.tokens]
+
+    def _growth(self) -> Growth:
+        return [(s.lease, s.goal) for s in self.running if s.lease]
+
+    def _find_room(self, sequence: Sequence) -> Match | None:
+        if len(self._seats) <= len(promised := self._promised()):
+            return None
+        match = self.cache.match(sequence.chain, sequence.reuse_limit)
+        return match if self.cache.fits(match, sequence.goal + sum(promised), self._growth()) else None
+
+    def _fetch(self, sequence: Sequence, match: Match) -> bool:
+        if sequence.has_looked_outside:
             return False
+        sequence.has_looked_outside = True
+        return self.courier.fetch(sequence, sequence.chain, match.tokens, sequence.reuse_limit, sequence.request.holder)
+
+    def _start(self, sequence: Sequence, match: Match) -> None:
+        cache, chain, sequence.has_looked_outside = self.cache, sequence.chain, False
         retention = sequence.request.params.kv_cache_retention
         lease = sequence.lease = cache.lease(chain, match, sequence.prompt_length, retention)
         if len(chain.tokens) == sequence.prompt_length:  # later, the usage could no longer say so
-            sequence.moved_tokens = cache.borrow_runs(lease, match.tokens, sequence.reuse_limit, others)
+            sequence.moved_tokens = cache.borrow_runs(lease, match.tokens, sequence.reuse_limit, self._growth())
         sequence.computed, sequence.planned = match.tokens, lease.skip(match.tokens)
         sequence.to_encode = len(chain.input.tokens) if chain.input and not match.has_input else 0
         sequence.snapshot_missed_tokens = match.parting - match.tokens
         sequence.seat, sequence.joined = self._seats.pop(), False
         insort(self.running, sequence, key=_RANK)
-        return True
 
     def _make_room(self, sequence: Sequence, tokens: int) -> int:
         """For how many of so many tokens there is room now. The lowest ranks give way, down to its own."""

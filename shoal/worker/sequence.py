@@ -32,6 +32,7 @@ class Sequence:
         self.cached_tokens: int | None = None
         self.moved_tokens = 0
         self.ended = False  # it has had its last output, and only waits for a step in flight
+        self.has_looked_outside = False  # since it last ran
         self.computed = self.planned = 0
         # These are set each time that it starts to run.
         self.lease: Lease | None = None

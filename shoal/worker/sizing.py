@@ -6,15 +6,17 @@ from shoal._fields import format_size
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
 from shoal.worker.layout import Layout
+from shoal.worker.load import footprint
 from shoal.worker.memory import MemoryPlan, Planner
-from shoal.worker.models.load import footprint
 from shoal.worker.models.spec import ModelSpec
+from shoal.worker.sharding.shapes import shard_of
+from shoal.worker.sharding.share import WHOLE, Share
 
 _DEFAULT_LIMITS = {"cuda": (256, 8192), "cpu": (64, 512)}  # running requests, and tokens in a step
 
 
 class Sizing:
-    def __init__(self, config: EngineConfig, spec: ModelSpec, device: str) -> None:
+    def __init__(self, config: EngineConfig, spec: ModelSpec, device: str, share: Share = WHOLE) -> None:
         self.spec = spec
         self.on_cpu = device == "cpu"
         self.max_len = spec.context_length(config.max_model_len)
@@ -22,10 +24,11 @@ class Sizing:
         self.seats = config.max_num_seqs or _DEFAULT_LIMITS[device][0]
         self.budget = config.max_num_batched_tokens or _DEFAULT_LIMITS[device][1]
         self.rows = self.budget if spec.decoder_start is None else max(self.budget, self.max_len)  # an input goes whole
-        self.depth = 1 if self.on_cpu else 2  # steps in flight
-        self.layout = Layout(spec.needs, config.kv_cache_config, self.dtype, self.max_len, self.depth * self.budget)
+        self.depth = 1 if self.on_cpu or share.ranks > 1 else 2  # steps in flight. Exchanging tokens waits for the GPU
+        needs = shard_of(spec, share).needs
+        self.layout = Layout(needs, config.kv_cache_config, self.dtype, self.max_len, self.depth * self.budget)
         self._config = config
-        self._footprint = footprint(spec, self.dtype, keeps_fp8=not self.on_cpu, max_len=self.max_len)
+        self._footprint = footprint(spec, self.dtype, keeps_fp8=not self.on_cpu, max_len=self.max_len, share=share)
         self._seat_bytes = 4 * (6 * spec.vocabulary + self.max_len)  # logits with room to penalise them, and tokens
 
     def left_of(self, memory: int) -> int:
@@ -38,6 +41,7 @@ class Sizing:
             raise ConfigError(
                 f"the weights take {format_size(weights)}, but a worker has {format_size(max(free, 0))}: "
                 f"{halved}use a model of under {max(free, 0) * 0.8 / self.dtype.itemsize / 1e9:.2g} billion parameters"
+                f"{'' if self.on_cpu else ', or divide it among more GPUs with tensor_parallel_size'}"
             )
         if weights + steps >= free:
             raise ConfigError(

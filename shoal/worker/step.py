@@ -4,9 +4,30 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+import numpy as np
+import numpy.typing as npt
+
 from shoal.cache.kv_cache import Transfer
 from shoal.cache.lease import PageCopy, TokenMove
 from shoal.request import Logprob, Request
+
+Bytes = npt.NDArray[np.uint8]  # a page, or [pages, page_bytes]. Where a rank is sharded, a page is its shards in order
+
+
+class Write(NamedTuple):
+    """Pages from outside, for these device slots."""
+
+    group: int
+    slots: list[int]
+    pages: Bytes
+
+
+class Read(NamedTuple):
+    """Pages that are wanted outside, each by (tier, slot). What is launched later may overwrite them at once."""
+
+    id: int
+    group: int
+    places: list[tuple[int, int]]
 
 
 class Join(NamedTuple):
@@ -35,18 +56,21 @@ class Chunk(NamedTuple):
     scored: range  # positions whose logits give a prompt logprob
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, kw_only=True)
 class Step:
     """Carried out in the order of its fields."""
 
+    writes: list[Write] = field(default_factory=list)
     joins: list[Join] = field(default_factory=list)
     pages: list[tuple[int, int, int, int]] = field(default_factory=list)  # (group, seat, place, slot)
     copies: list[PageCopy | TokenMove] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
+    reads: list[Read] = field(default_factory=list)
     inputs: list[Input] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     masks: dict[int, bytes] = field(default_factory=dict)  # by seat: a bit for each token that may be sampled
     alone: str | None = None  # the request that has this step to itself, and so is to blame for a crash
+    stands_by: bool = False  # it has no chunks, but other ranks need this one's experts
 
 
 @dataclass(slots=True)
@@ -69,3 +93,5 @@ class Runner(Protocol):
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
         """The id and success of each transfer that has ended since the last call."""
+
+    def finished_reads(self) -> list[tuple[int, Bytes]]: ...

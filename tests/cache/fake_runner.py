@@ -11,6 +11,8 @@ from itertools import accumulate
 from typing import NamedTuple
 from zlib import crc32
 
+import numpy as np
+
 from shoal.cache.keys import KeyChain, page_key
 from shoal.cache.kinds import CrossAttention, Recurrent, SlidingWindow
 from shoal.cache.lease import PageCopy
@@ -122,6 +124,7 @@ class FakeRunner:
         self.steps = []
         self._seats = {}
         self._transfers = {}
+        self._reads = []
         self._pinned = set()  # (group, tier, slot)
 
     def _blank(self):
@@ -133,6 +136,9 @@ class FakeRunner:
 
     def launch(self, step):
         self.steps.append(step)
+        for group, slots, pages in step.writes:
+            for slot, page in zip(slots, pages, strict=True):
+                self._writable(group, slot)[:] = [cell or GARBAGE for cell in page.view(np.int64).tolist()]
         inputs = {each.seat: each.tokens for each in step.inputs}
         for seat, request, tokens in step.joins:
             self._seats[seat] = self._seat(request, tokens, inputs.get(seat))
@@ -145,6 +151,10 @@ class FakeRunner:
                 self._move(*copy)
         for transfer in step.transfers:
             self._start(transfer)
+        for read_id, group, places in step.reads:
+            pages = [self.memory[group][tier][slot] for tier, slot in places]
+            cells = [[cell if isinstance(cell, int) else 0 for cell in page] for page in pages]
+            self._reads.append((read_id, np.array(cells, np.int64).view(np.uint8)))
         for seat, tokens, is_cached in step.inputs:
             if not is_cached:
                 self.encoded += len(tokens)
@@ -258,6 +268,11 @@ class FakeRunner:
         for _, destination in self._pairs(transfer):
             destination[:] = self._blank()
         self._transfers[transfer.id] = transfer
+
+    def finished_reads(self):
+        ended = [read for read in self._reads if self.fate(read) is not None]
+        self._reads = [read for read in self._reads if not any(read is each for each in ended)]
+        return ended
 
     def finished_transfers(self):
         ended = []

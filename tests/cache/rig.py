@@ -1,6 +1,7 @@
 """The real scheduler, cache and loop on the fake runner and a fake clock, audited at every turn."""
 
 from array import array
+from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 
 from shoal.cache.keys import KeyChain
@@ -8,6 +9,7 @@ from shoal.cache.kinds import CrossAttention, FullAttention
 from shoal.cache.kv_cache import GroupPlan, KvCache
 from shoal.config import KvCacheConfig
 from shoal.request import KvCacheRetention, Request, SamplingParams, TokenRange
+from shoal.worker.courier import Courier
 from shoal.worker.loop import StepLoop
 from shoal.worker.scheduler import Scheduler
 from tests.cache.audit import audit_contents, audit_slots
@@ -38,8 +40,26 @@ class Answer:
     turns: list[int] = field(default_factory=list)  # at which each output came
 
 
+class Threads(Executor):
+    """Its jobs run between turns, when `is_due` says so."""
+
+    def __init__(self):
+        self.is_due = lambda: True
+        self._jobs = []
+
+    def submit(self, function, *arguments):
+        self._jobs.append((Future(), function, arguments))
+        return self._jobs[-1][0]
+
+    def run(self):
+        for job in [job for job in self._jobs if self.is_due()]:
+            self._jobs = [other for other in self._jobs if other is not job]
+            if job[0].set_running_or_notify_cancel():
+                job[0].set_result(job[1](*job[2]))
+
+
 class Rig:
-    def __init__(self, slots=16, host=0, *, size=4, seats=8, budget=64, depth=1, plans=None, **config):
+    def __init__(self, slots=16, host=0, *, size=4, seats=8, budget=64, depth=1, plans=None, store=None, **config):
         self.now = 0.0
         self.turns = 0
         self.open = {}
@@ -47,8 +67,11 @@ class Rig:
         plans = plans or [GroupPlan(FullAttention(WINDOW), slots, host)]
         self.has_encoder = any(plan.kind == CrossAttention() for plan in plans)
         self.cache = KvCache(KvCacheConfig(tokens_per_block=size, **config), plans, lambda: self.now)
+        self.threads, self.holder = Threads(), None
+        self.courier = Courier(self.cache, [8 * size] * len(plans), store, self.threads)
+        self.courier.clock = lambda: self.now
         self.scheduler = Scheduler(
-            self.cache, NAMESPACE, seats, budget, None, DECODER_START if self.has_encoder else None
+            self.cache, self.courier, NAMESPACE, seats, budget, None, DECODER_START if self.has_encoder else None
         )
         self.runner = FakeRunner(plans, size)
         self.loop = StepLoop(self.scheduler, self.runner, depth)
@@ -57,6 +80,7 @@ class Rig:
     def add(self, prompt, max_tokens=1, stop_ids=(), seed=0, **params):
         self._submitted += 1
         request = Request(str(self._submitted), prompt, SamplingParams(**params), max_tokens, list(stop_ids), seed)
+        request.holder = self.holder
         self.scheduler.add(request)
         self.open[request.id] = Answer(request)
         return self.open[request.id]
@@ -75,13 +99,15 @@ class Rig:
     def turn(self, count=1):
         for _ in range(count):
             self.turns += 1
+            self.threads.run()
             launched = len(self.runner.steps)
             for output in self.loop.turn():
                 self._receive(output)
             for step in self.runner.steps[launched:]:
                 assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.budget
             audit_slots(self.scheduler)
-            assert not self.loop.stalled or self.loop.idle or self.cache.transferring, "nothing can wake it"
+            is_copying = self.cache.transferring or self.courier.busy
+            assert not self.loop.stalled or self.loop.idle or is_copying, "nothing can wake it"
 
     def _receive(self, output):
         answer = self.open[output.request_id]

@@ -35,7 +35,7 @@ MODELS = {
 
 
 class World:
-    def __init__(self, seed, model):
+    def __init__(self, seed, model, store=None):
         self.random = random = Random(seed)
         pick = random.choice
         self.seen = Counter()
@@ -56,6 +56,7 @@ class World:
             seats=seats,
             budget=budget,
             depth=depth,
+            store=store if reuse else None,
             cache_reuse=pick((1, 3, 8)) if reuse and model == "moved runs" else 0,
             enable_block_reuse=reuse,
             enable_partial_reuse=random.random() < 0.8,

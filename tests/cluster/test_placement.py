@@ -8,8 +8,10 @@ import ray
 import torch
 
 from shoal import Client, ConfigError, Engine, SamplingParams
+from shoal.cluster.member import Member, Process
 from shoal.cluster.messages import NodeInfo
 from shoal.cluster.placement import create_actor, load_workers
+from shoal.cluster.team import Team
 from shoal.cluster.worker_actor import WorkerActor
 from shoal.config import EngineConfig
 from shoal.worker.checkpoint import Checkpoint
@@ -55,6 +57,11 @@ def test_it_runs_there_on_a_cpu_and_its_actors_die_with_it(cluster, tiny):
         wait_for(lambda: not any(map(is_alive, actors)))
 
 
+def teams(actors, nodes):
+    processes = map(Process, actors, nodes)
+    return [Team([Member(rank, 0, processes=[process])]) for rank, process in enumerate(processes)]
+
+
 def test_a_worker_with_other_weights_is_refused(shared_ray, tiny, tmp_path):
     save_model(tmp_path, seed=1)
     config = EngineConfig(model=str(tiny))
@@ -62,13 +69,13 @@ def test_a_worker_with_other_weights_is_refused(shared_ray, tiny, tmp_path):
         checkpoints = [Checkpoint.pin(str(folder), None) for folder in (tiny, tmp_path)]
         actors = [create_actor(cleanup, WorkerActor, config, each, "cpu", num_cpus=0) for each in checkpoints]
         with pytest.raises(ConfigError, match=r"worker 1 on .* found other weights"):
-            load_workers(config, actors, ray.get([actor.node.remote() for actor in actors]))
+            load_workers(config, teams(actors, ray.get([actor.node.remote() for actor in actors])))
 
 
 def test_host_pools_that_together_exceed_the_node_are_refused():
     config = EngineConfig.from_dict({"model": "m", "host_cache_size": "6GiB"})
     with pytest.raises(ConfigError, match=r"2 host pool\(s\) of 6GiB exceed the 10GiB .* host_cache_size to 2\.5GiB"):
-        load_workers(config, [None, None], [NodeInfo("one", "127.0.0.1", 2, 10 << 30)] * 2)
+        load_workers(config, teams([None, None], [NodeInfo("one", "127.0.0.1", 2, 10 << 30)] * 2))
 
 
 def test_a_failed_start_leaves_no_actor(shared_ray, tmp_path):

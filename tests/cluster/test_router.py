@@ -127,6 +127,32 @@ def test_one_hot_rank_does_not_turn_affinity_off_elsewhere(router):
     assert serve(router, list(range(200, 264))) == 3
 
 
+@pytest.mark.parametrize(("pull_cost", "lead", "holder"), [(2, 9, None), (0.8, 8, 2), (0.5, 5, 2), (0.01, 5, 2)])
+def test_a_prefix_is_pulled_when_that_is_cheaper_and_so_spreads_sooner(router, pull_cost, lead, holder):
+    router.pull_cost = pull_cost
+    tell(router, 2, stored(PREFIX))
+    assert [route(router, str(i), PREFIX) for i in range(lead + 1)] == [2] * lead + [0]
+    assert [router.holder(str(i)) for i in range(lead + 1)] == [None] * lead + [holder]
+
+
+def test_what_is_short_or_only_promised_is_not_pulled(router):
+    router.pull_cost = 0.1
+    tell(router, 2, stored(PREFIX[:4]))
+    assert len({route(router, str(i), PREFIX) for i in range(40)}) == 4
+    assert not any(router.holder(str(i)) is not None for i in range(40))
+
+
+def test_only_long_new_prompts_go_to_a_prefill_worker_while_another_lives(router):
+    router.welcome(0, prefills=True)
+    router.prefill_min_tokens = 512
+    tell(router, 3, stored(PREFIX[:60]))
+    assert [serve(router, blocks) for blocks in (range(16), range(15), PREFIX)] == [0, 1, 3]
+    assert router.route("handed on", prompt(range(16)), has_holder=True) == 2
+    for rank in (1, 2, 3):
+        router.lose(rank)
+    assert serve(router, [1]) == 0
+
+
 def test_a_restarted_ranks_entries_go(router):
     tell(router, 2, stored(PREFIX))
     tell(router, 2, Created([10]))

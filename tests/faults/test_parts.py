@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import pytest
 
 from shoal.api import grpc_server
-from shoal.cluster import member
+from shoal.cluster import member, team
 from shoal.cluster.messages import Pulse
 from shoal.cluster.supervisor import Flight, Supervisor
 from shoal.config import EngineConfig, ServerConfig
@@ -31,7 +31,7 @@ from tests.worker.driver import Driver, random_tokens, request
 )
 def test_health_means_steps_advancing(monkeypatch, pulse, beats, crashed):
     slept, sleep = [], asyncio.sleep
-    monkeypatch.setattr(member.asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
+    monkeypatch.setattr(team.asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
 
     def ask():
         answer = Future()
@@ -39,7 +39,8 @@ def test_health_means_steps_advancing(monkeypatch, pulse, beats, crashed):
             answer.set_result(found)
         return SimpleNamespace(future=lambda: answer)
 
-    watched = member.Member(0, 0, actor=SimpleNamespace(pulse=SimpleNamespace(remote=ask)))
+    actor = SimpleNamespace(pulse=SimpleNamespace(remote=ask))
+    watched = team.Team([member.Member(0, 0, processes=[member.Process(actor)])])
     death = asyncio.run(watched._watch(EngineConfig(model="m")))
     assert (sum(slept), death.crashed, death.culprit) == (beats, crashed, "7" if crashed else None)
 

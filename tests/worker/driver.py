@@ -33,6 +33,12 @@ class Answer:
     finish_reason: str | None = None
     cached_tokens: int = field(default=0, compare=False)
 
+    def add(self, output):
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs
+        self.prompt_logprobs += output.prompt_logprobs
+        self.finish_reason, self.cached_tokens = output.finish_reason, output.cached_tokens
+
 
 class Driver:
     def __init__(self, model, *, ops=None, threads=2, **settings):
@@ -54,11 +60,7 @@ class Driver:
                 answers[later[1].id] = Answer()
                 self.scheduler.add(later[1])
             for output in self.worker.loop.turn():
-                answer = answers[output.request_id]
-                answer.tokens += output.tokens
-                answer.logprobs += output.logprobs
-                answer.prompt_logprobs += output.prompt_logprobs
-                answer.finish_reason, answer.cached_tokens = output.finish_reason, output.cached_tokens
+                answers[output.request_id].add(output)
         assert self.stats["used_num_blocks"] == 0
         return list(answers.values())
 

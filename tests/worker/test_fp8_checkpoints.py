@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Scaled
 from shoal.kernels.reference import ReferenceOps
-from shoal.worker.models.load import footprint, load_model
+from shoal.worker.load import footprint, load_model
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.weights import DummyWeights, StoredWeights
 from tests.models import FAMILIES, save_config, save_model

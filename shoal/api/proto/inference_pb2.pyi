@@ -930,6 +930,11 @@ class Status(_message.Message):
         HOST_ALLOCATED_BYTES_FIELD_NUMBER: _builtins.int
         SNAPSHOT_MISSED_TOKENS_FIELD_NUMBER: _builtins.int
         MOVED_TOKENS_FIELD_NUMBER: _builtins.int
+        PULLED_BLOCKS_FIELD_NUMBER: _builtins.int
+        RESTORED_BLOCKS_FIELD_NUMBER: _builtins.int
+        SAVED_BLOCKS_FIELD_NUMBER: _builtins.int
+        FAILED_LOADS_FIELD_NUMBER: _builtins.int
+        FAILED_SAVES_FIELD_NUMBER: _builtins.int
         max_num_blocks: _builtins.int
         free_num_blocks: _builtins.int
         """cached blocks that nobody holds are among them"""
@@ -950,6 +955,13 @@ class Status(_message.Message):
         host_allocated_bytes: _builtins.int
         snapshot_missed_tokens: _builtins.int
         moved_tokens: _builtins.int
+        pulled_blocks: _builtins.int
+        """from other workers"""
+        restored_blocks: _builtins.int
+        """from the disk or a connector"""
+        saved_blocks: _builtins.int
+        failed_loads: _builtins.int
+        failed_saves: _builtins.int
         @_builtins.property
         def num_free_blocks_per_window_size(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]: ...
         def __init__(
@@ -975,10 +987,15 @@ class Status(_message.Message):
             host_allocated_bytes: _builtins.int = ...,
             snapshot_missed_tokens: _builtins.int = ...,
             moved_tokens: _builtins.int = ...,
+            pulled_blocks: _builtins.int = ...,
+            restored_blocks: _builtins.int = ...,
+            saved_blocks: _builtins.int = ...,
+            failed_loads: _builtins.int = ...,
+            failed_saves: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_new_blocks", b"alloc_new_blocks", "alloc_total_blocks", b"alloc_total_blocks", "allocated_bytes", b"allocated_bytes", "cache_hit_rate", b"cache_hit_rate", "cached_num_blocks", b"cached_num_blocks", "failed_transfers", b"failed_transfers", "free_num_blocks", b"free_num_blocks", "host_allocated_bytes", b"host_allocated_bytes", "host_max_num_blocks", b"host_max_num_blocks", "host_used_num_blocks", b"host_used_num_blocks", "max_num_blocks", b"max_num_blocks", "missed_blocks", b"missed_blocks", "moved_tokens", b"moved_tokens", "num_free_blocks_per_window_size", b"num_free_blocks_per_window_size", "offloaded_blocks", b"offloaded_blocks", "onboarded_blocks", b"onboarded_blocks", "reused_blocks", b"reused_blocks", "snapshot_missed_tokens", b"snapshot_missed_tokens", "tokens_per_block", b"tokens_per_block", "used_num_blocks", b"used_num_blocks"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["alloc_new_blocks", b"alloc_new_blocks", "alloc_total_blocks", b"alloc_total_blocks", "allocated_bytes", b"allocated_bytes", "cache_hit_rate", b"cache_hit_rate", "cached_num_blocks", b"cached_num_blocks", "failed_loads", b"failed_loads", "failed_saves", b"failed_saves", "failed_transfers", b"failed_transfers", "free_num_blocks", b"free_num_blocks", "host_allocated_bytes", b"host_allocated_bytes", "host_max_num_blocks", b"host_max_num_blocks", "host_used_num_blocks", b"host_used_num_blocks", "max_num_blocks", b"max_num_blocks", "missed_blocks", b"missed_blocks", "moved_tokens", b"moved_tokens", "num_free_blocks_per_window_size", b"num_free_blocks_per_window_size", "offloaded_blocks", b"offloaded_blocks", "onboarded_blocks", b"onboarded_blocks", "pulled_blocks", b"pulled_blocks", "restored_blocks", b"restored_blocks", "reused_blocks", b"reused_blocks", "saved_blocks", b"saved_blocks", "snapshot_missed_tokens", b"snapshot_missed_tokens", "tokens_per_block", b"tokens_per_block", "used_num_blocks", b"used_num_blocks"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1004,6 +1021,7 @@ class Status(_message.Message):
         PREDICTED_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         ACTUAL_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         EVENT_LAG_MS_FIELD_NUMBER: _builtins.int
+        PREFILLS_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
         state: _builtins.str
@@ -1020,6 +1038,8 @@ class Status(_message.Message):
         predicted_cached_tokens: _builtins.int
         actual_cached_tokens: _builtins.int
         event_lag_ms: _builtins.float
+        prefills: _builtins.bool
+        """it hands each request on after its first token"""
         @_builtins.property
         def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]: ...
         @_builtins.property
@@ -1045,10 +1065,11 @@ class Status(_message.Message):
             predicted_cached_tokens: _builtins.int = ...,
             actual_cached_tokens: _builtins.int = ...,
             event_lag_ms: _builtins.float = ...,
+            prefills: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "cache", b"cache", "last_failure", b"last_failure"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015

@@ -47,6 +47,7 @@ class CpuOps(Ops):
     def __init__(self, core: Core, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.activation_dtype = dtype if dtype == torch.bfloat16 and core.bf16_dot else torch.float32
+        self.build = core.name
         self._core = core
         self._threads = threads
         self._type = _TYPES[dtype]

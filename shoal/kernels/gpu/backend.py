@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 import torch
+import triton
 from torch import Tensor
 
 from shoal.kernels.gpu import matmul, mixture, recurrence, rotation, rowwise, sampling
@@ -34,6 +35,8 @@ class TritonOps(Ops):
         super().__init__(device, dtype)
         self.exact = exact
         self._chip = chip or Chip.of(device)
+        if device.type == "cuda":
+            self.build = f"Triton {triton.__version__} on {torch.cuda.get_device_name(device)}"
         self._scratch = self.empty((scratch_bytes,), torch.uint8)
         self._decode = Decoder(self._chip, self._scratch, exact=exact)
         self._recorder = Recorder()

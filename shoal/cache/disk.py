@@ -1,0 +1,106 @@
+"""The disk tier: a file for each entry, in a folder that any number of workers may share.
+
+    FOLDER/shoal-kv-1/usage       the bytes in use, as text. Its lock is held while files come and go
+    FOLDER/shoal-kv-1/ab/abcd...  an entry, named by its key. Its modification time is that of its last use
+
+Nothing is synced: what a power cut tears fails its checksum.
+"""
+
+import fcntl
+import os
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from shoal.cache.connector import Connector
+from shoal.errors import ConfigError
+
+_TRIMMED_TO = 0.9  # of the limit, since finding the oldest means listing them all
+_BLOCK = 4096
+_USAGE_DIGITS = 20
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+class DiskCache(Connector):
+    def __init__(self, folder: str, limit: int) -> None:
+        self._root = Path(folder, "shoal-kv-1")
+        self._limit = limit
+        try:
+            self._root.mkdir(0o700, parents=True, exist_ok=True)
+            if self._root.lstat().st_uid != os.getuid():
+                raise ConfigError(f"{self._root} belongs to another user: choose another disk_cache_dir")
+            self._root.chmod(0o700)
+        except OSError as error:
+            raise ConfigError(f"disk_cache_dir {folder} cannot be used: {error}") from None
+        with suppress(OSError), self._usage() as usage:  # a full disk can still be read
+            _write_count(usage, self._trim(limit))
+
+    def _path(self, key: bytes) -> Path:
+        return self._root / key[:1].hex() / key.hex()
+
+    def contains(self, keys: Sequence[bytes]) -> list[bool]:
+        now = time.time_ns()
+        return [self._touch(key, now - place) for place, key in enumerate(keys)]  # so tails leave before heads
+
+    def _touch(self, key: bytes, nanoseconds: int) -> bool:
+        try:
+            os.utime(self._path(key), ns=(nanoseconds, nanoseconds))
+        except FileNotFoundError:
+            return False
+        return True
+
+    def load(self, key: bytes) -> bytes | None:
+        with suppress(FileNotFoundError):
+            return self._path(key).read_bytes()
+        return None
+
+    def save(self, key: bytes, entry: bytes) -> None:
+        path, size = self._path(key), _on_disk(len(entry))
+        for folder in (self._root, path.parent):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        with self._usage() as usage:
+            counted = os.pread(usage, _USAGE_DIGITS, 0)
+            used = int(counted) if counted.isdigit() else self._limit
+            if used + size > self._limit:
+                used = self._trim(int(self._limit * _TRIMMED_TO) - size)
+            unfinished = self._root / "unfinished"
+            try:
+                with open(_open_private(unfinished, os.O_WRONLY | os.O_TRUNC), "wb") as file:
+                    file.write(entry)
+                _write_count(usage, used + size)  # first, so that a crash leaves it too high and never too low
+                unfinished.replace(path)
+            finally:
+                unfinished.unlink(missing_ok=True)
+
+    @contextmanager
+    def _usage(self) -> Iterator[int]:
+        usage = _open_private(self._root / "usage", os.O_RDWR)
+        try:
+            fcntl.flock(usage, fcntl.LOCK_EX)
+            yield usage
+        finally:
+            os.close(usage)
+
+    def _trim(self, target: int) -> int:
+        """Remove the entries that were used longest ago. Returns the bytes that are left."""
+        found = ((path.stat(), path) for path in self._root.glob("??/" + "[0-9a-f]" * 64))
+        entries = sorted((status.st_mtime_ns, _on_disk(status.st_size), path) for status, path in found)
+        used = sum(size for _, size, _ in entries)
+        for _, size, path in entries:
+            if used <= target:
+                break
+            path.unlink()
+            used -= size
+        return used
+
+
+def _open_private(path: Path, flags: int) -> int:
+    return os.open(path, flags | os.O_CREAT, 0o600)
+
+
+def _write_count(usage: int, used: int) -> None:
+    os.pwrite(usage, str(used).zfill(_USAGE_DIGITS).encode(), 0)

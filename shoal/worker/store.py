@@ -1,0 +1,90 @@
+"""A connector, as a worker uses it: every entry is sealed, and one that fails its check is a miss.
+
+An entry is a header and then the page. The header is "SHOALKV", the format's version in one byte, the entry's key,
+and the CRC-32 of the page, big-endian.
+"""
+
+import logging
+import pkgutil
+import time
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+
+from shoal.cache import Connector
+from shoal.cache.disk import DiskCache
+from shoal.cache.keys import digest
+from shoal.cache.travel import Name
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError
+from shoal.worker.step import Bytes
+
+_log = logging.getLogger(__name__)
+_MAGIC = b"SHOALKV\x01"
+_HEADER_BYTES = len(_MAGIC) + 32 + 4
+_DEFAULT_DISK_BYTES = 16 << 30
+_WARNING_SECONDS = 60.0
+
+
+def open_connector(config: EngineConfig, page_bytes: int) -> Connector | None:
+    cache = config.kv_cache_config
+    if cache.disk_cache_dir:
+        if (limit := cache.disk_cache_size or _DEFAULT_DISK_BYTES) < 2 * page_bytes:  # with room for rounding
+            raise ConfigError(f"disk_cache_size holds no block: it must be at least {2 * page_bytes} bytes")
+        return DiskCache(cache.disk_cache_dir, limit)
+    if cache.disk_cache_size:
+        raise ConfigError("disk_cache_size needs disk_cache_dir")
+    if not config.kv_connector:
+        return None
+    try:
+        connector = pkgutil.resolve_name(config.kv_connector)(**config.kv_connector_extra_config or {})
+    except Exception as error:  # it is the user's own code
+        raise ConfigError(f"kv_connector {config.kv_connector} failed on a worker: {error!r}") from None
+    if not isinstance(connector, Connector):
+        raise ConfigError(f"kv_connector {config.kv_connector} must be a subclass of shoal.cache.Connector")
+    return connector
+
+
+def _header(key: bytes, page: Bytes) -> bytes:
+    return _MAGIC + key + zlib.crc32(page.data).to_bytes(4)
+
+
+class Store:
+    def __init__(self, connector: Connector, arithmetic: bytes) -> None:
+        self.saved = self.failed = 0
+        self._connector = connector
+        self._arithmetic = arithmetic
+        self._writer = ThreadPoolExecutor(1, "shoal-store")
+        self._warned = -_WARNING_SECONDS
+
+    def _key(self, name: Name) -> bytes:
+        return digest(_MAGIC, self._arithmetic, name[0].to_bytes(4), name[1])
+
+    def holds(self, names: Sequence[Name]) -> Sequence[bool]:
+        return self._connector.contains(list(map(self._key, names)))
+
+    def load(self, names: Sequence[Name]) -> list[Bytes]:
+        pages = []
+        for key in map(self._key, names):
+            entry = self._connector.load(key) or b""
+            page = np.frombuffer(entry, np.uint8)[_HEADER_BYTES:]
+            if entry[:_HEADER_BYTES] != _header(key, page):
+                break
+            pages.append(page)
+        return pages
+
+    def start_saving(self, names: Sequence[Name], pages: Sequence[Bytes]) -> Future[None]:
+        return self._writer.submit(self._save, names, pages)
+
+    def _save(self, names: Sequence[Name], pages: Sequence[Bytes]) -> None:
+        try:
+            for key, page in zip(map(self._key, names), pages, strict=True):
+                self._connector.save(key, _header(key, page) + page.data)
+                self.saved += 1
+        except Exception as error:  # a full disk, or whatever an outside store raises
+            self.failed += 1
+            if time.monotonic() > self._warned + _WARNING_SECONDS:
+                self._warned = time.monotonic()
+                _log.warning("pages could not be stored: %r", error)

@@ -1,0 +1,78 @@
+"""Ranks of several processes, and ranks that share their experts, on Ray."""
+
+import os
+import signal
+
+import psutil
+import pytest
+import ray
+
+from shoal import Client, ConfigError, Engine, RequestError, SamplingParams
+from tests.faults.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
+from tests.models import save_model
+from tests.processes import Server, is_alive, wait_for, wait_until_idle
+from tests.worker.comparison import largest_error
+from tests.worker.driver import Answer, random_tokens
+
+PROMPT = random_tokens(200)
+SCORED = SamplingParams(max_tokens=8, temperature=0, logprobs=2, prompt_logprobs=2, ignore_eos=True)
+
+
+def processes(worker):
+    return [psutil.Process(member["pid"]) for member in worker["members"]]
+
+
+def error(client, reference):
+    answer = client.generate(PROMPT, SCORED)
+    return largest_error(Answer(answer.token_ids, answer.logprobs, answer.prompt_logprobs), reference, PROMPT)
+
+
+def test_a_shard_is_killed_or_frozen_and_only_its_rank_restarts(tmp_path):
+    reference = save_model(tmp_path)
+    flags = ("--workers", 2, "--tensor-parallel-size", 2, "--kv-max-tokens", 4096, "--worker-timeout", 6)
+    with Server(tmp_path, *flags, env=with_faults()) as server, Client(server.address) as client:
+        assert error(client, reference) < 1e-3
+        everyone = [process for worker in workers(client).values() for process in processes(worker)]
+        assert len(set(everyone)) == 4
+        listening = [c for p in everyone for c in p.net_connections() if c.status == psutil.CONN_LISTEN]
+        assert {c.laddr.ip.removeprefix("::ffff:") for c in listening} == {"127.0.0.1"}
+
+        for epoch, (number, reason) in enumerate([(signal.SIGKILL, "is gone"), (signal.SIGSTOP, "froze")]):
+            wait_until_ready(client)
+            team = processes(workers(client)[0])
+            with streams_that_must_not_notice(client):
+                os.kill(team[1].pid, number)
+                wait_for(lambda: workers(client)[1]["running"] == 6)
+            assert reason in workers(client)[0]["last_failure"]
+            wait_for(lambda team=team: not any(map(is_alive, team)))
+            wait_until_ready(client)
+            assert [worker["epoch"] for worker in workers(client).values()] == [epoch + 1, 0]
+        wait_until_idle(client)
+
+
+def test_ranks_that_share_experts_step_together_sleep_and_restart_together(tmp_path):
+    reference = save_model(tmp_path, "qwen3_moe")
+    flags = ("--expert-parallel", "--kv-max-tokens", 4096)
+    with Server(tmp_path, *flags, env=with_faults()) as server, Client(server.address) as client:
+        assert error(client, reference) < 1e-3
+        wait_until_idle(client)
+        assert [(w["steps"], w["requests_served"]) for w in workers(client).values()] == [(8, 1), (8, 0)]
+        with pytest.raises(RequestError, match="fixed at start"):
+            client.scale(3)
+
+        team = [process for worker in workers(client).values() for process in processes(worker)]
+        with streams_that_must_not_notice(client):
+            wait_for(lambda: client.status()["controller"]["indexed_blocks"])
+            os.kill(team[1].pid, signal.SIGKILL)
+            wait_for(lambda: client.status()["failovers"] == 6)
+        assert [worker["epoch"] for worker in workers(client).values()] == [1, 1]
+        assert not any(map(is_alive, team))
+        wait_until_idle(client)
+
+
+def test_a_size_that_does_not_divide_leaves_no_placement_group(shared_ray, tiny):
+    with pytest.raises(ConfigError, match="These do: 1, 2"):
+        Engine(tiny, tensor_parallel_size=3)
+    [group] = ray.util.placement_group_table().values()
+    assert (group["strategy"], len(group["bundles"])) == ("PACK", 3)
+    wait_for(lambda: [each["state"] for each in ray.util.placement_group_table().values()] == ["REMOVED"])
