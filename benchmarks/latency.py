@@ -1,11 +1,15 @@
 """How long users wait: for the command, for a first token from each tier. And what an idle engine costs."""
 
+import os
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from itertools import count
+from pathlib import Path
 
 import psutil
 
@@ -14,6 +18,8 @@ from shoal import Engine, SamplingParams
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUNDS = 3
 PREFIX = 2048
+PREFIXES = [random.Random(seed).choices(range(1000, 30_000), k=PREFIX) for seed in range(ROUNDS)]
+_endings = count(30_000)
 
 
 def first_byte(*arguments: str) -> float:
@@ -30,23 +36,48 @@ def median(measure: Callable[[], float]) -> float:
     return statistics.median(measure() for _ in range(ROUNDS))
 
 
-def tiers(engine: Engine) -> None:
-    """The device pool holds one prompt, so the next one pushes it out to the host."""
-    rng = random.Random(0)
-
-    def first_token(prefix: list[int], cached: int) -> float:
+def first_token(engine: Engine, cached: int, prefixes: list[list[int]] = PREFIXES) -> float:
+    times = []
+    for prefix in prefixes:
         began = time.perf_counter()
-        answer = engine.generate([*prefix, rng.randrange(30_000, 40_000)], SamplingParams(max_tokens=1))
+        answer = engine.generate([*prefix, next(_endings)], SamplingParams(max_tokens=1))
+        times.append(time.perf_counter() - began)
         assert answer.usage.cached_tokens == cached
-        return time.perf_counter() - began
+    return statistics.median(times)
 
-    prefixes = [rng.choices(range(1000, 30_000), k=PREFIX) for _ in range(ROUNDS)]
-    cold = statistics.median([first_token(prefix, 0) for prefix in prefixes])
-    host = statistics.median([first_token(prefix, PREFIX) for prefix in prefixes])
-    loaded = sum(worker["cache"]["onboarded_blocks"] for worker in engine.status()["workers"])
-    assert loaded >= ROUNDS * (PREFIX // 32 - 2), loaded
-    device = median(lambda: first_token(prefixes[-1], PREFIX))
+
+def blocks(engine: Engine, counter: str) -> int:
+    return sum(worker["cache"][counter] for worker in engine.status()["workers"])
+
+
+def tiers() -> None:
+    """The device pool holds one prompt, so the next one pushes it out to the host."""
+    with Engine(MODEL, kv_max_tokens=PREFIX + 64, host_cache_size="512MiB") as engine:
+        cold, host = first_token(engine, 0), first_token(engine, PREFIX)
+        assert blocks(engine, "onboarded_blocks") >= ROUNDS * (PREFIX // 32 - 2)
+        device = first_token(engine, PREFIX, PREFIXES[-1:] * ROUNDS)
     print(f"first token after {PREFIX:,}: cold {cold:.3f} s, from the host {host:.3f} s, on the device {device:.3f} s")
+
+
+def peer() -> None:
+    """The prefill worker computes each prefix with all the cores, and then the other pulls it."""
+    with Engine(MODEL, prefill_workers=1, cpu_threads=os.cpu_count()) as engine:
+        cold, pulled = first_token(engine, 0), first_token(engine, PREFIX)
+        assert blocks(engine, "pulled_blocks") == ROUNDS * PREFIX // 32
+    print(f"from a peer {pulled:.3f} s, against {cold:.3f} s cold")
+
+
+def disk() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with Engine(MODEL, disk_cache_dir=folder) as engine:
+            cold = first_token(engine, 0)
+        os.sync()
+        for path in Path(folder).glob("*/??/*"):  # or they would come from the kernel's memory
+            with path.open("rb") as file:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        with Engine(MODEL, disk_cache_dir=folder) as engine:
+            stored = first_token(engine, PREFIX)
+    print(f"from the disk after a restart {stored:.3f} s, against {cold:.3f} s cold")
 
 
 def idle(seconds: float = 30) -> None:
@@ -64,9 +95,10 @@ def idle(seconds: float = 30) -> None:
 def main() -> None:
     print(f"shoal --help: {median(lambda: first_byte('--help')):.2f} s")
     print(f"shoal generate, first token: {median(lambda: first_byte('generate', MODEL, 'Hi', '--max-tokens=1')):.1f} s")
-    with Engine(MODEL, kv_max_tokens=PREFIX + 64, host_cache_size="512MiB") as engine:
-        tiers(engine)
-    with Engine(MODEL, workers=2) as engine:
+    tiers()
+    peer()
+    disk()
+    with Engine(MODEL, workers=2):
         time.sleep(10)
         idle()
 

@@ -55,6 +55,15 @@ def test_the_host_tier_keeps_what_the_device_cannot(write):
     assert last.first_token - last.arrival == pytest.approx(1024 / 20_000 + 1024 * 2**17 / 25e9)
 
 
+def test_a_prefix_is_pulled_when_the_link_is_faster_than_computing(write):
+    path = write(line(0, [1, 2, 3, 4]), *(line(1000, [1, 2, 3, 4, 10 + i], 100) for i in range(12)))
+    slow, fast = (simulate(path, workers=2, peer_bytes_per_second=speed) for speed in ("2GB", "25GB"))
+    assert (slow.summary()["cached_tokens"], slow.summary()["peer_hit_rate"]) == (11 * 2048, 0)
+    [pulled] = [request for request in fast.served if request.pulled_tokens]
+    assert (fast.summary()["cached_tokens"], pulled.rank, pulled.pulled_tokens) == (12 * 2048, 1, 2048)
+    assert pulled.first_token - pulled.arrival == pytest.approx(512 / 20_000 + 2048 * 2**17 / 25e9)
+
+
 def test_the_timing_model(write):
     path = write(line(500, [1, 2], 11), line(500, [3], 21))
     timing = {"prefill_tokens_per_second": 1024, "decode_step_ms": 100}
