@@ -137,14 +137,15 @@ class Fleet:
         except ConfigError as error:
             raise RequestError(str(error)) from None
         staying.sort(key=lambda post: (post.first.rank == drain, not post.first.prefills, post.team.state != "ready"))
-        kept = min(workers, len(staying) - (drain is not None))
+        missing = prefillers - sum(post.first.prefills and post.first.rank != drain for post in staying)
+        kept = min(workers - missing, len(staying) - (drain is not None))
         for post in staying[kept:]:
             post.retiring = True
             if post.team.state == "ready":
                 post.team.state = "draining"
-        taken, prefillers = {m.rank for m in self.members()}, prefillers - sum(p.first.prefills for p in staying[:kept])
+        taken = {member.rank for member in self.members()}
         for added, rank in zip(range(workers - kept), (rank for rank in count() if rank not in taken), strict=False):
-            self._posts.append(post := _Post(self._new_team([rank], added < prefillers)))
+            self._posts.append(post := _Post(self._new_team([rank], added < missing)))
             self._spawn(self._keep(post))
         self._posts.sort(key=lambda post: post.first.rank)
         self._changed()

@@ -238,8 +238,8 @@ class WorkerActor:
             while True:
                 self._read_inbox()
                 self._turn()
-        except PartnerLostError:
-            self._crash.set_exception(WorkerCrashError("one of its processes is gone"))
+        except PartnerLostError as error:  # which may also be a fault in how the network is set up
+            self._crash.set_exception(WorkerCrashError(f"one of its processes is gone, or out of reach: {error}"))
         except BaseException as error:  # a panic in a library written in Rust is no Exception
             if built.done():
                 _log.exception("the worker failed")

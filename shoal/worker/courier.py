@@ -28,8 +28,10 @@ from shoal.worker.step import Bytes, Read, Step, Write
 from shoal.worker.store import Store
 
 _log = logging.getLogger(__name__)
-PATIENCE_SECONDS = 10.0  # for each answer from outside
+PATIENCE_SECONDS = 10.0  # without a page arriving
 _PARCEL_BYTES = 32 << 20
+_REST_SECONDS = 60.0  # for which a store that was late is not asked
+_MOST_NOTED = 256
 _MOST_LOADS = 4  # parcels on their way at once
 
 
@@ -73,6 +75,8 @@ class Courier:
         self._exports: list[tuple[Sequence[Name], Future[Bytes]]] = []
         self._reads: dict[int, Callable[[Bytes], object]] = {}
         self._read_ids = count()
+        self._used: deque[list[Name]] = deque(maxlen=_MOST_NOTED)  # of which the store has yet to hear
+        self._store_rests_until = 0.0
         self._may_save = True
         self._saving: Future[None] | None = None
         for group in self._groups if store else ():
@@ -84,7 +88,7 @@ class Courier:
 
     @property
     def has_unsaved(self) -> bool:
-        return not self._may_save or any(group.index.fresh for group in self._groups)
+        return not self._may_save or bool(self._used) or any(group.index.fresh for group in self._groups)
 
     def stats(self) -> dict[str, int]:
         store = self._store
@@ -99,13 +103,14 @@ class Courier:
     def fetch(self, owner: Hashable, chain: KeyChain, matched: int, limit: int, peer: str | None) -> bool:
         """Start to look outside for more than the tokens that have matched, unless that could not help."""
         sources: list[Source] = [self.find_peer(peer)] if peer and self.find_peer else []
-        sources += [self._store] if self._store else []
+        sources += [self._store] if self._store and self.clock() >= self._store_rests_until else []
         if not sources or (matched // chain.size >= limit // chain.size and not chain.input):
             return False
         names = travel.names(self._groups, chain, limit)
 
         def choose(offered: dict[Name, Source]) -> Wanted:
-            self._save_again([name for name in names if offered.get(name) is not self._store and not peer])
+            if sources == [self._store]:
+                self._save_again([name for name in names if name not in offered])
             return travel.choose(self._groups, chain, matched, limit, offered)
 
         lookup = self._threads.submit(self._look_up, sources, names)
@@ -116,7 +121,13 @@ class Courier:
         """Bring these pages in, for no request."""
         assert self.find_peer
         source = self.find_peer(peer)
-        self.fetches[peer] = _Fetch(0, wanted=deque((source, g, label) for g, label in wanted))
+        self.fetches[peer] = _Fetch(self.clock() + PATIENCE_SECONDS)
+        self.fetches[peer].wanted += [(source, g, label) for g, label in wanted]
+
+    def note_use(self, chain: KeyChain, written: int) -> None:
+        """A store would otherwise take a prefix that always hits here for one that nobody wants."""
+        if self._store:
+            self._used.append(travel.names(self._groups, chain, written))
 
     def holds(self, names: Sequence[Name]) -> list[bool]:
         return [key in self._groups[g].index.pages for g, key in names]
@@ -154,11 +165,14 @@ class Courier:
 
     def _advance(self, fetch: _Fetch, step: Step) -> bool:
         """Returns whether there is more to do."""
-        if (awaited := fetch.lookup or fetch.parcel) and not awaited.done():
-            if is_late := self.clock() > fetch.deadline:
-                awaited.cancel()
-                self._fail(TimeoutError())
-            return not is_late
+        awaited = fetch.lookup or fetch.parcel
+        if self.clock() > fetch.deadline and not (awaited and awaited.done()):
+            if awaited and not awaited.cancel() and (fetch.lookup or fetch.source is self._store):
+                self._store_rests_until = self.clock() + _REST_SECONDS
+            self._fail(TimeoutError())
+            return False
+        if awaited and not awaited.done():
+            return True
         if fetch.lookup:
             offered, fetch.lookup = fetch.lookup.result(), None
             wanted = takewhile(lambda each: (each[0], each[1].key) in offered, fetch.choose(offered))
@@ -185,7 +199,6 @@ class Courier:
         while wanted and wanted[0][:2] == (source, g) and len(fetch.labels) < self._parcel_pages(g):
             fetch.labels.append(wanted.popleft()[2])
         fetch.parcel = self._threads.submit(self._load, source, g, fetch.labels)
-        fetch.deadline = self.clock() + PATIENCE_SECONDS
 
     def _parcel_pages(self, g: int) -> int:
         return max(1, _PARCEL_BYTES // self._page_bytes[g])
@@ -202,7 +215,7 @@ class Courier:
         fetch.installed += len(slots)
         if fetch.installed < len(pages):
             return group.is_making_room
-        fetch.parcel = None
+        fetch.parcel, fetch.deadline = None, self.clock() + PATIENCE_SECONDS
         self._failed += len(pages) < len(fetch.labels)
         return len(pages) == len(fetch.labels)
 
@@ -230,9 +243,17 @@ class Courier:
             is_wanted = page.priority >= config.secondary_offload_min_priority and not page.approximate
             if page.key and is_whole and is_wanted:
                 pages.append(page)
+        names, used = [(g, page.key) for page in pages], list(self._used)
+        self._used.clear()
+
+        def save(rows: Iterable[Bytes]) -> None:
+            self._saving = store.start_saving(names, list(rows), used)
+
+        self._may_save = not (pages or used)
         if pages:
-            names, self._may_save = [(g, page.key) for page in pages], False
-            self._read(step, g, pages, lambda rows: setattr(self, "_saving", store.start_saving(names, list(rows))))
+            self._read(step, g, pages, save)
+        elif used:
+            save(())
 
     def _save_again(self, names: list[Name]) -> None:
         """Pages that are in use here, but that the store has dropped or never got."""

@@ -8,15 +8,14 @@ from shoal.request import Output
 from shoal.worker.scheduler import Scheduler
 from shoal.worker.step import Pending, Runner, Step
 
+Agree = Callable[[Step | None], tuple[bool, bool]]  # see `Lockstep.agree`
+
 _LEAST_TIMED_TOKENS = 16  # in one chunk: a step of decoding says nothing of what a prompt costs
 _DECAY = 0.9
 
 
 class StepLoop:
-    def __init__(
-        self, scheduler: Scheduler, runner: Runner, depth: int, agree: Callable[[bool], bool] | None = None
-    ) -> None:
-        """`agree` is told each turn whether this rank computes, and says whether the model runs in any case."""
+    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, agree: Agree | None = None) -> None:
         self.scheduler = scheduler
         self.steps = 0
         self.stalled = False  # the last turn did nothing: only a transfer's end or a request can change that
@@ -24,6 +23,7 @@ class StepLoop:
         self._runner = runner
         self._depth = depth
         self._agree = agree
+        self._postponed: Step | None = None
         self._in_flight: deque[tuple[Step, float, Pending]] = deque()
         self._settled_at = self._timed_seconds = self._timed_tokens = 0.0
 
@@ -31,7 +31,7 @@ class StepLoop:
     def idle(self) -> bool:
         scheduler = self.scheduler
         is_copying = scheduler.cache.transferring or scheduler.courier.busy
-        return not (scheduler.running or scheduler.waiting or self._in_flight or is_copying)
+        return not (scheduler.running or scheduler.waiting or self._in_flight or self._postponed or is_copying)
 
     @property
     def seconds_per_token(self) -> float | None:
@@ -44,10 +44,16 @@ class StepLoop:
             self.scheduler.cache.finish_transfer(transfer_id, succeeded)
         for read_id, pages in self._runner.finished_reads():
             self.scheduler.courier.finish_read(read_id, pages)
-        step = self.scheduler.plan()
-        if self._agree and self._agree(bool(step and step.chunks)):
-            step = step or self.scheduler.plan_nothing()
-            step.stands_by = not step.chunks
+        step = self._postponed or self.scheduler.plan()
+        if self._agree:
+            others_run, must_wait = self._agree(step)
+            self._postponed = step if must_wait else None
+            if others_run and (must_wait or step is None):
+                self._runner.launch(Step(stands_by=True)).result()
+                self.steps, self.stalled = self.steps + 1, False
+                return self.scheduler.take_refusals()
+            if step:
+                step.stands_by = others_run and not step.chunks
         if step is not None:
             if step.alone:
                 self.on_alone(step.alone)

@@ -128,10 +128,6 @@ class Scheduler:
         self._in_flight.append(owners)
         return step
 
-    def plan_nothing(self) -> Step:
-        self._in_flight.append([])
-        return Step()
-
     def _whose_turn(self) -> tuple[Sequence | None, list[Sequence]]:
         """The suspect that has the next step to itself, if any; and who may take part in that step."""
         if len(self._turns) == 1:
@@ -334,6 +330,7 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         assert sequence.lease
         self.cache.release(sequence.lease, sequence.computed, sequence.planned)
+        self.courier.note_use(sequence.chain, sequence.computed)
         sequence.lease = None
         self._seats.append(sequence.seat)
         self.running.remove(sequence)

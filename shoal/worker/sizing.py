@@ -13,6 +13,7 @@ from shoal.worker.sharding.shapes import shard_of
 from shoal.worker.sharding.share import WHOLE, Share
 
 _DEFAULT_LIMITS = {"cuda": (256, 8192), "cpu": (64, 512)}  # running requests, and tokens in a step
+_LEAST_BUDGET = 512  # ranks that share experts share that step too
 
 
 class Sizing:
@@ -22,7 +23,7 @@ class Sizing:
         self.max_len = spec.context_length(config.max_model_len)
         self.dtype: torch.dtype = spec.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         self.seats = config.max_num_seqs or _DEFAULT_LIMITS[device][0]
-        self.budget = config.max_num_batched_tokens or _DEFAULT_LIMITS[device][1]
+        self.budget = config.max_num_batched_tokens or max(_DEFAULT_LIMITS[device][1] // share.ranks, _LEAST_BUDGET)
         self.rows = self.budget if spec.decoder_start is None else max(self.budget, self.max_len)  # an input goes whole
         self.depth = 1 if self.on_cpu or share.ranks > 1 else 2  # steps in flight. Exchanging tokens waits for the GPU
         needs = shard_of(spec, share).needs

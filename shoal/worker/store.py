@@ -75,14 +75,19 @@ class Store:
             pages.append(page)
         return pages
 
-    def start_saving(self, names: Sequence[Name], pages: Sequence[Bytes]) -> Future[None]:
-        return self._writer.submit(self._save, names, pages)
+    def start_saving(
+        self, names: Sequence[Name], pages: Sequence[Bytes], used: Sequence[Sequence[Name]]
+    ) -> Future[None]:
+        """And then tell the connector of these sequences, which requests have been using."""
+        return self._writer.submit(self._save, names, pages, used)
 
-    def _save(self, names: Sequence[Name], pages: Sequence[Bytes]) -> None:
+    def _save(self, names: Sequence[Name], pages: Sequence[Bytes], used: Sequence[Sequence[Name]]) -> None:
         try:
             for key, page in zip(map(self._key, names), pages, strict=True):
                 self._connector.save(key, _header(key, page) + page.data)
                 self.saved += 1
+            for sequence in used:
+                self.holds(sequence)
         except Exception as error:  # a full disk, or whatever an outside store raises
             self.failed += 1
             if time.monotonic() > self._warned + _WARNING_SECONDS:

@@ -147,6 +147,38 @@ def test_a_holder_that_never_answers_stalls_no_other_request_and_is_given_up():
     assert (waiting.cached, puller.courier.stats()["failed_loads"]) == (0, 1)
 
 
+def test_requests_queued_behind_a_stalled_load_wait_no_longer_than_it_does():
+    holder, puller = pair(slots=256, seats=16)
+    prompts = [span(100 * i, 9) for i in range(12)]
+    for prompt in prompts:
+        holder.run(prompt)
+    answers = [puller.add(prompt) for prompt in prompts]
+    puller.turn(2)
+    puller.threads.is_due = lambda: False
+    puller.turn(5)
+    assert not any(answer.tokens for answer in answers)
+    puller.now += PATIENCE_SECONDS + 1
+    puller.turn(5)
+    assert all(answer.finish_reason for answer in answers)
+
+
+def test_a_store_that_hangs_costs_one_wait_and_is_then_left_alone_for_a_while():
+    rig = Rig(store=(store := Store(FickleConnector(Random(0), 0), b"")))
+    store._writer = rig.threads
+    first = rig.add(span(0, 9))
+    rig.turn()
+    rig.threads._jobs.pop()[0].set_running_or_notify_cancel()
+    rig.now += PATIENCE_SECONDS + 1
+    rig.drain()
+    assert first.finish_reason and rig.courier.stats()["failed_loads"] == 1
+    for seconds, is_asked in ((0, False), (61, True)):
+        rig.now += seconds
+        rig.add(span(100 + seconds, 9))
+        rig.turn()
+        assert bool(rig.scheduler.waiting) == is_asked
+        rig.drain()
+
+
 def test_an_heir_gets_the_pages_of_highest_priority_and_then_those_with_most_hits():
     holder, heir = pair(slots=64)
     holder.run(span(0, 17), **keep(90))

@@ -5,15 +5,18 @@ import os
 import signal
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from shoal.api import grpc_server
 from shoal.cluster import member, team
+from shoal.cluster.fleet import Fleet, _Post
 from shoal.cluster.messages import Pulse
 from shoal.cluster.supervisor import Flight, Supervisor
 from shoal.config import EngineConfig, ServerConfig
@@ -126,6 +129,16 @@ def test_a_grpc_client_that_goes_silent_is_hung_up_on(monkeypatch):
         await server.stop(0)
 
     asyncio.run(scene())
+
+
+def test_a_prefill_worker_that_is_drained_is_replaced_even_when_scaling_down():
+    fleet = Fleet.__new__(Fleet)
+    fleet._config, fleet._lives, fleet._placement = EngineConfig(model="m", prefill_workers=1), Counter(), Mock()
+    fleet._listener, fleet._spawn, fleet._keep = Mock(), Mock(), Mock()
+    fleet._posts = [_Post(team.Team([member.Member(rank, 0, rank == 0, "ready")])) for rank in range(4)]
+    fleet.scale(3, drain=0)
+    staying = {post.first.rank: post.first.prefills for post in fleet._posts if not post.retiring}
+    assert staying == {1: False, 2: False, 4: True}
 
 
 def test_crashes_that_nobody_can_be_blamed_for_end_in_an_error():

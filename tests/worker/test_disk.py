@@ -123,6 +123,20 @@ def test_workers_share_one_limit_and_the_longest_unused_leave(tmp_path):
     assert len(entries(tmp_path)) == 5 and (tmp_path / "notes.txt").exists()
 
 
+def test_a_prefix_that_always_hits_on_the_device_stays_on_the_disk(restart):
+    driver = restart(disk_cache_size=30 * 20480)
+    for seed in range(1, 7):
+        driver.ask(PROMPT, 1)
+        driver.ask(random_tokens(290, seed=seed), 1)
+    assert outside(driver, "saved_blocks") == 63
+    assert restart().ask(PROMPT).cached_tokens == 288
+
+
+def test_a_new_prefix_loses_its_tail_first(restart):
+    restart().ask(PROMPT, 1)
+    assert restart(disk_cache_size=8 * 20480).ask(PROMPT, 1).cached_tokens == 256
+
+
 def test_a_folder_that_is_deleted_fills_again(restart, tmp_path):
     driver = restart()
     shutil.rmtree(tmp_path / "shoal-kv-1")

@@ -1,10 +1,12 @@
 """Tensor and expert parallelism, against transformers and against themselves."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from shoal import ConfigError
 from shoal.config import EngineConfig
@@ -144,6 +146,23 @@ def test_idle_ranks_take_no_step_and_no_vote(model):
     assert [worker.loop.steps for worker in sharded.workers] == [5, 5]
     for worker in sharded.workers:  # one at a time, so that a vote would never end
         assert worker.loop.turn() == [] and worker.loop.stalled
+
+
+def test_suspects_on_different_ranks_never_run_at_once(model):
+    sharded, steps = Sharded(model("qwen3_moe")[0], ranks=2), [[], []]
+    for worker, alone in zip(sharded.workers, steps, strict=True):
+        worker.loop.on_alone = lambda name, loop=worker.loop, alone=alone: name and alone.append(loop.steps)
+    suspects = [[replace(request(PROMPT, 9), alone_until=4)] for _ in range(2)]
+    assert sharded.run(*suspects) == sharded.run([request(PROMPT, 9)]) * 2
+    assert steps == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+@pytest.mark.parametrize(("workers", "gibibytes"), [(8, 139), (16, 78), (64, 78)])
+def test_deepseek_v3_has_a_plan_with_default_settings(tmp_path, workers, gibibytes):
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    AutoConfig.for_model("deepseek_v3", quantization_config=fp8, dtype="bfloat16").save_pretrained(tmp_path)
+    config = EngineConfig(model=str(tmp_path), workers=workers, expert_parallel=True)
+    assert plan_worker(config, Checkpoint.pin(config.model, None), gibibytes << 30)[1].device_bytes > 10 << 30
 
 
 def test_a_message_from_a_stranger_is_not_unpickled(model):

@@ -3,6 +3,9 @@
 import torch
 
 from shoal.worker.sharding.group import Partners
+from shoal.worker.step import Step
+
+_NOTHING, _COMPUTES, _ALONE = range(3)
 
 
 class Lockstep:
@@ -17,12 +20,17 @@ class Lockstep:
     def call(self, vote: int) -> None:
         self._called = max(self._called, vote)
 
-    def agree(self, computes: bool) -> bool:
-        """Whether the model runs in this turn. If it does, the next turn must follow at once."""
+    def agree(self, step: Step | None) -> tuple[bool, bool]:
+        """Whether the model runs in this turn, so that the next must follow at once; and whether that step must wait.
+
+        Suspects go one rank at a time, since a hang stops them all.
+        """
+        wish = _NOTHING if not (step and step.chunks) else _ALONE if step.alone else _COMPUTES
         if not self._is_awake and self._called < self._next_vote:
-            if not computes:
-                return False
+            if wish == _NOTHING:
+                return False, False
             self._partners.wake_ranks(self._next_vote)
         self._next_vote += 1
-        self._is_awake = bool(self._partners.ranks.gather(torch.tensor([int(computes)])).any())
-        return self._is_awake
+        wishes = self._partners.ranks.gather(torch.tensor(wish)).tolist()
+        self._is_awake = any(wishes)
+        return self._is_awake, wish == _ALONE and wishes.index(_ALONE) != self._partners.share.rank

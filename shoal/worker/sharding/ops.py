@@ -52,9 +52,8 @@ class ShardedLoader:
         return self._loader.experts(at, count // self._share.ranks, hidden, wide)
 
     def reserve(self, role: str, width: int) -> None:
-        """Every rank's rows may come to this one's experts, and are then copied on their way in and out."""
-        ranks = self._share.ranks
-        self._loader.reserve(role, width * (3 * ranks + 3 if ranks > 1 else 1))
+        """Every rank's rows may come to this one's experts, and its own are copied on their way out and back."""
+        self._loader.reserve(role, width * (self._share.ranks + 2 if self._share.ranks > 1 else 1))
 
 
 class ShardedOps:
