@@ -71,7 +71,7 @@ class Ranks:
         shared = rng.choices(range(50_000), k=length // 2)
         prompts = [shared + rng.choices(range(50_000), k=length // 2) for _ in range(PROMPTS)]
         traffic, names = cycle([(prompt, blocks_of(prompt)) for prompt in prompts]), map(str, count())
-        await controller.attach.remote([(rank, 0, False, Handle(own, rank)) for rank in range(ranks)], b"", [KIND])
+        await controller.attach.remote([(rank, 0, False, Handle(own, rank)) for rank in range(ranks)], b"model", [KIND])
         process = psutil.Process((await controller.status.remote())["pid"])
         began, used, routed = time.monotonic(), sum(process.cpu_times()[:2]), 0
         while time.monotonic() < began + SECONDS:
@@ -99,7 +99,7 @@ class Ranks:
 
 
 def blocks_of(prompt: list[int]) -> list[StoredBlock]:
-    chain = KeyChain(b"", None, array("i", prompt), SIZE)
+    chain = KeyChain(b"model", None, array("i", prompt), SIZE)
     return [StoredBlock(block_hash(key), chain.page(at, len(prompt)), 0, 35) for at, key in enumerate(chain.keys())]
 
 

@@ -11,6 +11,11 @@ from shoal.worker.courier import PATIENCE_SECONDS
 from shoal.worker.step import Bytes
 
 
+def wait_for(call: Any, seconds: float | None = None) -> Any:
+    """On a thread of an async actor, where `ray.get` would warn that it blocks the event loop."""
+    return call.future().result(seconds)
+
+
 class Peer:
     def __init__(self, arithmetic: bytes, name: str) -> None:
         self._arithmetic = arithmetic
@@ -21,8 +26,8 @@ class Peer:
         return ray.get_actor(self._name)
 
     def holds(self, names: Sequence[Name]) -> list[bool]:
-        return list(ray.get(self._actor.holds.remote(names, self._arithmetic), timeout=PATIENCE_SECONDS))
+        return list(wait_for(self._actor.holds.remote(names, self._arithmetic), PATIENCE_SECONDS))
 
     def load(self, names: Sequence[Name]) -> Bytes:
-        pages: Bytes = ray.get(self._actor.export.remote(names, self._arithmetic), timeout=PATIENCE_SECONDS)
+        pages: Bytes = wait_for(self._actor.export.remote(names, self._arithmetic), PATIENCE_SECONDS)
         return pages

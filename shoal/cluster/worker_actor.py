@@ -21,7 +21,7 @@ from ray._private.utils import get_num_cpus
 from shoal.cache import travel
 from shoal.cluster.crash_record import CrashRecord, WorkerCrashError
 from shoal.cluster.messages import Command, Mailbox, NodeInfo, Pulse, Report, WorkerInfo, decode, encode
-from shoal.cluster.peer import Peer
+from shoal.cluster.peer import Peer, wait_for
 from shoal.config import EngineConfig
 from shoal.request import Output, Request
 from shoal.worker.checkpoint import Checkpoint
@@ -256,7 +256,7 @@ class WorkerActor:
         del others[share.rank]
         # Kept, since torch holds only the half of it that is not Python's.
         self._notes = Board(
-            lambda *note: ray.get(first.post.remote(*note)), lambda *key: ray.get(first.read.remote(*key))
+            lambda *note: wait_for(first.post.remote(*note)), lambda *key: wait_for(first.read.remote(*key))
         )
         groups = meet(share, self._notes, ray.util.get_node_ip_address(), open_device(self._device), self._secret)
         return Partners(share, *groups, lambda vote: [other.wake.remote(vote) for other in others])
