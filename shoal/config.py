@@ -188,6 +188,9 @@ class EngineConfig(Checked):
     max_num_batched_tokens: int | None = setting(
         None, integer(1, 2**20).or_none, "Most tokens in a step. Default: 8192 (GPU), 512 (CPU)."
     )
+    speculative_tokens: int = setting(
+        0, integer(0, 64), "Most tokens to guess ahead, from repeats in a request's own text. Answers do not change."
+    )
     exact: bool | None = setting(
         None, BOOLEAN.or_none, "Bit-equal answers in any batch. Default: on for CPUs, off for GPUs."
     )

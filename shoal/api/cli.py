@@ -32,7 +32,7 @@ _GENERATE_PARAMS = (
 )
 _PLANNED_FIELDS = (
     *("revision", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
-    *("workers", "tensor_parallel_size", "expert_parallel"),
+    *("workers", "tensor_parallel_size", "expert_parallel", "speculative_tokens"),
 )
 _PLANNED_CACHE_FIELDS = (
     *("max_tokens", "tokens_per_block", "free_gpu_memory_fraction", "max_gpu_total_bytes", "host_cache_size"),

@@ -158,6 +158,16 @@ class KvCache:
             lease.room = min([table.grow(lease, launched, tokens) for table in lease.tables])
         return min(tokens, lease.room)
 
+    def grow_for_draft(self, lease: Lease, launched: int, known: int, tokens: int) -> int:
+        """Up to where it can compute now, preempting nobody. If that is past `known`, `settle_draft` must follow."""
+        room = self.grow(lease, launched, tokens) if self.can_grow(lease, tokens) else known
+        return room if room > known and all(table.save() for table in lease.tables) else known
+
+    def settle_draft(self, lease: Lease, is_kept: bool) -> bool:
+        """Whether what was computed of the true tokens stands. A state goes back to before them all."""
+        stands = [table.settle(lease, is_kept) for table in lease.tables]
+        return all(stands)
+
     def _bring_in(self, lease: Lease) -> bool:
         assert not lease.lost
         loaded = [table.load() for table in lease.tables]

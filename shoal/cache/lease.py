@@ -159,6 +159,14 @@ class Table:
     def publish_end(self, lease: Lease, written: int, launched: int) -> None:
         """Publish what it had to keep to itself for as long as it went on."""
 
+    def save(self) -> bool:
+        """Before a step whose end may be taken back. Returns whether it could."""
+        return True
+
+    def settle(self, lease: Lease, is_kept: bool) -> bool:
+        """After that step. Returns False if it is now as it was before, and not merely short of the end."""
+        return True
+
     def close(self) -> None:
         for page in reversed(self.held()):
             self.group.release(page)
@@ -304,9 +312,25 @@ class StateTable(Table):
         super().__init__(books, number, group, pages, length)
         self.marks: list[int] = []  # in order. A step ends at each
         self.snapshots: dict[int, Page] = {}  # by position: taken, but not known to be sound until that is written
+        self._saved: Page | None = None
 
     def held(self) -> list[Page]:
-        return [*super().held(), *self.snapshots.values()]
+        return [*super().held(), *self.snapshots.values(), *([self._saved] if self._saved else [])]
+
+    def save(self) -> bool:
+        if self.group.reserve(1):
+            self._saved = self._allocate()
+            self._copy(self.pages[0], self._saved)
+        return self._saved is not None
+
+    def settle(self, lease: Lease, is_kept: bool) -> bool:
+        spare, self._saved = self._saved, None
+        assert spare
+        if not is_kept:
+            spare, self.pages[0] = self.pages[0], spare
+            lease.changes.append((self._number, 0, self.pages[0].slots[DEVICE]))
+        self.group.release(spare)
+        return is_kept
 
     def _fresh(self, tokens: int) -> int:
         return 1 - self.length

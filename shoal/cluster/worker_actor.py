@@ -206,6 +206,8 @@ class WorkerActor:
             "waiting": len(scheduler.waiting),
             "requests_served": self._served,
             "preemptions": scheduler.preemptions,
+            "drafted_tokens": scheduler.drafted_tokens,
+            "accepted_tokens": scheduler.accepted_tokens,
             "steps": worker.loop.steps,
             "members": [{"pid": os.getpid(), "weight_bytes": plan.weight_bytes}],
             "cache": scheduler.cache.stats() | scheduler.courier.stats() | sizes,

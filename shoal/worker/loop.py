@@ -72,7 +72,7 @@ class StepLoop:
 
     def _time(self, step: Step, launched_at: float) -> None:
         began, self._settled_at = max(launched_at, self._settled_at), time.monotonic()
-        counts = [chunk.end - chunk.start for chunk in step.chunks]
+        counts = [chunk.end - chunk.start - len(chunk.draft) for chunk in step.chunks]
         counts += [len(each.tokens) for each in step.inputs if not each.is_cached]
         if max(counts, default=0) >= _LEAST_TIMED_TOKENS:
             self._timed_seconds = _DECAY * self._timed_seconds + self._settled_at - began

@@ -41,9 +41,11 @@ class _Pending:
             self.done.synchronize()
         result = StepResult()
         if self.tokens is not None:
-            result.tokens = {seat: [token] for seat, token in zip(self.seats, self.tokens.tolist(), strict=True)}
+            for seat, token in zip(self.seats, self.tokens.tolist(), strict=True):
+                result.tokens.setdefault(seat, []).append(token)
         if self.scores is not None:
-            result.logprobs = {seat: [self.scores.row(row, top)] for row, (seat, top) in enumerate(self.scored)}
+            for row, (seat, top) in enumerate(self.scored):
+                result.logprobs.setdefault(seat, []).append(self.scores.row(row, top))
         for seat, top, scores in self.prompt_scores:
             rows = [scores.row(row, top) for row in range(len(scores.tokens))]
             result.prompt_logprobs.setdefault(seat, []).extend(rows)
@@ -69,11 +71,13 @@ class ModelRunner:
         self._tables = [part.view(seats, -1) for part in self._entries.split([seats * width for width in widths])]
         self._extents = list(zip(accumulate((seats * width for width in widths), initial=0), widths, strict=False))
         self._input_lengths = zeros(seats)
+        # Without a state, a chunk's rows need only each other's pages, so each can pass for a sequence that decodes.
+        self._has_state = any(kind == Recurrent() for kind, _ in self._layout.groups)
         # A step's inputs sit at fixed addresses, so that it can be replayed.
         self._tokens, self._positions, self._seats = zeros(max_rows), zeros(max_rows), zeros(max_rows)
         self._query_starts = zeros(seats + 1)
-        self._decode_starts = torch.arange(seats + 1, dtype=torch.int32, device=ops.device)
-        self._logits = ops.empty((seats, spec.vocabulary), torch.float32)
+        self._decode_starts = torch.arange(sizing.sampled_rows + 1, dtype=torch.int32, device=ops.device)
+        self._logits = ops.empty((sizing.sampled_rows, spec.vocabulary), torch.float32)
         self._sampler = Sampler(ops, self._history, spec.vocabulary)
         self._params: dict[int, SamplingParams] = {}
         self.attach([PageStore(ops, page_bytes, 1, 0) for _, page_bytes in self._layout.groups], replay=False)
@@ -83,7 +87,7 @@ class ModelRunner:
         self._stores = stores
         pools = [store.device for store in stores]
         self._cache = self._layout.views(pools, self._tables, self._input_lengths, self._model.kv_scales)
-        most = min(len(self._history), len(self._tokens))
+        most = min(len(self._logits), len(self._tokens))
         self._replay_sizes = self._ops.replay_sizes(most) if replay else ()
         self._replays: dict[int, Callable[[], None]] = {}
         if self._device.type == "cuda":  # capturing there is too slow to leave until it is needed
@@ -134,7 +138,8 @@ class ModelRunner:
             self._encode(step.inputs)
         pending = _Pending()
         if step.chunks:
-            ends = self._compute(step.chunks)
+            drafted = self._place_drafts(step.chunks)
+            ends = self._compute(step.chunks, drafted)
             self._score_prompts(step.chunks, ends, pending)
             self._watch_unsampled(step.chunks, ends, pending)
             self._sample(step, ends, pending)
@@ -171,13 +176,23 @@ class ModelRunner:
             starts = upload(list(accumulate(counts, initial=0)), np.int32, self._device)
             self._model.encode(tokens, Batch(positions, seats, starts, max(counts)), self._cache)
 
-    def _compute(self, chunks: list[Chunk]) -> list[int]:
+    def _place_drafts(self, chunks: list[Chunk]) -> int:
+        """Where the samples will then be written. Returns how many tokens they have."""
+        width = self._history.shape[1]
+        drafts = {c.seat * width + c.end + at: c.draft[at] for c in chunks if c.draft for at in range(-len(c.draft), 0)}
+        if drafts:
+            places, tokens = upload(list(drafts), np.int64, self._device), list(drafts.values())
+            self._history.view(-1).index_copy_(0, places, upload(tokens, np.int32, self._device))
+        return len(drafts)
+
+    def _compute(self, chunks: list[Chunk], drafted: int) -> list[int]:
         """Run the model. Returns the row at which each chunk ends."""
         seats, starts, ends = np.array([chunk[:3] for chunk in chunks]).T
         counts = ends - starts
         row_ends = counts.cumsum()
         rows = int(row_ends[-1])
-        replayed = next((size for size in self._replay_sizes if size >= rows), 0) if rows == len(chunks) else 0
+        decodes = rows == len(chunks) + (0 if self._has_state else drafted)
+        replayed = next((size for size in self._replay_sizes if size >= rows), 0) if decodes else 0
         inputs = np.zeros((3, replayed or rows), np.int64)  # position, seat, and index into the history
         inputs[0, :rows] = np.arange(rows) + (ends - row_ends).repeat(counts)
         inputs[1, :rows] = seats.repeat(counts)
@@ -212,7 +227,12 @@ class ModelRunner:
             pending.sums.append((list(last), download(rows.sum(1, dtype=torch.float32))))
 
     def _sample(self, step: Step, row_ends: list[int], pending: _Pending) -> None:
-        sampling = [(end - 1, c.seat, c.end) for c, end in zip(step.chunks, row_ends, strict=True) if c.samples]
+        sampling = [
+            (end - 1 + at, chunk.seat, chunk.end + at)
+            for chunk, end in zip(step.chunks, row_ends, strict=True)
+            if chunk.samples
+            for at in range(-len(chunk.draft), 1)
+        ]
         if not sampling:
             return
         rows, seats, positions = zip(*sampling, strict=True)

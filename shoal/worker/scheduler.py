@@ -6,8 +6,8 @@ prefill in chunks, cache hits and decoding alike.
 Each stream gets its token from the budget first. Half of the rest goes to the first prefill in rank, so that
 it cannot starve, and half to those with the least left, so that a short prompt need not wait for a long one.
 
-A request with a grammar never runs ahead of its settled tokens. One that is suspected of a crash gets steps of its
-own, in turn with the others, and with no other step in flight.
+A request with a grammar or a draft never runs ahead of its settled tokens. One that is suspected of a crash gets
+steps of its own, in turn with the others, and with no other step in flight.
 """
 
 import time
@@ -23,6 +23,7 @@ from shoal.cache.lease import Lease
 from shoal.cache.match import Match
 from shoal.request import Output, Request
 from shoal.worker.courier import Courier
+from shoal.worker.drafter import Drafter
 from shoal.worker.guide import Grammars, Guide
 from shoal.worker.sequence import Sequence
 from shoal.worker.step import Chunk, Input, Join, Step, StepResult
@@ -45,7 +46,8 @@ class Scheduler:
         self.cache = cache
         self.waiting: list[Sequence] = []  # both in order of rank
         self.running: list[Sequence] = []
-        self.preemptions = 0
+        self.preemptions = self.drafted_tokens = self.accepted_tokens = 0
+        self._draft_length = self._drafting_rows = 0
         self.courier = courier
         self._namespace = namespace
         self._budget = token_budget
@@ -59,6 +61,10 @@ class Scheduler:
         self._alone_in_flight = False
         self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()  # beside each step's chunks
 
+    def speculate(self, tokens: int, rows: int) -> None:
+        """Draft up to so many tokens for a request, in steps of at most so many rows."""
+        self._draft_length, self._drafting_rows = tokens, min(rows, self._budget)
+
     def add(self, request: Request) -> None:
         """The request must fit the pool alone, and have an id of its own."""
         assert request.id not in self._sequences
@@ -71,7 +77,9 @@ class Scheduler:
             chain = source.answer(array("i", request.prompt + request.generated))
         self._arrivals += 1
         guide = Guide(self._grammars, request) if request.grammar and self._grammars else None
-        sequence = self._sequences[request.id] = Sequence(request, self._arrivals, chain, guide)
+        quoted = chain.input.tokens if chain.input else None
+        drafter = Drafter(self._draft_length, quoted) if self._draft_length and not guide else None
+        sequence = self._sequences[request.id] = Sequence(request, self._arrivals, chain, guide, drafter)
         insort(self.waiting, sequence, key=_RANK)
         if sequence.suspect:
             self._turns.append(sequence)
@@ -117,8 +125,12 @@ class Scheduler:
                 budget -= end - start + sequence.to_encode
         # Only now, since making room for one may have preempted another.
         owners = [(s, s.lease) for s in self.running if s in ends and s.lease]
+        spare = self._drafting_rows - (self._budget - budget)
         for sequence, lease in owners:
-            self._add_chunk(step, sequence, lease, ends[sequence])
+            if sequence.draft:
+                sequence.draft = self._fit_draft(sequence, lease, ends[sequence], spare)
+                spare -= len(sequence.draft)
+            self._add_chunk(step, sequence, lease, ends[sequence] + len(sequence.draft))
         step.copies, step.transfers = self.cache.take_moves(headroom=self._budget)
         self.courier.send(step)
         if not (step.chunks or step.copies or step.transfers or step.writes or step.reads):
@@ -226,6 +238,12 @@ class Scheduler:
             self._preempt(self.running[-1])
         return 0
 
+    def _fit_draft(self, sequence: Sequence, lease: Lease, known: int, spare_rows: int) -> tuple[int, ...]:
+        wanted = min(known + min(len(sequence.draft), spare_rows), sequence.last)
+        if wanted <= known or not sequence.computed + 1 == known == len(sequence.chain.tokens):
+            return ()
+        return sequence.draft[: self.cache.grow_for_draft(lease, sequence.planned, known, wanted) - known]
+
     def _add_chunk(self, step: Step, sequence: Sequence, lease: Lease, end: int) -> None:
         seat, start = sequence.seat, sequence.planned
         if not sequence.joined:
@@ -236,8 +254,8 @@ class Scheduler:
         scored = _NOTHING
         if start < sequence.to_score:
             scored = range(max(start, len(sequence.prompt_logprobs)), min(end, sequence.to_score))
-        samples = end == sequence.expected < sequence.max_length
-        step.chunks.append(Chunk(seat, start, end, samples, scored))
+        samples = end - len(sequence.draft) == sequence.expected < sequence.max_length
+        step.chunks.append(Chunk(seat, start, end, samples, scored, sequence.draft))
         if samples and sequence.guide:
             step.masks[seat] = sequence.guide.mask
         sequence.planned = lease.skip(end) if lease.runs else end
@@ -259,7 +277,7 @@ class Scheduler:
         for chunk, (sequence, lease) in zip(step.chunks, self._in_flight.popleft(), strict=True):
             if sequence.lease is not lease:
                 continue  # it has ended or been preempted since
-            if is_sound := chunk.seat not in result.not_finite:
+            if (is_sound := chunk.seat not in result.not_finite) and not chunk.draft:
                 sequence.computed = chunk.end
                 self.cache.publish(lease, chunk.end)
             if sequence.ended:
@@ -271,17 +289,19 @@ class Scheduler:
             if chunk.scored:
                 sequence.prompt_logprobs += result.prompt_logprobs[chunk.seat]
             if chunk.samples or chunk.end == sequence.last:
-                outputs.append(self._emit(sequence, result))
+                outputs.append(self._emit(sequence, lease, chunk, result))
         return outputs
 
-    def _emit(self, sequence: Sequence, result: StepResult) -> Output:
+    def _emit(self, sequence: Sequence, lease: Lease, chunk: Chunk, result: StepResult) -> Output:
         request, tokens = sequence.request, sequence.chain.tokens
         output = Output(request.id, len(tokens) - sequence.prompt_length, [], sequence.cached_tokens or 0)
-        for token in result.tokens.get(sequence.seat, ()):
-            tokens.append(token)
+        for token, guess in zip(result.tokens.get(sequence.seat, ()), (*chunk.draft, None), strict=False):
             output.tokens.append(token)
-            if sequence.stopped:
+            if token != guess or token in request.stop_ids:
                 break
+        tokens.extend(output.tokens)
+        if chunk.draft:
+            self._settle_draft(sequence, lease, chunk, len(output.tokens) - 1)
         if request.params.logprobs is not None and output.tokens:
             output.logprobs = result.logprobs[sequence.seat][: len(output.tokens)]
         if not output.offset:
@@ -296,7 +316,19 @@ class Scheduler:
         if stopped or len(tokens) >= sequence.max_length:
             output.finish_reason = "stop" if stopped else "length"
             self._finish(sequence)
+        elif sequence.drafter:
+            sequence.draft = sequence.drafter.propose(tokens) if len(self.running) < self._drafting_rows else ()
         return output
+
+    def _settle_draft(self, sequence: Sequence, lease: Lease, chunk: Chunk, accepted: int) -> None:
+        assert sequence.drafter
+        sequence.drafter.learn(len(chunk.draft), accepted)
+        self.drafted_tokens += len(chunk.draft)
+        self.accepted_tokens += accepted
+        sequence.expected = len(sequence.chain.tokens)
+        stands = self.cache.settle_draft(lease, is_kept=accepted == len(chunk.draft))
+        sequence.computed = sequence.planned = sequence.expected - 1 if stands else chunk.start
+        self.cache.publish(lease, sequence.computed)
 
     def _finish(self, sequence: Sequence) -> None:
         """A step in flight takes its state past what is settled. That is worth a wait: the next turn starts there."""
@@ -324,7 +356,7 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         """It starts again from what is settled. Its pages stay cached for as long as there is room."""
         self._stop(sequence)
-        sequence.expected = len(sequence.chain.tokens)
+        sequence.expected, sequence.draft = len(sequence.chain.tokens), ()
         insort(self.waiting, sequence, key=_RANK)
 
     def _stop(self, sequence: Sequence) -> None:

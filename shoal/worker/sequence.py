@@ -10,13 +10,18 @@ import time
 from shoal.cache.keys import KeyChain
 from shoal.cache.lease import Lease
 from shoal.request import Logprob, Request
+from shoal.worker.drafter import Drafter
 from shoal.worker.guide import Guide
 
 
 class Sequence:
-    def __init__(self, request: Request, arrival: int, chain: KeyChain, guide: Guide | None) -> None:
+    def __init__(
+        self, request: Request, arrival: int, chain: KeyChain, guide: Guide | None, drafter: Drafter | None
+    ) -> None:
         self.request = request
         self.guide = guide
+        self.drafter = drafter
+        self.draft: tuple[int, ...] = ()  # follows its settled tokens, so it waits for those in flight
         self.arrived = time.monotonic()
         self.queue_seconds = 0.0
         self.rank = (request.params.priority, arrival)  # lower goes first
@@ -52,7 +57,7 @@ class Sequence:
 
     @property
     def goal(self) -> int:
-        return min(len(self.chain.tokens) if self.guide else self.expected, self.last)
+        return min(len(self.chain.tokens) if self.guide or self.draft else self.expected, self.last)
 
     @property
     def reuse_limit(self) -> int:

@@ -13,6 +13,7 @@ from shoal.worker.sharding.shapes import shard_of
 from shoal.worker.sharding.share import WHOLE, Share
 
 _DEFAULT_LIMITS = {"cuda": (256, 8192), "cpu": (64, 512)}  # running requests, and tokens in a step
+_CHEAP_ROWS = {"cuda": 256, "cpu": 16}  # up to which reading the weights is much of a step's cost
 _LEAST_BUDGET = 512  # ranks that share experts share that step too
 
 
@@ -25,9 +26,14 @@ class Sizing:
         self.seats = config.max_num_seqs or _DEFAULT_LIMITS[device][0]
         self.budget = config.max_num_batched_tokens or max(_DEFAULT_LIMITS[device][1] // share.ranks, _LEAST_BUDGET)
         self.rows = self.budget if spec.decoder_start is None else max(self.budget, self.max_len)  # an input goes whole
+        # The most rows in a step with drafts, and so the most logits in any.
+        self.drafting_rows = config.speculative_tokens and max(_CHEAP_ROWS[device], config.speculative_tokens + 1)
+        self.sampled_rows = max(self.seats, self.drafting_rows)
         self.depth = 1 if self.on_cpu or share.ranks > 1 else 2  # steps in flight. Exchanging tokens waits for the GPU
         needs = shard_of(spec, share).needs
         self.layout = Layout(needs, config.kv_cache_config, self.dtype, self.max_len, self.depth * self.budget)
+        if config.speculative_tokens >= self.budget:
+            raise ConfigError(f"speculative_tokens must be below max_num_batched_tokens, which is {self.budget}")
         self._config = config
         self._footprint = footprint(spec, self.dtype, keeps_fp8=not self.on_cpu, max_len=self.max_len, share=share)
         self._seat_bytes = 4 * (6 * spec.vocabulary + self.max_len)  # logits with room to penalise them, and tokens
@@ -36,7 +42,7 @@ class Sizing:
         """What the weights and the steps leave of a device's free memory."""
         free = memory - ((self._config.kv_cache_config.host_cache_size or 0) if self.on_cpu else 0)
         weights, steps = self._footprint.weight_bytes, self.rows * self._footprint.row_bytes
-        steps += self.seats * self._seat_bytes
+        steps += self.sampled_rows * self._seat_bytes
         if weights >= free:
             halved = "set dtype to bfloat16, which halves them, or " if self.dtype == torch.float32 else ""
             raise ConfigError(

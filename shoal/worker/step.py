@@ -54,6 +54,7 @@ class Chunk(NamedTuple):
     end: int
     samples: bool  # choose the token at `end`
     scored: range  # positions whose logits give a prompt logprob
+    draft: tuple[int, ...] = ()  # guesses at its last tokens. A token is chosen in the place of each, as well
 
 
 @dataclass(slots=True, kw_only=True)

@@ -134,6 +134,7 @@ def build_worker(
     courier = Courier(cache, page_bytes, store, ThreadPoolExecutor(_COURIER_THREADS, "shoal-courier"))
     grammars = Grammars(folder, spec.vocabulary, spec.eos_ids)
     scheduler = Scheduler(cache, courier, namespace, sizing.seats, sizing.budget, grammars, spec.decoder_start)
+    scheduler.speculate(config.speculative_tokens, sizing.drafting_rows)
     lockstep = Lockstep(partners) if share.ranks > 1 else None
     stepping = Leader(runner, shards) if share.shards > 1 else runner
     loop = StepLoop(scheduler, stepping, sizing.depth, lockstep.agree if lockstep else None)

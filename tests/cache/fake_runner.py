@@ -8,6 +8,7 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import eq
 from typing import NamedTuple
 from zlib import crc32
 
@@ -162,6 +163,10 @@ class FakeRunner:
         assert len({chunk.seat for chunk in step.chunks}) == len(step.chunks)
         # As in a real batch, all rows are written before any is read.
         for chunk in step.chunks:
+            if chunk.draft:
+                seat = self._seats[chunk.seat]
+                assert chunk.end - len(chunk.draft) == len(seat.tokens) == chunk.start + 1
+                self._append(seat, chunk.draft)
             self._write(self._seats[chunk.seat], chunk.start, chunk.end)
         result = StepResult()
         for chunk in step.chunks:
@@ -242,13 +247,18 @@ class FakeRunner:
             result.prompt_logprobs[chunk.seat] = [score(seat.identities[i], seat.tokens[i + 1]) for i in chunk.scored]
         if chunk.samples:
             assert chunk.end == len(seat.tokens)
-            identity = seat.identities[-1]
-            token = choose(identity, seat.request.seed)
-            seat.tokens.append(token)
-            seat.identities += self._learn(identity, [token])
-            result.tokens[chunk.seat] = [token]
+            known = chunk.end - len(chunk.draft)
+            lasts = seat.identities[known - 1 :]
+            tokens = result.tokens[chunk.seat] = [choose(identity, seat.request.seed) for identity in lasts]
             if seat.request.params.logprobs is not None:
-                result.logprobs[chunk.seat] = [score(identity, token)]
+                result.logprobs[chunk.seat] = list(map(score, lasts, tokens))
+            right = [*map(eq, tokens, chunk.draft), False].index(False)
+            del seat.tokens[known:], seat.identities[known:]
+            self._append(seat, tokens[: right + 1])
+
+    def _append(self, seat, tokens):
+        seat.tokens += tokens
+        seat.identities += self._learn(seat.identities[-1], tokens)
 
     @staticmethod
     def _ends(transfer):

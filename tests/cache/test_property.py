@@ -5,6 +5,8 @@ For a wider search: python -m tests.cache.test_property FIRST_SEED COUNT
 
 import sys
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from random import Random
 
 import pytest
@@ -13,13 +15,13 @@ from shoal.cache.kinds import CrossAttention, FullAttention, Recurrent, SlidingW
 from shoal.cache.kv_cache import GroupPlan
 from shoal.request import DEFAULT_RETENTION, KvCacheRetention, TokenRange
 from tests.cache.audit import SALTS, Mirror
-from tests.cache.fake_runner import VOCABULARY
+from tests.cache.fake_runner import VOCABULARY, undisturbed
 from tests.cache.rig import WINDOW, Rig
 
 EVENTS = (
     *("hit", "partial hit", "page copy", "take-over", "preemption", "eviction", "offload", "onboard"),
     *("failed copy", "slow copy", "lost batch", "overflow", "gap and snapshot", "expiry", "abort", "resume"),
-    *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool"),
+    *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool", "guess kept", "guess dropped"),
 )
 # Each is the kinds of layer in a model, and the events that are their own.
 MODELS = {
@@ -69,6 +71,7 @@ class World:
         self.rig.runner.fate = self.fate
         self.mirror = Mirror(self.rig.cache)
         self.answers, self.aborted = [], []
+        self.rig.scheduler.speculate(seed % 2 * pick((1, 4, 20)), 16)
         for group in self.rig.cache.groups:
             self.count_calls(group, "take_over", "take-over")
             self.count_calls(group, "_evict", "eviction")
@@ -154,6 +157,15 @@ class World:
             kv_cache_retention=self.retention(len(prompt)),
         )
         self.answers.append(answer)
+        if drafter := self.rig.scheduler._sequences[answer.request.id].drafter:
+            drafter.propose = partial(self.guess, answer.request, drafter._most)
+
+    def guess(self, request, most, tokens):
+        """Mostly right, which repeats in random text are not."""
+        made = len(tokens) - (1 if self.rig.has_encoder else len(request.prompt))
+        future = undisturbed(replace(request, stop_ids=[]), self.rig.has_encoder)[0] + [0, 0]
+        draft = future[made:][: self.random.randint(0, most)]
+        return tuple(token if self.random.random() < 0.8 else (token + 1) % VOCABULARY for token in draft)
 
     def disturb(self):
         rig, random = self.rig, self.random
@@ -224,6 +236,8 @@ class World:
         seen["page copy"] += sum(len(step.copies) for step in rig.runner.steps)
         seen["snapshot missed"] += rig.stat("snapshot_missed_tokens")
         seen["preemption"] += rig.scheduler.preemptions
+        seen["guess kept"] += rig.scheduler.accepted_tokens
+        seen["guess dropped"] += rig.scheduler.drafted_tokens - rig.scheduler.accepted_tokens
         seen["offload"] += rig.stat("offloaded_blocks")
         seen["onboard"] += rig.stat("onboarded_blocks")
         seen["failed copy"] += rig.stat("failed_transfers")
@@ -251,6 +265,7 @@ def test_any_workload_gets_undisturbed_answers_and_leaks_nothing(first):
 def test_the_same_holds_for_every_kind_of_layer(model):
     seen = explore(range(60), model)
     expected = (*MODELS[model][1], "hit", "preemption", "eviction", "offload", "onboard", "failed copy", "abort")
+    expected += ("guess kept", "guess dropped")
     assert [event for event in expected if seen[event] < 5] == []
 
 

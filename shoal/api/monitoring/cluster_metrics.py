@@ -12,6 +12,8 @@ _SERVING = ("ready", "draining")
 # Each is a name, a key of the worker's status or of its cache, and what it means.
 _COUNTERS = (
     ("vllm:num_preemptions", "preemptions", "Times that a running request was sent back to the queue."),
+    ("vllm:spec_decode_num_draft_tokens", "drafted_tokens", "Tokens that were guessed ahead."),
+    ("vllm:spec_decode_num_accepted_tokens", "accepted_tokens", "Those of them that were right."),
     ("shoal:worker_restarts", "epoch", "Times that the worker was started again."),
     ("shoal:requests_served", "requests_served", "Requests that the worker ran to their end."),
     ("shoal:steps", "steps", "Steps of the model."),

@@ -1022,6 +1022,8 @@ class Status(_message.Message):
         ACTUAL_CACHED_TOKENS_FIELD_NUMBER: _builtins.int
         EVENT_LAG_MS_FIELD_NUMBER: _builtins.int
         PREFILLS_FIELD_NUMBER: _builtins.int
+        DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+        ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
         state: _builtins.str
@@ -1040,6 +1042,8 @@ class Status(_message.Message):
         event_lag_ms: _builtins.float
         prefills: _builtins.bool
         """it hands each request on after its first token"""
+        drafted_tokens: _builtins.int
+        accepted_tokens: _builtins.int
         @_builtins.property
         def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]: ...
         @_builtins.property
@@ -1066,10 +1070,12 @@ class Status(_message.Message):
             actual_cached_tokens: _builtins.int = ...,
             event_lag_ms: _builtins.float = ...,
             prefills: _builtins.bool = ...,
+            drafted_tokens: _builtins.int = ...,
+            accepted_tokens: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "cache", b"cache", "last_failure", b"last_failure"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015
