@@ -69,9 +69,10 @@ async def faults(client: Client) -> None:
 
 async def flood(url: str, streams: int = 2000) -> None:
     async def stream(http: aiohttp.ClientSession) -> int:
-        body = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True, "stream": True}
+        usage = {"include_usage": True}
+        body = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True, "stream": True, "stream_options": usage}
         async with http.post("/v1/completions", json=body) as response:
-            assert (await response.text()).count("data: {") == (4 if response.status == 200 else 0)
+            assert ('"completion_tokens":4,' in await response.text()) == (response.status == 200)
             return response.status
 
     # The prober is a process of its own, so that it does not wait for this one's 2,000 tasks.

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from ray.exceptions import RayError
 
 from shoal.cluster.crash_record import Death
-from shoal.cluster.messages import Command, Mailbox, NodeInfo, WorkerInfo, decode, encode
+from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Mailbox, NodeInfo, WorkerInfo, decode, encode
 from shoal.request import Output
 
 _STATUS_SECONDS = 1.0
@@ -49,8 +49,12 @@ class Member:
             await self.actor.submit.remote(encode(await self.commands.take()))
 
     async def receive(self, deliver: Callable[[list[Output]], None]) -> Death:
+        taken = 0
         async for message in self.actor.outputs.remote():
-            deliver(decode(await message, list[Output]))
+            deliver(outputs := decode(await message, list[Output]))
+            if (taken := taken + len(outputs)) >= ACKNOWLEDGED_OUTPUTS:
+                self.actor.acknowledge.remote(taken)
+                taken = 0
         return Death("its output ended")
 
     async def status(self) -> dict[str, Any]:

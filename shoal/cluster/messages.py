@@ -9,7 +9,7 @@ import msgspec
 
 from shoal.cache.events import EventBatch
 from shoal.cache.kinds import CrossAttention, Kind
-from shoal.request import Request
+from shoal.request import Output, Request
 
 T = TypeVar("T")
 
@@ -27,6 +27,20 @@ def decode(data: bytes, kind: type[T]) -> T:
 
 
 Command = Request | str  # start a request, or abort the one with this id
+
+# The door acknowledges outputs so many at a time. Once it is twice that behind, a worker holds them back.
+ACKNOWLEDGED_OUTPUTS = 1024
+
+
+def merged(outputs: list[Output]) -> list[Output]:
+    """One for each request, and then its error. Most of what the door spends is for each output, not each token."""
+    firsts: dict[tuple[str, bool], Output] = {}
+    for output in outputs:
+        if (first := firsts.setdefault((output.request_id, bool(output.error)), output)) is not output:
+            first.tokens += output.tokens
+            first.logprobs += output.logprobs
+            first.finish_reason = output.finish_reason
+    return list(firsts.values())
 
 
 @dataclass(slots=True)

@@ -20,7 +20,18 @@ from ray._private.utils import get_num_cpus
 
 from shoal.cache import travel
 from shoal.cluster.crash_record import CrashRecord, WorkerCrashError
-from shoal.cluster.messages import Command, Mailbox, NodeInfo, Pulse, Report, WorkerInfo, decode, encode
+from shoal.cluster.messages import (
+    ACKNOWLEDGED_OUTPUTS,
+    Command,
+    Mailbox,
+    NodeInfo,
+    Pulse,
+    Report,
+    WorkerInfo,
+    decode,
+    encode,
+    merged,
+)
 from shoal.cluster.peer import Peer, wait_for
 from shoal.config import EngineConfig
 from shoal.request import Output, Request
@@ -57,6 +68,8 @@ class WorkerActor:
         self._last_asked = 0.0
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._outputs: Mailbox[Output] = Mailbox()
+        self._unacknowledged = 0
+        self._acknowledged = asyncio.Event()
         self._crash: Future[None] = Future()
         self._record = CrashRecord()
         # These belong to the stepping thread.
@@ -119,11 +132,19 @@ class WorkerActor:
     async def outputs(self) -> AsyncIterator[bytes]:
         """One message a step, or fewer when the reader is behind."""
         self._crashed.add_done_callback(lambda _: self._outputs.put())
-        while outputs := await self._outputs.take():
+        while outputs := merged(await self._outputs.take()):
+            self._unacknowledged += len(outputs)
             yield encode(outputs)
+            while self._unacknowledged >= 2 * ACKNOWLEDGED_OUTPUTS:
+                self._acknowledged.clear()
+                await self._acknowledged.wait()
             if self._crashed.done():
                 break
         await self._crashed
+
+    async def acknowledge(self, outputs: int) -> None:
+        self._unacknowledged -= outputs
+        self._acknowledged.set()
 
     async def attach(self, controller_epoch: int) -> tuple[bytes, list[str]]:
         """A new controller takes over the reports. It gets a snapshot, and the ids of the requests here."""

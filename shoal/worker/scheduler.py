@@ -30,6 +30,7 @@ from shoal.worker.step import Chunk, Input, Join, Step, StepResult
 
 _RANK = attrgetter("rank")
 _NOTHING = range(0)
+_Owners = list[tuple[Sequence, Lease]]  # beside a step's chunks
 
 
 class Scheduler:
@@ -59,7 +60,7 @@ class Scheduler:
         self._refusals: list[Output] = []
         self._turns: deque[Sequence | None] = deque([None])  # the suspects, and None for all the rest
         self._alone_in_flight = False
-        self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()  # beside each step's chunks
+        self._in_flight: deque[_Owners] = deque()
 
     def speculate(self, tokens: int, rows: int) -> None:
         """Draft up to so many tokens for a request, in steps of at most so many rows."""
@@ -110,12 +111,45 @@ class Scheduler:
         self.cache.expire()
         step = Step()
         self.courier.receive(step)
-        for sequence in [s for s in self.running if s.lease and s.lease.lost]:
+        for sequence in [s for s in self.running if s.lease and not s.lease.arrived and s.lease.lost]:
             self._requeue(sequence)
-        ends: dict[Sequence, int] = {}
-        budget = self._budget
         awaited = self._admit()
         alone, entitled = self._whose_turn()
+        owners = self._plan_streams(step, entitled) or self._plan_any(step, entitled, awaited)
+        step.copies, step.transfers = self.cache.take_moves(headroom=self._budget)
+        self.courier.send(step)
+        if not (step.chunks or step.copies or step.transfers or step.writes or step.reads):
+            return None
+        if alone:
+            step.alone, self._alone_in_flight = alone.request.id, True
+        self._in_flight.append(owners)
+        return step
+
+    def _plan_streams(self, step: Step, entitled: list[Sequence]) -> _Owners | None:
+        """What `_plan_any` would do, in a third of the time, if each only needs its next token and has room for it."""
+        owners = []
+        for sequence in entitled:
+            lease, end = sequence.lease, sequence.planned + 1
+            if end > sequence.goal:
+                continue
+            if not (lease and sequence.is_streaming and end == sequence.expected) or sequence.draft:
+                return None
+            if end > lease.room and self.cache.grow(lease, end - 1, end) < end:
+                return None
+            owners.append((sequence, lease))
+        if len(owners) > self._budget:
+            return None
+        for sequence, lease in owners:
+            if lease.changes:
+                self._add_pages(step, sequence.seat, lease)
+            end = sequence.planned = sequence.expected
+            sequence.expected = end + 1
+            step.chunks.append(Chunk(sequence.seat, end - 1, end, True, _NOTHING, ()))
+        return owners
+
+    def _plan_any(self, step: Step, entitled: list[Sequence], awaited: dict[Sequence, int]) -> _Owners:
+        ends: dict[Sequence, int] = {}
+        budget = self._budget
         for sequence, share in self._claims(entitled, awaited):
             start = ends.get(sequence, sequence.planned)
             # Even with no budget left, this starts to load its pages.
@@ -131,14 +165,7 @@ class Scheduler:
                 sequence.draft = self._fit_draft(sequence, lease, ends[sequence], spare)
                 spare -= len(sequence.draft)
             self._add_chunk(step, sequence, lease, ends[sequence] + len(sequence.draft))
-        step.copies, step.transfers = self.cache.take_moves(headroom=self._budget)
-        self.courier.send(step)
-        if not (step.chunks or step.copies or step.transfers or step.writes or step.reads):
-            return None
-        if alone:
-            step.alone, self._alone_in_flight = alone.request.id, True
-        self._in_flight.append(owners)
-        return step
+        return owners
 
     def _whose_turn(self) -> tuple[Sequence | None, list[Sequence]]:
         """The suspect that has the next step to itself, if any; and who may take part in that step."""
@@ -248,9 +275,7 @@ class Scheduler:
         seat, start = sequence.seat, sequence.planned
         if not sequence.joined:
             self._join(step, sequence)
-        if lease.changes:
-            step.pages += [(group, seat, place, slot) for group, place, slot in lease.changes]
-            lease.changes.clear()
+        self._add_pages(step, seat, lease)
         scored = _NOTHING
         if start < sequence.to_score:
             scored = range(max(start, len(sequence.prompt_logprobs)), min(end, sequence.to_score))
@@ -260,6 +285,11 @@ class Scheduler:
             step.masks[seat] = sequence.guide.mask
         sequence.planned = lease.skip(end) if lease.runs else end
         sequence.expected += samples
+
+    @staticmethod
+    def _add_pages(step: Step, seat: int, lease: Lease) -> None:
+        step.pages += [(group, seat, place, slot) for group, place, slot in lease.changes]
+        lease.changes.clear()
 
     def _join(self, step: Step, sequence: Sequence) -> None:
         step.joins.append(Join(sequence.seat, sequence.request, sequence.chain.tokens[:]))
@@ -278,8 +308,16 @@ class Scheduler:
             if sequence.lease is not lease:
                 continue  # it has ended or been preempted since
             if (is_sound := chunk.seat not in result.not_finite) and not chunk.draft:
-                sequence.computed = chunk.end
-                self.cache.publish(lease, chunk.end)
+                sequence.computed = end = chunk.end
+                if end >= lease.due:
+                    self.cache.publish(lease, end)
+                if sequence.is_streaming and chunk.samples and end < sequence.last and not sequence.drafter:
+                    [token], request = result.tokens[chunk.seat], sequence.request
+                    if token not in request.stop_ids:  # the commonest case of `_emit`, written out
+                        sequence.chain.tokens.append(token)
+                        offset, scores = end - sequence.prompt_length, result.logprobs.get(chunk.seat) or []
+                        outputs.append(Output(request.id, offset, [token], sequence.cached_tokens or 0, scores, []))
+                        continue
             if sequence.ended:
                 self._stop(sequence)
                 continue
@@ -316,7 +354,9 @@ class Scheduler:
         if stopped or len(tokens) >= sequence.max_length:
             output.finish_reason = "stop" if stopped else "length"
             self._finish(sequence)
-        elif sequence.drafter:
+            return output
+        sequence.is_streaming = not guide
+        if sequence.drafter:
             sequence.draft = sequence.drafter.propose(tokens) if len(self.running) < self._drafting_rows else ()
         return output
 
@@ -334,7 +374,7 @@ class Scheduler:
         """A step in flight takes its state past what is settled. That is worth a wait: the next turn starts there."""
         if self.cache.takes_snapshots and sequence.computed < sequence.planned <= len(sequence.chain.tokens):
             del self._sequences[sequence.request.id]
-            sequence.ended, sequence.last = True, sequence.planned
+            sequence.ended, sequence.is_streaming, sequence.last = True, False, sequence.planned
         else:
             self.abort(sequence.request.id)
 
@@ -363,6 +403,6 @@ class Scheduler:
         assert sequence.lease
         self.cache.release(sequence.lease, sequence.computed, sequence.planned)
         self.courier.note_use(sequence.chain, sequence.computed)
-        sequence.lease = None
+        sequence.lease, sequence.is_streaming = None, False
         self._seats.append(sequence.seat)
         self.running.remove(sequence)

@@ -43,6 +43,7 @@ class Sequence:
         self.lease: Lease | None = None
         self.seat = -1
         self.joined = False
+        self.is_streaming = False  # it has given a token, and has no grammar
         self.to_encode = 0  # tokens of the encoder's input that its first step must compute
         self.snapshot_missed_tokens = 0
 
@@ -57,7 +58,8 @@ class Sequence:
 
     @property
     def goal(self) -> int:
-        return min(len(self.chain.tokens) if self.guide or self.draft else self.expected, self.last)
+        known = len(self.chain.tokens) if self.guide or self.draft else self.expected
+        return known if known < self.last else self.last  # `min` would add a tenth to planning a step
 
     @property
     def reuse_limit(self) -> int:

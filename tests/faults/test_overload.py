@@ -20,13 +20,15 @@ def test_2000_streams_at_once_are_each_served_or_refused(client, server):
 
     async def stream(http, salt):
         body = {"prompt": "a", "max_tokens": 21, "ignore_eos": True, "stream": True, "cache_salt": salt}
-        async with http.post("/v1/completions", json=body) as response:
+        async with http.post("/v1/completions", json=body | {"return_token_ids": True}) as response:
             outcomes[response.status] += 1
             text = await response.text()
         if response.status == 429:
             assert response.headers["Retry-After"] and f"the limit is {LIMIT}" in text
         else:
-            assert text.count("data: {") == 21 and text.endswith("data: [DONE]\n\n")
+            events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+            assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 21
+            assert text.endswith("data: [DONE]\n\n")
 
     async def flood():
         async with aiohttp.ClientSession(server.url, connector=aiohttp.TCPConnector(limit=0)) as http:

@@ -17,9 +17,10 @@ import pytest
 from shoal.api import grpc_server
 from shoal.cluster import member, team
 from shoal.cluster.fleet import Fleet, _Post
-from shoal.cluster.messages import Pulse
+from shoal.cluster.messages import Pulse, merged
 from shoal.cluster.supervisor import Flight, Supervisor
 from shoal.config import EngineConfig, ServerConfig
+from shoal.request import Output
 from tests.cache.rig import Rig
 from tests.worker.driver import Driver, random_tokens, request
 
@@ -129,6 +130,17 @@ def test_a_grpc_client_that_goes_silent_is_hung_up_on(monkeypatch):
         await server.stop(0)
 
     asyncio.run(scene())
+
+
+def test_outputs_that_a_busy_door_has_not_taken_are_merged_and_an_error_stays_last():
+    outputs = [
+        Output("a", 0, [1], 5, [10], prompt_logprobs=[7]),
+        Output("b", 3, [2], 0),
+        Output("a", 1, [3, 4], 5, [30, 40], finish_reason="stop"),
+        error := Output("b", -1, [], 0, finish_reason="failed", error="NaN"),
+    ]
+    whole = Output("a", 0, [1, 3, 4], 5, [10, 30, 40], [7], "stop")
+    assert merged(outputs) == [whole, Output("b", 3, [2], 0), error]
 
 
 def test_a_prefill_worker_that_is_drained_is_replaced_even_when_scaling_down():
