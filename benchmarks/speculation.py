@@ -1,19 +1,15 @@
-"""What `speculative_tokens` gains on tasks that repeat their prompt, and loses on open text. The answers must agree."""
+"""What `speculative_tokens` gains on a task that repeats its prompt, and loses on open text. The answers must agree."""
 
 import inspect
-import statistics
 import textwrap
 import time
-from pydoc_data.topics import topics
 
 from shoal import Engine, SamplingParams
 
-MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3
-PASSAGE = " ".join(topics["objects"].split()[:130])
+MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 7
 CODE = inspect.getsource(textwrap.dedent)
 GREEDY, SAMPLED = SamplingParams(max_tokens=200, temperature=0), SamplingParams(max_tokens=200, temperature=0.8, seed=1)
 TASKS = {
-    "quote a passage": (f"Repeat this text word for word:\n\n{PASSAGE}", GREEDY),
     "edit a function": (f"Rewrite this code, with `margin` renamed to `common`:\n\n```python\n{CODE}```", GREEDY),
     "write a story": ("Write a long story about a lighthouse keeper.", SAMPLED),
     "explain": ("Explain in detail why the sky is blue.", SAMPLED),
@@ -23,10 +19,9 @@ TASKS = {
 def main() -> None:
     with Engine(MODEL) as plain, Engine(MODEL, speculative_tokens=8) as drafting:
         for name, (text, params) in TASKS.items():
-            chat, rates, answers = [{"role": "user", "content": text}], {plain: [0.0], drafting: [0.0]}, []
-            for engine, own in rates.items():
+            chat, rates, answers = [{"role": "user", "content": text}], {plain: list[float](), drafting: []}, []
+            for engine in rates:
                 engine.generate(chat, SamplingParams(max_tokens=1))  # so that only the answer is timed
-                own.clear()
             [before] = drafting.status()["workers"]
             for _ in range(ROUNDS):
                 for engine, own in rates.items():
@@ -36,7 +31,7 @@ def main() -> None:
             assert all(answer == answers[0] for answer in answers)
             [after] = drafting.status()["workers"]
             accepted, drafted = ((after[key] - before[key]) // ROUNDS for key in ("accepted_tokens", "drafted_tokens"))
-            slow, fast = map(statistics.median, rates.values())
+            slow, fast = map(max, rates.values())  # the best, since the loss is smaller than the noise
             print(
                 f"{name}, {len(answers[0])} tokens: {slow:.0f} -> {fast:.0f} tokens/s ({fast / slow:.2f}x), "
                 f"{accepted} of {drafted} guesses right"

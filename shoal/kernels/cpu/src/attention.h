@@ -37,6 +37,7 @@ INLINE void score(int rows, Type type, i64 dim, const Segment *at, const Spans *
     const char *left[TILE_ROWS], *right[TILE_VECS];
     UNROLLED (int r = 0; r < rows; r++) left[r] = queries[r].vector;
     const i64 step = MIN(LANES, at->page_tokens);
+    Prefetch ahead = {0};
     ROLLED (int span = 0; span < 2; span++)
         for (i64 t = spans->from[span] & -step, end = spans->to[span]; t < end; t += TILE_VECS * step) {
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
@@ -45,7 +46,8 @@ INLINE void score(int rows, Type type, i64 dim, const Segment *at, const Spans *
             }
             Tile sums;
             clear_tile(rows, sums);
-            multiply(rows, type, sums, left, 0, dim, right, at->page_tokens * column_bytes(type), &(Prefetch){0});
+            if (!token_in_page(at, t)) ahead = (Prefetch){page_in(at, VALUES, t), at->fetched_lines};
+            multiply(rows, type, sums, left, 0, dim, right, at->page_tokens * column_bytes(type), &ahead);
             UNROLLED (int r = 0; r < rows; r++)
                 UNROLLED (int c = 0; c < TILE_VECS; c++) store(scores[r] + t + c * step, sums[r][c]);
         }
@@ -111,7 +113,11 @@ INLINE void weigh(int rows, Type type, const Segment *at, const Spans *spans, co
             const char *first = page_in(at, VALUES, t) + element_at(type, token, column, width) * size_of(type);
             UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = first + c * LANES * column_bytes(type);
             next = MIN(t + at->page_tokens - token, end);
-            multiply(rows, type, sums, weights, t, next, right, width * column_bytes(type), &(Prefetch){0});
+            Prefetch ahead = {0};
+            if (at->fetched_lines && t < at->following)
+                ahead = (Prefetch){page_in(at, KEYS, t + SEGMENT) + column * at->page_tokens * size_of(type),
+                                   at->fetched_lines};
+            multiply(rows, type, sums, weights, t, next, right, width * column_bytes(type), &ahead);
         }
 }
 
@@ -148,10 +154,12 @@ OUTLINE void attend(const Attention *op, i64 seat, i64 kv_head, Query *queries, 
     for (i64 start = 0; start < queries[count - 1].end; start += SEGMENT) {
         const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[count - 1].end);
         if (is_empty(&spans)) continue;
-        const Segment at = is_staged(pages) ? staged_segment(pages, seat, kv_head, start, &spans,
-                                                             op->scratch + thread * staging_bytes(pages))
-                                            : plain_segment(pages, seat, kv_head, start);
-        for (i64 q = 0; q < count; q += TILE_ROWS)
+        Segment at = is_staged(pages) ? staged_segment(pages, seat, kv_head, start, &spans,
+                                                       op->scratch + thread * staging_bytes(pages))
+                                      : plain_segment(pages, seat, kv_head, start);
+        at.following = queries[0].end - start - SEGMENT;
+        at.fetched_lines = is_staged(pages) ? 0 : CEIL_DIV(PANEL * column_bytes(pages->type), CACHE_LINE);
+        for (i64 q = 0; q < count; q += TILE_ROWS, at.fetched_lines = 0)
             WITH_TYPE(segment_type(pages), attend_typed, op, &at, start, queries + q, MIN(TILE_ROWS, count - q));
     }
 }

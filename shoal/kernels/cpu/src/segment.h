@@ -28,6 +28,9 @@ typedef struct {
     const int32_t *slots;   // from the page of the segment's first token
     i64 first_token;        // which is not 0 only in a page larger than a segment
     i64 page_tokens, slot_stride, value_width;
+    // The processor's own prefetcher does not follow a page table. So the first pass over the keys fetches the values,
+    // and that over the values fetches the next segment's keys, of which there are `following`.
+    i64 fetched_lines, following;
 } Segment;
 
 INLINE i64 token_in_page(const Segment *at, i64 t) { return (at->first_token + t) & (at->page_tokens - 1); }
