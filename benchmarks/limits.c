@@ -2,7 +2,6 @@
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/mman.h>
 
 #ifdef __AVX512F__
@@ -30,7 +29,7 @@ int main(int count, char **arguments) {
     const long threads = atol(arguments[1]), size = atol(arguments[2]), each = size / BYTES / threads / STREAMS;
     vec *memory = aligned_alloc(2 << 20, size + (2 << 20));
     madvise(memory, size, MADV_HUGEPAGE);
-    memset(memory, 0, size);
+    for (long i = 0; i < size / 4; i++) ((float *)memory)[i] = i;  // a hypervisor may keep one copy of equal pages
     double reading = 1e9, multiplying = 1e9;
     for (int round = 0; round < ROUNDS; round++) {
         const double began = omp_get_wtime();

@@ -112,7 +112,7 @@ if __name__ == "__main__":
         import logging
 
         logging.basicConfig(level=logging.INFO)
-        placement.WorkerActor = InstantActor  # type: ignore[attr-defined, misc]
+        placement.WorkerActor = InstantActor  # type: ignore[attr-defined]
         serve(CONFIG, ServerConfig(port=int(sys.argv[1]), grpc_port=0))
     else:
         main()

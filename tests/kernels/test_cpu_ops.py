@@ -43,6 +43,7 @@ def test_add_rms_norm(ops):
 def test_linear(ops):
     checks.check_linear(ops, rows=101, outputs=37, inputs=25, biased=True)  # more rows than one task takes
     checks.check_linear(ops, rows=13, outputs=64, inputs=128, biased=False)
+    checks.check_linear(ops, rows=13, outputs=1100, inputs=75, biased=True)  # alone, a row takes panels in turns
     for rows in range(1, 8):  # every height of tile
         checks.check_linear(ops, rows, outputs=5, inputs=rows, biased=True)
 

@@ -32,6 +32,7 @@ _ACTIVATIONS = (None, "silu", "gelu", "relu")
 _ENCODINGS = ("auto", "fp8", "nvfp4")
 _SLACK_BYTES = 1024  # vector loads may run this far past the end of weights or pages
 _MAX_LANES = 16
+_BRAID_ROWS, _MOST_STRANDS = 3, 4  # see linear.h
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
 
@@ -149,10 +150,17 @@ class CpuOps(Ops):
         return (x, matrix.data, matrix.bias, out, *kinds, *sizes, sources)
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._emit(Kind.LINEAR, *self._linear(x, matrix, out))
+        self._multiply(x, matrix, out, gated=False)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        self._emit(Kind.LINEAR, *self._linear(x, matrix, out, gated=True))
+        self._multiply(x, matrix, out, gated=True)
+
+    def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, *, gated: bool) -> None:
+        if len(out) > _BRAID_ROWS:
+            return self._emit(Kind.LINEAR, *self._linear(x, matrix, out, gated))
+        each = -(-len(matrix.data) // self._threads)  # panels. As many strands as leave the threads nearly even work
+        strands = next(count for count in range(_MOST_STRANDS, 0, -1) if -each % count <= each // 16)
+        self._emit(Kind.BRAID, *self._linear(x, matrix, out, gated), strands)
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = len(stack.data)

@@ -28,8 +28,9 @@ class Kind(IntEnum):
     SHIFT = 12
     DELTA_NET = 13
     LOGSUMEXP = 14
-    ATTENTION = 15
-    SAMPLE = 16
+    BRAID = 15
+    ATTENTION = 16
+    SAMPLE = 17
 
 
 Argument = Tensor | int | float | None

@@ -37,7 +37,8 @@
     OP(rotate_and_store_latent, RotateAndStoreLatent, x->batch.rows) \
     OP(shift, Shift, x->tokens)                                      \
     OP(delta_net, DeltaNet, x->sequences * x->key_heads)             \
-    OP(logsumexp, LogSumExp, x->rows)
+    OP(logsumexp, LogSumExp, x->rows)                                \
+    OP(braid, Braid, braid_tasks(x))
 // These come next. They have scratch memory for each thread, so their functions also take its number.
 #define OPS_WITH_SCRATCH(OP)                     \
     OP(attention, Attention, attention_tasks(x)) \

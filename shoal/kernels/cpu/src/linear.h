@@ -78,6 +78,55 @@ static void linear(const Linear *op, i64 task) {
     linear_panel(op, task % panels, row, MIN(ROWS_PER_TASK, op->rows - row));
 }
 
+// With very few rows, a layer waits for memory, and a core reads faster from several places at once than from one.
+// So a task takes turns among `strands` panels that lie far apart. Each output is still summed in the same order.
+#define BRAID_ROWS 3    // both as in backend.py
+#define MOST_STRANDS 4
+#define STRAND_BYTES 512
+#define STRAND_LEAD 768
+
+typedef struct {
+    Linear linear;
+    i64 strands;
+} Braid;
+
+static i64 braid_tasks(const Braid *op) { return CEIL_DIV(panel_count(&op->linear), op->strands); }
+
+INLINE void braid_tile(int rows, Type type, const Linear *op, i64 first, i64 spacing) {
+    const i64 panels = panel_count(op), inputs = op->inputs, stride = PANEL * column_bytes(type);
+    const i64 bytes = panel_bytes(type, inputs), depth = CEIL_DIV(STRAND_BYTES, stride) * depth_per_turn(type);
+    const char *left[TILE_ROWS], *right[TILE_VECS];
+    UNROLLED (int r = 0; r < rows; r++) left[r] = op->x + r * op->x_stride;
+    Tile results[MOST_STRANDS];
+    ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++)
+        UNROLLED (int c = 0; c < TILE_VECS; c++) {
+            vec bias = op->bias ? load(op->bias + panel * PANEL + c * LANES) : splat(0);
+            UNROLLED (int r = 0; r < rows; r++) results[strand][r][c] = bias;
+        }
+    for (i64 k = 0; k < inputs; k += depth)
+        ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++) {
+            const char *weights = op->weights + panel * bytes + k / depth_per_turn(type) * stride;
+            Prefetch ahead = {weights + STRAND_LEAD, CEIL_DIV(stride, CACHE_LINE)};
+            Tile sums;
+            UNROLLED (int c = 0; c < TILE_VECS; c++) {
+                right[c] = weights + c * LANES * column_bytes(type);
+                UNROLLED (int r = 0; r < rows; r++) sums[r][c] = results[strand][r][c];
+            }
+            multiply(rows, type, sums, left, k, MIN(k + depth, inputs), right, stride, &ahead);
+            UNROLLED (int c = 0; c < TILE_VECS; c++)
+                UNROLLED (int r = 0; r < rows; r++) results[strand][r][c] = sums[r][c];
+        }
+    ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++)
+        store_tile(op, 0, rows, panel, results[strand]);
+}
+
+INLINE void braid_typed(Type type, const Braid *op, i64 task) {
+    UNROLLED (int rows = 1; rows <= BRAID_ROWS; rows++)
+        if (rows == op->linear.rows) braid_tile(rows, type, &op->linear, task, braid_tasks(op));
+}
+
+OUTLINE void braid(const Braid *op, i64 task) { WITH_TYPE(op->linear.type, braid_typed, op, task); }
+
 typedef struct {
     Linear first;  // the first head's
     i64 heads, extra;
