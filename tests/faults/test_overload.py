@@ -26,7 +26,7 @@ def test_2000_streams_at_once_are_each_served_or_refused(client, server):
         if response.status == 429:
             assert response.headers["Retry-After"] and f"the limit is {LIMIT}" in text
         else:
-            events = [json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: {")]
+            events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
             assert sum(len(event["choices"][0]["token_ids"]) for event in events) == 21
             assert text.endswith("data: [DONE]\n\n")
 
