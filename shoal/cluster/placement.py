@@ -35,6 +35,10 @@ def create_actor(cleanup: ExitStack, kind: type, *arguments: object, **options: 
     return actor
 
 
+def least_workers(config: EngineConfig) -> int:
+    return 2 if config.expert_parallel else config.prefill_workers + 1
+
+
 class Placement:
     """What a worker asks of Ray. GPUs are counted across the cluster: the node that runs this may have none."""
 
@@ -45,7 +49,7 @@ class Placement:
         self._shards = config.tensor_parallel_size
         self._gpus = int(ray.cluster_resources().get("GPU", 0))
         self._device = config.device if config.device != "auto" else "cuda" if self._gpus else "cpu"
-        least = 2 if config.expert_parallel else config.prefill_workers + 1
+        least = least_workers(config)
         if self._device == "cuda":
             self.count = config.workers or max(least, int(ray.available_resources().get("GPU", 0)) // self._shards)
             self._resource, self._each, self._options = "GPU", 1, dict[str, Any](num_gpus=1, num_cpus=0)

@@ -78,10 +78,9 @@ class Router:
         if rank is None:
             return None
         promised = prompt.blocks[overlaps[2 * rank + 1] :]
-        booking = _Booking(rank, cached(rank), prompt.length - cached(rank), promised)
-        if has_holder:
-            booking = _Booking(rank, None, 0, promised)
-        elif overlaps[2 * rank] * size < worth_pulling:
+        predicted = None if has_holder else cached(rank)
+        booking = _Booking(rank, predicted, 0 if predicted is None else prompt.length - predicted, promised)
+        if overlaps[2 * rank] * size < worth_pulling:
             booking.holder = min(holders, key=lambda holder: self.loads[holder].queued_tokens)
         self._book(request_id, booking)
         return rank

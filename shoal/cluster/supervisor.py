@@ -20,6 +20,7 @@ from shoal.cluster.event_reader import read_events
 from shoal.cluster.fleet import Fleet
 from shoal.cluster.member import Member
 from shoal.cluster.messages import Gathered, Route
+from shoal.cluster.placement import least_workers
 from shoal.cluster.ray_session import ray_session, starts_private
 from shoal.config import EngineConfig
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
@@ -55,8 +56,7 @@ class Supervisor:
     def __init__(self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, vetted: Future[Any]) -> None:
         """The actors start at once, but no weights are fetched before `vetted` has a result."""
         private = starts_private(config.ray_address)
-        workers = config.workers or (2 if config.expert_parallel else config.prefill_workers + 1)
-        processes = workers * config.tensor_parallel_size
+        processes = (config.workers or least_workers(config)) * config.tensor_parallel_size
         cleanup.enter_context(ray_session(config.ray_address, actors=processes + 1))
         self._config = config
         self._controller = ControllerLink(cleanup, config)

@@ -84,11 +84,8 @@ class Courier:
 
     @property
     def busy(self) -> bool:
-        return bool(self.fetches or self._exports or self._reads or self.has_unsaved)
-
-    @property
-    def has_unsaved(self) -> bool:
-        return not self._may_save or bool(self._used) or any(group.index.fresh for group in self._groups)
+        has_unsaved = not self._may_save or self._used or any(group.index.fresh for group in self._groups)
+        return bool(self.fetches or self._exports or self._reads or has_unsaved)
 
     def stats(self) -> dict[str, int]:
         store = self._store

@@ -61,7 +61,7 @@ class PageStore:
 
     def write(self, write: Write) -> None:
         device = self.device.device
-        # As words, which torch scatters several times faster than bytes.
+        # As words, since torch scatters one element at a time.
         pages = upload(write.pages, np.uint8, device).view(torch.int64)
         self.device.view(torch.int64).index_copy_(0, upload(write.slots, np.int64, device), pages)
 

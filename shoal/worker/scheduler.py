@@ -126,7 +126,7 @@ class Scheduler:
         return step
 
     def _plan_streams(self, step: Step, entitled: list[Sequence]) -> _Owners | None:
-        """What `_plan_any` would do, in a third of the time, if each only needs its next token and has room for it."""
+        """What `_plan_any` would do, but faster, if each only needs its next token and has room for it."""
         owners = []
         for sequence in entitled:
             lease, end = sequence.lease, sequence.planned + 1
@@ -248,7 +248,9 @@ class Scheduler:
         cache, chain, sequence.has_looked_outside = self.cache, sequence.chain, False
         retention = sequence.request.params.kv_cache_retention
         lease = sequence.lease = cache.lease(chain, match, sequence.prompt_length, retention)
-        if len(chain.tokens) == sequence.prompt_length:  # later, the usage could no longer say so
+        if (
+            cache.config.cache_reuse and len(chain.tokens) == sequence.prompt_length
+        ):  # later, the usage could no longer say so
             sequence.moved_tokens = cache.borrow_runs(lease, match.tokens, sequence.reuse_limit, self._growth())
         sequence.computed, sequence.planned = match.tokens, lease.skip(match.tokens)
         sequence.to_encode = len(chain.input.tokens) if chain.input and not match.has_input else 0

@@ -59,7 +59,7 @@ class Sequence:
     @property
     def goal(self) -> int:
         known = len(self.chain.tokens) if self.guide or self.draft else self.expected
-        return known if known < self.last else self.last  # `min` would add a tenth to planning a step
+        return known if known < self.last else self.last  # not `min`: this runs for every stream in every step
 
     @property
     def reuse_limit(self) -> int:

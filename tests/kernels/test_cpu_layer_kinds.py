@@ -10,10 +10,7 @@ from benchmarks import kernel_checks as checks
 from benchmarks.kernel_checks import Delta, Heads, Layer, LinearLayer
 from shoal.kernels.ops import SEGMENT
 from tests.kernels.encoding_cases import check_stored_values
-
-WINDOWED = Heads(16, 2, 1, tokens_per_block=4, window=9, sinks=3)
-LATENT = Heads(48, 3, 1, turning=16, latent=True)
-DELTA = Delta(1, 6, 2, 10, kernel=3)
+from tests.kernels.layer_cases import ATTENTION_KINDS, DELTA, LATENT, WINDOWED
 
 
 def test_norm_and_gate_in_place(ops):
@@ -49,20 +46,7 @@ def test_a_window_in_prefill_and_decode(ops, sinks):
     checks.check_attention(ops, replace(WINDOWED, sinks=sinks), chunks)
 
 
-@pytest.mark.parametrize(
-    "heads",
-    [
-        Heads(16, 1, 2, turning=0, reach=5),
-        Heads(16, 2, 1, turning=0, cross=True),
-        Heads(24, 1, 1, turning=6, normed=True),
-        Heads(24, 2, 2, tokens_per_block=4, encoding="fp8"),
-        Heads(48, 3, 2, tokens_per_block=2, encoding="nvfp4"),
-        Heads(40, 2, 1, turning=8, latent=True, encoding="fp8"),
-        Heads(48, 2, 1, turning=24, latent=True, encoding="nvfp4"),  # a group spans the rank's end
-        Heads(576, 16, 1, turning=64, latent=True),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("heads", [*ATTENTION_KINDS, Heads(24, 2, 2, tokens_per_block=4, encoding="fp8")], ids=str)
 def test_kinds_of_attention(ops, heads):
     checks.check_attention(ops, heads, [(62, 3), (3, 1)])
 

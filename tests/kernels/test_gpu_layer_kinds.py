@@ -11,16 +11,13 @@ import pytest
 import torch
 
 from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import Delta, Heads, Layer, LinearLayer
+from benchmarks.kernel_checks import Heads, Layer, LinearLayer
 from benchmarks.kernel_checks.tools import make_batch
 from shoal.errors import ConfigError
 from shoal.kernels.ops import SEGMENT, Batch, Pages, Routing, Scaled
 from tests.kernels.encoding_cases import check_stored_values
 from tests.kernels.gpu_backend import DEVICE, each_mode, triton_ops
-
-WINDOWED = Heads(16, 2, 1, tokens_per_block=4, window=9, sinks=3)
-LATENT = Heads(48, 3, 1, turning=16, latent=True)
-DELTA = Delta(1, 6, 2, 10, kernel=3)
+from tests.kernels.layer_cases import ATTENTION_KINDS, DELTA, LATENT, WINDOWED
 
 
 def test_the_toy_checks_pass_in_bfloat16(capsys):
@@ -62,19 +59,7 @@ def test_a_window_costs_the_same_however_long_the_sequence(exact, monkeypatch):
         assert len(products) == 4  # two for the sinks' tile, and two for the window's
 
 
-@pytest.mark.parametrize(
-    "heads",
-    [
-        Heads(16, 1, 2, turning=0, reach=5),
-        Heads(16, 2, 1, turning=0, cross=True),
-        Heads(24, 1, 1, turning=6, normed=True),
-        Heads(48, 3, 2, tokens_per_block=2, encoding="nvfp4"),
-        Heads(40, 2, 1, turning=8, latent=True, encoding="fp8"),
-        Heads(48, 2, 1, turning=24, latent=True, encoding="nvfp4"),  # a group spans the rank's end
-        Heads(576, 16, 1, turning=64, latent=True),
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("heads", ATTENTION_KINDS, ids=str)
 def test_kinds_of_attention(heads):
     checks.check_attention(triton_ops(exact=False), heads, [(62, 3), (3, 1)])
 

@@ -34,6 +34,11 @@ def layers(shape: object, kind: type[T]) -> Iterator[T]:
     return (part for part in parts if isinstance(part, kind))
 
 
+def expert_count(spec: ModelSpec) -> int:
+    """In each layer that has any."""
+    return next((layer.experts for layer in layers(spec.shape, ExpertsShape)), 0)
+
+
 def _divide(shape: T, shards: int) -> T:
     """Raises ArithmeticError if they do not divide it."""
     if isinstance(shape, tuple):
@@ -64,7 +69,7 @@ def shard_of(spec: ModelSpec, share: Share) -> ModelSpec:
             f"tensor_parallel_size {share.shards} does not divide this model's heads and widths. These do: {sizes}"
         )
     if share.ranks > 1:
-        if not (experts := next((layer.experts for layer in layers(spec.shape, ExpertsShape)), 0)):
+        if not (experts := expert_count(spec)):
             raise ConfigError("expert_parallel is for models with experts, and this has none: leave it unset")
         if experts % share.ranks:
             sizes = ", ".join(str(size) for size in range(2, experts + 1) if experts % size == 0)

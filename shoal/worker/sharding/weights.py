@@ -15,9 +15,8 @@ from shoal.kernels.ops import Scaled
 from shoal.worker.models.attention import AttentionShape
 from shoal.worker.models.delta_net import DeltaShape
 from shoal.worker.models.fp8 import Fp8Scheme
-from shoal.worker.models.mlp import ExpertsShape
 from shoal.worker.models.spec import ModelSpec
-from shoal.worker.sharding.shapes import layers
+from shoal.worker.sharding.shapes import expert_count, layers
 from shoal.worker.sharding.share import Share
 from shoal.worker.weights import Weights
 
@@ -73,9 +72,7 @@ class ShardedWeights:
         self._weights = weights
         self._whole = whole
         self._share = share
-        self._first_expert = (
-            sum(x.experts for x in [*layers(whole.shape, ExpertsShape)][:1]) // share.ranks * share.rank
-        )
+        self._first_expert = expert_count(whole) // share.ranks * share.rank
 
     def find(self, name: str) -> Tensor | None:
         return self._weights.find(name)
