@@ -37,7 +37,7 @@ INLINE void score(int rows, Type type, i64 dim, const Segment *at, const Spans *
     const char *left[TILE_ROWS], *right[TILE_VECS];
     UNROLLED (int r = 0; r < rows; r++) left[r] = queries[r].vector;
     const i64 step = MIN(LANES, at->page_tokens);
-    Prefetch ahead = {0};
+    Prefetch ahead = {left[0]};
     ROLLED (int span = 0; span < 2; span++)
         for (i64 t = spans->from[span] & -step, end = spans->to[span]; t < end; t += TILE_VECS * step) {
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
@@ -46,7 +46,7 @@ INLINE void score(int rows, Type type, i64 dim, const Segment *at, const Spans *
             }
             Tile sums;
             clear_tile(rows, sums);
-            if (!token_in_page(at, t)) ahead = (Prefetch){page_in(at, VALUES, t), at->fetched_lines};
+            if (!token_in_page(at, t)) ahead = (Prefetch){page_in(at, VALUES, t), at->fetched_bytes};
             multiply(rows, type, sums, left, 0, dim, right, at->page_tokens * column_bytes(type), &ahead);
             UNROLLED (int r = 0; r < rows; r++)
                 UNROLLED (int c = 0; c < TILE_VECS; c++) store(scores[r] + t + c * step, sums[r][c]);
@@ -113,10 +113,8 @@ INLINE void weigh(int rows, Type type, const Segment *at, const Spans *spans, co
             const char *first = page_in(at, VALUES, t) + element_at(type, token, column, width) * size_of(type);
             UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = first + c * LANES * column_bytes(type);
             next = MIN(t + at->page_tokens - token, end);
-            Prefetch ahead = {0};
-            if (at->fetched_lines && t < at->following)
-                ahead = (Prefetch){page_in(at, KEYS, t + SEGMENT) + column * at->page_tokens * size_of(type),
-                                   at->fetched_lines};
+            Prefetch ahead = {first, at->fetched_bytes};
+            if (ahead.bytes) ahead.next = coming_keys(at, t) + column * at->page_tokens * size_of(type);
             multiply(rows, type, sums, weights, t, next, right, width * column_bytes(type), &ahead);
         }
 }
@@ -148,8 +146,8 @@ INLINE void attend_typed(Type type, const Attention *op, const Segment *at, i64 
     WITH_ROWS(rows, attend_tile, type, op, at, start, &spans, queries);
 }
 
-// The queries are in the order of their positions.
-OUTLINE void attend(const Attention *op, i64 seat, i64 kv_head, Query *queries, i64 count, i64 thread) {
+// The queries are in the order of their positions. This thread will probably go on to `next_seat`.
+OUTLINE void attend(const Attention *op, i64 seat, i64 next_seat, i64 kv_head, Query *queries, i64 count, i64 thread) {
     const Pages *pages = &op->pages;
     for (i64 start = 0; start < queries[count - 1].end; start += SEGMENT) {
         const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[count - 1].end);
@@ -157,9 +155,12 @@ OUTLINE void attend(const Attention *op, i64 seat, i64 kv_head, Query *queries, 
         Segment at = is_staged(pages) ? staged_segment(pages, seat, kv_head, start, &spans,
                                                        op->scratch + thread * staging_bytes(pages))
                                       : plain_segment(pages, seat, kv_head, start);
-        at.following = queries[0].end - start - SEGMENT;
-        at.fetched_lines = is_staged(pages) ? 0 : CEIL_DIV(PANEL * column_bytes(pages->type), CACHE_LINE);
-        for (i64 q = 0; q < count; q += TILE_ROWS, at.fetched_lines = 0)
+        int32_t coming[SEGMENT / 2];
+        if (!is_staged(pages)) {
+            list_coming(pages, seat, next_seat, start, queries[count - 1].end, coming);
+            at.coming = coming, at.fetched_bytes = PANEL * column_bytes(pages->type);
+        }
+        for (i64 q = 0; q < count; q += TILE_ROWS, at.fetched_bytes = 0)
             WITH_TYPE(segment_type(pages), attend_typed, op, &at, start, queries + q, MIN(TILE_ROWS, count - q));
     }
 }
@@ -201,7 +202,8 @@ OUTLINE void attention(const Attention *op, i64 task, i64 thread) {
             .sum = sums[q],
         };
     }
-    attend(op, seat, part / op->parts, queries, count, thread);
+    const i64 next_seat = row + tokens < op->batch.rows ? MAX(op->batch.seats[row + tokens], 0) : seat;
+    attend(op, seat, next_seat, part / op->parts, queries, count, thread);
 
     const float scale = op->pages.scales[op->pages.halves - 1];
     for (i64 q = 0; q < count; q++) {

@@ -56,12 +56,10 @@ OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile res
 INLINE void linear_typed(Type type, const Linear *op, i64 panel, i64 row, i64 rows) {
     i64 tiles = CEIL_DIV(rows, TILE_ROWS);
     // This thread's next panel is usually the next in memory. Fetch it evenly while this one is multiplied.
-    const char *following = op->weights + (panel + 1) * panel_bytes(type, op->inputs);
-    const char *end = following + (panel + 1 < panel_count(op) ? panel_bytes(type, op->inputs) : 0);
-    Prefetch ahead = {following, CEIL_DIV(PANEL * column_bytes(type), CACHE_LINE * tiles)};
+    Prefetch ahead = {op->weights + (panel + 1) * panel_bytes(type, op->inputs),
+                      CEIL_DIV(PANEL * column_bytes(type), tiles)};
     for (; tiles; tiles--) {
         i64 count = CEIL_DIV(rows, tiles);
-        if (ahead.next >= end) ahead.lines = 0;
         Tile results;
         WITH_ROWS(count, linear_tile, type, op, row, panel, &ahead, results);
         store_tile(op, row, count, panel, results);
@@ -106,7 +104,7 @@ INLINE void braid_tile(int rows, Type type, const Linear *op, i64 first, i64 spa
     for (i64 k = 0; k < inputs; k += depth)
         ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++) {
             const char *weights = op->weights + panel * bytes + k / depth_per_turn(type) * stride;
-            Prefetch ahead = {weights + STRAND_LEAD, CEIL_DIV(stride, CACHE_LINE)};
+            Prefetch ahead = {weights + STRAND_LEAD, stride};
             Tile sums;
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
                 right[c] = weights + c * LANES * column_bytes(type);

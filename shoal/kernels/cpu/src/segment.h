@@ -29,8 +29,9 @@ typedef struct {
     i64 first_token;        // which is not 0 only in a page larger than a segment
     i64 page_tokens, slot_stride, value_width;
     // The processor's own prefetcher does not follow a page table. So the first pass over the keys fetches the values,
-    // and that over the values fetches the next segment's keys, of which there are `following`.
-    i64 fetched_lines, following;
+    // and that over the values fetches the keys that will be read next: for each page, those of a slot in `coming`.
+    i64 fetched_bytes;
+    const int32_t *coming;
 } Segment;
 
 INLINE i64 token_in_page(const Segment *at, i64 t) { return (at->first_token + t) & (at->page_tokens - 1); }
@@ -44,6 +45,19 @@ INLINE Segment plain_segment(const Pages *pages, i64 seat, i64 kv_head, i64 star
     const int32_t *slots = pages->table + seat * pages->table_stride + (start >> __builtin_ctzll(size));
     return (Segment){{page_of(pages, 0, KEYS, kv_head), page_of(pages, 0, VALUES, kv_head)},
                      slots, start & (size - 1), size, pages->slot_stride, pages->head_dim};
+}
+
+// For each page of the segment at `start`, a slot that is read a segment later. Past `end`, the next seat's follow.
+INLINE void list_coming(const Pages *pages, i64 seat, i64 next_seat, i64 start, i64 end, int32_t slots[]) {
+    const int shift = __builtin_ctzll(pages->page_tokens);
+    const i64 own = ((end - 1) >> shift) + 1, lead = MIN(own, ((SEGMENT - 1) >> shift) + 1);
+    for (i64 i = 0, page = (start >> shift) + lead; i < lead; i++, page++)
+        slots[i] = page < own ? pages->table[seat * pages->table_stride + page]
+                              : pages->table[next_seat * pages->table_stride + MIN(page - own, lead - 1)];
+}
+
+INLINE const char *coming_keys(const Segment *at, i64 t) {
+    return at->halves[KEYS] + at->coming[t >> __builtin_ctzll(at->page_tokens)] * at->slot_stride;
 }
 
 // The type of the right-hand sides. It goes with the same activations as the weights' type does.

@@ -12,10 +12,11 @@
 
 typedef vec Tile[TILE_ROWS][TILE_VECS];
 
-// Memory to pull into the cache meanwhile: so many lines in each turn of the loop.
+// Memory to pull into the cache meanwhile: so many bytes in each turn of the loop, up to as many as a turn reads.
+// The line at `next` is asked for even if that is none, since a branch would cost more.
 typedef struct {
     const char *next;
-    i64 lines;
+    i64 bytes;
 } Prefetch;
 
 INLINE i64 depth_per_turn(Type type) { return type == BF16 ? 2 : 1; }
@@ -70,11 +71,11 @@ INLINE void multiply(int rows, Type type, Tile sums, const char *const left[], i
                      const char *const right[], i64 stride, Prefetch *ahead) {
     i64 k = start, offset = 0;
     const char *next = ahead->next;
-    const i64 lines = ahead->lines;
+    const i64 bytes = ahead->bytes;
     for (; k + depth_per_turn(type) <= end; k += depth_per_turn(type), offset += stride) {
-        UNROLLED (int line = 0; line < TILE_VECS; line++)
-            if (line < lines) __builtin_prefetch(next + line * CACHE_LINE, 0, 2);
-        next += lines * CACHE_LINE;
+        UNROLLED (int at = 0; at < PANEL * column_bytes(type); at += CACHE_LINE)
+            if (!at || at < bytes) __builtin_prefetch(next + at, 0, 2);
+        next += bytes;
         turn(rows, type, sums, left, k, right, offset, 0);
     }
     if (type == BF16 && k < end) turn(rows, type, sums, left, k, right, offset, 1);
