@@ -14,7 +14,7 @@ from shoal.errors import GenerationError, ShoalError
 from shoal.request import Output, Request
 
 _log = logging.getLogger("shoal")
-_UNREAD_PIECES = 256  # for each choice. Past that, a slow reader's request pauses until it has caught up
+_UNREAD_TOKENS = 256  # for each choice. Past that, a slow reader's request pauses until it has caught up
 
 
 class Answer:
@@ -69,6 +69,7 @@ class Generation:
         self._answers = answers
         self._open: dict[int, tuple[Flight, Watch]] = {}
         self._pieces: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
+        self._unread_tokens = 0  # a piece may have any number
         self._paused = False
 
     @property
@@ -91,6 +92,7 @@ class Generation:
                 piece = await self._pieces.get()
                 if isinstance(piece, ShoalError):
                     raise piece
+                self._unread_tokens -= len(piece.token_ids)
                 yield piece
                 if piece.usage:
                     return
@@ -120,9 +122,11 @@ class Generation:
         if not self._open:
             piece.usage = self.usage
         self._pieces.put_nowait(piece)
-        if self._pieces.qsize() > _UNREAD_PIECES * len(self._answers):
+        if self._unread_tokens > _UNREAD_TOKENS * len(self._answers):  # without this piece, which nobody could read yet
             self._paused = True
-            self._supervisor.pause(flight)
+            for each, _ in self._open.values():
+                self._supervisor.pause(each)
+        self._unread_tokens += len(piece.token_ids)
 
     def _fail(self, index: int, error: ShoalError) -> None:
         flight, watch = self._open.pop(index)

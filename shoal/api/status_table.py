@@ -18,7 +18,7 @@ def print_status(status: dict[str, Any]) -> None:
         cache = worker["cache"]
         table.add_row(
             str(worker["rank"]),
-            worker["state"] + (", prefills" if worker["prefills"] else ""),
+            worker["state"] + "".join(f", {flag}" for flag in ("prefills", "stale") if worker[flag]),
             worker["node"],
             worker["kernels"] + (", exact" if worker["exact"] else ""),
             *(str(worker[key]) for key in ("running", "waiting", "requests_served")),

@@ -81,7 +81,10 @@ class Controller:
         """A rank is asked again only after its report was gathered. A slow one delays nobody else."""
         with contextlib.suppress(RayError):  # the supervisor notices a death too, and will say so
             snapshot, holding = await state.actor.attach.remote(self._epoch)
-            await self._apply(rank, state, decode(snapshot, EventBatch))
+            await self._apply(rank, state, index := decode(snapshot, EventBatch))
+            # Events up to here may have gone to a dead controller. A reader that lacks any will see the gap.
+            self._buffer.append(Gathered(self._gathers, rank, state.epoch, EventBatch(index.next_id, index.next_id)))
+            self._tell_readers()
             for request_id in holding:
                 self._router.adopt(request_id, rank)
             known.set_result(None)

@@ -81,9 +81,11 @@ class ControllerLink:
 
     async def status(self) -> dict[str, Any]:
         """The last that a controller gave, if this one gives none in time."""
+        stale = True
         with suppress(RayError, TimeoutError):
             self._last_status = await asyncio.wait_for(self._actor.status.remote(), _STATUS_SECONDS)
-        return self._last_status | {"epoch": self.epoch, "last_failure": self._last_failure}
+            stale = False
+        return self._last_status | {"epoch": self.epoch, "last_failure": self._last_failure, "stale": stale}
 
 
 async def _within(seconds: float, call: Any) -> Any:

@@ -269,7 +269,7 @@ class Fleet:
         statuses = await asyncio.gather(*(member.status() for _, member in ranks))
         return [
             {"rank": member.rank, "epoch": member.epoch, "state": member.state, "last_failure": post.last_failure}
-            | {"prefills": member.prefills}
+            | {"prefills": member.prefills, "stale": False}
             | (status or _blank(self.model.status))
             | ({"running": 0, "waiting": 0} if member.state == "dead" else {})
             for (post, member), status in zip(ranks, statuses, strict=True)

@@ -61,8 +61,10 @@ class Member:
         """The last that it gave, if it gives none in time."""
         if not self.info:
             return {}
+        stale = True
         if self.state != "dead":
             with suppress(RayError, TimeoutError):
                 self.last_status = await asyncio.wait_for(self.actor.status.remote(), _STATUS_SECONDS)
+                stale = False
         members = [each for process in self.processes if process.info for each in process.info.status["members"]]
-        return (self.last_status or self.info.status) | {"members": members}
+        return (self.last_status or self.info.status) | {"members": members, "stale": stale}

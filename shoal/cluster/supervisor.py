@@ -221,13 +221,14 @@ class Supervisor:
             self._fail(culprit, GenerationError(f"this request crashed a worker, even alone: {death.reason}"))
         elif death.crashed and death.culprit is None:
             for flight, limit in limits.items():
+                was_suspect = len(flight.request.generated) < flight.request.alone_until
                 flight.request.alone_until = limit
                 flight.crashes += 1
                 if flight.crashes == _MOST_CRASHES:
                     self._fail(
                         flight, GenerationError(f"workers keep crashing before this request runs: {death.reason}")
                     )
-                elif flight.member and len(flight.request.generated) < limit:  # it left before the verdict
+                elif flight.member and not was_suspect and len(flight.request.generated) < limit:  # it left unjudged
                     self._withdraw(flight)
                     self._attempt(flight)
         for flight in held:

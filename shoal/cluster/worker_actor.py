@@ -5,11 +5,13 @@ import gc
 import logging
 import os
 import queue
+import sys
 import threading
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import lru_cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -96,8 +98,7 @@ class WorkerActor:
         self._event_loop = asyncio.get_running_loop()
         self._crashed = asyncio.wrap_future(self._crash)
         built: Future[Worker] = Future()
-        self._thread = threading.Thread(target=self._run, args=(built, threads, host_memory), daemon=True)
-        self._thread.start()
+        threading.Thread(target=self._run, args=(built, threads, host_memory), daemon=True).start()
         worker = await self._answer(built)
         ops, plan = worker.ops, worker.plan
         keys = (worker.weights, worker.namespace, [group.kind for group in plan.groups])
@@ -123,8 +124,7 @@ class WorkerActor:
         await asyncio.shield(self._crashed)
 
     async def pulse(self) -> Pulse:
-        times = (t.user_time + t.system_time for t in psutil.Process().threads() if t.id == self._thread.native_id)
-        return Pulse(None if self._share.shard else self._turns, sum(times), self._record.alone)
+        return Pulse(None if self._share.shard else self._turns, self._busy_seconds(), self._record.alone)
 
     async def submit(self, data: bytes) -> None:
         self._inbox.put(partial(self._obey, decode(data, list[Command])))
@@ -248,6 +248,7 @@ class WorkerActor:
         from shoal.worker.worker import start_worker
 
         try:
+            self._busy_seconds = _own_processor_clock()
             partners = self._meet()
             worker = start_worker(self._config, self._checkpoint, self._device, threads, host_memory, partners)
             worker.loop.on_alone = self._record.note_alone
@@ -328,6 +329,21 @@ class WorkerActor:
     def _pull_cost(self) -> float | None:
         computing, speed = self._worker.loop.seconds_per_token, self._config.peer_bytes_per_second
         return self._worker.token_bytes / speed / computing if computing and speed else None
+
+
+def _own_processor_clock() -> Callable[[], float]:
+    """For other threads to read. It counts in hundredths of a second, so that a wait that polls is not work."""
+    if sys.platform != "linux":  # on Linux this reads a file for each thread, and waits for the GIL after each
+        thread = threading.get_native_id()
+        return lambda: sum(t.user_time + t.system_time for t in psutil.Process().threads() if t.id == thread)
+    clock = time.pthread_getcpuclockid(threading.get_ident())
+
+    def read() -> float:
+        with suppress(OSError):  # the thread has ended
+            return round(time.clock_gettime(clock), 2)
+        return 0.0
+
+    return read
 
 
 def _usable_cores() -> int:

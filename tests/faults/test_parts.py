@@ -15,9 +15,13 @@ from unittest.mock import Mock
 import pytest
 
 from shoal.api import grpc_server
+from shoal.api.generation import Generation
+from shoal.api.results import Choice
+from shoal.cache.events import EventBatch, Follower
 from shoal.cluster import member, team
+from shoal.cluster.controller import Controller
 from shoal.cluster.fleet import Fleet, _Post
-from shoal.cluster.messages import Pulse, merged
+from shoal.cluster.messages import EventPage, Pulse, decode, encode, merged
 from shoal.cluster.supervisor import Flight, Supervisor
 from shoal.config import EngineConfig, ServerConfig
 from shoal.request import Output
@@ -162,3 +166,45 @@ def test_crashes_that_nobody_can_be_blamed_for_end_in_an_error():
         assert not errors
         supervisor._judge({"0": flight}, {flight: 8}, [], inquest)
     assert "workers keep crashing" in str(*errors) and not supervisor._flights
+
+
+def test_a_late_verdict_leaves_a_suspect_in_the_attempt_that_may_be_blamed():
+    supervisor = Supervisor.__new__(Supervisor)
+    flight, supervisor._withdraw, supervisor._attempt = Flight(request([1]), Mock(), "1", Mock()), Mock(), Mock()
+    (inquest := Future()).set_result(member.Death("it crashed", crashed=True))
+    for _ in range(2):
+        supervisor._judge({"0": flight}, {flight: 8}, [], inquest)
+        assert supervisor._attempt.call_count == 1
+
+
+def test_a_new_controller_shows_readers_the_events_that_went_to_the_old_one():
+    async def scene():
+        async def attach(_):
+            return encode(EventBatch(0, 9, snapshot=True)), []
+
+        actor = SimpleNamespace(attach=Mock(remote=attach), report=Mock(remote=lambda _: asyncio.Future()))
+        controller = Controller(EngineConfig(model="m"), 1)
+        cursor = decode(await controller.read_events(None), EventPage).cursor
+        await controller.attach([(0, 0, False, actor)], b"", [])
+        return decode(await controller.read_events(cursor), EventPage).entries
+
+    [entry] = asyncio.run(scene())
+    for seen, news in ((7, None), (9, [])):
+        (reader := Follower()).accept(EventBatch(0, seen, snapshot=True))
+        assert reader.accept(entry.events) == news
+
+
+def test_a_slow_readers_buffer_is_counted_in_tokens_however_they_were_merged():
+    async def scene():
+        supervisor, answer = Mock(), Mock(request=request([1]), add=lambda output: Choice(0, token_ids=output.tokens))
+        pieces = Generation(supervisor, Mock(), [answer, answer]).pieces()
+        first = asyncio.ensure_future(anext(pieces))
+        await asyncio.sleep(0)
+        receive = supervisor.submit.call_args.args[1]
+        receive(Output("", 0, [7] * 2000, 0))
+        await first
+        for paused in (0, 0, 2):
+            receive(Output("", 0, [7] * 300, 0))
+            assert supervisor.pause.call_count == paused
+
+    asyncio.run(scene())

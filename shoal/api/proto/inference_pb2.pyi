@@ -842,12 +842,15 @@ class Status(_message.Message):
         BOOKED_REQUESTS_FIELD_NUMBER: _builtins.int
         EPOCH_FIELD_NUMBER: _builtins.int
         LAST_FAILURE_FIELD_NUMBER: _builtins.int
+        STALE_FIELD_NUMBER: _builtins.int
         pid: _builtins.int
         node: _builtins.str
         indexed_blocks: _builtins.int
         booked_requests: _builtins.int
         epoch: _builtins.int
         last_failure: _builtins.str
+        stale: _builtins.bool
+        """it did not answer in time, so these are the last figures that it gave"""
         def __init__(
             self,
             *,
@@ -857,10 +860,11 @@ class Status(_message.Message):
             booked_requests: _builtins.int = ...,
             epoch: _builtins.int = ...,
             last_failure: _builtins.str | None = ...,
+            stale: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "last_failure", b"last_failure"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "booked_requests", b"booked_requests", "epoch", b"epoch", "indexed_blocks", b"indexed_blocks", "last_failure", b"last_failure", "node", b"node", "pid", b"pid"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "booked_requests", b"booked_requests", "epoch", b"epoch", "indexed_blocks", b"indexed_blocks", "last_failure", b"last_failure", "node", b"node", "pid", b"pid", "stale", b"stale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015
@@ -1024,6 +1028,7 @@ class Status(_message.Message):
         PREFILLS_FIELD_NUMBER: _builtins.int
         DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
         ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+        STALE_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
         state: _builtins.str
@@ -1044,6 +1049,8 @@ class Status(_message.Message):
         """it hands each request on after its first token"""
         drafted_tokens: _builtins.int
         accepted_tokens: _builtins.int
+        stale: _builtins.bool
+        """as for the controller"""
         @_builtins.property
         def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]: ...
         @_builtins.property
@@ -1072,10 +1079,11 @@ class Status(_message.Message):
             prefills: _builtins.bool = ...,
             drafted_tokens: _builtins.int = ...,
             accepted_tokens: _builtins.int = ...,
+            stale: _builtins.bool = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "cache", b"cache", "last_failure", b"last_failure"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015
