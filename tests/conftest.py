@@ -1,8 +1,10 @@
 import os
 import signal
 
+import httpx
 import pytest
 import torch
+from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
@@ -14,6 +16,11 @@ from tests.processes import Server, wait_until_idle
 torch.set_num_threads(1)  # its threads spin, and would slow the processes that tests start
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+httpx._config.DEFAULT_TIMEOUT_CONFIG.read = httpx._config.DEFAULT_TIMEOUT_CONFIG.write = (
+    120  # not 5 s: nothing is timed
+)
+settings.load_profile("ci")  # no deadlines, and the same examples every time
 
 _SHARING_A_SERVER = ("api", "bench", "monitoring")
 

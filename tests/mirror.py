@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import closing
 
-from tests.processes import wait_for, wait_until_idle
+from tests.processes import fresh_status, wait_for, wait_until_idle
 
 
 class Mirror:
@@ -33,7 +33,7 @@ class Mirror:
 
     def catch_up(self, client):
         wait_until_idle(client)
-        sizes = {worker["rank"]: worker["cache"]["cached_num_blocks"] for worker in client.status()["workers"]}
+        sizes = {worker["rank"]: worker["cache"]["cached_num_blocks"] for worker in fresh_status(client)["workers"]}
         while {rank: len(blocks) for rank, blocks in self.ranks.items()} != sizes:
             self.read()
         return self

@@ -24,8 +24,24 @@ def wait_for(condition, seconds=120):
     return result
 
 
+def fresh_status(door):
+    """A process that a busy machine holds up is asked again."""
+
+    def if_fresh():
+        status = door.status()
+        parts = [status["controller"], *status["workers"]]
+        return None if any(part["stale"] and part.get("state") != "dead" for part in parts) else status
+
+    return wait_for(if_fresh)
+
+
 def total(door, key):
-    return sum(worker.get(key, worker["cache"].get(key)) for worker in door.status()["workers"])
+    return sum(worker.get(key, worker["cache"].get(key)) for worker in fresh_status(door)["workers"])
+
+
+def wait_until_routable(door):
+    """The controller has heard of every request's end, and so of its blocks."""
+    wait_for(lambda: not fresh_status(door)["controller"]["booked_requests"])
 
 
 def wait_until_idle(door):

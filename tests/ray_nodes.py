@@ -41,6 +41,7 @@ class RayNodes(ExitStack):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # or other tests starve its actors
+            "RAY_health_check_failure_threshold": "1000",  # or a node that is cut off for long may not come back
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(head != "127.0.0.1")),
         }
 
@@ -87,6 +88,6 @@ signal.pause()
     def kill(node):
         doomed = [*node.children(recursive=True), node] if node.poll() is None else []
         for process in doomed:
-            if is_alive(process):
+            with suppress(psutil.NoSuchProcess):
                 process.kill()
         wait_for(lambda: not any(map(is_alive, doomed)))

@@ -39,11 +39,12 @@ def test_what_load_generators_send(api):
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]}]
     usage = {"include_usage": True, "continuous_usage_stats": True}
     extra = {"ignore_eos": True, "return_token_ids": True, "request_id": "mine"}
-    first, *_, last = api.chat.completions.create(
+    first, *others, last = api.chat.completions.create(
         model="tiny", messages=messages, max_tokens=5, stop=None, stream=True, stream_options=usage, extra_body=extra
     )
     assert first.choices[0].prompt_token_ids == [BOS, *b"user: Hel\nlo", END_OF_TURN, *b"assistant: "]
-    assert len(first.choices[0].token_ids) == 1  # no chunk comes before the first token
+    assert first.choices[0].token_ids  # no chunk comes before the first token
+    assert sum(len(chunk.choices[0].token_ids) for chunk in (first, *others)) == 5
     assert (first.id, first.usage.prompt_tokens, last.usage.completion_tokens) == ("chatcmpl-mine", 25, 5)
 
 

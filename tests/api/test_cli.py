@@ -53,10 +53,10 @@ def test_a_port_that_is_taken_and_one_that_is_not_served(tiny):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         assert "change --host or --port" in shoal("serve", tiny, "--port", port).stderr
-    assert (
-        f"no answer from Shoal's gRPC port at 127.0.0.1:{port}"
-        in shoal("status", "--address", f"127.0.0.1:{port}").stderr
-    )
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        assert f"no answer from Shoal's gRPC port at {address}" in shoal("status", "--address", address).stderr
 
 
 @pytest.mark.parametrize(

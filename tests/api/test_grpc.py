@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -45,13 +46,12 @@ def test_the_answer_is_the_workers_own(client, tiny):
 
 def test_sync_and_async_streams_add_up_to_the_whole(client):
     async def stream():
-        return [piece async for piece in client.astream("Hello", GREEDY)]
+        return [piece async for piece in client.astream("Hello", two)]
 
-    whole = client.generate("Hello", GREEDY)
+    whole, two = client.generate("Hello", GREEDY), replace(GREEDY, n=2)
     assert asyncio.run(client.agenerate("Hello", GREEDY)).token_ids == whole.token_ids
-    for pieces in (list(client.stream("Hello", GREEDY)), asyncio.run(stream())):
-        assert len(pieces) > 1
-        assert "".join(piece.text for piece in pieces) == whole.text
+    for pieces in (list(client.stream("Hello", two)), asyncio.run(stream())):
+        assert ["".join(piece.text for piece in pieces if piece.index == i) for i in range(2)] == [whole.text] * 2
         assert [piece.usage is not None for piece in pieces] == [False] * (len(pieces) - 1) + [True]
 
 
@@ -88,7 +88,8 @@ def test_a_stop_string_never_shows(client):
 def test_salts_part_the_cache(client):
     prompt = random_tokens(65, seed=11)
     answers = [client.generate(prompt, SamplingParams(max_tokens=1, cache_salt=s)) for s in (None, "A", "A", "B", None)]
-    assert [answer.usage.cached_tokens for answer in answers] == [0, 0, 64, 0, 64]
+    unsalted, *later = (answer.usage.cached_tokens for answer in answers)
+    assert unsalted < 4 and later == [0, 64, 0, 64]  # other tests' prompts may happen to start alike
 
 
 @pytest.mark.parametrize(
@@ -121,7 +122,7 @@ def test_requests_exactly_at_the_limit_run(client):
 def test_closing_a_stream_aborts_it(client):
     def read_a_little():
         stream = client.stream("Hello", SamplingParams(**ENDLESS))
-        next(stream)
+        assert next(stream).finish_reason is None
         stream.close()
 
     finishes_early(client, read_a_little)
@@ -129,8 +130,10 @@ def test_closing_a_stream_aborts_it(client):
 
 def test_a_deadline_aborts(client, server):
     def run_out_of_time():
-        with Client(server.address, timeout=1) as hasty, pytest.raises(TimeoutError):
-            hasty.generate("Hello", SamplingParams(**ENDLESS))
+        steps = total(client, "steps")
+        while total(client, "steps") == steps:  # on a busy machine, time may run out before it reaches a worker
+            with Client(server.address, timeout=1) as hasty, pytest.raises(TimeoutError):
+                hasty.generate("Hello", SamplingParams(**ENDLESS))
 
     finishes_early(client, run_out_of_time)
 

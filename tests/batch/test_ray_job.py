@@ -5,6 +5,7 @@ import re
 import shlex
 import signal
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -88,12 +89,26 @@ def is_pending(number, process):
     return int(mask, 16) >> (number - 1) & 1
 
 
-def stop(head, output):
-    """The job is held meanwhile, or it would be over before `ray job stop` had started."""
-    (job,) = [job for job in head.jobs() if job["status"] == "RUNNING" and output in job["entrypoint"]]
+def stop_once_begun(head, submitter, output, read):
+    """The job runs only while nobody looks, or it could be over before `ray job stop` had started."""
+
+    def running_job():
+        assert submitter.poll() is None, submitter.stdout.read()
+        jobs = (job for job in head.jobs() if job["status"] == "RUNNING" and output in job["entrypoint"])
+        return next((job for job in jobs if job["driver_info"]), None)
+
+    def has_begun():
+        assert submitter.poll() is None, submitter.stdout.read()
+        driver.resume()
+        time.sleep(0.1)
+        driver.suspend()
+        return read().count(b"\n") > len(BAD_ROWS) + 20
+
+    job = wait_for(running_job, 240)
     driver = psutil.Process(int(job["driver_info"]["pid"]))
     assert head.process in driver.parents()
-    driver.suspend()
+    wait_for(has_begun, 240)
+    assert head.workers()
     assert head.send("ray", "job", "stop", "--no-wait", job["submission_id"]).wait() == 0
     wait_for(lambda: is_pending(signal.SIGTERM, driver))
     driver.resume()
@@ -101,14 +116,7 @@ def stop(head, output):
 
 def stop_and_resume(head, command, read):
     first = head.send(*command)
-
-    def has_begun():
-        assert first.poll() is None, first.stdout.read()
-        return read().count(b"\n") > len(BAD_ROWS) + 20
-
-    wait_for(has_begun, 240)
-    assert head.workers()
-    stop(head, command[command.index("-o") + 1])
+    stop_once_begun(head, first, command[command.index("-o") + 1], read)
     printed = first.communicate()[0]
     before = read()
     count = len(parse(before))

@@ -13,7 +13,7 @@ import zmq
 
 from shoal import Client, Engine, SamplingParams
 from tests.mirror import Mirror
-from tests.processes import SHOAL, Server, shoal, total, wait_for, wait_until_idle
+from tests.processes import SHOAL, Server, fresh_status, shoal, total, wait_for, wait_until_routable
 from tests.ray_nodes import free_port
 from tests.worker.driver import Driver, random_tokens
 
@@ -23,7 +23,7 @@ KEPT_EVENTS = 40
 
 @pytest.fixture(scope="module")
 def ports():
-    return {"stream": free_port(2), "replay": free_port(2)}
+    return {"stream": (first := free_port(4)), "replay": first + 2}
 
 
 @pytest.fixture(scope="module")
@@ -36,11 +36,13 @@ def server(tiny, ports):
 
 
 def served(client):
-    return Counter({worker["rank"]: worker["requests_served"] for worker in client.status()["workers"]})
+    return Counter({worker["rank"]: worker["requests_served"] for worker in fresh_status(client)["workers"]})
 
 
 def churn(client, seed, count=8):
+    wait_until_routable(client)
     client.generate_many([random_tokens(900, seed=seed + i) for i in range(count)], BRIEF)
+    wait_until_routable(client)
 
 
 def test_later_turns_find_their_cache(client):
@@ -50,6 +52,7 @@ def test_later_turns_find_their_cache(client):
             answer = client.generate(history, BRIEF)
             assert answer.usage.cached_tokens == (len(history) - 41 if turn else 0)
             history += answer.token_ids + random_tokens(40, seed=turn)
+            wait_until_routable(client)
     assert sorted((served(client) - before).values()) == [6, 9]
     wait_for(lambda: total(client, "actual_cached_tokens") == 5 * (133 + 177))
     assert total(client, "predicted_cached_tokens") == 5 * (128 + 160)  # whole blocks
@@ -78,13 +81,16 @@ def test_an_answer_from_the_host_equals_a_cold_one(client, tiny):
 def test_an_early_reader_and_a_late_one_rebuild_the_same_index(client, server):
     with closing(client.events()) as events, Client(server.address) as other:
         early = Mirror(events).catch_up(client)
-        for seed in range(30, 75):  # a little at a time, and then more than the logs hold
+        for seed in range(30, 75):  # a little at a time
             client.generate(random_tokens(300, seed=seed), BRIEF)
-        churn(client, 80)
-        wait_until_idle(client)
-        late = Mirror(other.events()).catch_up(client)
-        while early.ranks != late.ranks:
-            early.read()
+        for seed in range(1000, 1400, 10):  # and in bursts, until one brings more between two gathers than a log holds
+            churn(client, seed)
+            with closing(other.events()) as from_now:
+                late = Mirror(from_now).catch_up(client)
+            while early.ranks != late.ranks:
+                early.read()
+            if early.kinds["created"] > 2:
+                break
     assert early.kinds["created"] > 2  # it was mended by a snapshot
     assert min(early.kinds[kind] for kind in ("stored", "removed", "updated")) > 0
     assert all(set(blocks.values()) == {0, 1} for blocks in late.ranks.values())

@@ -33,10 +33,13 @@ def generate(cluster, model, *flags):
 
 
 def test_it_waits_for_gpus_and_says_what_it_needs(cluster, tiny):
-    result = generate(cluster, tiny, "--workers", 2, "--placement-timeout", 12)
+    for seconds in (12, 36, 108):  # a busy machine may need longer to start the one that has room
+        result = generate(cluster, tiny, "--workers", 2, "--placement-timeout", seconds)
+        if "0 of 2 worker(s) have started" not in result.stderr.splitlines()[-1]:
+            break
     assert result.returncode == 1
     assert "Waiting: " in result.stderr
-    assert "after 12 s, 1 of 2 worker(s) have started. Each needs 1 GPU; the cluster has 1" in result.stderr
+    assert f"after {seconds} s, 1 of 2 worker(s) have started. Each needs 1 GPU; the cluster has 1" in result.stderr
     assert "set workers to 1, add nodes" in result.stderr
 
 

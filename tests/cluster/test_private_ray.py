@@ -6,6 +6,7 @@ import re
 import shutil
 import signal
 import subprocess
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -23,12 +24,8 @@ def is_loopback(address):
 
 
 def test_it_listens_on_loopback_only(server):
-    listeners = [
-        connection.laddr.ip
-        for process in [psutil.Process(server.process.pid), *server.descendants()]
-        for connection in process.net_connections()
-        if connection.status == psutil.CONN_LISTEN
-    ]
+    pids = {server.process.pid, *(process.pid for process in server.descendants())}
+    listeners = [c.laddr.ip for c in psutil.net_connections() if c.pid in pids and c.status == psutil.CONN_LISTEN]
     assert len(listeners) > 4
     assert [address for address in listeners if not is_loopback(address)] == []
 
@@ -67,7 +64,11 @@ def test_a_start_that_is_cut_short_leaves_no_process(tiny, number):
         seen.update(server.descendants() if server.process.poll() is None else ())
         return seen
 
-    wait_for(lambda: any(is_alive(process) and process.name() == "raylet" for process in note()))
+    def is_raylet(process):
+        with suppress(psutil.NoSuchProcess):
+            return process.name() == "raylet"
+
+    wait_for(lambda: any(map(is_raylet, note())))
     server.process.send_signal(number)
     wait_for(lambda: note() and server.process.poll() is not None)
     wait_for(lambda: not any(map(is_alive, seen)), 90)

@@ -10,7 +10,7 @@ import ray
 from shoal import Client, ConfigError, Engine, RequestError, SamplingParams
 from tests.faults.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
 from tests.models import save_model
-from tests.processes import Server, is_alive, wait_for, wait_until_idle
+from tests.processes import Server, is_alive, total, wait_for, wait_until_idle
 from tests.worker.comparison import largest_error
 from tests.worker.driver import Answer, random_tokens
 
@@ -56,6 +56,7 @@ def test_ranks_that_share_experts_step_together_sleep_and_restart_together(tmp_p
     with Server(tmp_path, *flags, env=with_faults()) as server, Client(server.address) as client:
         assert error(client, reference) < 1e-3
         wait_until_idle(client)
+        wait_for(lambda: total(client, "steps") >= 16)  # the idle rank counts its last step after the answer
         assert [(w["steps"], w["requests_served"]) for w in workers(client).values()] == [(8, 1), (8, 0)]
         with pytest.raises(RequestError, match="fixed at start"):
             client.scale(3)

@@ -9,7 +9,7 @@ from shoal import Client, Engine, RequestError, SamplingParams
 from tests.faults.injected.sitecustomize import HELD_AT
 from tests.faults.streams import holding, wait_until_ready, with_faults, workers
 from tests.models import save_model
-from tests.processes import Server, total, wait_for, wait_until_idle
+from tests.processes import Server, total, wait_for, wait_until_idle, wait_until_routable
 from tests.worker.driver import Driver, random_tokens
 
 PARAMS = SamplingParams(max_tokens=HELD_AT + 10, temperature=0, ignore_eos=True, logprobs=3)
@@ -44,7 +44,11 @@ def changes(client, before, key):
 def test_a_long_prompt_is_prefilled_apart_and_a_short_one_is_not(client, is_cold_answer):
     before, prompt = workers(client), random_tokens(1500)
     assert [worker["prefills"] for worker in before.values()] == [True, False, False]
-    answer = client.generate(prompt, PARAMS)
+    with ThreadPoolExecutor(1) as thread, holding(1) as salt:  # or so short an answer may end before it is moved
+        params = replace(PARAMS, cache_salt=salt)
+        future = thread.submit(client.generate, prompt, params)
+        wait_for(lambda: [worker["running"] for worker in workers(client).values()] == [0, 1, 0])
+    answer = future.result()
     assert is_cold_answer(answer, prompt) and answer.usage.cached_tokens == 0
     assert changes(client, before, "missed_blocks") == [47, 1, 0]
     assert changes(client, before, "pulled_blocks") == [0, 46 + 1, 0]  # and a snapshot
@@ -53,7 +57,8 @@ def test_a_long_prompt_is_prefilled_apart_and_a_short_one_is_not(client, is_cold
     wait_until_idle(client)
     steps = workers(client)[0]["steps"]
     client.generate(random_tokens(900, seed=1), PARAMS)
-    assert client.generate([*prompt, *answer.token_ids, 7], PARAMS).usage.cached_tokens >= 1500
+    wait_until_routable(client)
+    assert client.generate([*prompt, *answer.token_ids, 7], params).usage.cached_tokens >= 1500
     assert workers(client)[0]["steps"] == steps
 
 
@@ -80,6 +85,7 @@ def test_a_drained_worker_hands_over_its_hottest_prefix(client, is_cold_answer):
     before, prompt = workers(client), random_tokens(600, seed=3)
     for _ in range(20):
         client.generate(prompt, replace(PARAMS, max_tokens=1))
+        wait_until_routable(client)
     [holder] = [rank for rank, missed in enumerate(changes(client, before, "missed_blocks")) if missed]
     client.scale(2, drain=holder)
     wait_until_ready(client)

@@ -10,7 +10,7 @@ from pathlib import Path
 from shoal import SamplingParams
 from shoal.api.results import Choice
 from tests.faults.injected.sitecustomize import HELD_AT
-from tests.processes import wait_for
+from tests.processes import fresh_status, wait_for
 
 EOS = 257
 LETTERS = {"seed": 5, "logprobs": 1, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "max_tokens": 60}
@@ -23,7 +23,7 @@ def with_faults(env=os.environ):
 
 
 def workers(client):
-    return {worker["rank"]: worker for worker in client.status()["workers"]}
+    return {worker["rank"]: worker for worker in fresh_status(client)["workers"]}
 
 
 def wait_until_ready(client, count=2):
@@ -47,10 +47,10 @@ def awkward_requests(client):
 
 
 @contextlib.contextmanager
-def holding():
-    """Requests with this salt stand still until the block ends."""
+def holding(tokens=HELD_AT):
+    """Requests with this salt stand still after so many tokens, until the block ends."""
     with tempfile.NamedTemporaryFile() as file:
-        yield f"hold:{file.name}"
+        yield f"hold:{tokens}:{file.name}"
 
 
 @contextlib.contextmanager

@@ -29,6 +29,7 @@ def test_a_worker_is_killed_or_frozen(client, server, number, reason):
         mirror = Mirror(events).catch_up(client)
         with streams_that_must_not_notice(client):
             victim.send_signal(number)
+            wait_for(lambda: client.status()["workers"][0]["stale"])
             wait_for(lambda: workers(client)[1]["running"] == 6)
         assert client.status()["failovers"] == failovers + 3
         assert reason in workers(client)[0]["last_failure"]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections import Counter
+from contextlib import ExitStack
 
 import aiohttp
 import httpx
@@ -10,7 +11,7 @@ import pytest
 
 from shoal import OverloadedError, RequestError, SamplingParams
 from tests.faults.streams import holding, streams_that_must_not_notice, workers
-from tests.processes import total, wait_for
+from tests.processes import total, wait_for, wait_until_idle
 
 LIMIT = 2 * 64 + 1024
 
@@ -52,10 +53,13 @@ def test_a_slow_reader_pauses_its_request_and_loses_nothing(client, server):
     body |= {"stream": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
     body |= {"stream_options": {"continuous_usage_stats": True}}  # far more in all than the sockets' buffers hold
     served, tokens = total(client, "requests_served"), [[] for _ in range(4)]
-    with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=60) as reply:
-        wait_for(lambda: total(client, "running"))
-        wait_for(lambda: not total(client, "running") + total(client, "used_num_blocks"))
-        assert total(client, "requests_served") - served < 4
+    with ExitStack() as connection:
+        with holding(1999) as salt:  # so that only a pause can take it off its workers
+            steps, body["cache_salt"] = total(client, "steps"), salt
+            reply = connection.enter_context(httpx.stream("POST", f"{server.url}/v1/completions", json=body))
+            wait_for(lambda: total(client, "steps") > steps + 256)
+            wait_until_idle(client)
+            assert total(client, "requests_served") == served
         for line in reply.iter_lines():
             if line.startswith("data: {"):
                 [choice] = json.loads(line[6:])["choices"]

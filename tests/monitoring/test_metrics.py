@@ -155,16 +155,18 @@ def test_a_server_counts_what_both_doors_did(server, client):
 
 
 def test_a_busy_server_shows_its_load_and_a_hang_up(server, client):
-    def aborted():
-        return scrape(server)("vllm:request_success_total", finished_reason="abort")
+    def ended(now, reason):
+        name = "vllm:request_success_total"
+        return now(name, finished_reason=reason) - before(name, finished_reason=reason)
 
-    before = aborted()
+    before = scrape(server)
     body = {"prompt": "busy", "ignore_eos": True, "n": 100, "max_tokens": 2000, "stream": True}
     with httpx.stream("POST", f"{server.url}/v1/completions", json=body, timeout=None):
         gauges = ("vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc")
-        wait_for(lambda: all(map(scrape(server), gauges)))
-        assert scrape(server)("shoal:open_requests") == 100
-    wait_for(lambda: aborted() == before + 100)
+        busy = wait_for(lambda: all(map(now := scrape(server), gauges)) and now)
+        assert busy("shoal:open_requests") + ended(busy, "length") == 100
+    after = wait_for(lambda: not (now := scrape(server))("shoal:open_requests") and now)
+    assert 0 < ended(after, "abort") == 100 - ended(after, "length")
 
 
 def test_the_board_asks_only_for_what_is_served(server):

@@ -1,6 +1,6 @@
 """Faults for the workers of a server that has this folder on its PYTHONPATH. A request asks for one by its salt.
 
-hold:FILE     make no more than HELD_AT tokens while the file exists
+hold:N:FILE   make no more than N tokens while the file exists
 raise, segfault     in any step that would sample its third token
 nan           write NaN into its pages
 busy:SECONDS  compute for so long in its first step
@@ -16,15 +16,18 @@ HELD_AT = 20
 
 
 def _patch_scheduler(module):
-    goal = module.Sequence.goal.fget
+    goal, fit_draft = module.Sequence.goal.fget, module.Scheduler._fit_draft
 
-    def held_goal(sequence):
-        kind, _, file = (sequence.request.params.cache_salt or "").partition(":")
-        if kind == "hold" and os.path.exists(file):
-            return min(goal(sequence), sequence.prompt_length + HELD_AT - 1)
-        return goal(sequence)
+    def limit(sequence):
+        kind, *arguments = (sequence.request.params.cache_salt or "").split(":", 2)
+        is_held = kind == "hold" and os.path.exists(arguments[1])
+        return sequence.prompt_length + int(arguments[0]) - 1 if is_held else sequence.last
 
-    module.Sequence.goal = property(held_goal)
+    def held_draft(scheduler, sequence, lease, known, spare_rows):
+        return fit_draft(scheduler, sequence, lease, known, min(spare_rows, limit(sequence) - known))
+
+    module.Sequence.goal = property(lambda sequence: min(goal(sequence), limit(sequence)))
+    module.Scheduler._fit_draft = held_draft
 
 
 def _patch_runner(module):
