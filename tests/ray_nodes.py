@@ -41,7 +41,6 @@ class RayNodes(ExitStack):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # or other tests starve its actors
-            "RAY_health_check_failure_threshold": "1000",  # or a node that is cut off for long may not come back
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(head != "127.0.0.1")),
         }
 

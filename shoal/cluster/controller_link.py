@@ -37,7 +37,8 @@ class ControllerLink:
 
     def _create(self) -> None:
         # Every request waits for it, so it sits beside this process, and is not lost with a worker's node.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Under a soft affinity, Ray would put an actor that asks for no resources on any node.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         self._actor = create_actor(
             self._cleanup, Controller, self._config, self.epoch, num_cpus=0, scheduling_strategy=here
         )

@@ -9,7 +9,7 @@ import psutil
 from shoal import Client
 from tests.faults.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
 from tests.mirror import assert_index_is_true
-from tests.processes import Server, is_alive, wait_for
+from tests.processes import Server, fresh_status, is_alive, wait_for
 from tests.ray_nodes import RAY, RayNodes
 
 HEAD, NODES = "10.9.0.1", ("10.9.0.2", "10.9.0.3")
@@ -46,12 +46,22 @@ def main(model):
         flags = ("--ray-address", cluster.address, "--workers", 2, "--worker-timeout", 5, "--kv-max-tokens", 4096)
         with Server(model, *flags, env=cluster.env) as server, closing(Client(server.address)) as client:
             assert places(client) == list(NODES)
+            controllers_stay_beside_the_server(client)
             cut_off_and_return(client)
             drain(cluster, client)
             pids = [psutil.Process(worker["pid"]) for worker in workers(client).values() if worker["state"] == "ready"]
             cluster.kill(head)
             assert server.process.wait(120) != 0
             wait_for(lambda: not any(map(is_alive, pids)))
+
+
+def controllers_stay_beside_the_server(client):
+    for epoch in range(1, 4):
+        controller = fresh_status(client)["controller"]
+        assert controller["node"] == HEAD
+        psutil.Process(controller["pid"]).kill()
+        wait_for(lambda epoch=epoch: fresh_status(client)["controller"]["epoch"] == epoch)
+    assert_index_is_true(client)
 
 
 def cut_off_and_return(client):
