@@ -1,5 +1,6 @@
 import os
 import signal
+from importlib import import_module
 
 import httpx
 import pytest
@@ -10,6 +11,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
 
 from shoal import Client
+from tests.faults.injected.sitecustomize import ALWAYS_DRAFT, always_draft
+from tests.faults.streams import with_faults
 from tests.models import REAL_MODEL, save_model
 from tests.processes import Server, wait_until_idle
 
@@ -25,10 +28,23 @@ settings.load_profile("ci")  # no deadlines, and the same examples every time
 _SHARING_A_SERVER = ("api", "bench", "monitoring")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--speculate", action="store_true", help="every real worker drafts tokens at every step")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "sets_speculation: it depends on when drafts are made, so --speculate skips it")
+    if config.getoption("--speculate"):
+        os.environ.update(with_faults() | {ALWAYS_DRAFT: "1"})
+        always_draft(import_module("shoal.worker.worker"))
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A folder's tests run in one process, so that they share their servers."""
     for item in items:
+        if config.getoption("--speculate") and item.get_closest_marker("sets_speculation"):
+            item.add_marker(pytest.mark.skip("it sets speculation itself"))
         folder = item.path.parent.name
         item.add_marker(pytest.mark.xdist_group("doors" if folder in _SHARING_A_SERVER else folder))
 

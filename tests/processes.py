@@ -39,6 +39,11 @@ def total(door, key):
     return sum(worker.get(key, worker["cache"].get(key)) for worker in fresh_status(door)["workers"])
 
 
+def progress(door):
+    """It grows by at least one for each token of a lone request, guessed or not."""
+    return sum(worker["steps"] + worker["accepted_tokens"] for worker in fresh_status(door)["workers"])
+
+
 def wait_until_routable(door):
     """The controller has heard of every request's end, and so of its blocks."""
     wait_for(lambda: not fresh_status(door)["controller"]["booked_requests"])

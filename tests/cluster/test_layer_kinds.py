@@ -14,7 +14,7 @@ from shoal import Client, Engine, RequestError, SamplingParams
 from tests.faults.injected.sitecustomize import HELD_AT
 from tests.faults.streams import holding, with_faults, workers
 from tests.models import REAL_T5, WINDOW, save_model
-from tests.processes import Server, total, wait_for, wait_until_idle
+from tests.processes import Server, progress, wait_for, wait_until_idle
 from tests.worker.driver import random_tokens
 
 PARAMS = SamplingParams(max_tokens=HELD_AT + 30, seed=3, ignore_eos=True, logprobs=1)
@@ -41,9 +41,9 @@ def test_a_prompt_finds_its_worker_again_and_outlives_it(tmp_path, family, group
 
         with ThreadPoolExecutor(1) as thread:
             with holding() as salt:
-                steps = total(client, "steps")
+                steps = progress(client)
                 answer = thread.submit(client.generate, prompts[0], replace(PARAMS, cache_salt=salt))
-                wait_for(lambda: total(client, "steps") >= steps + HELD_AT)
+                wait_for(lambda: progress(client) >= steps + HELD_AT)
                 os.kill(next(w["pid"] for w in workers(client).values() if w["running"]), signal.SIGKILL)
                 wait_for(lambda: client.status()["failovers"] == 1)
             assert answer.result().choices == cold[0].choices

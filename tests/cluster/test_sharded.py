@@ -56,8 +56,9 @@ def test_ranks_that_share_experts_step_together_sleep_and_restart_together(tmp_p
     with Server(tmp_path, *flags, env=with_faults()) as server, Client(server.address) as client:
         assert error(client, reference) < 1e-3
         wait_until_idle(client)
-        wait_for(lambda: total(client, "steps") >= 16)  # the idle rank counts its last step after the answer
-        assert [(w["steps"], w["requests_served"]) for w in workers(client).values()] == [(8, 1), (8, 0)]
+        steps = 8 - total(client, "accepted_tokens")
+        wait_for(lambda: total(client, "steps") >= 2 * steps)  # the idle rank counts its last step after the answer
+        assert [(w["steps"], w["requests_served"]) for w in workers(client).values()] == [(steps, 1), (steps, 0)]
         with pytest.raises(RequestError, match="fixed at start"):
             client.scale(3)
 

@@ -9,7 +9,7 @@ from shoal import Client, Engine, RequestError, SamplingParams
 from tests.faults.injected.sitecustomize import HELD_AT
 from tests.faults.streams import holding, wait_until_ready, with_faults, workers
 from tests.models import save_model
-from tests.processes import Server, total, wait_for, wait_until_idle, wait_until_routable
+from tests.processes import Server, progress, total, wait_for, wait_until_idle, wait_until_routable
 from tests.worker.driver import Driver, random_tokens
 
 PARAMS = SamplingParams(max_tokens=HELD_AT + 10, temperature=0, ignore_eos=True, logprobs=3)
@@ -68,9 +68,9 @@ def test_a_prefix_that_a_busy_worker_holds_is_pulled_by_an_idle_one(client, is_c
         with holding() as salt:
             before, params, answers = workers(client), replace(PARAMS, cache_salt=salt), []
             while not any(changes(client, before, "pulled_blocks")):
-                steps = total(client, "steps")
+                steps = progress(client)
                 answers.append(threads.submit(client.generate, prompt, params))
-                wait_for(lambda steps=steps: total(client, "steps") >= steps + HELD_AT)
+                wait_for(lambda steps=steps: progress(client) >= steps + HELD_AT)
                 assert len(answers) < 12
         results = [answer.result() for answer in answers]
     assert sorted(changes(client, before, "pulled_blocks")) == [0, 0, 27 + 1]

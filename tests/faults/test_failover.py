@@ -4,14 +4,15 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import psutil
 import pytest
 
-from shoal import GenerationError, RequestError, SamplingParams
-from tests.faults.streams import streams_that_must_not_notice, wait_until_ready, workers
+from shoal import Client, GenerationError, RequestError, SamplingParams
+from tests.faults.streams import holding, streams_that_must_not_notice, wait_until_ready, with_faults, workers
 from tests.mirror import Mirror, assert_index_is_true
-from tests.processes import is_alive, shoal, total, wait_for
+from tests.processes import Server, is_alive, progress, shoal, total, wait_for
 from tests.worker.driver import random_tokens
 
 BRIEF = {"max_tokens": 6, "seed": 1, "ignore_eos": True, "logprobs": 0}
@@ -40,6 +41,25 @@ def test_a_worker_is_killed_or_frozen(client, server, number, reason):
         while mirror.read()["epoch"] != before[0]["epoch"] + 1 or mirror.ranks[0]:
             pass
     assert_index_is_true(client)
+
+
+@pytest.mark.sets_speculation
+def test_a_worker_that_speculates_is_killed(client, tiny):
+    repeats = SamplingParams(max_tokens=120, seed=2, logprobs=1, temperature=8, logit_bias={97: 100, 98: 100})
+    expected = client.generate("abba" * 9, repeats)
+    with (
+        Server(tiny, "--workers", 2, "--speculative-tokens", 4, "--kv-max-tokens", 4096, env=with_faults()) as server,
+        Client(server.address) as drafting,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        with holding(60) as salt:
+            answer = thread.submit(drafting.generate, "abba" * 9, replace(repeats, cache_salt=salt))
+            wait_for(lambda: progress(drafting) == 60)
+            victim, heir = sorted(workers(drafting).values(), key=lambda worker: -worker["running"])
+            os.kill(victim["pid"], signal.SIGKILL)
+            wait_for(lambda: drafting.status()["failovers"] == 1)
+        assert answer.result().choices == expected.choices
+        assert all(0 < w["accepted_tokens"] < w["drafted_tokens"] for w in (victim, workers(drafting)[heir["rank"]]))
 
 
 def test_the_controller_is_killed(client):

@@ -82,7 +82,7 @@ def test_restored_from_the_host(driver, alone):
 @pytest.mark.parametrize("reuse", [True, False])
 def test_after_preemption(driver, alone, reuse):
     one_seat = driver(max_num_seqs=1, enable_block_reuse=reuse)
-    answer, _ = one_seat.run(subject(), later=(17, request(random_tokens(50, seed=1), priority=-1)))
+    answer, _ = one_seat.run(subject(), later=(5, request(random_tokens(50, seed=1), priority=-1)))
     assert one_seat.scheduler.preemptions == 1
     assert answer == alone
 

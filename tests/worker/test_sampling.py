@@ -98,6 +98,7 @@ def test_no_tokens_but_the_prompts_logprobs(driver):
     assert len(answer.prompt_logprobs) == len(PROMPT) - 1
 
 
+@pytest.mark.sets_speculation
 def test_prompt_logprobs_make_only_a_few_rows_of_logits_at_once(tiny):
     driver = Driver(tiny, max_num_seqs=4)
     ops, rows = driver.worker.ops, []

@@ -11,6 +11,8 @@ from tests.models import FAMILIES, save_model
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.sharded import Sharded
 
+pytestmark = pytest.mark.sets_speculation
+
 # Two tokens are all that it can choose from, so its text repeats by chance: some drafts hold, and some do not.
 TWO = {"temperature": 8.0, "logit_bias": {7: 100, 8: 100}, "frequency_penalty": 0.2, "repetition_penalty": 1.01}
 PROMPT = [7 + token % 2 for token in random_tokens(230)]  # its answer crosses an attention segment's edge

@@ -4,15 +4,19 @@ hold:N:FILE   make no more than N tokens while the file exists
 raise, segfault     in any step that would sample its third token
 nan           write NaN into its pages
 busy:SECONDS  compute for so long in its first step
+
+With ALWAYS_DRAFT in its environment, a worker speculates whatever its settings say, and guesses at every step.
 """
 
 import ctypes
 import os
 import sys
 import time
+from dataclasses import replace
 from importlib.machinery import PathFinder
 
 HELD_AT = 20
+ALWAYS_DRAFT = "SHOAL_TEST_ALWAYS_DRAFT"
 
 
 def _patch_scheduler(module):
@@ -38,7 +42,7 @@ def _patch_runner(module):
         for chunk in step.chunks:
             request = requests[chunk.seat]
             kind, _, argument = (request.params.cache_salt or "").partition(":")
-            fatal = chunk.end == len(request.prompt) + 2
+            fatal = chunk.start < len(request.prompt) + 2 <= chunk.end
             if kind == "raise" and fatal:
                 raise MemoryError("out of memory, as asked")
             if kind == "segfault" and fatal:
@@ -54,11 +58,29 @@ def _patch_runner(module):
     module.ModelRunner.launch = faulty_launch
 
 
+def always_draft(module):
+    from shoal.worker.drafter import Drafter
+
+    sizing, speculate = module.Sizing, module.Scheduler.speculate
+
+    def drafting(config, *others):
+        most = config.speculative_tokens or min(4, (config.max_num_batched_tokens or 512) - 1)
+        return sizing(replace(config, speculative_tokens=most), *others)
+
+    def propose(drafter, tokens, propose=Drafter.propose):
+        return propose(drafter, tokens) or (tokens[-1],) * drafter._most
+
+    module.Sizing, Drafter.propose = drafting, propose
+    module.Scheduler.speculate = lambda self, tokens, rows: speculate(self, tokens or (rows and 4), rows)
+
+
 class _Patcher:
     @staticmethod
     def find_spec(name, path, target=None):
-        patch = {"shoal.worker.scheduler": _patch_scheduler, "shoal.worker.runner": _patch_runner}.get(name)
-        if patch:
+        patches = {"shoal.worker.scheduler": _patch_scheduler, "shoal.worker.runner": _patch_runner}
+        if ALWAYS_DRAFT in os.environ:
+            patches["shoal.worker.worker"] = always_draft
+        if patch := patches.get(name):
             spec = PathFinder.find_spec(name, path)
             execute = spec.loader.exec_module
             spec.loader.exec_module = lambda module: (execute(module), patch(module))
