@@ -48,7 +48,8 @@ class Limit:
         with tempfile.TemporaryDirectory() as folder:
             source, program = Path(__file__).with_name("limits.c"), Path(folder, "limits")
             output("cc", "-O3", "-march=native", "-fopenmp", source, "-o", program)
-            self.bandwidth, self.flops = map(float, output(program, CORES, self.weight_bytes).split())
+            pinned = ("env", "OMP_PROC_BIND=spread", program)  # or its threads may share a core for the whole run
+            self.bandwidth, self.flops = map(float, output(*pinned, CORES, self.weight_bytes).split())
 
     def tokens_per_second(self, workload: str) -> float:
         shared, requests = TRAFFIC[workload]
