@@ -1,41 +1,71 @@
-"""What `speculative_tokens` gains on a task that repeats its prompt, and loses on open text. The answers must agree."""
+"""What `speculative_tokens` gains on a task that repeats its prompt, and loses on open text. The answers must agree.
+
+The loss is smaller than a machine's drift from one answer to the next, so two workers take turns step by step.
+"""
 
 import inspect
+import statistics
 import textwrap
 import time
+from typing import Any
 
-from shoal import Engine, SamplingParams
+import psutil
+from transformers import AutoTokenizer
 
-MODEL, ROUNDS = "HuggingFaceTB/SmolLM2-135M-Instruct", 7
+from shoal.config import EngineConfig
+from shoal.request import Request, SamplingParams
+from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.sizing import Sizing
+from shoal.worker.worker import Worker, start_worker
+
+MODEL, ROUNDS, DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8
 CODE = inspect.getsource(textwrap.dedent)
-GREEDY, SAMPLED = SamplingParams(max_tokens=200, temperature=0), SamplingParams(max_tokens=200, temperature=0.8, seed=1)
+GREEDY, SAMPLED = SamplingParams(temperature=0), SamplingParams(temperature=0.8)
 TASKS = {
     "edit a function": (f"Rewrite this code, with `margin` renamed to `common`:\n\n```python\n{CODE}```", GREEDY),
     "write a story": ("Write a long story about a lighthouse keeper.", SAMPLED),
+    "write a story, greedy": ("Write a long story about a lighthouse keeper.", GREEDY),
     "explain": ("Explain in detail why the sky is blue.", SAMPLED),
 }
 
 
+def race(workers: list[Worker], request: Request) -> tuple[int, list[float]]:
+    """The answer's length, and each worker's seconds for it. The one that is behind takes the next step."""
+    answers, seconds = [list[int]() for _ in workers], [0.0 for _ in workers]
+    for worker in workers:
+        worker.loop.scheduler.add(request)
+    while busy := [at for at, worker in enumerate(workers) if not worker.loop.idle]:
+        at, began = min(busy, key=lambda at: len(answers[at])), time.perf_counter()
+        outputs = workers[at].loop.turn()
+        seconds[at] += time.perf_counter() - began if answers[at] else 0  # the prompt is not timed
+        answers[at] += [token for output in outputs for token in output.tokens]
+    assert answers[0] == answers[1]
+    return len(answers[0]), seconds
+
+
 def main() -> None:
-    with Engine(MODEL) as plain, Engine(MODEL, speculative_tokens=8) as drafting:
-        for name, (text, params) in TASKS.items():
-            chat, rates, answers = [{"role": "user", "content": text}], {plain: list[float](), drafting: []}, []
-            for engine in rates:
-                engine.generate(chat, SamplingParams(max_tokens=1))  # so that only the answer is timed
-            [before] = drafting.status()["workers"]
-            for _ in range(ROUNDS):
-                for engine, own in rates.items():
-                    began = time.perf_counter()
-                    answers.append(engine.generate(chat, params).token_ids)
-                    own.append(len(answers[-1]) / (time.perf_counter() - began))
-            assert all(answer == answers[0] for answer in answers)
-            [after] = drafting.status()["workers"]
-            accepted, drafted = ((after[key] - before[key]) // ROUNDS for key in ("accepted_tokens", "drafted_tokens"))
-            slow, fast = map(max, rates.values())  # the best, since the loss is smaller than the noise
-            print(
-                f"{name}, {len(answers[0])} tokens: {slow:.0f} -> {fast:.0f} tokens/s ({fast / slow:.2f}x), "
-                f"{accepted} of {drafted} guesses right"
-            )
+    config = EngineConfig.from_dict({"model": MODEL, "speculative_tokens": DRAFT, "kv_max_tokens": 4096})
+    checkpoint, tokenizer = Checkpoint.pin(MODEL, None), AutoTokenizer.from_pretrained(MODEL)
+    workers = [start_worker(config, checkpoint, "cpu", psutil.cpu_count(logical=False), 4 << 30) for _ in range(2)]
+    rows = Sizing(config, workers[0].spec, "cpu").drafting_rows
+    for name, (text, params) in TASKS.items():
+        prompt: Any = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
+        request = Request(name, prompt["input_ids"], params, 200, list(workers[0].spec.eos_ids), 1)
+        rates = []
+        for _ in range(ROUNDS):
+            workers.reverse()  # in case one's memory is faster
+            plain, drafting = (worker.loop.scheduler for worker in workers)
+            plain.speculate(0, 0)
+            drafting.speculate(DRAFT, rows)
+            drafting.accepted_tokens = drafting.drafted_tokens = 0
+            length, seconds = race(workers, request)
+            rates.append([(length - 1) / each for each in seconds])
+        slow, fast = map(statistics.harmonic_mean, zip(*rates, strict=True))
+        ratios = [drafted / undrafted for undrafted, drafted in rates]
+        print(
+            f"{name}, {length} tokens: {slow:.1f} -> {fast:.1f} tokens/s ({fast / slow:.3f}x; rounds from "
+            f"{min(ratios):.3f} to {max(ratios):.3f}), {drafting.accepted_tokens} of {drafting.drafted_tokens} right"
+        )
 
 
 if __name__ == "__main__":
