@@ -4,12 +4,12 @@ The loss is smaller than a machine's drift from one answer to the next, so two w
 """
 
 import inspect
+import os
 import statistics
 import textwrap
 import time
 from typing import Any
 
-import psutil
 from transformers import AutoTokenizer
 
 from shoal.config import EngineConfig
@@ -19,6 +19,7 @@ from shoal.worker.sizing import Sizing
 from shoal.worker.worker import Worker, start_worker
 
 MODEL, ROUNDS, DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8
+CORES = len(os.sched_getaffinity(0))
 CODE = inspect.getsource(textwrap.dedent)
 GREEDY, SAMPLED = SamplingParams(temperature=0), SamplingParams(temperature=0.8)
 TASKS = {
@@ -46,7 +47,7 @@ def race(workers: list[Worker], request: Request) -> tuple[int, list[float]]:
 def main() -> None:
     config = EngineConfig.from_dict({"model": MODEL, "speculative_tokens": DRAFT, "kv_max_tokens": 4096})
     checkpoint, tokenizer = Checkpoint.pin(MODEL, None), AutoTokenizer.from_pretrained(MODEL)
-    workers = [start_worker(config, checkpoint, "cpu", psutil.cpu_count(logical=False), 4 << 30) for _ in range(2)]
+    workers = [start_worker(config, checkpoint, "cpu", CORES, 4 << 30) for _ in range(2)]
     rows = Sizing(config, workers[0].spec, "cpu").drafting_rows
     for name, (text, params) in TASKS.items():
         prompt: Any = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
