@@ -112,6 +112,8 @@ def test_a_sharded_ranks_pages_come_back_from_the_host_and_from_the_disk(model, 
 
 
 def test_each_holds_half_of_what_is_divided(model, monkeypatch):
+    # Halves of these fill whole panels on every processor, so that no padding is counted.
+    folder, _ = model("qwen3_moe", vocab_size=512, moe_intermediate_size=64, head_dim=64)
     held, stack = {}, CpuOps.stack
 
     def counted(ops, weights, **options):
@@ -122,7 +124,7 @@ def test_each_holds_half_of_what_is_divided(model, monkeypatch):
     def bytes_of(*sharding):
         """For each process: those of its other matrices, and of its experts."""
         held.clear()
-        Sharded(model("qwen3_moe", vocab_size=512, moe_intermediate_size=64)[0], *sharding)
+        Sharded(folder, *sharding)
         return list(held.values())
 
     monkeypatch.setattr(CpuOps, "stack", counted)
