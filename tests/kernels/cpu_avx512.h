@@ -89,3 +89,17 @@ EMULATED __m512 emulated_dot(__m512 sums, __m512bh a, __m512bh b) {
     EACH_LANE(__m512, add_pair(sums[i], ((Words)a)[i], ((Words)b)[i]));
     return result;
 }
+
+// Only as it is called: what is left above the floor.
+#undef _mm512_reduce_ps
+#define _mm512_reduce_ps(x, rounding) emulated_fraction(x)
+EMULATED __m512 emulated_fraction(__m512 x) {
+    EACH_LANE(__m512, isinf(x[i]) ? 0 : x[i] - floorf(x[i]));
+    return result;
+}
+
+#define _mm512_scalef_ps emulated_scale
+EMULATED __m512 emulated_scale(__m512 x, __m512 power) {
+    EACH_LANE(__m512, x[i] * exp2(floorf(power[i])));
+    return result;
+}

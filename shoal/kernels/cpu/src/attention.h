@@ -90,7 +90,7 @@ OUTLINE void soften(const Attention *op, Query *query, i64 start, const Spans *s
     for (i64 t = low; t < end; t += LANES) peaks = vmax(peaks, load(scores + t));
     const float peak = lane_max(peaks) * scale;
     for (i64 t = low; t < high; t += LANES) {
-        vec weight = vexp(fused(load(scores + t), splat(scale), splat(-peak)));
+        vec weight = exp_for(activations, load(scores + t), scale, -peak);
         masses += weight;
         store_activations(activations, weights + t * size_of(activations), weight, LANES);
     }

@@ -6,6 +6,8 @@
 
 // A task is one panel times this many rows: few enough that they stay in the L2 cache across panels.
 #define ROWS_PER_TASK 96
+#define FEW_ROWS 3      // with no more than these, a layer waits for memory. As in backend.py
+#define SHORT_LEAD 768  // how many bytes ahead such a layer prefetches
 
 typedef struct {
     const char *x, *weights;
@@ -53,14 +55,23 @@ OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile res
         }
 }
 
+// A tile's rows lie too far apart for the processor to foresee its stores.
+INLINE void fetch_outputs(const Linear *op, i64 row, i64 rows, i64 panel) {
+    const i64 bytes = (PANEL >> op->gated) * size_of(op->out_type);
+    ROLLED (i64 r = row; r < row + rows; r++)
+        ROLLED (i64 at = 0; at < bytes; at += CACHE_LINE)
+            __builtin_prefetch(op->out + r * op->out_stride + panel * bytes + at, 1);
+}
+
 INLINE void linear_typed(Type type, const Linear *op, i64 panel, i64 row, i64 rows) {
     i64 tiles = CEIL_DIV(rows, TILE_ROWS);
     // This thread's next panel is usually the next in memory. Fetch it evenly while this one is multiplied.
-    Prefetch ahead = {op->weights + (panel + 1) * panel_bytes(type, op->inputs),
-                      CEIL_DIV(PANEL * column_bytes(type), tiles)};
+    const i64 bytes = panel_bytes(type, op->inputs), lead = rows <= FEW_ROWS ? SHORT_LEAD : bytes;
+    Prefetch ahead = {op->weights + panel * bytes + lead, CEIL_DIV(PANEL * column_bytes(type), tiles)};
     for (; tiles; tiles--) {
         i64 count = CEIL_DIV(rows, tiles);
         Tile results;
+        fetch_outputs(op, row, count, panel);
         WITH_ROWS(count, linear_tile, type, op, row, panel, &ahead, results);
         store_tile(op, row, count, panel, results);
         row += count, rows -= count;
@@ -76,12 +87,10 @@ static void linear(const Linear *op, i64 task) {
     linear_panel(op, task % panels, row, MIN(ROWS_PER_TASK, op->rows - row));
 }
 
-// With very few rows, a layer waits for memory, and a core reads faster from several places at once than from one.
-// So a task takes turns among `strands` panels that lie far apart. Each output is still summed in the same order.
-#define BRAID_ROWS 3    // both as in backend.py
-#define MOST_STRANDS 4
+// For few rows, on cores that read faster from several places at once than from one: a task takes turns among
+// `strands` panels that lie far apart. Each output is still summed in the same order.
+#define MOST_STRANDS 4  // as in backend.py
 #define STRAND_BYTES 512
-#define STRAND_LEAD 768
 
 typedef struct {
     Linear linear;
@@ -104,7 +113,7 @@ INLINE void braid_tile(int rows, Type type, const Linear *op, i64 first, i64 spa
     for (i64 k = 0; k < inputs; k += depth)
         ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++) {
             const char *weights = op->weights + panel * bytes + k / depth_per_turn(type) * stride;
-            Prefetch ahead = {weights + STRAND_LEAD, stride};
+            Prefetch ahead = {weights + SHORT_LEAD, stride};
             Tile sums;
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
                 right[c] = weights + c * LANES * column_bytes(type);
@@ -119,7 +128,7 @@ INLINE void braid_tile(int rows, Type type, const Linear *op, i64 first, i64 spa
 }
 
 INLINE void braid_typed(Type type, const Braid *op, i64 task) {
-    UNROLLED (int rows = 1; rows <= BRAID_ROWS; rows++)
+    UNROLLED (int rows = 1; rows <= FEW_ROWS; rows++)
         if (rows == op->linear.rows) braid_tile(rows, type, &op->linear, task, braid_tasks(op));
 }
 

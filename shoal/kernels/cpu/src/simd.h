@@ -155,6 +155,20 @@ INLINE vec vexp(vec x) {
     return choose(x < -87.0f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
+// exp(x * scale + shift), on its way to becoming an activation of that type. For bfloat16, which rounds by up to
+// 4e-3, a cubic that is within 1e-4 does it in a third of the instructions. It too is 0 at -inf and 1 at 0.
+INLINE vec exp_for(Type type, vec x, float scale, float shift) {
+#if BF16_DOT
+    if (type == BF16) {
+        const vec power = fused(x, splat(scale * 1.44269504f), splat(shift * 1.44269504f));
+        const vec f = _mm512_reduce_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // the fraction; 0 of -inf
+        const vec slope = fused(f, fused(f, splat(0.07706773f), splat(0.22764424f)), splat(0.69511696f));
+        return _mm512_scalef_ps(fused(f, slope, splat(1)), power);
+    }
+#endif
+    return vexp(fused(x, splat(scale), splat(shift)));
+}
+
 INLINE uint16_t to_bf16(float x) {
     uint32_t bits;
     memcpy(&bits, &x, 4);
