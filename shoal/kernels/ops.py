@@ -154,6 +154,7 @@ class Draw:
 class Ops(ABC):
     name: str  # "reference", "cpu" or "triton"
     exact: bool
+    captures_cheaply = False  # so that even a step which never comes again is faster captured
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -7,7 +7,7 @@ step can be launched before the host has seen them.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 
 import numpy as np
@@ -24,6 +24,8 @@ from shoal.worker.sampler import Sampler, Scores
 from shoal.worker.sizing import Sizing
 from shoal.worker.staging import download, upload
 from shoal.worker.step import Bytes, Chunk, Input, Step, StepResult
+
+_KEPT_PREFILLS = 4  # captured steps of other shapes than decoding's: a long prompt repeats one
 
 
 @dataclass
@@ -90,6 +92,7 @@ class ModelRunner:
         most = min(len(self._logits), len(self._tokens))
         self._replay_sizes = self._ops.replay_sizes(most) if replay else ()
         self._replays: dict[int, Callable[[], None]] = {}
+        self._prefill_replay = lru_cache(_KEPT_PREFILLS)(self._capture_prefill)
         if self._device.type == "cuda":  # capturing there is too slow to leave until it is needed
             self._seats.fill_(-1)
             self._positions.zero_()
@@ -100,6 +103,9 @@ class ModelRunner:
         if rows not in self._replays:
             self._replays[rows] = self._ops.capture(self._forward(rows, self._decode_starts[: rows + 1], 1))
         return self._replays[rows]
+
+    def _capture_prefill(self, rows: int, chunks: int, longest: int) -> Callable[[], None]:
+        return self._ops.capture(self._forward(rows, self._query_starts[: chunks + 1], longest))
 
     def _forward(self, rows: int, query_starts: Tensor, longest: int) -> Callable[[], None]:
         batch = Batch(self._positions[:rows], self._seats[:rows], query_starts, longest)
@@ -207,7 +213,10 @@ class ModelRunner:
         else:
             query_starts = self._query_starts[: len(chunks) + 1]
             query_starts[1:] = upload(row_ends, np.int32, self._device)
-            self._forward(rows, query_starts, int(counts.max()))()
+            if self._replay_sizes and self._ops.captures_cheaply:
+                self._prefill_replay(rows, len(chunks), int(counts.max()))()
+            else:
+                self._forward(rows, query_starts, int(counts.max()))()
         return list(row_ends.tolist())
 
     def _score_prompts(self, chunks: list[Chunk], row_ends: list[int], pending: _Pending) -> None:

@@ -32,7 +32,7 @@ _ACTIVATIONS = (None, "silu", "gelu", "relu")
 _ENCODINGS = ("auto", "fp8", "nvfp4")
 _SLACK_BYTES = 1024  # vector loads may run this far past the end of weights or pages
 _MAX_LANES = 16
-_BRAID_ROWS, _MOST_STRANDS = 3, 4  # see linear.h
+_FEW_ROWS, _MOST_STRANDS = 3, 4  # see linear.h
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 64 << 20
 
@@ -44,6 +44,7 @@ def _row_bytes(x: Tensor) -> int:
 class CpuOps(Ops):
     name = "cpu"
     exact = True
+    captures_cheaply = True
 
     def __init__(self, core: Core, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
@@ -156,7 +157,8 @@ class CpuOps(Ops):
         self._multiply(x, matrix, out, gated=True)
 
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, *, gated: bool) -> None:
-        if len(out) > _BRAID_ROWS:
+        # A braid gains 10% on an EPYC with only AVX2, and loses as much on one with AVX-512.
+        if len(out) > _FEW_ROWS or self.build.startswith("avx512"):
             return self._emit(Kind.LINEAR, *self._linear(x, matrix, out, gated))
         each = -(-len(matrix.data) // self._threads)  # panels. As many strands as leave the threads nearly even work
         strands = next(count for count in range(_MOST_STRANDS, 0, -1) if -each % count <= each // 16)
