@@ -7,7 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from ray.exceptions import RayError
+import ray
+from ray.exceptions import GetTimeoutError, RayError
 
 from shoal.cluster.crash_record import Death
 from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Mailbox, NodeInfo, WorkerInfo, decode, encode
@@ -51,7 +52,11 @@ class Member:
     async def receive(self, deliver: Callable[[list[Output]], None]) -> Death:
         taken = 0
         async for message in self.actor.outputs.remote():
-            deliver(outputs := decode(await message, list[Output]))
+            try:  # it is nearly always here already, and awaiting it would wake two more threads
+                data = ray.get(message, timeout=0)
+            except GetTimeoutError:
+                data = await message
+            deliver(outputs := decode(data, list[Output]))
             if (taken := taken + len(outputs)) >= ACKNOWLEDGED_OUTPUTS:
                 self.actor.acknowledge.remote(taken)
                 taken = 0
