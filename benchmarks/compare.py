@@ -122,7 +122,8 @@ def main() -> None:
         for workload in WORKLOADS:
             rates, most = race(workload), limit.tokens_per_second(workload)
             own, *peers = medians = list(map(statistics.median, rates.values()))
-            cells = [*(f"{x:.3g}" for x in medians), f"{own / max(peers):.2f}", f"{most:.0f}", f"{own / most:.0%}"]
+            cells = [f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in medians]
+            cells += [f"{own / max(peers):.2f}", f"{most:,.0f}", f"{own / most:.0%}"]
             rounds = ", ".join(str(len(each)) for each in rates.values())
             print(f"| `{workload}` |", " | ".join(cells), f"| {rounds} |", flush=True)
         print(
