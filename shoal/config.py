@@ -191,10 +191,13 @@ class EngineConfig(Checked):
     speculative_tokens: int = setting(
         0, integer(0, 64), "Most tokens to guess ahead, from repeats in a request's own text. Answers do not change."
     )
+    stream_period_ms: float | None = setting(
+        None, number(0, 600_000).or_none, "Least time between a stream's middle pieces. Default: 0 (GPU), 30 (CPU)."
+    )
     exact: bool | None = setting(
         None, BOOLEAN.or_none, "Bit-equal answers in any batch. Default: on for CPUs, off for GPUs."
     )
-    enforce_eager: bool = setting(False, BOOLEAN, "Launch decode steps op by op, without graphs.")
+    enforce_eager: bool = setting(False, BOOLEAN, "Launch steps op by op, without graphs.")
     routing: str = setting(
         "cache-aware", choice("cache-aware", "least-loaded", "round-robin"), "How a request's worker is chosen."
     )

@@ -55,6 +55,7 @@ _POLL_SECONDS = 0.02
 _QUIET_SECONDS = 0.5  # without a call from a peer, after which none is taken to be pulling
 _BEQUEATHED_SHARE = 0.25  # of a pool: the heir's own pages are worth keeping too
 _KNOWN_PEERS = 1024
+_CPU_STREAM_PERIOD_MS = 30  # a message takes Ray and the door about 3 ms, on the very cores that compute
 
 
 class WorkerActor:
@@ -77,6 +78,10 @@ class WorkerActor:
         # These belong to the stepping thread.
         self._served = self._turns = 0
         self._unanswered: set[str] = set()
+        period = config.stream_period_ms
+        self._stream_period = (_CPU_STREAM_PERIOD_MS * (device == "cpu") if period is None else period) / 1000
+        self._held: list[Output] = []
+        self._held_until = 0.0
         self._controller_epoch = -1
         self._news_since: float | None = None
         self._prefilled: list[tuple[str, int]] = []
@@ -130,7 +135,7 @@ class WorkerActor:
         self._inbox.put(partial(self._obey, decode(data, list[Command])))
 
     async def outputs(self) -> AsyncIterator[bytes]:
-        """One message a step, or fewer when the reader is behind."""
+        """At most one message a step, and fewer when the reader is behind."""
         self._crashed.add_done_callback(lambda _: self._outputs.put())
         while outputs := merged(await self._outputs.take()):
             self._unacknowledged += len(outputs)
@@ -308,6 +313,7 @@ class WorkerActor:
     def _turn(self) -> None:
         loop = self._worker.loop
         self._turns += 1
+        firsts, finished = [], []
         if outputs := loop.turn():
             if self._unanswered:
                 firsts = [(out.request_id, out.cached_tokens) for out in outputs if out.request_id in self._unanswered]
@@ -316,7 +322,10 @@ class WorkerActor:
             finished = [output.request_id for output in outputs if output.finish_reason]
             self._ended += finished
             self._served += len(finished)
-            self._event_loop.call_soon_threadsafe(self._outputs.put, *outputs)
+            self._held += outputs
+        if self._held and (firsts or finished or loop.stalled or time.monotonic() >= self._held_until):
+            self._event_loop.call_soon_threadsafe(self._outputs.put, *self._held)
+            self._held, self._held_until = [], time.monotonic() + self._stream_period
         log = loop.scheduler.cache.log
         if log or self._prefilled or self._ended:
             self._news_since = self._news_since or time.monotonic()
