@@ -24,6 +24,8 @@ from ray._raylet import AuthenticationTokenLoader
 from shoal.errors import ConfigError, EngineError
 
 _OBJECT_STORE_BYTES = 512 << 20
+# With no dashboard, nobody reads Ray's own statistics, and gathering them is a fifth of what an idle engine uses.
+_NO_STATISTICS = {"enable_metrics_collection": False, "event_stats": False, "task_events_report_interval_ms": 0}
 
 
 class _Shared:
@@ -87,12 +89,14 @@ def _start_private(cleanup: contextlib.ExitStack, actors: int) -> None:
     inherited = {name: os.environ.get(name, str(path)) for name, path in kept.items()}
     # By default Ray's workers yield the processor to every other program.
     own = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
+    own["REPORTER_UPDATE_INTERVAL_MS"] = "600000"  # of the node's statistics
     # One node needs no autoscaler and no dashboard. Each is a Python process to start, and `init` has no switch.
     lean = mock.patch.multiple(node.Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
     try:
         with _environment(inherited | own), lean:
             # Ray starts a process ahead of time for each of its CPUs. Our actors then ask for none.
-            _init(cleanup, address="local", num_cpus=actors, object_store_memory=_OBJECT_STORE_BYTES)
+            sizes = {"num_cpus": actors, "object_store_memory": _OBJECT_STORE_BYTES}
+            _init(cleanup, address="local", **sizes, _system_config=dict(_NO_STATISTICS))
     except Exception as error:  # Ray raises the bare class
         raise EngineError(f"Ray did not start: {error}") from None
 
