@@ -26,6 +26,7 @@ _MAGIC = b"SHOALKV\x01"
 _HEADER_BYTES = len(_MAGIC) + 32 + 4
 _DEFAULT_DISK_BYTES = 16 << 30
 _WARNING_SECONDS = 60.0
+_READERS = 8  # a disk, like a network, gives more to several requests at once
 
 
 def open_connector(config: EngineConfig, page_bytes: int) -> Connector | None:
@@ -57,6 +58,7 @@ class Store:
         self._connector = connector
         self._arithmetic = arithmetic
         self._writer = ThreadPoolExecutor(1, "shoal-store")
+        self._readers = ThreadPoolExecutor(_READERS, "shoal-store-reader")
         self._warned = -_WARNING_SECONDS
 
     def _key(self, name: Name) -> bytes:
@@ -67,13 +69,16 @@ class Store:
 
     def load(self, names: Sequence[Name]) -> list[Bytes]:
         pages = []
-        for key in map(self._key, names):
-            entry = self._connector.load(key) or b""
-            page = np.frombuffer(entry, np.uint8)[_HEADER_BYTES:]
-            if entry[:_HEADER_BYTES] != _header(key, page):
+        for page in self._readers.map(self._load_page, map(self._key, names)):
+            if page is None:
                 break
             pages.append(page)
         return pages
+
+    def _load_page(self, key: bytes) -> Bytes | None:
+        entry = self._connector.load(key) or b""
+        page = np.frombuffer(entry, np.uint8)[_HEADER_BYTES:]
+        return page if entry[:_HEADER_BYTES] == _header(key, page) else None
 
     def start_saving(
         self, names: Sequence[Name], pages: Sequence[Bytes], used: Sequence[Sequence[Name]]

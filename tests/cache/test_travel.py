@@ -17,6 +17,8 @@ from shoal.worker.store import Store
 from tests.cache.rig import Rig, keep, span
 from tests.cache.test_property import MODELS, World
 
+IN_TURN = SimpleNamespace(map=map)  # in place of threads, so that a seed decides everything
+
 
 class FickleConnector(Connector):
     """It raises, forgets, tears entries and mixes them up."""
@@ -71,7 +73,7 @@ def play(seed, model):
         rig.cache.sends_pages, rig.threads.is_due = True, lambda: random.random() < speed
         rig.courier.find_peer = lambda _, other=other: as_peer(other.rig, lambda: random.random() < faults)
         if store:
-            store._writer = rig.threads
+            store._writer, store._readers = rig.threads, IN_TURN
     for _ in range(150):
         world, other = random.sample(worlds, 2)
         rig = world.rig
@@ -164,7 +166,7 @@ def test_requests_queued_behind_a_stalled_load_wait_no_longer_than_it_does():
 
 def test_a_store_that_hangs_costs_one_wait_and_is_then_left_alone_for_a_while():
     rig = Rig(store=(store := Store(FickleConnector(Random(0), 0), b"")))
-    store._writer = rig.threads
+    store._writer, store._readers = rig.threads, IN_TURN
     first = rig.add(span(0, 9))
     rig.turn()
     rig.threads._jobs.pop()[0].set_running_or_notify_cancel()
