@@ -26,5 +26,5 @@ proto:
 .venv/installed: pyproject.toml setup.py $(wildcard shoal/kernels/cpu/src/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
-	$(BIN)/python -c "import shoal.api.server, shoal.worker.worker"
+	$(BIN)/python -c "import shoal.api.server.serve, shoal.worker.build"
 	touch $@

@@ -1,4 +1,4 @@
-"""What the cache's inexact settings save, and what they cost: encoded pages, and runs reused at new positions.
+"""What the cache's inexact settings save, and what they cost: encoded blocks, and runs reused at new positions.
 
 The text is the language reference that ships with Python, so that there is nothing to download.
 """

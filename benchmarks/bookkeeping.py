@@ -7,11 +7,11 @@ import tracemalloc
 from array import array
 
 from shoal.cache.events import Event, Stored, StoredBlock
-from shoal.cache.keys import KeyChain
-from shoal.cache.kinds import FullAttention
+from shoal.cache.hashing import HashChain
 from shoal.cache.kv_cache import GroupPlan, KvCache
-from shoal.cluster.cache_map import CacheMap
-from shoal.cluster.router import Router
+from shoal.cache.specs import FullAttention
+from shoal.cluster.routing.cache_map import CacheMap
+from shoal.cluster.routing.router import Router
 from shoal.config import KvCacheConfig
 
 CONFIG = KvCacheConfig()
@@ -19,8 +19,8 @@ SIZE, KIND = CONFIG.tokens_per_block, FullAttention(2**20)
 RANKS, INDEXED_BLOCKS, PROMPT = 256, 1_000_000, 8000
 
 
-def chain(tokens: "array[int]") -> KeyChain:
-    return KeyChain(b"", None, tokens, SIZE)
+def chain(tokens: "array[int]") -> HashChain:
+    return HashChain(b"", None, tokens, SIZE)
 
 
 def random_tokens(rng: random.Random, count: int) -> "array[int]":
@@ -58,18 +58,18 @@ def routing(rng: random.Random) -> None:
 
 
 def allocation(rng: random.Random, slots: int) -> None:
-    """In a full pool, so that every page which is allocated and published also evicts one."""
+    """In a full pool, so that every block which is allocated and published also evicts one."""
     cache = KvCache(CONFIG, [GroupPlan(KIND, slots, 0)])
-    pages, times = 64, []
-    for _ in range(slots // pages + 2000):
-        tokens = chain(random_tokens(rng, pages * SIZE))
-        tokens.keys()
+    blocks, times = 64, []
+    for _ in range(slots // blocks + 2000):
+        tokens = chain(random_tokens(rng, blocks * SIZE))
+        tokens.hashes()
         began = time.perf_counter()
-        lease = cache.lease(tokens, cache.match(tokens, pages * SIZE - 1), pages * SIZE, None)
-        cache.grow(lease, 0, pages * SIZE)
-        cache.publish(lease, pages * SIZE)
-        cache.release(lease, pages * SIZE, pages * SIZE)
-        times.append((time.perf_counter() - began) / pages)
+        lease = cache.lease(tokens, cache.match(tokens, blocks * SIZE - 1), blocks * SIZE, None)
+        cache.grow(lease, 0, blocks * SIZE)
+        cache.publish(lease, blocks * SIZE)
+        cache.release(lease, blocks * SIZE, blocks * SIZE)
+        times.append((time.perf_counter() - began) / blocks)
         cache.log.take()
     each = 1e6 * statistics.median(times[-2000:])
     print(f"evict, allocate, publish and release in {slots:,} blocks: {each:.1f} us each")

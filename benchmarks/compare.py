@@ -57,8 +57,8 @@ class Limit:
         products = sum((end - start) * (self._body + self._per_pair * (start + end) / 2) for start, end in spans)
         answers = [out for *_, out in requests]
         steps = sum(answers[:3]) if shared else max(answers)
-        arithmetic = 2 * (products + self._head * sum(answers)) / self.flops
-        seconds = max(arithmetic, steps * self.weight_bytes / self.bandwidth)
+        hardware_fingerprint = 2 * (products + self._head * sum(answers)) / self.flops
+        seconds = max(hardware_fingerprint, steps * self.weight_bytes / self.bandwidth)
         return float((2048 if workload == "prefill" else sum(answers)) / seconds)
 
 

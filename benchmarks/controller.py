@@ -18,12 +18,12 @@ import psutil
 import ray
 
 from shoal.cache.events import EventBatch, EventLog, Removed, Stored, StoredBlock
-from shoal.cache.keys import KeyChain, block_hash
-from shoal.cache.kinds import FullAttention
-from shoal.cluster.controller import Controller
+from shoal.cache.hashing import HashChain, short_hash
+from shoal.cache.specs import FullAttention
 from shoal.cluster.messages import Report, Route, encode
-from shoal.cluster.placement import create_actor
-from shoal.cluster.ray_session import ray_session
+from shoal.cluster.routing.controller import Controller
+from shoal.cluster.runtime.placement import create_actor
+from shoal.cluster.runtime.ray_session import ray_session
 from shoal.config import EngineConfig
 
 CONFIG, KIND = EngineConfig(model="none"), FullAttention(2**20)
@@ -99,8 +99,8 @@ class Ranks:
 
 
 def blocks_of(prompt: list[int]) -> list[StoredBlock]:
-    chain = KeyChain(b"model", None, array("i", prompt), SIZE)
-    return [StoredBlock(block_hash(key), chain.page(at, len(prompt)), 0, 35) for at, key in enumerate(chain.keys())]
+    chain = HashChain(b"model", None, array("i", prompt), SIZE)
+    return [StoredBlock(short_hash(key), chain.block(at, len(prompt)), 0, 35) for at, key in enumerate(chain.hashes())]
 
 
 def main() -> None:

@@ -27,9 +27,9 @@ from shoal.kernels.ops import Ops
 from shoal.kernels.reference import ReferenceOps
 from shoal.kernels.select import select_ops
 from shoal.request import Logprob, Request, SamplingParams
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.pages import PageStore
-from shoal.worker.worker import Worker, build_worker
+from shoal.worker.build import Worker, build_worker
+from shoal.worker.execution.block_storage import BlockStorage
+from shoal.worker.loading.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ def make_request(shape: Shape, seed: int, length: int, max_tokens: int, params: 
 def run(worker: Worker, requests: Sequence[Request]) -> list[Answer]:
     answers = {request.id: Answer() for request in requests}
     for request in requests:
-        worker.loop.scheduler.add(request)
-    while not worker.loop.idle:
-        for output in worker.loop.turn():
+        worker.core.scheduler.add(request)
+    while not worker.core.idle:
+        for output in worker.core.step():
             answer = answers[output.request_id]
             answer.tokens += output.tokens
             answer.logprobs += output.prompt_logprobs + output.logprobs
@@ -130,10 +130,10 @@ def _run_in_a_crowd(ops: Ops, shape: Shape, graphs: bool) -> tuple[list[Request]
     worker = make_worker(ops, shape, enforce_eager=not graphs, **limits)
     answers = run(worker, crowd) + run(worker, [evictor]) + run(worker, crowd[:1])
 
-    stats = worker.loop.scheduler.cache.stats()
-    _require(worker.loop.scheduler.preemptions, "no request was preempted")
+    stats = worker.core.scheduler.cache.stats()
+    _require(worker.core.scheduler.preemptions, "no request was preempted")
     _require(stats["onboarded_blocks"] and answers[-1].cached_tokens == lengths[0] - 1, "the host tier gave no hit")
-    _require(not stats["used_num_blocks"], "pages are still held")
+    _require(not stats["used_num_blocks"], "blocks are still held")
     return [*crowd, evictor, crowd[0]], answers
 
 
@@ -188,16 +188,16 @@ def _best_seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def time_host_copies(ops: Ops, shape: Shape, pages: int) -> None:
-    """Scattered pages through the worker's own transfers, beside one contiguous copy of as many bytes."""
-    page_bytes = shape.num_hidden_layers * 2 * shape.num_key_value_heads * 32 * shape.head_dim * ops.dtype.itemsize
-    store, on_gpu = PageStore(ops, page_bytes, pages, pages), ops.device.type == "cuda"
+def time_host_copies(ops: Ops, shape: Shape, blocks: int) -> None:
+    """Scattered blocks through the worker's own transfers, beside one contiguous copy of as many bytes."""
+    block_bytes = shape.num_hidden_layers * 2 * shape.num_key_value_heads * 32 * shape.head_dim * ops.dtype.itemsize
+    store, on_gpu = BlockStorage(ops, block_bytes, blocks, blocks), ops.device.type == "cuda"
     original = store.device.random_().clone()
     device, host = torch.empty_like(original), torch.empty_like(original, device="cpu", pin_memory=on_gpu)
-    scattered = random.Random(0).sample(range(pages), pages)
+    scattered = random.Random(0).sample(range(blocks), blocks)
 
     def transfer(destination: int) -> None:
-        store.start(Transfer(0, 0, destination, list(range(pages)), scattered))
+        store.start(Transfer(0, 0, destination, list(range(blocks)), scattered))
         while not (ended := store.finished()):
             time.sleep(1e-4)
         _require(ended == [(0, True)], "a transfer failed")
@@ -205,10 +205,10 @@ def time_host_copies(ops: Ops, shape: Shape, pages: int) -> None:
     for name, tier, target, source in (("host", HOST, host, device), ("device", DEVICE, device, host)):
         ours, plain = _best_seconds(partial(transfer, tier)), _best_seconds(partial(target.copy_, source))
         size = original.nbytes / 1e9
-        print(f"pages to the {name}: {size / ours:.4g} GB/s, one pinned copy {size / plain:.4g} GB/s")
+        print(f"blocks to the {name}: {size / ours:.4g} GB/s, one pinned copy {size / plain:.4g} GB/s")
         if tier == HOST:
             store.device.zero_()
-    assert_equal("pages after a round trip", store.device, original)
+    assert_equal("blocks after a round trip", store.device, original)
 
 
 def time_worker(ops: Ops, shape: Shape, graphs: bool, scale: int) -> None:
@@ -251,7 +251,7 @@ def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
         yield section(f"families, {family}", torch.float32, True, check_family, shape=shape)
     for exact in (False, True):
         yield section("kernel-speed", torch.bfloat16, exact, time_kernels, toy=toy)
-    yield section("host-copies", torch.bfloat16, False, time_host_copies, shape=large, pages=256)
+    yield section("host-copies", torch.bfloat16, False, time_host_copies, shape=large, blocks=256)
     for exact, graphs in _EXACT_GRAPHS[:3]:
         scale = 16 if toy else 1
         yield section("model-speed", torch.bfloat16, exact, time_worker, shape=large, graphs=graphs, scale=scale)

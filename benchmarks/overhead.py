@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from shoal.api.server import serve
-from shoal.cluster import placement
+from shoal.api.server.serve import serve
 from shoal.cluster.messages import WorkerInfo
-from shoal.cluster.worker_actor import WorkerActor
+from shoal.cluster.runtime import placement
+from shoal.cluster.worker_actor.actor import WorkerActor
 from shoal.config import EngineConfig, ServerConfig
 from shoal.request import Request, SamplingParams
-from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.build import build_worker
+from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.step import Step, StepResult
-from shoal.worker.worker import build_worker
 
 STREAMS, TOKENS, ROUNDS = 256, 1000, 3
 CONFIG = EngineConfig.from_dict(
@@ -34,7 +34,9 @@ CONFIG = EngineConfig.from_dict(
 
 class InstantRunner:
     def launch(self, step: Step) -> "InstantRunner":
-        self._result = StepResult({c.seat: [1000 + (c.end * 7919 + c.seat) % 29_000] for c in step.chunks if c.samples})
+        self._result = StepResult(
+            {c.req_index: [1000 + (c.end * 7919 + c.req_index) % 29_000] for c in step.scheduled if c.samples}
+        )
         return self
 
     def result(self) -> StepResult:
@@ -49,12 +51,12 @@ class InstantRunner:
 class InstantActor(WorkerActor):
     async def load(self, *arguments: Any, **options: Any) -> WorkerInfo:
         info = await super().load(*arguments, **options)
-        self._worker.loop._runner = InstantRunner()
+        self._worker.core._runner = InstantRunner()
         return info
 
 
 def steps() -> None:
-    scheduler = build_worker(CONFIG, Checkpoint.pin(CONFIG.model, None), torch.device("cpu")).loop.scheduler
+    scheduler = build_worker(CONFIG, Checkpoint.pin(CONFIG.model, None), torch.device("cpu")).core.scheduler
     gc.freeze()  # as a worker does
     rng, runner, times = random.Random(0), InstantRunner(), []
     for number in range(STREAMS):

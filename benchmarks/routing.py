@@ -5,8 +5,8 @@ import random
 import sys
 from itertools import count
 
-from shoal.cluster.simulation import Simulation
-from shoal.cluster.trace import TOKENS_PER_HASH, TracedRequest, read_trace
+from shoal.cluster.simulation.simulator import Simulation
+from shoal.cluster.simulation.trace import TOKENS_PER_HASH, TracedRequest, read_trace
 from shoal.config import EngineConfig, SimulationConfig
 
 _ids = count()

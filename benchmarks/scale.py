@@ -11,8 +11,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from itertools import product
 
-from shoal.cluster.simulation import Simulation
-from shoal.cluster.trace import TOKENS_PER_HASH, TracedRequest, read_trace
+from shoal.cluster.simulation.simulator import Simulation
+from shoal.cluster.simulation.trace import TOKENS_PER_HASH, TracedRequest, read_trace
 from shoal.config import EngineConfig, SimulationConfig
 
 MILLISECONDS = 600_000

@@ -23,7 +23,7 @@ import psutil
 
 from shoal import Engine, SamplingParams
 from shoal.api.results import Choice, Completion
-from shoal.worker.checkpoint import Checkpoint
+from shoal.worker.loading.checkpoint import Checkpoint
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -128,7 +128,7 @@ class Soak:
         print(
             f"{counts['requests']:,} requests ({counts['cancelled']:,} cancelled) and {counts['tokens']:,} tokens in "
             f"{time.monotonic() - began:.0f} s, all as undisturbed; {counts['kills']} kills, {restarts} restarts, "
-            f"{status['failovers']:,} failovers; no page held"
+            f"{status['failovers']:,} failovers; no block held"
         )
         assert restarts == self.kills and status["failovers"] and counts["cancelled"]
         if quarter := len(self.memory) // 4:
@@ -147,7 +147,7 @@ def main(arguments: list[str] | None = None) -> None:
     options = parser.parse_args(arguments)
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder))
-        small_pools = {"kv_max_tokens": 2048, "host_cache_size": "1MiB"}  # so that pages are preempted and offloaded
+        small_pools = {"kv_max_tokens": 2048, "host_cache_size": "1MiB"}  # so that blocks are preempted and offloaded
         with Engine(folder, load_format="dummy", device="cpu", workers=2, **small_pools) as engine:
             asyncio.run(Soak(engine, options.requests, options.kills, options.seed).run())
 

@@ -14,9 +14,9 @@ from transformers import AutoTokenizer
 
 from shoal.config import EngineConfig
 from shoal.request import Request, SamplingParams
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.sizing import Sizing
-from shoal.worker.worker import Worker, start_worker
+from shoal.worker.build import Worker, start_worker
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.memory.sizing import Sizing
 
 MODEL, ROUNDS, DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8
 CORES = len(os.sched_getaffinity(0))
@@ -34,10 +34,10 @@ def race(workers: list[Worker], request: Request) -> tuple[int, list[float]]:
     """The answer's length, and each worker's seconds for it. The one that is behind takes the next step."""
     answers, seconds = [list[int]() for _ in workers], [0.0 for _ in workers]
     for worker in workers:
-        worker.loop.scheduler.add(request)
-    while busy := [at for at, worker in enumerate(workers) if not worker.loop.idle]:
+        worker.core.scheduler.add(request)
+    while busy := [at for at, worker in enumerate(workers) if not worker.core.idle]:
         at, began = min(busy, key=lambda at: len(answers[at])), time.perf_counter()
-        outputs = workers[at].loop.turn()
+        outputs = workers[at].core.step()
         seconds[at] += time.perf_counter() - began if answers[at] else 0  # the prompt is not timed
         answers[at] += [token for output in outputs for token in output.tokens]
     assert answers[0] == answers[1]
@@ -55,7 +55,7 @@ def main() -> None:
         rates = []
         for _ in range(ROUNDS):
             workers.reverse()  # in case one's memory is faster
-            plain, drafting = (worker.loop.scheduler for worker in workers)
+            plain, drafting = (worker.core.scheduler for worker in workers)
             plain.speculate(0, 0)
             drafting.speculate(DRAFT, rows)
             drafting.accepted_tokens = drafting.drafted_tokens = 0

@@ -1,3 +1,3 @@
-from shoal.api.cli import main
+from shoal.cli.main import main
 
 main()

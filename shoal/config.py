@@ -47,7 +47,7 @@ _BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**3
 # Workers have a working folder and a home of their own.
 _FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduser(TEXT.parse(os.fspath(path)))), "DIR")
 _ARGUMENTS = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
-_PAGE_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
+_BLOCK_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +55,7 @@ class KvCacheConfig(Checked):
     """How each worker's KV cache is sized, shared and reported."""
 
     enable_block_reuse: bool = setting(True, BOOLEAN, "Share cached blocks between requests.")
-    tokens_per_block: int = setting(32, _PAGE_SIZE, "Tokens in a block: a power of two.")
+    tokens_per_block: int = setting(32, _BLOCK_SIZE, "Tokens in a block: a power of two.")
     max_tokens: int | None = setting(
         None, _POSITIVE.or_none, "Cap on each worker's device pool, in tokens.", flag="kv_max_tokens"
     )

@@ -179,8 +179,8 @@ class Request:
     seed: int  # 64 bits; differs between a request's choices
     generated: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
     grammar: str | None = None  # for llguidance
-    alone_until: int = 0  # it is suspected of a crash, and shares no step before it has generated so many
-    holder: str | None = None  # another worker, from which its pages are worth pulling
+    quarantined_until: int = 0  # it is suspected of a crash, and shares no step before it has generated so many
+    kv_source: str | None = None  # another worker, from which its blocks are worth pulling
 
 
 @dataclass(frozen=True, slots=True)

@@ -11,8 +11,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
 
 from shoal import Client
-from tests.faults.injected.sitecustomize import ALWAYS_DRAFT, always_draft
-from tests.faults.streams import with_faults
+from tests.cluster.supervision.injected.sitecustomize import ALWAYS_DRAFT, always_draft
+from tests.cluster.supervision.streams import with_faults
 from tests.models import REAL_MODEL, save_model
 from tests.processes import Server, wait_until_idle
 
@@ -36,7 +36,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "sets_speculation: it depends on when drafts are made, so --speculate skips it")
     if config.getoption("--speculate"):
         os.environ.update(with_faults() | {ALWAYS_DRAFT: "1"})
-        always_draft(import_module("shoal.worker.worker"))
+        always_draft(import_module("shoal.worker.build"))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -60,7 +60,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def real():
     """The real model's folder."""
-    from shoal.worker.checkpoint import Checkpoint
+    from shoal.worker.loading.checkpoint import Checkpoint
 
     return Checkpoint.pin(REAL_MODEL, None).weight_files()[0].parent
 
@@ -68,7 +68,7 @@ def real():
 @pytest.fixture(scope="session")
 def shared_ray():
     """While it is held, every Engine in this process uses the same private Ray."""
-    from shoal.cluster.ray_session import ray_session
+    from shoal.cluster.runtime.ray_session import ray_session
 
     with ray_session():
         yield
@@ -83,7 +83,7 @@ def server(tiny):
 
 @pytest.fixture
 def client(server):
-    """Each test must leave the server idle, with no page held."""
+    """Each test must leave the server idle, with no block held."""
     with Client(server.address) as connected:
         yield connected
         wait_until_idle(connected)

@@ -9,10 +9,10 @@ import ray
 import yaml
 
 from shoal import ConfigError, KvCacheConfig, RequestError, SamplingParams
-from shoal.api import cli
+from shoal.cli import main as cli
 from shoal.config import EngineConfig
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.worker import start_worker
+from shoal.worker.build import start_worker
+from shoal.worker.loading.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ each_field = pytest.mark.parametrize("field", fields(KvCacheConfig), ids=lambda 
 
 def from_command_line(monkeypatch, *arguments):
     started = []
-    monkeypatch.setattr("shoal.api.server.serve", lambda engine, _: started.append(engine))
+    monkeypatch.setattr("shoal.api.server.serve.serve", lambda engine, _: started.append(engine))
     cli.shoal(["serve", "m", *map(str, arguments)], standalone_mode=False)
     return started[0].kv_cache_config
 
@@ -117,7 +117,7 @@ def test_every_cache_field_reaches_the_workers_process(shared_ray, tiny):
         try:
             return start_worker(
                 config, Checkpoint.pin(config.model, None), "cpu", 1, 1 << 32
-            ).loop.scheduler.cache.config
+            ).core.scheduler.cache.config
         except ConfigError as error:
             return str(error)
 

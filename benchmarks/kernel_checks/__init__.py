@@ -89,7 +89,7 @@ def _toy_kinds(ops: Ops) -> list[partial[None]]:
         partial(check_route, ops, 4, 12, 3, 3, 2),
         partial(check_experts, ops, 3, 4, 2, 32, 16),
         *[partial(check_attention, ops, heads, chunks) for heads in (TOY_FP8, TOY_LATENT)],
-        partial(check_attention, ops, Heads(16, 1, 1, turning=0, reach=4, cross=True), [(20, 5), (1, 1)]),
+        partial(check_attention, ops, Heads(16, 1, 1, rotary_dim=0, reach=4, cross=True), [(20, 5), (1, 1)]),
         partial(check_shift, ops, TOY_NVFP4, 12),
         partial(check_mla_decode, ops, 16, [70, 2]),
         partial(check_delta_net, ops, TOY_DELTA, 8),
@@ -97,7 +97,7 @@ def _toy_kinds(ops: Ops) -> list[partial[None]]:
 
 
 def _full_kinds(ops: Ops) -> list[partial[None]]:
-    t5, on_gpu = Heads(64, 1, 6, turning=0, reach=128, cross=True), ops.device.type == "cuda"
+    t5, on_gpu = Heads(64, 1, 6, rotary_dim=0, reach=128, cross=True), ops.device.type == "cuda"
     shapes = [WINDOWED, FP8, NVFP4, LATENT, replace(LATENT, group=128), replace(LATENT, encoding="fp8"), t5]
     chunks = [(0, 300), (2999, 1), (0, 1), (SEGMENT - 1, 1), (1500, 130)]
     return [
@@ -131,5 +131,5 @@ def check_kernels(ops: Ops, toy: bool) -> None:
 
 
 def check_layer_kinds(ops: Ops, toy: bool) -> None:
-    """Those for windows, latents, experts, linear state, cross-attention, encoded pages and FP8 weights."""
+    """Those for windows, latents, experts, linear state, cross-attention, encoded blocks and FP8 weights."""
     _run(_toy_kinds(ops) if toy else _full_kinds(ops))

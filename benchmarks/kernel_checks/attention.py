@@ -1,4 +1,4 @@
-"""Checks of the ops that read and write pages."""
+"""Checks of the ops that read and write blocks."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.mla import mla_decode, plan_splits
-from shoal.kernels.ops import SEGMENT, Batch, HeadNorm, Ops, Pages, head_width
+from shoal.kernels.ops import SEGMENT, ForwardBatch, HeadNorm, Ops, PagedKvCache, head_width
 from shoal.kernels.reference import ReferenceOps
 
 from .tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
@@ -27,7 +27,7 @@ class Heads:
     kv_heads: int
     tokens_per_block: int = 16
     normed: bool = False
-    turning: int | None = None  # of each head, where that is not all of it
+    rotary_dim: int | None = None  # of each head, where that is not all of it
     latent: bool = False
     encoding: str = "auto"
     window: int | None = None
@@ -43,23 +43,23 @@ class Heads:
 class Layer:
     """One attention layer with a sequence in every seat, and traps for a kernel that reads too much.
 
-    Unwritten memory is NaN, pages are shuffled and interleaved with another layer's, and the page table is
-    wild past each sequence's end. Pages that have left the window are swapped for an unwritten one. The pages
+    Unwritten memory is NaN, blocks are shuffled and interleaved with another layer's, and the block table is
+    wild past each sequence's end. Blocks that have left the window are swapped for an unwritten one. The blocks
     lie beyond `offset` unused values.
     """
 
     def __init__(self, ops: Ops, heads: Heads, lengths: Sequence[int], offset: int = 0) -> None:
         self.ops, self.heads = ops, heads
         dim, halves, query_heads = heads.head_dim, 1 if heads.latent else 2, heads.kv_heads * heads.group
-        turning = dim if heads.turning is None else heads.turning
-        self.rank = dim - turning if heads.latent else dim
+        rotary_dim = dim if heads.rotary_dim is None else heads.rotary_dim
+        self.rank = dim - rotary_dim if heads.latent else dim
         self.width, self.out_width = query_heads * dim, query_heads * self.rank
         self.inputs = [
             noise(ops, length, self.width + halves * heads.kv_heads * dim, seed=seat, dtype=ops.dtype)
             for seat, length in enumerate(lengths)
         ]
-        angles = torch.outer(torch.arange(max(lengths)), 1e4 ** -torch.linspace(0, 1, turning // 2))
-        self.rotary = torch.cat((angles.cos(), angles.sin()), dim=1).to(ops.device) if turning else None
+        angles = torch.outer(torch.arange(max(lengths)), 1e4 ** -torch.linspace(0, 1, rotary_dim // 2))
+        self.rotary = torch.cat((angles.cos(), angles.sin()), dim=1).to(ops.device) if rotary_dim else None
         self.gains = [1 + noise(ops, self.rank, seed=seed) / 4 for seed in (1, 2)]
         self.norm = HeadNorm(self.gains[0], self.gains[1], 1e-6) if heads.normed else None
         self.bias = noise(ops, query_heads, 2 * heads.reach + 1, seed=3) if heads.reach else None
@@ -75,49 +75,51 @@ class Layer:
         slots = self._unwritten + 1 + torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0))
         for seat, own in enumerate(slots.split(counts)):
             table[seat, : len(own)] = own
-        self.pages = Pages(pool[:, 1], table.to(ops.device), heads.encoding, (0.5, 0.125), heads.window, heads.sinks)
+        self.blocks = PagedKvCache(
+            pool[:, 1], table.to(ops.device), heads.encoding, (0.5, 0.125), heads.window, heads.sinks
+        )
         if heads.cross:
-            self.pages = replace(self.pages, lengths=integers(ops, lengths))
+            self.blocks = replace(self.blocks, lengths=integers(ops, lengths))
             whole = make_batch(ops, [(seat, 0, length) for seat, length in enumerate(lengths)], 0)
             self.write(torch.cat(self.inputs)[:, self.width :].to(ops.activation_dtype).contiguous(), whole)
 
-    def write(self, qkv: Tensor, batch: Batch) -> Tensor:
+    def write(self, qkv: Tensor, batch: ForwardBatch) -> Tensor:
         """Returns what attention takes."""
         if not self.heads.latent:
-            self.ops.rotate_and_store(qkv, self.rotary, self.norm, batch, self.pages)
+            self.ops.rotate_and_store(qkv, self.rotary, self.norm, batch, self.blocks)
             return qkv
         assert self.rotary is not None
         queries, latents = (x.contiguous() for x in qkv.tensor_split([self.width], dim=1))
-        self.ops.rotate_and_store_latent(queries, latents, self.rotary, self.gains[0], 1e-6, batch, self.pages)
+        self.ops.rotate_and_store_latent(queries, latents, self.rotary, self.gains[0], 1e-6, batch, self.blocks)
         return queries
 
-    def store(self, spans: Sequence[Span], padding: int = 0) -> tuple[Tensor, Batch]:
+    def store(self, spans: Sequence[Span], padding: int = 0) -> tuple[Tensor, ForwardBatch]:
         batch = make_batch(self.ops, spans, padding)
         rows = [self.inputs[seat][first:end] for seat, first, end in spans] + [self.inputs[0][:1]] * padding
         qkv = torch.cat(rows).to(self.ops.activation_dtype)
         return qkv[:, : self.width].contiguous() if self.heads.cross else self.write(qkv, batch), batch
 
-    def attend(self, qkv: Tensor, batch: Batch, pages: Pages, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor) -> None:
         if self.heads.latent:
-            self.ops.latent_attention(qkv, self.heads.head_dim**-0.5, batch, pages, out)
+            self.ops.latent_attention(qkv, self.heads.head_dim**-0.5, batch, blocks, out)
         else:
-            self.ops.attention(qkv, self.heads.head_dim**-0.5, batch, pages, out, self.bias)
+            self.ops.attention(qkv, self.heads.head_dim**-0.5, batch, blocks, out, self.bias)
 
     def step(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
         """[real rows, 2, out_width]: the ends of the rotated queries, and their attention."""
         qkv, batch = self.store(spans, padding)
-        table, page = self.pages.table.clone(), self.heads.tokens_per_block
+        table, block = self.blocks.table.clone(), self.heads.tokens_per_block
         if self.heads.window is not None:
             for seat, first, _ in spans:
-                gone = slice(-(-self.heads.sinks // page), max(first + 1 - self.heads.window, 0) // page)
+                gone = slice(-(-self.heads.sinks // block), max(first + 1 - self.heads.window, 0) // block)
                 table[seat, gone] = self._unwritten
         out = nans(self.ops, len(qkv), self.out_width, dtype=qkv.dtype)
-        self.attend(qkv, batch, replace(self.pages, table=table), out)
+        self.attend(qkv, batch, replace(self.blocks, table=table), out)
         ends = qkv[:, : self.width].unflatten(1, (-1, self.heads.head_dim))[..., -self.rank :].flatten(1)
         return torch.stack((ends, out), dim=1)[: len(qkv) - padding]
 
     def written(self) -> Tensor:
-        """How many values each page holds. An encoded value may have a NaN's bits, so those count as one."""
+        """How many values each block holds. An encoded value may have a NaN's bits, so those count as one."""
         if self.heads.encoding == "auto":
             return self.memory.isfinite().flatten(2).sum(2)
         return (self.memory != _NAN_BYTE).flatten(2).any(2)
@@ -135,7 +137,7 @@ def check_attention(ops: Ops, heads: Heads, chunks: Sequence[tuple[int, int]], o
     decode = [(seat, end, end + 1) for seat, _, end in reversed(mixed)]
     for what, spans in (("mixed step", mixed), ("decode step", decode)):
         assert_close(what, layer.step(spans, padding=2), reference.step(spans, padding=2), ops.dtype)
-    assert_equal("values written to each page", layer.written(), reference.written())
+    assert_equal("values written to each block", layer.written(), reference.written())
 
 
 def check_exact_attention(ops: Ops, heads: Heads, length: int) -> None:
@@ -157,13 +159,13 @@ def check_replay(ops: Ops, heads: Heads, lengths: Sequence[int]) -> None:
     attended, out = (nans(ops, rows, width, dtype=qkv.dtype) for width in (layer.width, matrix.outputs))
 
     def run() -> None:
-        ops.rotate_and_store(qkv, layer.rotary, layer.norm, batch, layer.pages)
-        layer.attend(qkv, batch, layer.pages, attended)
+        ops.rotate_and_store(qkv, layer.rotary, layer.norm, batch, layer.blocks)
+        layer.attend(qkv, batch, layer.blocks, attended)
         ops.gated_linear(attended, matrix, out)
 
     replay = ops.capture(run)
     for back, seats in ((2, range(rows)), (1, range(rows)[::-1])):
-        batch.seats.copy_(integers(ops, seats))
+        batch.req_indices.copy_(integers(ops, seats))
         batch.positions.copy_(integers(ops, [lengths[seat] - back for seat in seats]))
         results = []
         for step in (replay, run):  # in this order, so that the replay finds its keys unwritten
@@ -176,32 +178,32 @@ def check_replay(ops: Ops, heads: Heads, lengths: Sequence[int]) -> None:
 
 def check_shift(ops: Ops, heads: Heads, length: int, offset: int = 0) -> None:
     """All but the first three tokens of a sequence move to the start of another, which then takes a step."""
-    moved, page, results = torch.arange(length - 3, device=ops.device), heads.tokens_per_block, []
+    moved, block, results = torch.arange(length - 3, device=ops.device), heads.tokens_per_block, []
     for backend in (ops, ReferenceOps(ops.device, ops.dtype)):
         layer = Layer(backend, heads, [length, length], offset)
         layer.store([(0, 0, length)])
-        table, places = layer.pages.table, ((0, moved + 3), (1, moved))
-        sources, destinations = ((table[seat, at // page] * page + at % page).int() for seat, at in places)
+        table, places = layer.blocks.table, ((0, moved + 3), (1, moved))
+        sources, destinations = ((table[seat, at // block] * block + at % block).int() for seat, at in places)
         assert layer.rotary is not None
-        backend.shift(layer.pages, sources, destinations, layer.rotary[2])
+        backend.shift(layer.blocks, sources, destinations, layer.rotary[2])
         results.append(layer.step([(0, length - 1, length), (1, length - 3, length - 2)]))
     assert_close("after a shift", results[0], results[1], ops.dtype)
 
 
 class Latents:
-    """What `mla_decode` takes. Pages are shuffled and strided, and all that a sequence does not hold is a trap."""
+    """What `mla_decode` takes. Blocks are shuffled and strided, and all that a sequence does not hold is a trap."""
 
-    def __init__(self, ops: Ops, heads: int, lengths: Sequence[int], page: int = 16) -> None:
+    def __init__(self, ops: Ops, heads: int, lengths: Sequence[int], block: int = 16) -> None:
         self.queries, self.lengths = noise(ops, len(lengths), heads, 576, seed=0, dtype=ops.dtype), lengths
         self.dense = [noise(ops, length, 576, seed=1 + seat, dtype=ops.dtype) for seat, length in enumerate(lengths)]
-        counts = [-(-length // page) for length in lengths]
-        self.pool = nans(ops, sum(counts) + 1, 2, page, 576, dtype=ops.dtype)[:, 1]
+        counts = [-(-length // block) for length in lengths]
+        self.pool = nans(ops, sum(counts) + 1, 2, block, 576, dtype=ops.dtype)[:, 1]
         self.table = torch.full((len(lengths), max(counts) + 1), _WILD_SLOT, dtype=torch.int32, device=ops.device)
         slots = 1 + torch.randperm(sum(counts), generator=torch.Generator().manual_seed(0)).to(ops.device)
         for seat, own in enumerate(slots.split(counts)):
             tokens = torch.arange(lengths[seat], device=ops.device)
             self.table[seat, : len(own)] = own
-            self.pool[own[tokens // page], tokens % page] = self.dense[seat]
+            self.pool[own[tokens // block], tokens % block] = self.dense[seat]
         self.decode = partial(mla_decode, self.queries, self.pool, self.table, integers(ops, lengths), 0.1)
 
     def assert_dense(self, what: str, out: Tensor) -> None:

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Activation, Draw, Ops, Routing, Scaled
+from shoal.kernels.ops import Activation, Fp8Weight, Ops, Routing, SamplingBatch
 from shoal.kernels.reference import ReferenceOps
 
 from .tools import assert_close, assert_equal, check_rows_alone, integers, nans, noise, weights
@@ -19,9 +19,9 @@ def check_embed(ops: Ops, vocabulary: int, width: int) -> None:
     ops.embed(tokens, ops.pack(weight), out)
     assert_equal("embed", out, weight[tokens].float())
     scaled = weights(ops, vocabulary, width, seed=0, block=32)
-    assert isinstance(scaled, Scaled)
+    assert isinstance(scaled, Fp8Weight)
     ops.embed(tokens, ops.pack(scaled), out, 2.5)
-    assert_close("scaled embed", out, 2.5 * scaled.widen()[tokens], ops.dtype)
+    assert_close("scaled embed", out, 2.5 * scaled.dequantize()[tokens], ops.dtype)
 
 
 def check_norm(ops: Ops, rows: int, width: int) -> None:
@@ -173,7 +173,7 @@ def check_sample(ops: Ops, rows: int, vocabulary: int) -> None:
     def run(backend: Ops, part: slice) -> Tensor:
         fields = temperature, top_k.int(), top_p, min_p, keys
         out = integers(ops, [-1] * len(logits[part]))
-        backend.sample(logits[part], Draw(*(field[part].contiguous() for field in fields)), out)
+        backend.sample(logits[part], SamplingBatch(*(field[part].contiguous() for field in fields)), out)
         return out
 
     out = run(ops, slice(None))

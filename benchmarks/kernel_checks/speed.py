@@ -48,7 +48,7 @@ def _attention_seconds(ops: Ops, heads: Heads, sequences: int, context: int, new
         layer.store([(seat, 0, context)])
     qkv, batch = layer.store([(seat, context - new, context) for seat in range(sequences)])
     out = ops.empty((len(qkv), layer.out_width), qkv.dtype)
-    return _seconds(ops, lambda: layer.attend(qkv, batch, layer.pages, out))
+    return _seconds(ops, lambda: layer.attend(qkv, batch, layer.blocks, out))
 
 
 def _time_attention(ops: Ops, heads: Heads, sequences: int, context: int, decode: bool) -> None:
@@ -95,24 +95,24 @@ class _Streams:
 
     def decode(self, heads: Heads, sequences: int, context: int) -> None:
         seen = context if heads.window is None else min(context, heads.window + heads.sinks)
-        token = Layer(self._ops, heads, [1]).pages.data[0, :, :, 0].nbytes
+        token = Layer(self._ops, heads, [1]).blocks.data[0, :, :, 0].nbytes
         seconds = _attention_seconds(self._ops, heads, sequences, context, 1)
         self._report(
             f"{'MLA ' * heads.latent}decode {heads}, {sequences} x {context}", sequences * seen * token, seconds
         )
 
-    def pages(self, heads: Heads, tokens: int) -> None:
+    def blocks(self, heads: Heads, tokens: int) -> None:
         """Writing them, and shifting them."""
         ops, layer = self._ops, Layer(self._ops, heads, [tokens, tokens])
         qkv, batch = layer.inputs[0].to(ops.activation_dtype), make_batch(ops, [(0, 0, tokens)], 0)
         self._report(
             f"rotate and store {heads}, {tokens}", 2 * qkv.nbytes, _seconds(ops, lambda: layer.write(qkv, batch))
         )
-        at, page = batch.positions, heads.tokens_per_block
-        sources, destinations = layer.pages.table[:, at // page] * page + at % page
+        at, block = batch.positions, heads.tokens_per_block
+        sources, destinations = layer.blocks.table[:, at // block] * block + at % block
         assert layer.rotary is not None
-        turn, size = layer.rotary[1], 2 * tokens * layer.pages.data[0, :, :, 0].nbytes
-        self._report("shift them", size, _seconds(ops, lambda: ops.shift(layer.pages, sources, destinations, turn)))
+        turn, size = layer.rotary[1], 2 * tokens * layer.blocks.data[0, :, :, 0].nbytes
+        self._report("shift them", size, _seconds(ops, lambda: ops.shift(layer.blocks, sources, destinations, turn)))
 
     def rowwise(self, rows: int, width: int) -> None:
         ops = self._ops
@@ -178,7 +178,7 @@ def time_kernels(ops: Ops, toy: bool) -> None:
     seconds = _attention_seconds(ops, latent, 1, context, context)
     print(f"MLA prefill, 1 x {context}: {context**2 * latent.group * 2 * latent.head_dim / seconds / 1e12:.4g} TFLOP/s")
     for each in (heads, latent):
-        streams.pages(each, context)
+        streams.blocks(each, context)
     streams.rowwise(context, 64 if toy else 4096)
     streams.head_linear(sequences, *((2, 32, 16, 16) if toy else (16, 512, 128, 64)))
     for rows, block in [(2, 0)] if toy else [(1, 0), (64, 0), (4096, 0), (64, 128)]:

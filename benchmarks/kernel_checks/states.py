@@ -1,4 +1,4 @@
-"""Checks of linear attention, which keeps a state and no pages."""
+"""Checks of linear attention, which keeps a state and no blocks."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import DeltaRule, Ops, States
+from shoal.kernels.ops import DeltaRule, Ops, RecurrentStateCache
 from shoal.kernels.reference import ReferenceOps
 
 from .tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
@@ -42,7 +42,7 @@ class LinearLayer:
         unused = offset // slot_bytes
         pool = ops.empty((unused + len(lengths) + 2, slot_bytes), torch.uint8)
         self.memory = pool[unused:].fill_(0xFF)
-        self.states = States(
+        self.states = RecurrentStateCache(
             pool[:, :past_bytes].view(ops.dtype).unflatten(1, (-1, channels)),
             pool[:, state_start:][:, :state_bytes].view(torch.float32).unflatten(1, (heads, delta.key_dim, -1)),
             integers(ops, range(unused + len(lengths), unused, -1))[:, None],

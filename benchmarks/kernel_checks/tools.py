@@ -7,7 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Batch, Ops, Scaled
+from shoal.kernels.ops import ForwardBatch, Fp8Weight, Ops
 
 Span = tuple[int, int, int]  # seat, first position, end
 
@@ -25,18 +25,18 @@ def nans(ops: Ops, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return ops.empty(shape, dtype).fill_(math.nan)
 
 
-def weights(ops: Ops, outputs: int, inputs: int, seed: int, block: int = 0) -> Tensor | Scaled:
+def weights(ops: Ops, outputs: int, inputs: int, seed: int, block: int = 0) -> Tensor | Fp8Weight:
     """Of a size that keeps their inputs' size. With a block, they are FP8 and no two of their scales are alike."""
     values = noise(ops, outputs, inputs, seed=seed)
     if not block:
         return (values / math.sqrt(inputs)).to(ops.dtype)
     scales = (noise(ops, outputs, -(-inputs // block), seed=seed + 1) / 2).exp() / (64 * math.sqrt(inputs))
-    return Scaled((64 * values).clamp(-448, 448).to(torch.float8_e4m3fn), scales, block)
+    return Fp8Weight((64 * values).clamp(-448, 448).to(torch.float8_e4m3fn), scales, block)
 
 
-def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> Batch:
+def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> ForwardBatch:
     lengths = [end - first for _, first, end in spans] + [1] * padding
-    return Batch(
+    return ForwardBatch(
         integers(ops, [p for _, first, end in spans for p in range(first, end)] + [0] * padding),
         integers(ops, [s for s, first, end in spans for _ in range(first, end)] + [-1] * padding),
         integers(ops, [0, *accumulate(lengths)]),

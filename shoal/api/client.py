@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 
 from shoal.api import protobufs
-from shoal.api.door import Door
+from shoal.api.engine_client import EngineClient
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE
 from shoal.api.results import Choice, Prompt
@@ -28,7 +28,7 @@ _ERRORS = {
 }
 
 
-class Client(Door):
+class Client(EngineClient):
     """Talks to `shoal serve`. A call that takes over `timeout` seconds raises TimeoutError, and is aborted.
 
     `api_key` defaults to SHOAL_API_KEY. `tls` is true to trust the usual authorities, or a PEM file to trust instead.

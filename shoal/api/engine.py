@@ -5,14 +5,14 @@ from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Any
 
-from shoal.api.door import Door
+from shoal.api.engine_client import EngineClient
 from shoal.api.frontend import Frontend
 from shoal.api.results import Choice, Prompt
 from shoal.config import EngineConfig
 from shoal.request import SamplingParams
 
 
-class Engine(Door):
+class Engine(EngineClient):
     """Starts a controller and workers for `model`, a hub id or a folder. Close it, or use it in `with`.
 
     The settings are the command line's flags, with underscores. Those of the cache may also be given

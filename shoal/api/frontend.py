@@ -11,20 +11,20 @@ from typing import Any, TypeVar
 
 from shoal.api.chat import Chat
 from shoal.api.generation import Answer, Generation
-from shoal.api.grammar import refuse_if_unsafe, structured_grammar, tool_grammar
 from shoal.api.kv_events import event_to_dict
 from shoal.api.monitoring.metrics import Metrics
-from shoal.api.replies import ForcedCalls, ParsedReply, Reply
 from shoal.api.results import Prompt, as_chat
-from shoal.api.text import Detokenizer
-from shoal.api.vocabulary import TokenizerFiles, Vocabulary
-from shoal.cache.keys import digest
-from shoal.cluster.supervisor import Supervisor
+from shoal.api.text.detokenizer import Detokenizer
+from shoal.api.text.grammar import refuse_if_unsafe, structured_grammar, tool_grammar
+from shoal.api.text.replies import ForcedCalls, ParsedReply, Reply
+from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
+from shoal.cache.hashing import digest
+from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.config import EngineConfig
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.guide import Grammars
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.scheduling.grammar import GrammarCompiler
 
 T = TypeVar("T")
 
@@ -50,9 +50,9 @@ class Frontend:
             files = thread.submit(TokenizerFiles.read, folder)
             self.supervisor = Supervisor(cleanup, config, checkpoint, vetted=files)
         model = self.supervisor.fleet.model
-        self.vocabulary = Vocabulary(files.result(), model.vocabulary, model.eos_ids)
+        self.vocabulary = ModelTokenizer(files.result(), model.vocabulary, model.eos_ids)
         can_guide = model.eos_ids and (folder / "tokenizer.json").exists()
-        self._grammars = Grammars(folder, model.vocabulary, model.eos_ids) if can_guide else None
+        self._grammars = GrammarCompiler(folder, model.vocabulary, model.eos_ids) if can_guide else None
         self.metrics = Metrics(self.model_name)
         self._revision = checkpoint.commit
         self._has_encoder = model.has_encoder

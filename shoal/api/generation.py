@@ -6,10 +6,10 @@ from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 
 from shoal.api.monitoring.metrics import Metrics, Watch
-from shoal.api.replies import Reply
 from shoal.api.results import Choice, Usage
-from shoal.api.text import Detokenizer, StopStrings
-from shoal.cluster.supervisor import Flight, Supervisor
+from shoal.api.text.detokenizer import Detokenizer, StopStrings
+from shoal.api.text.replies import Reply
+from shoal.cluster.supervision.supervisor import Supervisor, TrackedRequest
 from shoal.errors import GenerationError, ShoalError
 from shoal.request import Output, Request
 
@@ -67,7 +67,7 @@ class Generation:
         self._supervisor = supervisor
         self._metrics = metrics
         self._answers = answers
-        self._open: dict[int, tuple[Flight, Watch]] = {}
+        self._open: dict[int, tuple[TrackedRequest, Watch]] = {}
         self._pieces: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
         self._unread_tokens = 0  # a piece may have any number
         self._paused = False

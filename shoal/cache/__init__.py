@@ -1,4 +1,4 @@
-"""Pages, keys, tiers, eviction and events. Only `Connector` is public."""
+"""PagedKvCache, keys, tiers, eviction and events. Only `Connector` is public."""
 
 from shoal.cache.connector import Connector
 

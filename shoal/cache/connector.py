@@ -1,4 +1,4 @@
-"""The way in for a store of pages outside the workers."""
+"""The way in for a store of blocks outside the workers."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ class Connector(ABC):
 
     @abstractmethod
     def contains(self, keys: Sequence[bytes]) -> Sequence[bool]:
-        """Which of a request's pages it has. The request is using them all, and each needs those before it."""
+        """Which of a request's blocks it has. The request is using them all, and each needs those before it."""
 
     @abstractmethod
     def load(self, key: bytes) -> bytes | None: ...

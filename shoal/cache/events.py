@@ -123,7 +123,7 @@ class EventLog:
         return batch
 
 
-class Follower:
+class EventFollower:
     """One reader's place in one log."""
 
     def __init__(self) -> None:

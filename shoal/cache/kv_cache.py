@@ -1,6 +1,6 @@
 """One worker's cache, as its scheduler uses it: match, lease, make room, publish, release.
 
-The runner carries out page copies, transfers and steps in the order in which they were launched, except
+The runner carries out block copies, transfers and steps in the order in which they were launched, except
 that a transfer may end at any later time. So a slot may be given away while a launched step still uses it,
 but not while a transfer does.
 """
@@ -14,13 +14,13 @@ from itertools import product
 from typing import NamedTuple
 
 from shoal.cache.events import Created, EventBatch, EventLog
-from shoal.cache.group import Group
-from shoal.cache.keys import KeyChain
-from shoal.cache.kinds import FullAttention, Kind, Recurrent
-from shoal.cache.lease import Books, Lease, PageCopy, StateTable, TokenMove, TokenTable
+from shoal.cache.group import CacheGroup
+from shoal.cache.hashing import HashChain
+from shoal.cache.lease import BlockCopy, Books, Lease, StateTable, TokenMove, TokenTable
 from shoal.cache.match import Match, Matcher
-from shoal.cache.pool import DEVICE, HOST, Page
+from shoal.cache.pool import DEVICE, HOST, Block
 from shoal.cache.runs import Runs
+from shoal.cache.specs import CacheSpec, FullAttention, Recurrent
 from shoal.config import KvCacheConfig
 from shoal.request import KvCacheRetention
 
@@ -31,9 +31,9 @@ _SNAPSHOT_SPACING = 32
 
 
 class GroupPlan(NamedTuple):
-    kind: Kind
-    device_slots: int
-    host_slots: int
+    spec: CacheSpec
+    num_device_blocks: int
+    num_host_blocks: int
 
 
 class Transfer(NamedTuple):
@@ -42,8 +42,8 @@ class Transfer(NamedTuple):
     id: int
     group: int
     destination: int
-    device_slots: list[int]
-    host_slots: list[int]
+    device_block_ids: list[int]
+    host_block_ids: list[int]
 
 
 Growth = Sequence[tuple[Lease, int]]  # leases, each with the length in tokens that it is bound for
@@ -55,16 +55,16 @@ class KvCache:
     ) -> None:
         self.config = config
         self.log = EventLog(config.event_buffer_max_size)
-        self.groups = [Group(*plan, config.secondary_offload_min_priority, self.log, clock) for plan in plans]
-        self.takes_snapshots = config.enable_block_reuse and any(isinstance(plan.kind, Recurrent) for plan in plans)
-        self.sends_pages = False  # only whole ones travel, so snapshots are then wanted at their edges too
+        self.groups = [CacheGroup(*plan, config.secondary_offload_min_priority, self.log, clock) for plan in plans]
+        self.takes_snapshots = config.enable_block_reuse and any(isinstance(plan.spec, Recurrent) for plan in plans)
+        self.sends_blocks = False  # only whole ones travel, so snapshots are then wanted at their edges too
         self._size = config.tokens_per_block
         self._books = Books(config)
         self._counters = self._books.counters
         self._matcher = Matcher(self._books, self.groups)
         self._runs = Runs(self.groups[0].index, config.cache_reuse, self._size) if config.cache_reuse else None
-        assert not self._runs or [type(plan.kind) for plan in plans] == [FullAttention]
-        self._transfers: dict[int, tuple[Transfer, list[Page]]] = {}
+        assert not self._runs or [type(plan.spec) for plan in plans] == [FullAttention]
+        self._transfers: dict[int, tuple[Transfer, list[Block]]] = {}
         self._next_transfer = 0
         self._describe(self.log)
 
@@ -72,10 +72,10 @@ class KvCache:
     def transferring(self) -> bool:
         return bool(self._transfers)
 
-    def pages_for(self, tokens: int) -> int:
+    def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._size)
 
-    def match(self, chain: KeyChain, limit: int) -> Match:
+    def match(self, chain: HashChain, limit: int) -> Match:
         """The longest start of the sequence, of at most `limit` tokens, that every group has in some tier."""
         return self._matcher.match(chain, limit)
 
@@ -90,15 +90,15 @@ class KvCache:
         """Whether the lease will get room for so many tokens, now or when transfers and steps have ended."""
         return all(table.missing(lease, tokens) <= table.group.available for table in lease.tables)
 
-    def lease(self, chain: KeyChain, match: Match, prompt_length: int, retention: KvCacheRetention | None) -> Lease:
+    def lease(self, chain: HashChain, match: Match, prompt_length: int, retention: KvCacheRetention | None) -> Lease:
         lease = Lease(chain, prompt_length, retention, match.tables)
         for table in lease.tables:
             table.open(lease)
         if self.takes_snapshots:
-            within_pages = self.config.enable_partial_reuse and self.config.copy_on_partial_reuse
+            within_blocks = self.config.enable_partial_reuse and self.config.copy_on_partial_reuse
             at_edges = max(_SNAPSHOT_SPACING, self._size)
-            spacings = {_SNAPSHOT_SPACING} if within_pages else {at_edges}
-            if self.sends_pages:
+            spacings = {_SNAPSHOT_SPACING} if within_blocks else {at_edges}
+            if self.sends_blocks:
                 spacings.add(at_edges)
             for place, spacing in product((match.parting, prompt_length), spacings):
                 if (position := (place - _SNAPSHOT_MARGIN) // spacing * spacing) > match.tokens:
@@ -125,24 +125,24 @@ class KvCache:
         return moved
 
     def count_hit(self, cached_tokens: int, prompt_length: int, snapshot_missed_tokens: int) -> None:
-        """Once for each request: finding its own pages again after a preemption is no hit."""
-        reused = self.pages_for(cached_tokens)
+        """Once for each request: finding its own blocks again after a preemption is no hit."""
+        reused = self.blocks_for(cached_tokens)
         self._counters.reused_blocks += reused
-        self._counters.missed_blocks += self.pages_for(prompt_length) - reused
+        self._counters.missed_blocks += self.blocks_for(prompt_length) - reused
         self._counters.snapshot_missed_tokens += snapshot_missed_tokens
 
-    def will_provide(self, lease: Lease, written: int, launched: int, chain: KeyChain, limit: int) -> bool:
+    def will_provide(self, lease: Lease, written: int, launched: int, chain: HashChain, limit: int) -> bool:
         """Whether the lease is about to publish what that sequence would compute as well, if asked to."""
         if not self.config.enable_block_reuse or lease.chain.root != chain.root:
             return False
         if chain.input:
             return not written and not self.match(chain, 0).has_input
-        theirs, ours = lease.chain.keys(), chain.keys()
-        pages = bisect_left(range(min(len(theirs), limit // self._size)), True, key=lambda i: theirs[i] != ours[i])
+        theirs, ours = lease.chain.hashes(), chain.hashes()
+        blocks = bisect_left(range(min(len(theirs), limit // self._size)), True, key=lambda i: theirs[i] != ours[i])
         if not self.takes_snapshots:
             place = written // self._size
-            return place < pages and not all(ours[place] in group.index.pages for group in self.groups)
-        state, shared = self._state_of(lease), pages * self._size
+            return place < blocks and not all(ours[place] in group.index.blocks for group in self.groups)
+        state, shared = self._state_of(lease), blocks * self._size
         near = range(shared - _SNAPSHOT_MARGIN - _SNAPSHOT_SPACING, shared + 1)
         if not any(position in near for position in (*state.marks, *state.snapshots)):
             if shared <= launched or self.match(chain, limit).tokens >= near.start:
@@ -175,7 +175,9 @@ class KvCache:
         if all(copied):
             lease.arrived = True
             tables = enumerate(lease.tables)
-            lease.changes = [(g, place, page.slots[DEVICE]) for g, each in tables for place, page in each.pages.items()]
+            lease.changes = [
+                (g, place, block.slots[DEVICE]) for g, each in tables for place, block in each.blocks.items()
+            ]
         return lease.arrived
 
     def publish(self, lease: Lease, written: int) -> None:
@@ -196,7 +198,7 @@ class KvCache:
         for group in self.groups:
             group.expire()
 
-    def take_moves(self, headroom: int = 0) -> tuple[list[PageCopy | TokenMove], list[Transfer]]:
+    def take_copies(self, headroom: int = 0) -> tuple[list[BlockCopy | TokenMove], list[Transfer]]:
         """The copies that the runner must start, in this order, before the step's compute.
 
         Offloading runs ahead of demand by `headroom` tokens, so that running requests do not wait for it.
@@ -204,27 +206,27 @@ class KvCache:
         transfers = []
         for g, group in enumerate(self.groups):
             if group.pools[HOST].capacity:
-                group.reserve(min(self.pages_for(headroom), group.pools[DEVICE].capacity // 8))
-            for destination, pages in enumerate(group.unsent):
-                if pages:
-                    slots = [[page.slots[tier] for page in pages] for tier in (DEVICE, HOST)]
+                group.reserve(min(self.blocks_for(headroom), group.pools[DEVICE].capacity // 8))
+            for destination, blocks in enumerate(group.unsent):
+                if blocks:
+                    slots = [[block.slots[tier] for block in blocks] for tier in (DEVICE, HOST)]
                     transfers.append(Transfer(self._next_transfer, g, destination, slots[DEVICE], slots[HOST]))
-                    self._transfers[self._next_transfer] = (transfers[-1], pages.copy())
+                    self._transfers[self._next_transfer] = (transfers[-1], blocks.copy())
                     self._next_transfer += 1
-                    pages.clear()
+                    blocks.clear()
         copies, self._books.copies = self._books.copies, []
         return copies, transfers
 
     def finish_transfer(self, transfer_id: int, succeeded: bool) -> None:
-        transfer, pages = self._transfers.pop(transfer_id)
-        for page in pages:
-            self.groups[transfer.group].finish_copy(page, succeeded)
+        transfer, blocks = self._transfers.pop(transfer_id)
+        for block in blocks:
+            self.groups[transfer.group].finish_copy(block, succeeded)
         if not succeeded:
             self._counters.failed_transfers += 1
         elif transfer.destination == HOST:
-            self._counters.offloaded_blocks += len(pages)
+            self._counters.offloaded_blocks += len(blocks)
         else:
-            self._counters.onboarded_blocks += len(pages)
+            self._counters.onboarded_blocks += len(blocks)
 
     def snapshot(self) -> EventBatch:
         """The index as events, each with the id of the last one that it stands for."""
@@ -237,7 +239,7 @@ class KvCache:
 
     def _describe(self, log: EventLog) -> None:
         for group in self.groups:
-            log.append(group.kind.window_size, Created([pool.capacity for pool in group.pools if pool.capacity]))
+            log.append(group.spec.window_size, Created([pool.capacity for pool in group.pools if pool.capacity]))
         for group in self.groups:
             group.index.describe(log)
 
@@ -250,11 +252,11 @@ class KvCache:
             "max_num_blocks": total,
             "free_num_blocks": free,
             "used_num_blocks": total - free,
-            "cached_num_blocks": sum(len(group.index.pages) for group in self.groups),
+            "cached_num_blocks": sum(len(group.index.blocks) for group in self.groups),
             "host_max_num_blocks": sum(pool.capacity for pool in hosts),
             "host_used_num_blocks": sum(pool.capacity - len(pool.free) for pool in hosts),
             "tokens_per_block": self._size,
             **asdict(self._counters),
             "cache_hit_rate": self._counters.reused_blocks / max(looked_up, 1),
-            "num_free_blocks_per_window_size": {str(g.kind.window_size): g.available for g in self.groups},
+            "num_free_blocks_per_window_size": {str(g.spec.window_size): g.available for g in self.groups},
         }

@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import NamedTuple
 
-from shoal.cache.group import Group
-from shoal.cache.keys import TOKEN_BYTES, KeyChain
-from shoal.cache.kinds import SlidingWindow
-from shoal.cache.pool import DEVICE, NO_SLOT, Page
+from shoal.cache.group import CacheGroup
+from shoal.cache.hashing import TOKEN_BYTES, HashChain
+from shoal.cache.pool import DEVICE, NO_SLOT, Block
 from shoal.cache.runs import Run
+from shoal.cache.specs import SlidingWindow
 from shoal.config import KvCacheConfig
 from shoal.request import KvCacheRetention
 
 UNLIMITED = sys.maxsize
 
 
-class PageCopy(NamedTuple):
+class BlockCopy(NamedTuple):
     """Within the device, before the step computes."""
 
     group: int
@@ -53,15 +53,15 @@ class Books:
 
     config: KvCacheConfig
     counters: Counters = field(default_factory=Counters)
-    copies: list[PageCopy | TokenMove] = field(default_factory=list)  # for the next step, in order
+    copies: list[BlockCopy | TokenMove] = field(default_factory=list)  # for the next step, in order
 
 
 @dataclass(slots=True)
 class Lease:
-    chain: KeyChain
+    chain: HashChain
     prompt_length: int
     retention: KvCacheRetention | None
-    tables: list["Table"]
+    tables: list["BlockTable"]
     arrived: bool = False  # every matched token is on the device
     room: int = 0  # it can compute up to here as it is
     due: int = 0  # before so many tokens are written, there is nothing to publish
@@ -72,7 +72,7 @@ class Lease:
     def lost(self) -> bool:
         """A load has failed. It must be released, and the sequence matched again."""
         return not self.arrived and any(
-            not page.key and page.slots[DEVICE] == NO_SLOT for table in self.tables for page in table.held()
+            not block.key and block.slots[DEVICE] == NO_SLOT for table in self.tables for block in table.held()
         )
 
     def skip(self, position: int) -> int:
@@ -82,25 +82,25 @@ class Lease:
         return position
 
 
-class Table:
+class BlockTable:
     """Until it is opened it holds nothing, and stays true only until the cache next changes."""
 
-    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
+    def __init__(self, books: Books, number: int, group: CacheGroup, blocks: dict[int, Block], length: int) -> None:
         self.group = group
-        self.pages = pages  # by place
+        self.blocks = blocks  # by place
         self.length = length  # the next place to fill
-        self.original: Page | None = None  # that place starts as a copy of it, and it is held until then
+        self.original: Block | None = None  # that place starts as a copy of it, and it is held until then
         self.takes_over = False  # or that place is the original itself
         self._books = books
         self._number = number
         self._size = books.config.tokens_per_block
 
-    def held(self) -> list[Page]:
+    def held(self) -> list[Block]:
         """Heads before tails."""
-        return [*self.pages.values(), *([self.original] if self.original else [])]
+        return [*self.blocks.values(), *([self.original] if self.original else [])]
 
     def _fresh(self, tokens: int) -> int:
-        """The most new pages that it holds at once on its way to so many tokens."""
+        """The most new blocks that it holds at once on its way to so many tokens."""
         raise NotImplementedError
 
     def wanted(self, tokens: int) -> int:
@@ -108,7 +108,7 @@ class Table:
         fresh = self._fresh(tokens)
         if self.original and not self.takes_over:
             fresh = max(fresh, 1 + (not self.original.held_on_device))
-        return fresh + sum(not page.held_on_device for page in self.pages.values())
+        return fresh + sum(not block.held_on_device for block in self.blocks.values())
 
     def missing(self, lease: Lease, tokens: int) -> int:
         """The same once it is open."""
@@ -116,30 +116,30 @@ class Table:
         if lease.arrived:
             return fresh
         if self.original:  # it and its copy are held together, but only for a moment
-            fresh = max(1, fresh - (self.original.holders == 1))
-        return fresh + len({page for page in self.held() if page.slots[DEVICE] == NO_SLOT})
+            fresh = max(1, fresh - (self.original.ref_count == 1))
+        return fresh + len({block for block in self.held() if block.slots[DEVICE] == NO_SLOT})
 
     def open(self, lease: Lease) -> None:
-        for place, page in self.pages.items():
-            self.group.hold(page)
-            page.hits += 1
-            self._retain(lease, place, page)
+        for place, block in self.blocks.items():
+            self.group.hold(block)
+            block.hits += 1
+            self._retain(lease, place, block)
         if self.original and self.takes_over:
             self.group.take_over(self.original)
-            self.pages[self.length], self.original = self.original, None
+            self.blocks[self.length], self.original = self.original, None
             self.length += 1
         elif self.original:
             self.group.hold(self.original)
             self.original.hits += 1
-        self._books.counters.alloc_total_blocks += len(self.pages)
+        self._books.counters.alloc_total_blocks += len(self.blocks)
 
     def load(self) -> bool:
         """Work towards having all that it holds on the device. Returns whether it has."""
-        pages = self.held()
-        absent = list(dict.fromkeys(page for page in pages if page.slots[DEVICE] == NO_SLOT))
-        for page in absent[: self.group.reserve(len(absent))]:
-            self.group.load(page)
-        return all(page.on_device for page in pages)
+        blocks = self.held()
+        absent = list(dict.fromkeys(block for block in blocks if block.slots[DEVICE] == NO_SLOT))
+        for block in absent[: self.group.reserve(len(absent))]:
+            self.group.load(block)
+        return all(block.on_device for block in blocks)
 
     def make_copies(self, lease: Lease) -> bool:
         """Work towards a copy of its own of whatever it only borrows. Returns whether it has them."""
@@ -168,64 +168,64 @@ class Table:
         return True
 
     def close(self) -> None:
-        for page in reversed(self.held()):
-            self.group.release(page)
+        for block in reversed(self.held()):
+            self.group.release(block)
 
-    def _allocate(self) -> Page:
+    def _allocate(self) -> Block:
         self._books.counters.alloc_total_blocks += 1
         self._books.counters.alloc_new_blocks += 1
         return self.group.allocate()
 
-    def _extend(self, lease: Lease) -> Page:
-        page = self.pages[self.length] = self._allocate()
-        lease.changes.append((self._number, self.length, page.slots[DEVICE]))
+    def _extend(self, lease: Lease) -> Block:
+        block = self.blocks[self.length] = self._allocate()
+        lease.changes.append((self._number, self.length, block.slots[DEVICE]))
         self.length += 1
-        return page
+        return block
 
     def _fill(self, lease: Lease, tokens: int) -> None:
         if (fresh := self._fresh(tokens)) > 0:
             for _ in range(self.group.reserve(fresh)):
                 self._extend(lease)
 
-    def _copy(self, source: Page, destination: Page) -> None:
-        self._books.copies.append(PageCopy(self._number, source.slots[DEVICE], destination.slots[DEVICE]))
+    def _copy(self, source: Block, destination: Block) -> None:
+        self._books.copies.append(BlockCopy(self._number, source.slots[DEVICE], destination.slots[DEVICE]))
 
-    def _retain(self, lease: Lease, place: int, page: Page) -> None:
+    def _retain(self, lease: Lease, place: int, block: Block) -> None:
         if lease.retention and (wanted := lease.retention.at(place * self._size, lease.prompt_length)):
-            self.group.index.set_priority(page, wanted[0])
-            page.duration_ms = wanted[1]
+            self.group.index.set_priority(block, wanted[0])
+            block.duration_ms = wanted[1]
 
-    def _share(self, lease: Lease, key: bytes, chain: KeyChain, end: int) -> bool:
-        """Publish the page that ends there. Returns False if an equal one is being loaded, which may yet fail."""
+    def _share(self, lease: Lease, key: bytes, chain: HashChain, end: int) -> bool:
+        """Publish the block that ends there. Returns False if an equal one is being loaded, which may yet fail."""
         group, place = self.group, (end - 1) // self._size
-        page, twin = self.pages[place], group.index.pages.get(key)
+        block, twin = self.blocks[place], group.index.blocks.get(key)
         if twin is None:
-            self._retain(lease, place, page)
-            group.index.add(page, key, chain, end)
+            self._retain(lease, place, block)
+            group.index.add(block, key, chain, end)
             return True
         if twin.moving_to == DEVICE:
             return False
-        # Another request computed the same page first. Keep one.
+        # Another request computed the same block first. Keep one.
         group.hold(twin)
         self._retain(lease, place, twin)
         if not twin.on_device:
-            group.adopt(twin, page)
-        group.release(page)
-        self.pages[place] = twin
+            group.adopt(twin, block)
+        group.release(block)
+        self.blocks[place] = twin
         lease.changes.append((self._number, place, twin.slots[DEVICE]))
         return True
 
 
-class TokenTable(Table):
-    """A page for each block of tokens."""
+class TokenTable(BlockTable):
+    """A block for each block of tokens."""
 
-    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
-        super().__init__(books, number, group, pages, length)
+    def __init__(self, books: Books, number: int, group: CacheGroup, blocks: dict[int, Block], length: int) -> None:
+        super().__init__(books, number, group, blocks, length)
         self._published = length
         self._unmoved: list[Run] = []
-        self._sources: list[Page] = []  # of those, held until they have been copied
+        self._sources: list[Block] = []  # of those, held until they have been copied
 
-    def held(self) -> list[Page]:
+    def held(self) -> list[Block]:
         return [*super().held(), *self._sources]
 
     def _fresh(self, tokens: int) -> int:
@@ -233,17 +233,17 @@ class TokenTable(Table):
 
     def borrow(self, runs: list[Run]) -> None:
         """In place of those that it borrowed before. Their ancestors are held too, since they could not leave."""
-        for page in reversed(self._sources):
-            self.group.release(page)
-        sources: dict[Page, None] = {}
+        for block in reversed(self._sources):
+            self.group.release(block)
+        sources: dict[Block, None] = {}
         for run in runs:
-            ancestor: Page | None = run.pages[-1]
+            ancestor: Block | None = run.blocks[-1]
             while ancestor and ancestor not in sources:
                 sources[ancestor] = None
-                ancestor = self.group.index.pages.get(ancestor.parent)
+                ancestor = self.group.index.blocks.get(ancestor.parent)
         self._unmoved, self._sources = runs, sorted(sources, key=attrgetter("place"))
-        for page in self._sources:
-            self.group.hold(page)
+        for block in self._sources:
+            self.group.hold(block)
 
     def make_copies(self, lease: Lease) -> bool:
         if not super().make_copies(lease):
@@ -252,16 +252,16 @@ class TokenTable(Table):
             self._fill(lease, 0)
             if self._fresh(0) > 0:
                 return False
-            for start, end, distance, pages in self._unmoved:
-                sources = self._addresses({page.place: page for page in pages}, start - distance, end - distance)
-                destinations = self._addresses(self.pages, start, end)
+            for start, end, distance, blocks in self._unmoved:
+                sources = self._addresses({block.place: block for block in blocks}, start - distance, end - distance)
+                destinations = self._addresses(self.blocks, start, end)
                 self._books.copies.append(TokenMove(self._number, sources, destinations, distance))
             self.borrow([])
         return True
 
-    def _addresses(self, pages: dict[int, Page], start: int, end: int) -> list[int]:
+    def _addresses(self, blocks: dict[int, Block], start: int, end: int) -> list[int]:
         size = self._size
-        return [pages[position // size].slots[DEVICE] * size + position % size for position in range(start, end)]
+        return [blocks[position // size].slots[DEVICE] * size + position % size for position in range(start, end)]
 
     def grow(self, lease: Lease, launched: int, tokens: int) -> int:
         self._fill(lease, tokens)
@@ -269,9 +269,9 @@ class TokenTable(Table):
 
     def publish(self, lease: Lease, written: int) -> None:
         if self._books.config.enable_block_reuse:
-            for key in lease.chain.keys()[self._published : written // self._size]:
+            for key in lease.chain.hashes()[self._published : written // self._size]:
                 shared = self._share(lease, key, lease.chain, (self._published + 1) * self._size)
-                if not shared and self.group.kind.chained:
+                if not shared and self.group.spec.chained:
                     lease.due = 0  # try again after the next step
                     return
                 self._published += 1
@@ -279,56 +279,56 @@ class TokenTable(Table):
     def publish_end(self, lease: Lease, written: int, launched: int) -> None:
         place, chain, index = self._published, lease.chain, self.group.index
         if self._books.config.enable_partial_reuse and place == written // self._size:
-            tokens = chain.page(place, written)
+            tokens = chain.block(place, written)
             if index.closest_child(chain.parent(place), tokens)[1] * TOKEN_BYTES < len(tokens):
-                self._retain(lease, place, self.pages[place])
-                index.add(self.pages[place], chain.key_ending_at(written), chain, written)
+                self._retain(lease, place, self.blocks[place])
+                index.add(self.blocks[place], chain.hash_ending_at(written), chain, written)
 
 
 class WindowTable(TokenTable):
-    """It lets go of the pages that leave the window. They stay cached for as long as there is room."""
+    """It lets go of the blocks that leave the window. They stay cached for as long as there is room."""
 
-    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
-        super().__init__(books, number, group, pages, length)
-        assert isinstance(group.kind, SlidingWindow)
-        self._kind = group.kind
-        self._most = min(group.kind.most_pages, group.pools[DEVICE].capacity)
-        self._oldest = max(self._kind.sink_pages, length - self._kind.recent_pages)
+    def __init__(self, books: Books, number: int, group: CacheGroup, blocks: dict[int, Block], length: int) -> None:
+        super().__init__(books, number, group, blocks, length)
+        assert isinstance(group.spec, SlidingWindow)
+        self._kind = group.spec
+        self._most = min(group.spec.most_blocks, group.pools[DEVICE].capacity)
+        self._oldest = max(self._kind.sink_blocks, length - self._kind.recent_blocks)
 
     def _fresh(self, tokens: int) -> int:
-        return min(super()._fresh(tokens), self._most - len(self.pages))
+        return min(super()._fresh(tokens), self._most - len(self.blocks))
 
     def publish(self, lease: Lease, written: int) -> None:
         super().publish(lease, written)
-        while self._oldest < written // self._size - self._kind.recent_pages:
-            self.group.release(self.pages.pop(self._oldest))
+        while self._oldest < written // self._size - self._kind.recent_blocks:
+            self.group.release(self.blocks.pop(self._oldest))
             self._oldest += 1
 
 
-class StateTable(Table):
-    """One private page that every token changes, and copies of it, taken at marked positions."""
+class StateTable(BlockTable):
+    """One private block that every token changes, and copies of it, taken at marked positions."""
 
-    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], length: int) -> None:
-        super().__init__(books, number, group, pages, length)
+    def __init__(self, books: Books, number: int, group: CacheGroup, blocks: dict[int, Block], length: int) -> None:
+        super().__init__(books, number, group, blocks, length)
         self.marks: list[int] = []  # in order. A step ends at each
-        self.snapshots: dict[int, Page] = {}  # by position: taken, but not known to be sound until that is written
-        self._saved: Page | None = None
+        self.snapshots: dict[int, Block] = {}  # by position: taken, but not known to be sound until that is written
+        self._saved: Block | None = None
 
-    def held(self) -> list[Page]:
+    def held(self) -> list[Block]:
         return [*super().held(), *self.snapshots.values(), *([self._saved] if self._saved else [])]
 
     def save(self) -> bool:
         if self.group.reserve(1):
             self._saved = self._allocate()
-            self._copy(self.pages[0], self._saved)
+            self._copy(self.blocks[0], self._saved)
         return self._saved is not None
 
     def settle(self, lease: Lease, is_kept: bool) -> bool:
         spare, self._saved = self._saved, None
         assert spare
         if not is_kept:
-            spare, self.pages[0] = self.pages[0], spare
-            lease.changes.append((self._number, 0, self.pages[0].slots[DEVICE]))
+            spare, self.blocks[0] = self.blocks[0], spare
+            lease.changes.append((self._number, 0, self.blocks[0].slots[DEVICE]))
         self.group.release(spare)
         return is_kept
 
@@ -353,7 +353,7 @@ class StateTable(Table):
         if self.marks and self.marks[0] == launched:
             if self.group.reserve(1):
                 self.snapshots[launched] = self._allocate()
-                self._copy(self.pages[0], self.snapshots[launched])
+                self._copy(self.blocks[0], self.snapshots[launched])
                 lease.due = 0
             elif self.group.available:
                 return launched  # a slot is on its way
@@ -372,22 +372,24 @@ class StateTable(Table):
         self.publish(lease, written)
         reachable = self._books.config.enable_partial_reuse or not written % self._size
         if written == launched > 0 and self.length and reachable:
-            self._offer(lease, written, self.pages[0])
+            self._offer(lease, written, self.blocks[0])
 
-    def _offer(self, lease: Lease, position: int, page: Page) -> None:
-        if (key := lease.chain.key_ending_at(position)) not in self.group.index.pages:
-            self._retain(lease, (position - 1) // self._size, page)
-            self.group.index.add(page, key, lease.chain, position)
+    def _offer(self, lease: Lease, position: int, block: Block) -> None:
+        if (key := lease.chain.hash_ending_at(position)) not in self.group.index.blocks:
+            self._retain(lease, (position - 1) // self._size, block)
+            self.group.index.add(block, key, lease.chain, position)
 
 
-class InputTable(Table):
-    """The pages of an encoder's input. It finds all of them, or the first step writes them."""
+class InputTable(BlockTable):
+    """The blocks of an encoder's input. It finds all of them, or the first step writes them."""
 
-    def __init__(self, books: Books, number: int, group: Group, pages: dict[int, Page], chain: KeyChain) -> None:
-        super().__init__(books, number, group, pages, len(pages))
+    def __init__(
+        self, books: Books, number: int, group: CacheGroup, blocks: dict[int, Block], chain: HashChain
+    ) -> None:
+        super().__init__(books, number, group, blocks, len(blocks))
         self._chain = chain
-        self._keys = chain.all_keys()
-        self._published = len(pages)
+        self._keys = chain.all_hashes()
+        self._published = len(blocks)
 
     def _fresh(self, tokens: int) -> int:
         return len(self._keys) - self.length

@@ -1,4 +1,4 @@
-"""Pages, and the slots of one tier with the order in which their pages leave."""
+"""PagedKvCache, and the slots of one tier with the order in which their blocks leave."""
 
 from collections import OrderedDict
 from typing import Final
@@ -10,11 +10,11 @@ HOST: Final = 1
 NO_SLOT: Final = -1
 
 
-class Page:
+class Block:
     """One block's content, wherever it sits. Until it has a key it is private to one lease."""
 
     __slots__ = (
-        *("approximate", "duration_ms", "expires", "hits", "holders", "key", "moving_to"),
+        *("approximate", "duration_ms", "expires", "hits", "ref_count", "key", "moving_to"),
         *("parent", "place", "priority", "root", "slots", "tokens"),
     )
 
@@ -23,7 +23,7 @@ class Page:
         self.key = self.parent = self.root = self.tokens = b""
         self.place = 0  # in its sequence
         self.approximate = False
-        self.holders = self.hits = 0
+        self.ref_count = self.hits = 0
         self.moving_to: int | None = None  # a transfer pins both slots; the one in this tier is not yet valid
         self.priority = DEFAULT_RETENTION
         self.duration_ms: int | None = None
@@ -35,43 +35,43 @@ class Page:
 
     @property
     def held_on_device(self) -> bool:
-        return self.holders > 0 and self.slots[DEVICE] != NO_SLOT
+        return self.ref_count > 0 and self.slots[DEVICE] != NO_SLOT
 
     @property
     def idle(self) -> bool:
-        return not self.holders and self.moving_to is None
+        return not self.ref_count and self.moving_to is None
 
 
-class Pool:
-    """Idle pages leave by lowest priority, then by longest idle. Every operation takes constant time."""
+class BlockPool:
+    """Idle blocks leave by lowest priority, then by longest idle. Every operation takes constant time."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.free = list(range(capacity - 1, -1, -1))  # a stack, so that untouched memory stays untouched
-        self._queues: dict[int, OrderedDict[Page, None]] = {}
+        self._queues: dict[int, OrderedDict[Block, None]] = {}
 
-    def __contains__(self, page: Page) -> bool:
-        return page in self._queues.get(page.priority, ())
+    def __contains__(self, block: Block) -> bool:
+        return block in self._queues.get(block.priority, ())
 
-    def enqueue(self, page: Page, *, first: bool = False) -> None:
-        queue = self._queues.get(page.priority)
+    def enqueue(self, block: Block, *, first: bool = False) -> None:
+        queue = self._queues.get(block.priority)
         if queue is None:
-            queue = self._queues[page.priority] = OrderedDict()
-        queue[page] = None
-        queue.move_to_end(page, last=not first)
+            queue = self._queues[block.priority] = OrderedDict()
+        queue[block] = None
+        queue.move_to_end(block, last=not first)
 
-    def dequeue(self, page: Page) -> None:
-        queue = self._queues.get(page.priority)
+    def dequeue(self, block: Block) -> None:
+        queue = self._queues.get(block.priority)
         if queue is not None:
-            queue.pop(page, None)
+            queue.pop(block, None)
             if not queue:
-                del self._queues[page.priority]
+                del self._queues[block.priority]
 
-    def pop(self, max_priority: int = 100) -> Page | None:
+    def pop(self, max_priority: int = 100) -> Block | None:
         if not self._queues or (priority := min(self._queues)) > max_priority:
             return None
         queue = self._queues[priority]
-        page, _ = queue.popitem(last=False)
+        block, _ = queue.popitem(last=False)
         if not queue:
             del self._queues[priority]
-        return page
+        return block

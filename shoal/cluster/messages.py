@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from shoal.cache.events import EventBatch
-from shoal.cache.kinds import CrossAttention, Kind
+from shoal.cache.specs import CacheSpec, CrossAttention
 from shoal.request import Output, Request
 
 T = TypeVar("T")
@@ -50,19 +50,19 @@ class Route:
     id: str
     tokens: list[int]
     salt: str | None
-    has_holder: bool = False  # it has left a worker from which it will pull its pages
+    has_kv_source: bool = False  # it has left a worker from which it will pull its blocks
 
     @classmethod
-    def of(cls, attempt: str, request: Request, has_encoder: bool, has_holder: bool) -> "Route":
+    def of(cls, attempt: str, request: Request, has_encoder: bool, has_kv_source: bool) -> "Route":
         tokens = request.prompt if has_encoder else request.prompt + request.generated
-        return cls(attempt, tokens, request.params.cache_salt, has_holder)
+        return cls(attempt, tokens, request.params.cache_salt, has_kv_source)
 
 
-Choice = tuple[int, int | None]  # a request's rank, and another whose pages are worth pulling
+Choice = tuple[int, int | None]  # a request's rank, and another whose blocks are worth pulling
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     """How a worker's stepping thread is getting on."""
 
     turns: int | None  # it turns over even when idle, unless it is a shard that follows another
@@ -72,7 +72,7 @@ class Pulse:
 
 @dataclass(slots=True)
 class Report:
-    """Worker to controller. The events go with the progress, so that a booking ends as its pages appear."""
+    """Worker to controller. The events go with the progress, so that a booking ends as its blocks appear."""
 
     events: EventBatch
     prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request, its cached tokens)
@@ -111,11 +111,11 @@ class NodeInfo:
 class WorkerInfo:
     weights: bytes
     namespace: bytes
-    kinds: list[Kind]  # of its cache's groups
+    kinds: list[CacheSpec]  # of its cache's groups
     kernels: str
     exact: bool
     max_model_len: int
-    seats: int
+    max_num_seqs: int
     vocabulary: int
     eos_ids: list[int]
     plan: str

@@ -4,7 +4,7 @@ Every op writes into a tensor that its caller owns and reads lengths from tensor
 recorded once and replayed. Two-dimensional arguments are contiguous unless their comment says otherwise.
 
 An *exact* backend gives each row the same bits whatever else is in the batch, and however the row's
-sequence was cut into steps or pages.
+sequence was cut into steps or blocks.
 """
 
 from abc import ABC, abstractmethod
@@ -15,7 +15,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-# Raise this whenever a change alters the bits that any backend writes into a page: it is part of every key.
+# Raise this whenever a change alters the bits that any backend writes into a block: it is part of every key.
 NUMERICS_VERSION = 1
 
 # Exact attention cuts a context at multiples of this position, reduces each segment on its own, and merges
@@ -28,14 +28,14 @@ Activation = Literal["silu", "gelu", "relu"]  # gelu is the tanh form
 
 
 @dataclass(frozen=True)
-class Scaled:
+class Fp8Weight:
     """FP8 weights. Each value stands for itself times the scale of its run of `block` inputs."""
 
     values: Tensor  # [outputs, inputs] float8_e4m3fn
     scales: Tensor  # [outputs, ceil(inputs / block)] float32
     block: int  # a multiple of 16, or all of the inputs
 
-    def widen(self) -> Tensor:
+    def dequantize(self) -> Tensor:
         return self.values.float() * self.scales.repeat_interleave(self.block, 1)[:, : self.values.shape[1]]
 
 
@@ -53,33 +53,33 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Batch:
+class ForwardBatch:
     """Where each row of a step belongs. One sequence's rows are adjacent, at consecutive positions.
 
-    Padding rows come last, each as a sequence of its own, with seat -1 and position 0. They write no page,
+    Padding rows come last, each as a sequence of its own, with seat -1 and position 0. They write no block,
     and what ops leave in their outputs is unspecified.
     """
 
     positions: Tensor  # [rows] int32
-    seats: Tensor  # [rows] int32: the sequence's row in the page table
-    query_starts: Tensor  # [sequences + 1] int32: the running total of rows
-    longest_query: int  # the most rows that any sequence has; 1 in a decode step
+    req_indices: Tensor  # [rows] int32: the sequence's row in the block table
+    query_start_loc: Tensor  # [sequences + 1] int32: the running total of rows
+    max_query_len: int  # the most rows that any sequence has; 1 in a decode step
 
 
 @dataclass(frozen=True)
-class Pages:
+class PagedKvCache:
     """One layer's view of the KV pool. Unwritten positions may hold anything, NaN included.
 
-    The order within one [tokens_per_block, width] tile is the backend's own. Encoded pages are uint8, and their
-    width is `head_width`: see `reference.encode`. Latent pages have one half and one head.
+    The order within one [tokens_per_block, width] tile is the backend's own. Encoded blocks are uint8, and their
+    width is `head_width`: see `reference.encode`. Latent blocks have one half and one head.
 
     A query at position p sees the keys up to p. With a window, it sees the last `window` of those and the first
-    `sinks`; the table's entry for a page that no row of a sequence sees is some slot that may hold anything.
+    `sinks`; the table's entry for a block that no row of a sequence sees is some slot that may hold anything.
     With `lengths` it sees that many keys, wherever it stands.
     """
 
     data: Tensor  # [slots, 2 (K, V), kv_heads, tokens_per_block, width]; only the first axis is strided
-    table: Tensor  # [seats, pages] int32: slots. Entries past a sequence's end are arbitrary
+    table: Tensor  # [seats, blocks] int32: slots. Entries past a sequence's end are arbitrary
     encoding: str = "auto"  # or "fp8" or "nvfp4"
     scales: tuple[float, float] = (1.0, 1.0)  # by which encoded keys and values were divided
     window: int | None = None
@@ -93,12 +93,12 @@ class Pages:
 
 
 def head_width(head_dim: int, encoding: str) -> int:
-    """The length of a page's last axis. NVFP4 takes half a byte for each value, and one for each scale."""
+    """The length of a block's last axis. NVFP4 takes half a byte for each value, and one for each scale."""
     return head_dim // 2 + head_dim // NVFP4_GROUP if encoding == "nvfp4" else head_dim
 
 
 @dataclass(frozen=True)
-class States:
+class RecurrentStateCache:
     """One linear layer's view of the state pool. Only the first axes are strided; the order within is the backend's."""
 
     convolution: Tensor  # [slots, kernel - 1, channels], of the weights' type: the latest inputs
@@ -141,7 +141,7 @@ class HeadNorm:
 
 
 @dataclass(frozen=True)
-class Draw:
+class SamplingBatch:
     """How to choose one token from each row of logits. Every field is [rows]."""
 
     temperature: Tensor  # float32; 0 takes the first largest logit
@@ -158,7 +158,7 @@ class Ops(ABC):
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of weights and pages
+        self.dtype = dtype  # of weights and blocks
         self.build = f"torch {torch.__version__}"  # with the name, all that decides how its sums round
         self.activation_dtype = dtype  # of everything between ops, except the residual and the logits
 
@@ -168,7 +168,7 @@ class Ops(ABC):
 
     def pack(
         self,
-        weight: Tensor | Scaled,
+        weight: Tensor | Fp8Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -178,7 +178,7 @@ class Ops(ABC):
 
         Gated ones stack gate above up, and their activation is silu unless it is given.
         """
-        weight = weight.widen() if isinstance(weight, Scaled) else weight
+        weight = weight.dequantize() if isinstance(weight, Fp8Weight) else weight
         rows, inputs = weight.shape
         return Matrix(
             weight.to(self.device, self.dtype).contiguous(),
@@ -188,12 +188,12 @@ class Ops(ABC):
             activation or ("silu" if gated else None),
         )
 
-    def stack(self, weights: Sequence[Tensor | Scaled], *, gated: bool = False) -> Matrix:
+    def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
         """Pack matrices of one shape and kind along a new first axis: one for each expert, or each head."""
         parts = [Ops.pack(self, weight, gated=gated) for weight in weights]
         return replace(parts[0], data=torch.stack([part.data for part in parts]))
 
-    def replay_sizes(self, max_rows: int) -> Sequence[int]:
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
         """The ascending row counts worth capturing for decode steps, ending at `max_rows`; or none."""
         return ()
 
@@ -250,19 +250,25 @@ class Ops(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
     ) -> None:
-        """Rotate the queries in place, and write rotated keys and the values to their pages.
+        """Rotate the queries in place, and write rotated keys and the values to their blocks.
 
         qkv is [rows, (heads + 2 * kv_heads) * head_dim], and may have no query heads. rotary is [positions, turning]
-        float32: cosines, then sines. A head's first `turning` elements turn, element i with i + turning / 2.
+        float32: cosines, then sines. A head's first `rotary_dim` elements turn, element i with i + turning / 2.
         """
 
     @abstractmethod
     def attention(
-        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        scale: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
+        out: Tensor,
+        bias: Tensor | None = None,
     ) -> None:
-        """Attention over the pages by the queries with which qkv's rows start. out is [rows, heads * head_dim].
+        """Attention over the blocks by the queries with which qkv's rows start. out is [rows, heads * head_dim].
 
         bias is [heads, 2 * reach + 1] float32. Its entry at reach + clamp(key's position - query's, -reach, reach)
         is added to the scaled score.
@@ -270,7 +276,14 @@ class Ops(ABC):
 
     @abstractmethod
     def rotate_and_store_latent(
-        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary: Tensor,
+        norm: Tensor,
+        eps: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
     ) -> None:
         """Rotate the end of each head of queries [rows, heads * (rank + turning)] in place, and store the latents.
 
@@ -278,18 +291,22 @@ class Ops(ABC):
         """
 
     @abstractmethod
-    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
+    def latent_attention(
+        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
+    ) -> None:
         """Causal attention in which a latent is the key, and its start the value. out is [rows, heads * rank]."""
 
     @abstractmethod
-    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+    def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
         """Copy tokens, and rotate their keys on by turn [turning] float32: cosines, then sines.
 
         sources and destinations are [tokens] int32, each slot * tokens_per_block + offset, and none is in both.
         """
 
     @abstractmethod
-    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+    def delta_net(
+        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+    ) -> None:
         """A gated delta net from its convolution to its gated norm, token by token: see the reference.
 
         A row of `projected` is the channels (queries, keys, values), then the output's gate, then for each value
@@ -302,7 +319,7 @@ class Ops(ABC):
         """out [rows] = log(sum(exp(logits [rows, vocabulary]))), all float32."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draw: Draw, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
         """out [rows] int32 = a token for each row of float32 logits, always within the vocabulary.
 
         top-k, then top-p over what is left, then min-p; each keeps ties. A logit of -inf is never chosen.

@@ -8,7 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.kernels.ops import NVFP4_GROUP, Batch, DeltaRule, Draw, HeadNorm, Matrix, Ops, Pages, Routing, States
+from shoal.kernels.ops import (
+    NVFP4_GROUP,
+    DeltaRule,
+    ForwardBatch,
+    HeadNorm,
+    Matrix,
+    Ops,
+    PagedKvCache,
+    RecurrentStateCache,
+    Routing,
+    SamplingBatch,
+)
 
 _LOW_32 = 0xFFFFFFFF
 _FP8_MAX = 448.0
@@ -68,23 +79,23 @@ def decode(data: Tensor, encoding: str, scale: float) -> Tensor:
     return values[codes] * steps.view(torch.float8_e4m3fn).float().repeat_interleave(NVFP4_GROUP, -1) * scale
 
 
-def _write(pages: Pages, half: int, slots: Tensor, offsets: Tensor, x: Tensor) -> None:
+def _write(blocks: PagedKvCache, half: int, slots: Tensor, offsets: Tensor, x: Tensor) -> None:
     """x is [tokens, kv_heads, head_dim] float32."""
-    stored = x.to(pages.data.dtype) if pages.encoding == "auto" else encode(x, pages.encoding, pages.scales[half])
-    pages.data[slots, half, :, offsets] = stored
+    stored = x.to(blocks.data.dtype) if blocks.encoding == "auto" else encode(x, blocks.encoding, blocks.scales[half])
+    blocks.data[slots, half, :, offsets] = stored
 
 
-def _read(pages: Pages, half: int, slots: Tensor, offsets: Tensor) -> Tensor:
-    stored = pages.data[slots, half, :, offsets]
-    return stored.float() if pages.encoding == "auto" else decode(stored, pages.encoding, pages.scales[half])
+def _read(blocks: PagedKvCache, half: int, slots: Tensor, offsets: Tensor) -> Tensor:
+    stored = blocks.data[slots, half, :, offsets]
+    return stored.float() if blocks.encoding == "auto" else decode(stored, blocks.encoding, blocks.scales[half])
 
 
-def _store(batch: Batch, pages: Pages, *halves: Tensor) -> None:
-    real, tokens_per_block = batch.seats >= 0, pages.data.shape[3]
+def _store(batch: ForwardBatch, blocks: PagedKvCache, *halves: Tensor) -> None:
+    real, tokens_per_block = batch.req_indices >= 0, blocks.data.shape[3]
     positions = batch.positions[real]
-    slots = pages.table[batch.seats[real], positions // tokens_per_block]
+    slots = blocks.table[batch.req_indices[real], positions // tokens_per_block]
     for half, x in enumerate(halves):
-        _write(pages, half, slots, positions % tokens_per_block, x[real])
+        _write(blocks, half, slots, positions % tokens_per_block, x[real])
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -92,17 +103,17 @@ def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 def _rotate(x: Tensor, turns: Tensor, *, at_end: bool = False) -> Tensor:
-    turning = turns.shape[-1]
-    start = x.shape[-1] - turning if at_end else 0
-    before, first, second, after = x.tensor_split((start, start + turning // 2, start + turning), dim=-1)
+    rotary_dim = turns.shape[-1]
+    start = x.shape[-1] - rotary_dim if at_end else 0
+    before, first, second, after = x.tensor_split((start, start + rotary_dim // 2, start + rotary_dim), dim=-1)
     cos, sin = turns.chunk(2, dim=-1)
     return torch.cat((before, first * cos - second * sin, second * cos + first * sin, after), dim=-1)
 
 
-def _sequences(batch: Batch) -> list[tuple[int, slice]]:
+def _sequences(batch: ForwardBatch) -> list[tuple[int, slice]]:
     """Each one's seat and rows, without the padding."""
-    seats = batch.seats.tolist()
-    return [(seats[a], slice(a, b)) for a, b in pairwise(batch.query_starts.tolist()) if seats[a] >= 0]
+    seats = batch.req_indices.tolist()
+    return [(seats[a], slice(a, b)) for a, b in pairwise(batch.query_start_loc.tolist()) if seats[a] >= 0]
 
 
 def _best(scores: Tensor, count: int) -> Tensor:
@@ -162,64 +173,81 @@ class ReferenceOps(Ops):
         out.copy_(total + out if add else total)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
     ) -> None:
-        kv_heads = pages.data.shape[2]
-        heads = qkv.unflatten(1, (-1, pages.head_dim))
+        kv_heads = blocks.data.shape[2]
+        heads = qkv.unflatten(1, (-1, blocks.head_dim))
         query, key, value = heads.float().tensor_split((-2 * kv_heads, -kv_heads), dim=1)
         if norm is not None:
             query, key = _rms_norm(query, norm.query, norm.eps), _rms_norm(key, norm.key, norm.eps)
         if rotary is not None:
             query, key = (_rotate(x, rotary[batch.positions, None]) for x in (query, key))
         heads[:, : -2 * kv_heads] = query
-        _store(batch, pages, key, value)
+        _store(batch, blocks, key, value)
 
     def attention(
-        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        scale: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
+        out: Tensor,
+        bias: Tensor | None = None,
     ) -> None:
-        self._attend(qkv[:, : out.shape[1]], scale, batch, pages, out, bias)
+        self._attend(qkv[:, : out.shape[1]], scale, batch, blocks, out, bias)
 
     def _attend(
-        self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None
+        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor, bias: Tensor | None
     ) -> None:
-        _, halves, _, tokens_per_block, _ = pages.data.shape
-        queries = queries.unflatten(1, (-1, pages.head_dim))
+        _, halves, _, tokens_per_block, _ = blocks.data.shape
+        queries = queries.unflatten(1, (-1, blocks.head_dim))
         for seat, rows in _sequences(batch):
             own = batch.positions[rows, None]
-            context = torch.arange(int(own[-1] + 1 if pages.lengths is None else pages.lengths[seat])).to(own.device)
-            visible = (context <= own) | (pages.lengths is not None)
-            if pages.window is not None:
-                visible &= (context > own - pages.window) | (context < pages.sinks)
+            context = torch.arange(int(own[-1] + 1 if blocks.lengths is None else blocks.lengths[seat])).to(own.device)
+            visible = (context <= own) | (blocks.lengths is not None)
+            if blocks.window is not None:
+                visible &= (context > own - blocks.window) | (context < blocks.sinks)
             context, visible = context[visible.any(0)], visible[:, visible.any(0)]
             mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, -torch.inf)
             if bias is not None:
                 reach = bias.shape[1] // 2
                 mask = mask + bias[:, reach + (context - own).clamp(-reach, reach)]
-            places = pages.table[seat, context // tokens_per_block], context % tokens_per_block
-            key = _read(pages, 0, *places)
-            value = _read(pages, 1, *places) if halves == 2 else key[..., : out.shape[1] // queries.shape[1]]
+            places = blocks.table[seat, context // tokens_per_block], context % tokens_per_block
+            key = _read(blocks, 0, *places)
+            value = _read(blocks, 1, *places) if halves == 2 else key[..., : out.shape[1] // queries.shape[1]]
             query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
             attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
             out[rows] = attended[0].transpose(0, 1).flatten(1)
 
     def rotate_and_store_latent(
-        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary: Tensor,
+        norm: Tensor,
+        eps: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
     ) -> None:
-        turns, heads = rotary[batch.positions, None], queries.unflatten(1, (-1, pages.head_dim))
+        turns, heads = rotary[batch.positions, None], queries.unflatten(1, (-1, blocks.head_dim))
         heads.copy_(_rotate(heads.float(), turns, at_end=True))
         start, end = latents[:, None].float().tensor_split([len(norm)], dim=-1)
-        _store(batch, pages, torch.cat((_rms_norm(start, norm, eps), _rotate(end, turns)), dim=-1))
+        _store(batch, blocks, torch.cat((_rms_norm(start, norm, eps), _rotate(end, turns)), dim=-1))
 
-    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
-        self._attend(queries, scale, batch, pages, out, None)
+    def latent_attention(
+        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
+    ) -> None:
+        self._attend(queries, scale, batch, blocks, out, None)
 
-    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
-        _, halves, _, size, _ = pages.data.shape
+    def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+        _, halves, _, size, _ = blocks.data.shape
         old, new = ((places // size, places % size) for places in (sources, destinations))
-        _write(pages, 0, *new, _rotate(_read(pages, 0, *old), turn, at_end=halves == 1))
-        pages.data[new[0], 1:, :, new[1]] = pages.data[old[0], 1:, :, old[1]]
+        _write(blocks, 0, *new, _rotate(_read(blocks, 0, *old), turn, at_end=halves == 1))
+        blocks.data[new[0], 1:, :, new[1]] = blocks.data[old[0], 1:, :, old[1]]
 
-    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+    def delta_net(
+        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+    ) -> None:
         _, heads, key_dim, value_dim = states.recurrent.shape
         keys, channels = rule.key_heads * key_dim, rule.convolution.shape[1]
         for seat, rows in _sequences(batch):
@@ -247,7 +275,7 @@ class ReferenceOps(Ops):
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         torch.logsumexp(logits, dim=-1, out=out)
 
-    def sample(self, logits: Tensor, draw: Draw, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
         greedy = draw.temperature == 0
         temperature = draw.temperature.masked_fill(greedy, 1)[:, None]
         weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()

@@ -8,48 +8,50 @@ import numpy as np
 import numpy.typing as npt
 
 from shoal.cache.kv_cache import Transfer
-from shoal.cache.lease import PageCopy, TokenMove
+from shoal.cache.lease import BlockCopy, TokenMove
 from shoal.request import Logprob, Request
 
-Bytes = npt.NDArray[np.uint8]  # a page, or [pages, page_bytes]. Where a rank is sharded, a page is its shards in order
+BlockBytes = npt.NDArray[
+    np.uint8
+]  # a block, or [blocks, block_bytes]. Where a rank is sharded, a block is its shards in order
 
 
-class Write(NamedTuple):
-    """Pages from outside, for these device slots."""
+class BlockWrite(NamedTuple):
+    """Blocks from outside, for these device slots."""
 
     group: int
-    slots: list[int]
-    pages: Bytes
+    block_ids: list[int]
+    blocks: BlockBytes
 
 
-class Read(NamedTuple):
-    """Pages that are wanted outside, each by (tier, slot). What is launched later may overwrite them at once."""
+class BlockRead(NamedTuple):
+    """Blocks that are wanted outside, each by (tier, slot). What is launched later may overwrite them at once."""
 
     id: int
     group: int
-    places: list[tuple[int, int]]
+    locations: list[tuple[int, int]]
 
 
-class Join(NamedTuple):
+class NewRequest(NamedTuple):
     """A request takes a seat: the row, in the runner's tables, that is its own until it leaves."""
 
-    seat: int
+    req_index: int
     request: Request
     tokens: "array[int]"  # the prompt, and what it generated before a preemption
 
 
-class Input(NamedTuple):
+class EncoderInput(NamedTuple):
     """What the request that joins in this seat gives to an encoder."""
 
-    seat: int
+    req_index: int
     tokens: "array[int]"
     is_cached: bool
 
 
-class Chunk(NamedTuple):
+class ScheduledRequest(NamedTuple):
     """Positions to compute. The runner has their tokens, even those that the scheduler has not yet seen."""
 
-    seat: int
+    req_index: int
     start: int
     end: int
     samples: bool  # choose the token at `end`
@@ -61,17 +63,19 @@ class Chunk(NamedTuple):
 class Step:
     """Carried out in the order of its fields."""
 
-    writes: list[Write] = field(default_factory=list)
-    joins: list[Join] = field(default_factory=list)
-    pages: list[tuple[int, int, int, int]] = field(default_factory=list)  # (group, seat, place, slot)
-    copies: list[PageCopy | TokenMove] = field(default_factory=list)
+    writes: list[BlockWrite] = field(default_factory=list)
+    new_requests: list[NewRequest] = field(default_factory=list)
+    block_table_updates: list[tuple[int, int, int, int]] = field(default_factory=list)  # (group, seat, place, slot)
+    copies: list[BlockCopy | TokenMove] = field(default_factory=list)
     transfers: list[Transfer] = field(default_factory=list)
-    reads: list[Read] = field(default_factory=list)
-    inputs: list[Input] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    masks: dict[int, bytes] = field(default_factory=dict)  # by seat: a bit for each token that may be sampled
-    alone: str | None = None  # the request that has this step to itself, and so is to blame for a crash
-    stands_by: bool = False  # it has no chunks, but other ranks need this one's experts
+    reads: list[BlockRead] = field(default_factory=list)
+    encoder_inputs: list[EncoderInput] = field(default_factory=list)
+    scheduled: list[ScheduledRequest] = field(default_factory=list)
+    grammar_bitmasks: dict[int, bytes] = field(
+        default_factory=dict
+    )  # by seat: a bit for each token that may be sampled
+    isolated: str | None = None  # the request that has this step to itself, and so is to blame for a crash
+    is_dummy_batch: bool = False  # it has no chunks, but other ranks need this one's experts
 
 
 @dataclass(slots=True)
@@ -84,15 +88,15 @@ class StepResult:
     not_finite: set[int] = field(default_factory=set)
 
 
-class Pending(Protocol):
+class PendingStep(Protocol):
     def result(self) -> StepResult:
         """Wait for the step."""
 
 
 class Runner(Protocol):
-    def launch(self, step: Step) -> Pending: ...
+    def launch(self, step: Step) -> PendingStep: ...
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
         """The id and success of each transfer that has ended since the last call."""
 
-    def finished_reads(self) -> list[tuple[int, Bytes]]: ...
+    def finished_reads(self) -> list[tuple[int, BlockBytes]]: ...

@@ -11,9 +11,9 @@ import pytest
 
 from shoal import GenerationError
 from shoal.api import frontend as frontend_module
-from shoal.api import http_server
-from shoal.api.admission import Admission
 from shoal.api.openai import CALLS, prepare_call
+from shoal.api.server import http_server
+from shoal.api.server.admission import Admission
 from shoal.config import EngineConfig, ServerConfig
 from shoal.request import Logprob, Output
 from tests.api.test_chat import HELLO, TOOLS
@@ -132,7 +132,7 @@ def test_a_logprob_of_minus_infinity_is_valid_json(frontend, url, body):
 
 def test_a_fault_in_reading_one_answer_fails_only_that(frontend, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(GenerationError, match="ZeroDivisionError"):
-        patch.setattr("shoal.api.text.Detokenizer.flush", lambda _: 1 / 0)
+        patch.setattr("shoal.api.text.detokenizer.Detokenizer.flush", lambda _: 1 / 0)
         reply(frontend, "a")
     assert reply(frontend, "a")[1] == "a"
 

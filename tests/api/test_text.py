@@ -3,15 +3,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 
-from shoal.api.text import Detokenizer, StopStrings
-from shoal.api.vocabulary import TokenizerFiles, Vocabulary
+from shoal.api.text.detokenizer import Detokenizer, StopStrings
+from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
 from shoal.errors import RequestError
 from tests.models import VOCABULARY
 
 
 @pytest.fixture(scope="module")
 def vocabulary(tiny):
-    return Vocabulary(TokenizerFiles.read(tiny), VOCABULARY, [])
+    return ModelTokenizer(TokenizerFiles.read(tiny), VOCABULARY, [])
 
 
 def spoken(tokenizer, prompt, tokens):
@@ -57,7 +57,7 @@ def test_text_ends_before_the_first_stop_to_appear(pieces, stops):
 
 
 def test_a_model_without_a_tokenizer_takes_ids(tmp_path):
-    bare = Vocabulary(TokenizerFiles.read(tmp_path), 10, [2, 99])
+    bare = ModelTokenizer(TokenizerFiles.read(tmp_path), 10, [2, 99])
     assert (bare.encode([1, 2]), bare.eos_ids) == ([1, 2], [2])
     with pytest.raises(RequestError, match="no tokenizer files: send token ids"):
         bare.encode("text")

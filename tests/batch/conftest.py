@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import fsspec
 import pytest
 
-from shoal.api.batch import command
+from shoal.cli import batch as command
 from tests.batch.rig import FakeModel
 from tests.processes import wait_for
 from tests.ray_nodes import free_port

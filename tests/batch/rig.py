@@ -10,9 +10,9 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from shoal.api import cli
-from shoal.api.batch import command
-from shoal.api.batch.feeder import Prepared
+from shoal.batch.feeder import Prepared
+from shoal.cli import batch as command
+from shoal.cli import main as cli
 from shoal.errors import RequestError
 
 FAKE_SHOAL = (sys.executable, "-m", "tests.batch.rig")

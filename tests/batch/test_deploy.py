@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from shoal.api.cli import shoal
+from shoal.cli.main import shoal
 from shoal.config import ServerConfig
 from tests.batch.rig import ROOT
 

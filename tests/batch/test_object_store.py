@@ -5,7 +5,7 @@ import gzip
 
 import pytest
 
-from shoal.api.batch import parts_output
+from shoal.batch import parts_output
 from shoal.errors import ShoalError
 from tests.batch.rig import FakeModel, answers, row, text
 
@@ -58,7 +58,7 @@ def test_a_part_that_the_manifest_missed_still_counts(run, bucket, source):
     ("name", "message"), [("_writer.lock", "has taken over"), ("part-000000.jsonl", "another job wrote")]
 )
 def test_a_writer_that_was_replaced_stops_and_overwrites_nothing(run, bucket, source, name, message, monkeypatch):
-    monkeypatch.setattr("shoal.api.batch.writer_lock._BEAT_SECONDS", 3600)  # a beat under way would take it back
+    monkeypatch.setattr("shoal.batch.writer_lock._BEAT_SECONDS", 3600)  # a beat under way would take it back
 
     async def during(prompt):
         await asyncio.to_thread(bucket.store.pipe_file, f"{bucket.target}/{name}", b"the successor's")

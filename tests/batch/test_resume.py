@@ -10,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.api.batch import writer_lock
+from shoal.batch import writer_lock
 from shoal.errors import EngineError, ShoalError
 from tests.batch.rig import FAKE_SHOAL, ROOT, FakeModel, answers, errors, row, text
 from tests.processes import wait_for

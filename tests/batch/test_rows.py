@@ -8,7 +8,7 @@ import os
 
 import pytest
 
-from shoal.api.batch import feeder, progress
+from shoal.batch import feeder, progress
 from shoal.errors import ConfigError, ShoalError
 from tests.batch.rig import FakeModel, answers, errors, parse, row, text
 

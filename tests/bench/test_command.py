@@ -8,9 +8,9 @@ import threading
 import pytest
 from click.testing import CliRunner
 
-from shoal.api.bench.config import BenchConfig
-from shoal.api.bench.endpoint import Endpoint
-from shoal.api.cli import shoal
+from shoal.bench.config import BenchConfig
+from shoal.bench.endpoint import Endpoint
+from shoal.cli.main import shoal
 from shoal.errors import ConfigError, EngineError
 from tests.bench.fake_server import FakeServer, chunk, whole_answer
 from tests.processes import SHOAL, total, wait_for

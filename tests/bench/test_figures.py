@@ -8,12 +8,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shoal.api.bench.config import BenchConfig
-from shoal.api.bench.endpoint import Reply
-from shoal.api.bench.report import summarise
-from shoal.api.bench.run import Record
-from shoal.api.bench.workload import Job, make_workload, shared_tokens
-from shoal.cluster.trace import TracedRequest
+from shoal.bench.config import BenchConfig
+from shoal.bench.endpoint import Reply
+from shoal.bench.report import summarise
+from shoal.bench.run import Record
+from shoal.bench.workload import Job, make_workload, shared_tokens
+from shoal.cluster.simulation.trace import TracedRequest
 from shoal.errors import ConfigError
 
 TRACE = [TracedRequest(timestamp, 600, 9, [1, 2]) for timestamp in (5000, 5000, 8000)]

@@ -4,67 +4,67 @@ from array import array
 from collections import Counter
 from dataclasses import dataclass
 
-from shoal.cache.events import Created, Follower, Removed, Stored
-from shoal.cache.keys import block_hash, page_key
-from shoal.cache.kinds import Recurrent, SlidingWindow
+from shoal.cache.events import Created, EventFollower, Removed, Stored
+from shoal.cache.hashing import hash_block, short_hash
 from shoal.cache.pool import DEVICE, HOST, NO_SLOT
-from shoal.cluster.cache_map import CacheMap
+from shoal.cache.specs import Recurrent, SlidingWindow
+from shoal.cluster.routing.cache_map import CacheMap
 from tests.cache.fake_runner import NAMESPACE, Approximate
 
 SALTS = (None, "A", "B")
 
 
-def _is_top(page, group):
-    return page.parent == page.root or (page.approximate and page.parent not in group.index.pages)
+def _is_top(block, group):
+    return block.parent == block.root or (block.approximate and block.parent not in group.index.blocks)
 
 
 def audit_slots(scheduler):
-    """Each slot has one owner, each count is true, and each idle page can be evicted in the end."""
+    """Each slot has one owner, each count is true, and each idle block can be evicted in the end."""
     cache = scheduler.cache
     leases = [sequence.lease for sequence in scheduler.running]
-    assert len({sequence.seat for sequence in scheduler.running}) == len(leases)
+    assert len({sequence.req_index for sequence in scheduler.running}) == len(leases)
     for g, group in enumerate(cache.groups):
-        holders = Counter(page for lease in leases for page in lease.tables[g].held())
-        if isinstance(group.kind, SlidingWindow):
-            assert all(len(lease.tables[g].pages) <= group.kind.most_pages for lease in leases)
-        moving = {page for transfer, pages in cache._transfers.values() if transfer.group == g for page in pages}
-        pages = {*group.index.pages.values(), *holders, *moving}
-        assert group.held == sum(page.slots[DEVICE] != NO_SLOT for page in holders)
-        for page in pages:
-            assert page.holders == holders[page] and (page.moving_to is not None) == (page in moving)
-            if page.key:
-                assert page.slots != [NO_SLOT, NO_SLOT]
-                assert page.parent in group.index.pages or _is_top(page, group) or not group.kind.chained
+        ref_count = Counter(block for lease in leases for block in lease.tables[g].held())
+        if isinstance(group.spec, SlidingWindow):
+            assert all(len(lease.tables[g].blocks) <= group.spec.most_blocks for lease in leases)
+        moving = {block for transfer, blocks in cache._transfers.values() if transfer.group == g for block in blocks}
+        blocks = {*group.index.blocks.values(), *ref_count, *moving}
+        assert group.held == sum(block.slots[DEVICE] != NO_SLOT for block in ref_count)
+        for block in blocks:
+            assert block.ref_count == ref_count[block] and (block.moving_to is not None) == (block in moving)
+            if block.key:
+                assert block.slots != [NO_SLOT, NO_SLOT]
+                assert block.parent in group.index.blocks or _is_top(block, group) or not group.spec.chained
         for tier, pool in enumerate(group.pools):
-            here = [page for page in pages if page.slots[tier] != NO_SLOT]
-            assert sorted(pool.free + [page.slots[tier] for page in here]) == list(range(pool.capacity))
-            idle = {page for page in here if page.idle}
-            queued = [page for queue in pool._queues.values() for page in queue]
-            assert idle.issuperset(queued) and all(page in pool for page in queued)
-            for page in idle.difference(queued):  # set aside, until a child leaves
-                assert any(tier == HOST or c.slots[DEVICE] != NO_SLOT for c in group.index.dependants(page.key))
+            here = [block for block in blocks if block.slots[tier] != NO_SLOT]
+            assert sorted(pool.free + [block.slots[tier] for block in here]) == list(range(pool.capacity))
+            idle = {block for block in here if block.idle}
+            queued = [block for queue in pool._queues.values() for block in queue]
+            assert idle.issuperset(queued) and all(block in pool for block in queued)
+            for block in idle.difference(queued):  # set aside, until a child leaves
+                assert any(tier == HOST or c.slots[DEVICE] != NO_SLOT for c in group.index.dependants(block.key))
 
 
 def audit_contents(cache, runner):
-    """Each published page holds what its key says, in every tier that claims it."""
+    """Each published block holds what its key says, in every tier that claims it."""
     for group, memory in zip(cache.groups, runner.memory, strict=True):
-        for page in group.index.pages.values():
-            assert page.key == page_key(page.parent, page.tokens)
-            for tier, slot in enumerate(page.slots):
-                if slot != NO_SLOT and page.moving_to != tier:
-                    _audit_page(page, memory[tier][slot], runner, isinstance(group.kind, Recurrent))
+        for block in group.index.blocks.values():
+            assert block.key == hash_block(block.parent, block.tokens)
+            for tier, slot in enumerate(block.slots):
+                if slot != NO_SLOT and block.moving_to != tier:
+                    _audit_block(block, memory[tier][slot], runner, isinstance(group.spec, Recurrent))
 
 
-def _audit_page(page, cells, runner, is_state):
+def _audit_block(block, cells, runner, is_state):
     if is_state:
-        assert runner.meanings[cells[0]][:2] == (page.parent, page.tokens)
+        assert runner.meanings[cells[0]][:2] == (block.parent, block.tokens)
         return
-    for offset, (cell, token) in enumerate(zip(cells, array("i", page.tokens), strict=False)):
-        if page.approximate:
+    for offset, (cell, token) in enumerate(zip(cells, array("i", block.tokens), strict=False)):
+        if block.approximate:
             cell = cell if isinstance(cell, Approximate) else runner.meanings[cell].approximate
-            assert cell == (page.root, page.place * runner.size + offset, token)
+            assert cell == (block.root, block.place * runner.size + offset, token)
         else:
-            assert runner.meanings[cell][:2] == (page.parent, page.tokens[: 4 * offset + 4])
+            assert runner.meanings[cell][:2] == (block.parent, block.tokens[: 4 * offset + 4])
 
 
 @dataclass
@@ -80,12 +80,12 @@ class Mirror:
     """Follows the events as the controller does, and refuses any that does not fit what it knows."""
 
     def __init__(self, cache):
-        self.groups = {group.kind.window_size: {} for group in cache.groups}
-        self.blocks = self.groups[cache.groups[0].kind.window_size]
+        self.groups = {group.spec.window_size: {} for group in cache.groups}
+        self.blocks = self.groups[cache.groups[0].spec.window_size]
         self.seen = Counter()
         self._cache = cache
-        self._follower = Follower()
-        self.map = CacheMap(cache.config, NAMESPACE, [group.kind for group in cache.groups])
+        self._follower = EventFollower()
+        self.map = CacheMap(cache.config, NAMESPACE, [group.spec for group in cache.groups])
         self.map.grow(2)
 
     def receive(self, batch):
@@ -93,7 +93,7 @@ class Mirror:
         if events is None:
             self.seen["gap and snapshot"] += 1
             events = self._follower.accept(self._cache.snapshot())
-        chained = {group.kind.window_size: group.kind.chained for group in self._cache.groups}
+        chained = {group.spec.window_size: group.spec.chained for group in self._cache.groups}
         for event in events:
             self._apply(self.groups[event.window_size], event.change, chained[event.window_size])
             self.map.apply(1, event)
@@ -121,17 +121,17 @@ class Mirror:
         self.receive(self._cache.log.take())
         for group in self._cache.groups:
             actual = {
-                block_hash(key): Block(
-                    None if _is_top(page, group) else block_hash(page.parent),
-                    page.tokens,
-                    DEVICE if page.on_device else HOST,
-                    page.priority,
-                    page.approximate,
+                short_hash(key): Block(
+                    None if _is_top(block, group) else short_hash(block.parent),
+                    block.tokens,
+                    DEVICE if block.on_device else HOST,
+                    block.priority,
+                    block.approximate,
                 )
-                for key, page in group.index.pages.items()
+                for key, block in group.index.blocks.items()
             }
-            assert self.groups[group.kind.window_size] == actual
-            if (routed := self.map._indexes.get(group.kind.window_size)) is not None:
+            assert self.groups[group.spec.window_size] == actual
+            if (routed := self.map._indexes.get(group.spec.window_size)) is not None:
                 assert routed.holdings(1) == {name: block.tier for name, block in actual.items()}
                 assert not routed.holdings(0)
             if runs := self.map._runs:

@@ -1,6 +1,6 @@
 """A runner with no model. Where a real one writes K and V, it writes identities, and it checks every read.
 
-A position's identity depends on the salt and on every token up to it, so a page that is stale, misplaced,
+A position's identity depends on the salt and on every token up to it, so a block that is stale, misplaced,
 half copied or another tenant's cannot pass for the right one.
 """
 
@@ -14,10 +14,10 @@ from zlib import crc32
 
 import numpy as np
 
-from shoal.cache.keys import KeyChain, page_key
-from shoal.cache.kinds import CrossAttention, Recurrent, SlidingWindow
-from shoal.cache.lease import PageCopy
+from shoal.cache.hashing import HashChain, hash_block
+from shoal.cache.lease import BlockCopy
 from shoal.cache.pool import DEVICE, HOST
+from shoal.cache.specs import CrossAttention, Recurrent, SlidingWindow
 from shoal.request import Logprob, Request
 from shoal.worker.step import StepResult
 
@@ -82,7 +82,7 @@ class Approximate(NamedTuple):
 
 
 class Meaning(NamedTuple):
-    """Of an identity: how the page that ends with it must be published."""
+    """Of an identity: how the block that ends with it must be published."""
 
     parent: bytes
     tokens: bytes
@@ -114,8 +114,8 @@ class FakeRunner:
     def __init__(self, plans, tokens_per_block, fate=lambda transfer: True):
         self.fate = fate
         self.size = tokens_per_block
-        self.kinds = [plan.kind for plan in plans]
-        # memory[group][tier][slot][position in the page]
+        self.kinds = [plan.spec for plan in plans]
+        # memory[group][tier][slot][position in the block]
         self.memory = [[[self._blank() for _ in range(slots)] for slots in plan[1:]] for plan in plans]
         self.computed = Counter()  # positions, by request id
         self.encoded = 0
@@ -137,48 +137,50 @@ class FakeRunner:
 
     def launch(self, step):
         self.steps.append(step)
-        for group, slots, pages in step.writes:
-            for slot, page in zip(slots, pages, strict=True):
-                self._writable(group, slot)[:] = [cell or GARBAGE for cell in page.view(np.int64).tolist()]
-        inputs = {each.seat: each.tokens for each in step.inputs}
-        for seat, request, tokens in step.joins:
-            self._seats[seat] = self._seat(request, tokens, inputs.get(seat))
-        for group, seat, place, slot in step.pages:
-            self._seats[seat].tables[group, place] = slot
+        for group, slots, blocks in step.writes:
+            for slot, block in zip(slots, blocks, strict=True):
+                self._writable(group, slot)[:] = [cell or GARBAGE for cell in block.view(np.int64).tolist()]
+        inputs = {each.req_index: each.tokens for each in step.encoder_inputs}
+        for req_index, request, tokens in step.new_requests:
+            self._seats[req_index] = self._seat(request, tokens, inputs.get(req_index))
+        for group, req_index, place, slot in step.block_table_updates:
+            self._seats[req_index].tables[group, place] = slot
         for copy in step.copies:
-            if isinstance(copy, PageCopy):
+            if isinstance(copy, BlockCopy):
                 self._writable(copy.group, copy.destination)[:] = self.memory[copy.group][DEVICE][copy.source]
             else:
                 self._move(*copy)
         for transfer in step.transfers:
             self._start(transfer)
         for read_id, group, places in step.reads:
-            pages = [self.memory[group][tier][slot] for tier, slot in places]
-            cells = [[cell if isinstance(cell, int) else 0 for cell in page] for page in pages]
+            blocks = [self.memory[group][tier][slot] for tier, slot in places]
+            cells = [[cell if isinstance(cell, int) else 0 for cell in block] for block in blocks]
             self._reads.append((read_id, np.array(cells, np.int64).view(np.uint8)))
-        for seat, tokens, is_cached in step.inputs:
+        for req_index, tokens, is_cached in step.encoder_inputs:
             if not is_cached:
                 self.encoded += len(tokens)
-                self._store(self._seats[seat], self.kinds.index(CrossAttention()), 0, self._seats[seat].encoded)
-        assert len({chunk.seat for chunk in step.chunks}) == len(step.chunks)
+                self._store(
+                    self._seats[req_index], self.kinds.index(CrossAttention()), 0, self._seats[req_index].encoded
+                )
+        assert len({chunk.req_index for chunk in step.scheduled}) == len(step.scheduled)
         # As in a real batch, all rows are written before any is read.
-        for chunk in step.chunks:
+        for chunk in step.scheduled:
             if chunk.draft:
-                seat = self._seats[chunk.seat]
-                assert chunk.end - len(chunk.draft) == len(seat.tokens) == chunk.start + 1
-                self._append(seat, chunk.draft)
-            self._write(self._seats[chunk.seat], chunk.start, chunk.end)
+                req_index = self._seats[chunk.req_index]
+                assert chunk.end - len(chunk.draft) == len(req_index.tokens) == chunk.start + 1
+                self._append(req_index, chunk.draft)
+            self._write(self._seats[chunk.req_index], chunk.start, chunk.end)
         result = StepResult()
-        for chunk in step.chunks:
-            self._read(self._seats[chunk.seat], chunk.start, chunk.end)
-            self._answer(self._seats[chunk.seat], chunk, result)
+        for chunk in step.scheduled:
+            self._read(self._seats[chunk.req_index], chunk.start, chunk.end)
+            self._answer(self._seats[chunk.req_index], chunk, result)
         return Done(result)
 
     def _seat(self, request, tokens, encoded):
         salt = request.params.cache_salt
-        start, chain, inputs = origin(salt), KeyChain(NAMESPACE, salt, array("i"), self.size), []
+        start, chain, inputs = origin(salt), HashChain(NAMESPACE, salt, array("i"), self.size), []
         if encoded:
-            (before, start), source = origins(salt, encoded), KeyChain.of_input(NAMESPACE, salt, encoded, self.size)
+            (before, start), source = origins(salt, encoded), HashChain.of_input(NAMESPACE, salt, encoded, self.size)
             chain, inputs = source.answer(tokens), self._learn(before, encoded, source.root)
         fresh = len(tokens) == len(request.prompt)
         return Seat(request, list(tokens), self._learn(start, tokens, chain.root), fresh, encoded=inputs)
@@ -187,12 +189,12 @@ class FakeRunner:
         """The identities of tokens that follow this one, which is an origin if it has a root."""
         if root:
             self.meanings[identity] = Meaning(root, b"", Approximate(root, -1, -1))
-        (parent, page, (root, position, _)), following = self.meanings[identity], identities(identity, tokens)
+        (parent, block, (root, position, _)), following = self.meanings[identity], identities(identity, tokens)
         for identity, token in zip(following, tokens, strict=True):
-            if len(page) == 4 * self.size:
-                parent, page = page_key(parent, page), b""
-            page, position = page + array("i", [token]).tobytes(), position + 1
-            self.meanings[identity] = Meaning(parent, page, Approximate(root, position, token))
+            if len(block) == 4 * self.size:
+                parent, block = hash_block(parent, block), b""
+            block, position = block + array("i", [token]).tobytes(), position + 1
+            self.meanings[identity] = Meaning(parent, block, Approximate(root, position, token))
         return following
 
     def _move(self, group, sources, destinations, distance):
@@ -203,72 +205,74 @@ class FakeRunner:
             moved = cell._replace(position=cell.position + distance)
             self._writable(group, destination // self.size)[destination % self.size] = moved
 
-    def _store(self, seat, group, start, cells):
+    def _store(self, req_index, group, start, cells):
         for position, cell in enumerate(cells, start):
-            self._writable(group, seat.tables[group, position // self.size])[position % self.size] = cell
+            self._writable(group, req_index.tables[group, position // self.size])[position % self.size] = cell
 
-    def _cells(self, seat, group, positions):
+    def _cells(self, req_index, group, positions):
         pool, size = self.memory[group][DEVICE], self.size
-        return [pool[seat.tables[group, position // size]][position % size] for position in positions]
+        return [pool[req_index.tables[group, position // size]][position % size] for position in positions]
 
-    def _write(self, seat, start, end):
-        assert 0 <= start < end <= len(seat.tokens)
-        self.computed[seat.request.id] += end - start
-        cells = seat.identities[start:end]
-        if start and self._has_moved and isinstance(self._cells(seat, 0, [start - 1])[0], Approximate):
-            seat.approximate = True
+    def _write(self, req_index, start, end):
+        assert 0 <= start < end <= len(req_index.tokens)
+        self.computed[req_index.request.id] += end - start
+        cells = req_index.identities[start:end]
+        if start and self._has_moved and isinstance(self._cells(req_index, 0, [start - 1])[0], Approximate):
+            req_index.approximate = True
             cells = [self.meanings[cell].approximate for cell in cells]
-        self.approximate[seat.request.id] = seat.approximate
+        self.approximate[req_index.request.id] = req_index.approximate
         for group, kind in enumerate(self.kinds):
             if isinstance(kind, Recurrent):
-                state = self._writable(group, seat.tables[group, 0])
-                assert not start or state[0] == seat.identities[start - 1], "a step went on from a wrong state"
+                state = self._writable(group, req_index.tables[group, 0])
+                assert not start or state[0] == req_index.identities[start - 1], "a step went on from a wrong state"
                 state[0] = cells[-1]
             elif not isinstance(kind, CrossAttention):
-                self._store(seat, group, start, cells)
+                self._store(req_index, group, start, cells)
 
-    def _read(self, seat, start, end):
+    def _read(self, req_index, start, end):
         for group, kind in enumerate(self.kinds):
-            known, positions = seat.identities, range(end)
+            known, positions = req_index.identities, range(end)
             if isinstance(kind, Recurrent):
                 continue
             if isinstance(kind, CrossAttention):
-                known, positions = seat.encoded, range(len(seat.encoded))
+                known, positions = req_index.encoded, range(len(req_index.encoded))
             elif isinstance(kind, SlidingWindow):
-                positions = [p for p in positions if p > start - kind.window_size or p < kind.sink_pages * self.size]
-            for position, cell in zip(positions, self._cells(seat, group, positions), strict=True):
+                positions = [p for p in positions if p > start - kind.window_size or p < kind.sink_blocks * self.size]
+            for position, cell in zip(positions, self._cells(req_index, group, positions), strict=True):
                 if cell != known[position]:
-                    assert seat.may_approximate and seat.approximate, f"a wrong page was read at {position}"
+                    assert req_index.may_approximate and req_index.approximate, f"a wrong block was read at {position}"
                     assert cell == self.meanings[known[position]].approximate
 
-    def _answer(self, seat, chunk, result):
+    def _answer(self, req_index, chunk, result):
         if chunk.scored:
             assert chunk.start <= chunk.scored[0] and chunk.scored[-1] < chunk.end
-            result.prompt_logprobs[chunk.seat] = [score(seat.identities[i], seat.tokens[i + 1]) for i in chunk.scored]
+            result.prompt_logprobs[chunk.req_index] = [
+                score(req_index.identities[i], req_index.tokens[i + 1]) for i in chunk.scored
+            ]
         if chunk.samples:
-            assert chunk.end == len(seat.tokens)
+            assert chunk.end == len(req_index.tokens)
             known = chunk.end - len(chunk.draft)
-            lasts = seat.identities[known - 1 :]
-            tokens = result.tokens[chunk.seat] = [choose(identity, seat.request.seed) for identity in lasts]
-            if seat.request.params.logprobs is not None:
-                result.logprobs[chunk.seat] = list(map(score, lasts, tokens))
+            lasts = req_index.identities[known - 1 :]
+            tokens = result.tokens[chunk.req_index] = [choose(identity, req_index.request.seed) for identity in lasts]
+            if req_index.request.params.logprobs is not None:
+                result.logprobs[chunk.req_index] = list(map(score, lasts, tokens))
             right = [*map(eq, tokens, chunk.draft), False].index(False)
-            del seat.tokens[known:], seat.identities[known:]
-            self._append(seat, tokens[: right + 1])
+            del req_index.tokens[known:], req_index.identities[known:]
+            self._append(req_index, tokens[: right + 1])
 
-    def _append(self, seat, tokens):
-        seat.tokens += tokens
-        seat.identities += self._learn(seat.identities[-1], tokens)
+    def _append(self, req_index, tokens):
+        req_index.tokens += tokens
+        req_index.identities += self._learn(req_index.identities[-1], tokens)
 
     @staticmethod
     def _ends(transfer):
-        slots = {DEVICE: transfer.device_slots, HOST: transfer.host_slots}
+        slots = {DEVICE: transfer.device_block_ids, HOST: transfer.host_block_ids}
         return [(transfer.group, tier, slot) for tier in slots for slot in slots[tier]]
 
     def _pairs(self, transfer):
-        """(source, destination) pages."""
+        """(source, destination) blocks."""
         device, host = self.memory[transfer.group]
-        pairs = [(device[d], host[h]) for d, h in zip(transfer.device_slots, transfer.host_slots, strict=True)]
+        pairs = [(device[d], host[h]) for d, h in zip(transfer.device_block_ids, transfer.host_block_ids, strict=True)]
         return pairs if transfer.destination == HOST else [pair[::-1] for pair in pairs]
 
     def _start(self, transfer):

@@ -4,14 +4,14 @@ from array import array
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
 
-from shoal.cache.keys import KeyChain
-from shoal.cache.kinds import CrossAttention, FullAttention
+from shoal.cache.hashing import HashChain
 from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.cache.specs import CrossAttention, FullAttention
 from shoal.config import KvCacheConfig
 from shoal.request import KvCacheRetention, Request, SamplingParams, TokenRange
-from shoal.worker.courier import Courier
-from shoal.worker.loop import StepLoop
-from shoal.worker.scheduler import Scheduler
+from shoal.worker.core import EngineCore
+from shoal.worker.scheduling.scheduler import Scheduler
+from shoal.worker.transfer.kv_transfer import KvTransfer
 from tests.cache.audit import audit_contents, audit_slots
 from tests.cache.fake_runner import DECODER_START, NAMESPACE, FakeRunner, prompt_scores, undisturbed
 
@@ -65,22 +65,22 @@ class Rig:
         self.open = {}
         self.budget = budget
         plans = plans or [GroupPlan(FullAttention(WINDOW), slots, host)]
-        self.has_encoder = any(plan.kind == CrossAttention() for plan in plans)
+        self.has_encoder = any(plan.spec == CrossAttention() for plan in plans)
         self.cache = KvCache(KvCacheConfig(tokens_per_block=size, **config), plans, lambda: self.now)
         self.threads, self.holder = Threads(), None
-        self.courier = Courier(self.cache, [8 * size] * len(plans), store, self.threads)
-        self.courier.clock = lambda: self.now
+        self.kv_transfer = KvTransfer(self.cache, [8 * size] * len(plans), store, self.threads)
+        self.kv_transfer.clock = lambda: self.now
         self.scheduler = Scheduler(
-            self.cache, self.courier, NAMESPACE, seats, budget, None, DECODER_START if self.has_encoder else None
+            self.cache, self.kv_transfer, NAMESPACE, seats, budget, None, DECODER_START if self.has_encoder else None
         )
         self.runner = FakeRunner(plans, size)
-        self.loop = StepLoop(self.scheduler, self.runner, depth)
+        self.loop = EngineCore(self.scheduler, self.runner, depth)
         self._submitted = 0
 
     def add(self, prompt, max_tokens=1, stop_ids=(), seed=0, **params):
         self._submitted += 1
         request = Request(str(self._submitted), prompt, SamplingParams(**params), max_tokens, list(stop_ids), seed)
-        request.holder = self.holder
+        request.kv_source = self.holder
         self.scheduler.add(request)
         self.open[request.id] = Answer(request)
         return self.open[request.id]
@@ -101,12 +101,12 @@ class Rig:
             self.turns += 1
             self.threads.run()
             launched = len(self.runner.steps)
-            for output in self.loop.turn():
+            for output in self.loop.step():
                 self._receive(output)
             for step in self.runner.steps[launched:]:
-                assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.budget
+                assert sum(chunk.end - chunk.start for chunk in step.scheduled) <= self.budget
             audit_slots(self.scheduler)
-            is_copying = self.cache.transferring or self.courier.busy
+            is_copying = self.cache.transferring or self.kv_transfer.busy
             assert not self.loop.stalled or self.loop.idle or is_copying, "nothing can wake it"
 
     def _receive(self, output):
@@ -131,7 +131,7 @@ class Rig:
             del self.open[request.id]
 
     def drain(self, limit=5000):
-        """Run until idle. By then every request has had its undisturbed answer, and no page is held."""
+        """Run until idle. By then every request has had its undisturbed answer, and no block is held."""
         for _ in range(limit):
             self.turn()
             if self.loop.idle:
@@ -148,15 +148,15 @@ class Rig:
     def stat(self, name):
         return self.cache.stats()[name]
 
-    def pages(self, tokens, salt=None):
-        """The full pages of this sequence that are published. Looking is no use of them."""
-        keys = KeyChain(NAMESPACE, salt, array("i", tokens), self.cache.config.tokens_per_block).keys()
-        index = self.cache.groups[0].index.pages
+    def blocks(self, tokens, salt=None):
+        """The full blocks of this sequence that are published. Looking is no use of them."""
+        keys = HashChain(NAMESPACE, salt, array("i", tokens), self.cache.config.tokens_per_block).hashes()
+        index = self.cache.groups[0].index.blocks
         return [index[key] for key in keys if key in index]
 
     def tiers(self, tokens):
-        """Such as "DDH": two pages on the device, and a third on the host alone."""
-        return "".join("D" if page.on_device else "H" for page in self.pages(tokens))
+        """Such as "DDH": two blocks on the device, and a third on the host alone."""
+        return "".join("D" if block.on_device else "H" for block in self.blocks(tokens))
 
     def priorities(self, tokens):
-        return [page.priority for page in self.pages(tokens)]
+        return [block.priority for block in self.blocks(tokens)]

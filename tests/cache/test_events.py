@@ -2,8 +2,8 @@
 
 from array import array
 
-from shoal.cache.events import Created, Follower, Removed, Stored, StoredBlock, Updated
-from shoal.cache.keys import block_hash
+from shoal.cache.events import Created, EventFollower, Removed, Stored, StoredBlock, Updated
+from shoal.cache.hashing import short_hash
 from shoal.cache.pool import DEVICE, HOST
 from tests.cache.audit import Mirror
 from tests.cache.rig import WINDOW, Rig, keep, span
@@ -14,7 +14,7 @@ def changes(rig):
 
 
 def names(rig, tokens):
-    return [block_hash(page.key) for page in rig.pages(tokens)]
+    return [short_hash(block.key) for block in rig.blocks(tokens)]
 
 
 def block(name, start, priority=35):
@@ -83,7 +83,7 @@ def test_an_overflow_is_seen_and_repaired_by_a_snapshot():
 
 
 def test_each_reader_keeps_its_own_place():
-    rig, prompt, late = Rig(), Follower(), Follower()
+    rig, prompt, late = Rig(), EventFollower(), EventFollower()
     first = rig.cache.log.take()
     rig.run(span(0, 8))
     second = rig.cache.log.take()
@@ -96,7 +96,7 @@ def test_each_reader_keeps_its_own_place():
 
 
 def test_a_change_after_a_snapshot_is_not_merged_into_one_before_it():
-    rig, reader = Rig(), Follower()
+    rig, reader = Rig(), EventFollower()
     rig.run(span(0, 4))
     reader.accept(rig.cache.snapshot())
     rig.run(span(0, 8))

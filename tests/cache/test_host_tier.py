@@ -9,11 +9,11 @@ A = span(100, 8)
 
 
 def flush(rig):
-    """Push everything off the device, with pages that are not worth offloading."""
+    """Push everything off the device, with blocks that are not worth offloading."""
     rig.run(span(1000 * (rig.turns + 1), 4 * rig.stat("max_num_blocks")), 0, **keep(0))
 
 
-def test_pages_go_to_the_host_and_come_back():
+def test_blocks_go_to_the_host_and_come_back():
     rig = Rig(4, 8)
     rig.run(A)
     flush(rig)
@@ -34,14 +34,14 @@ def test_without_a_host_pool_nothing_is_copied():
     ("config", "priority", "tiers"),
     [({}, 29, ""), ({}, 30, "HH"), ({"secondary_offload_min_priority": 36}, 35, "")],
 )
-def test_a_page_below_the_least_priority_is_dropped(config, priority, tiers):
+def test_a_block_below_the_least_priority_is_dropped(config, priority, tiers):
     rig = Rig(4, 8, **config)
     rig.run(A, **keep(priority))
     flush(rig)
     assert rig.tiers(A) == tiers
 
 
-def test_a_page_that_is_on_the_host_is_not_copied_again():
+def test_a_block_that_is_on_the_host_is_not_copied_again():
     rig = Rig(4, 8)
     rig.run(A)
     flush(rig)
@@ -51,7 +51,7 @@ def test_a_page_that_is_on_the_host_is_not_copied_again():
     assert rig.tiers(A) == "HH" and rig.stat("offloaded_blocks") == 3  # the third holds the added token
 
 
-def test_a_full_host_gives_up_no_page_for_one_of_lower_priority():
+def test_a_full_host_gives_up_no_block_for_one_of_lower_priority():
     rig = Rig(4, 2)
     for prompt, priority, tiers in [(A, 60, "HH"), (span(200, 8), 59, "HH"), (span(300, 8), 60, "")]:
         rig.run(prompt, **keep(priority))
@@ -66,7 +66,7 @@ def test_a_host_too_small_for_a_sequence_keeps_its_head():
     assert rig.tiers(span(0, 24)) == "HH"
 
 
-def test_a_page_may_take_its_own_childs_place_on_the_host():
+def test_a_block_may_take_its_own_childs_place_on_the_host():
     rig = Rig(2, 1)
     rig.run(A, 0)
     rig.run(span(200, 4), **keep(100))
@@ -87,7 +87,7 @@ def test_a_slot_is_not_given_away_while_it_is_being_copied_out():
     assert rig.tiers(A) == "HH" and rig.run(A[:5]).cached == 4
 
 
-def test_a_request_that_waits_for_its_pages_stalls_no_other():
+def test_a_request_that_waits_for_its_blocks_stalls_no_other():
     rig = Rig(16, 16)
     rig.run(A)
     flush(rig)
@@ -127,7 +127,7 @@ def test_an_abort_during_a_load_leaks_nothing():
     flush(rig)
     answer = rig.add([*A, 0])
     rig.turn()
-    assert [page.moving_to for page in rig.pages(A)] == [DEVICE, DEVICE]
+    assert [block.moving_to for block in rig.blocks(A)] == [DEVICE, DEVICE]
     rig.abort(answer)
     rig.drain()
     assert rig.tiers(A) == "DD"

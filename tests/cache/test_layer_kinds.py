@@ -2,8 +2,8 @@
 
 import pytest
 
-from shoal.cache.kinds import CrossAttention, FullAttention, Recurrent, SlidingWindow
 from shoal.cache.kv_cache import GroupPlan
+from shoal.cache.specs import CrossAttention, FullAttention, Recurrent, SlidingWindow
 from tests.cache.rig import WINDOW, Rig, span
 
 
@@ -35,8 +35,8 @@ def test_a_windows_memory_stays_flat_while_full_attentions_grows(depth):
         seen.append(held(rig))
     full, window = zip(*seen, strict=True)
     assert max(full) == 100
-    assert max(window) <= rig.cache.groups[1].kind.most_pages <= 9
-    assert set(window[-200:-3]) <= {4, 5, 6}  # a page of sinks, three of the window, and those being written
+    assert max(window) <= rig.cache.groups[1].spec.most_blocks <= 9
+    assert set(window[-200:-3]) <= {4, 5, 6}  # a block of sinks, three of the window, and those being written
 
 
 def test_a_request_may_be_far_longer_than_a_windows_pool():
@@ -45,7 +45,7 @@ def test_a_request_may_be_far_longer_than_a_windows_pool():
     assert rig.scheduler.preemptions == 0
 
 
-def test_pages_that_left_the_window_serve_hits_until_they_are_evicted():
+def test_blocks_that_left_the_window_serve_hits_until_they_are_evicted():
     roomy, tight = windowed(10), windowed(10, slots=8)
     for rig in (roomy, tight):
         rig.run(span(0, 100))
@@ -60,7 +60,7 @@ def test_a_hybrid_reuses_what_prompts_share_from_the_third_on(shared, size):
     rig = hybrid(size)
     cached = [rig.run(span(0, shared) + span(2000 + 700 * i, 700), 3).cached for i in range(4)]
     assert cached[:2] == [0, 0]
-    assert cached[2] == cached[3] == (shared - 16) // 32 * 32 > shared - 64  # whatever the page size
+    assert cached[2] == cached[3] == (shared - 16) // 32 * 32 > shared - 64  # whatever the block size
     assert rig.stat("snapshot_missed_tokens") == shared + 2 * (shared - cached[2])
 
 

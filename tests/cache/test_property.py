@@ -11,15 +11,15 @@ from random import Random
 
 import pytest
 
-from shoal.cache.kinds import CrossAttention, FullAttention, Recurrent, SlidingWindow
 from shoal.cache.kv_cache import GroupPlan
+from shoal.cache.specs import CrossAttention, FullAttention, Recurrent, SlidingWindow
 from shoal.request import DEFAULT_RETENTION, KvCacheRetention, TokenRange
 from tests.cache.audit import SALTS, Mirror
 from tests.cache.fake_runner import VOCABULARY, undisturbed
 from tests.cache.rig import WINDOW, Rig
 
 EVENTS = (
-    *("hit", "partial hit", "page copy", "take-over", "preemption", "eviction", "offload", "onboard"),
+    *("hit", "partial hit", "block copy", "take-over", "preemption", "eviction", "offload", "onboard"),
     *("failed copy", "slow copy", "lost batch", "overflow", "gap and snapshot", "expiry", "abort", "resume"),
     *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool", "guess kept", "guess dropped"),
 )
@@ -75,7 +75,7 @@ class World:
         for group in self.rig.cache.groups:
             self.count_calls(group, "take_over", "take-over")
             self.count_calls(group, "_evict", "eviction")
-            loaded = {Recurrent: "snapshot", CrossAttention: "input"}.get(type(group.kind), "page")
+            loaded = {Recurrent: "snapshot", CrossAttention: "input"}.get(type(group.spec), "block")
             self.count_calls(group, "load", f"{loaded} from the host")
         if runs := self.rig.cache._runs:
             find = runs.find
@@ -87,7 +87,7 @@ class World:
         kinds = [(FullAttention(WINDOW), slots)] if names != ("window",) or pick((True, False)) else []
         if "window" in names:
             kind = SlidingWindow.of(self.window, pick((0, 0, 3, 9)), self.size, tokens_in_flight)
-            kinds.append((kind, kind.least_pages + pick((0, 1, slots, 3 * slots))))
+            kinds.append((kind, kind.least_blocks + pick((0, 1, slots, 3 * slots))))
         if "state" in names:
             kinds.append((Recurrent(), seats + pick((2, 2, 8))))
         if "input" in names:
@@ -95,14 +95,14 @@ class World:
         return kinds
 
     def count_runs(self, runs):
-        pages = [page for run in runs for page in run.pages]
-        self.seen["run from the host"] += not all(page.on_device for page in pages)
-        self.seen["run moved again"] += any(page.approximate for page in pages)
+        blocks = [block for run in runs for block in run.blocks]
+        self.seen["run from the host"] += not all(block.on_device for block in blocks)
+        self.seen["run moved again"] += any(block.approximate for block in blocks)
         return runs
 
     def count_calls(self, owner, method, event):
         call = getattr(owner, method)
-        setattr(owner, method, lambda page: (self.seen.update([event]), call(page))[1])
+        setattr(owner, method, lambda block: (self.seen.update([event]), call(block))[1])
 
     def fate(self, transfer):
         if self.random.random() >= self.speed:
@@ -193,11 +193,11 @@ class World:
     def pass_time(self, seconds):
         rig = self.rig
         rig.now += seconds
-        pages = (page for group in rig.cache.groups for page in group.index.pages.values())
-        due = [page for page in pages if page.expires and page.expires <= rig.now]
-        self.seen["expiry"] += any(page.priority != DEFAULT_RETENTION for page in due)
+        blocks = (block for group in rig.cache.groups for block in group.index.blocks.values())
+        due = [block for block in blocks if block.expires and block.expires <= rig.now]
+        self.seen["expiry"] += any(block.priority != DEFAULT_RETENTION for block in due)
         rig.cache.expire()
-        assert all(page.priority == DEFAULT_RETENTION for page in due)
+        assert all(block.priority == DEFAULT_RETENTION for block in due)
 
     def play(self):
         rig, random = self.rig, self.random
@@ -233,7 +233,7 @@ class World:
                 seen["prompt logprobs"] += bool(answer.prompt_logprobs)
                 seen["whole pool"] += len(answer.request.prompt) + len(answer.tokens) == self.room
                 assert rig.cache.config.enable_block_reuse or not answer.cached
-        seen["page copy"] += sum(len(step.copies) for step in rig.runner.steps)
+        seen["block copy"] += sum(len(step.copies) for step in rig.runner.steps)
         seen["snapshot missed"] += rig.stat("snapshot_missed_tokens")
         seen["preemption"] += rig.scheduler.preemptions
         seen["guess kept"] += rig.scheduler.accepted_tokens

@@ -7,8 +7,8 @@ from array import array
 
 import pytest
 
-from shoal.cache.keys import KeyChain, digest, page_key
-from shoal.cache.kinds import FullAttention, SlidingWindow, hits
+from shoal.cache.hashing import HashChain, digest, hash_block
+from shoal.cache.specs import FullAttention, SlidingWindow, hits
 from tests.cache.fake_runner import NAMESPACE, undisturbed
 from tests.cache.rig import WINDOW, Rig, span
 
@@ -37,39 +37,39 @@ def test_a_salt_holds_for_part_of_a_block_and_on_the_host():
     rig = Rig(4, 16)
     rig.run(span(0, 9), cache_salt="A")
     rig.run(span(50, 15))
-    assert [page.on_device for page in rig.pages(span(0, 9), "A")] == [False, False]
+    assert [block.on_device for block in rig.blocks(span(0, 9), "A")] == [False, False]
     assert [rig.run(span(0, 3), cache_salt=salt).cached for salt in (None, "B", "A")] == [0, 0, 2]
     assert rig.run(span(0, 9), cache_salt="A").cached == 8
 
 
-def test_pages_of_other_weights_are_not_served():
+def test_blocks_of_other_weights_are_not_served():
     rig = Rig()
     rig.run(span(0, 9))
-    chains = [KeyChain(namespace, None, array("i", span(0, 9)), 4) for namespace in (NAMESPACE, b"other weights")]
+    chains = [HashChain(namespace, None, array("i", span(0, 9)), 4) for namespace in (NAMESPACE, b"other weights")]
     assert [rig.cache.match(chain, 8).tokens for chain in chains] == [8, 0]
 
 
 def test_key_fields_cannot_run_together():
     assert digest(b"ab", b"c") != digest(b"a", b"bc")
-    assert KeyChain(b"ab", "c", array("i"), 4).root != KeyChain(b"a", "bc", array("i"), 4).root
-    assert page_key(digest(), b"tokens") == digest(digest(), b"tokens")
+    assert HashChain(b"ab", "c", array("i"), 4).root != HashChain(b"a", "bc", array("i"), 4).root
+    assert hash_block(digest(), b"tokens") == digest(digest(), b"tokens")
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
 def test_keys_are_the_same_in_another_process(hash_seed):
     code = (
-        "from array import array; from shoal.cache.keys import KeyChain;"
-        "print(*(key.hex() for key in KeyChain(b'weights', 'salt', array('i', range(9)), 4).keys()))"
+        "from array import array; from shoal.cache.hashing import HashChain;"
+        "print(*(key.hex() for key in HashChain(b'weights', 'salt', array('i', range(9)), 4).hashes()))"
     )
     theirs = subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": hash_seed})
-    ours = KeyChain(b"weights", "salt", array("i", range(9)), 4).keys()
+    ours = HashChain(b"weights", "salt", array("i", range(9)), 4).hashes()
     assert len(ours) == 2 and theirs.decode().split() == [key.hex() for key in ours]
 
 
 def test_a_hit_is_an_intersection_of_the_groups():
     kinds = [FullAttention(64), SlidingWindow.of(5, 0, 4, 4)]
-    present = [{0, 1, 2}, {0, 4}]  # alone, they could continue after 3 pages and after 5
-    assert list(hits(kinds, lambda group, page: page in present[group], range(5, 0, -1))) == [1]
+    present = [{0, 1, 2}, {0, 4}]  # alone, they could continue after 3 blocks and after 5
+    assert list(hits(kinds, lambda group, block: block in present[group], range(5, 0, -1))) == [1]
 
 
 def test_with_reuse_off_nothing_is_kept():
@@ -136,7 +136,7 @@ def test_a_copy_from_the_host_may_go_on_to_fill_the_pool():
     assert rig.run([0, 1, *span(20, 9)]).cached == 2 and rig.scheduler.preemptions == 0
 
 
-def test_pages_computed_twice_are_kept_once():
+def test_blocks_computed_twice_are_kept_once():
     rig = Rig()
     twins = [rig.add([1, 2], 12) for _ in range(2)]
     rig.turn(11)

@@ -5,7 +5,7 @@ from array import array
 import pytest
 
 from shoal.cache import runs
-from shoal.cache.keys import KeyChain
+from shoal.cache.hashing import HashChain
 from tests.cache.fake_runner import NAMESPACE
 from tests.cache.rig import Rig, span
 
@@ -44,8 +44,8 @@ def test_what_follows_a_move_never_feeds_an_exact_hit():
     rig = warm()
     first = rig.run([*SHORTENED, *span(300, 20)], 9)
     again = rig.run([*SHORTENED, *span(300, 20), *first.tokens])
-    assert again.cached == 10 and again.moved > 41  # its pages serve again, but only as moved ones
-    assert len(rig.pages(SHORTENED)) == 2
+    assert again.cached == 10 and again.moved > 41  # its blocks serve again, but only as moved ones
+    assert len(rig.blocks(SHORTENED)) == 2
 
 
 def test_prompt_logprobs_are_computed_in_full():
@@ -75,7 +75,7 @@ def test_matching_is_near_linear_even_on_text_that_repeats(monkeypatch, period):
         rig.run(text)
         broken = [1 << 20 if position % 50 == 0 else token for position, token in enumerate(text)]
         comparisons.clear()
-        found = rig.cache._runs.find(KeyChain(NAMESPACE, None, array("i", broken), 16), 0, length)
+        found = rig.cache._runs.find(HashChain(NAMESPACE, None, array("i", broken), 16), 0, length)
         assert sum(run.end - run.start for run in found) > 0.8 * length
         return sum(comparisons) + len(comparisons)
 

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from shoal import Client, Engine, RequestError, SamplingParams
-from tests.faults.injected.sitecustomize import HELD_AT
-from tests.faults.streams import holding, with_faults, workers
+from tests.cluster.supervision.injected.sitecustomize import HELD_AT
+from tests.cluster.supervision.streams import holding, with_faults, workers
 from tests.models import REAL_T5, WINDOW, save_model
 from tests.processes import Server, progress, wait_for, wait_until_idle
 from tests.worker.driver import random_tokens

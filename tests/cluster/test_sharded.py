@@ -8,7 +8,7 @@ import pytest
 import ray
 
 from shoal import Client, ConfigError, Engine, RequestError, SamplingParams
-from tests.faults.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
+from tests.cluster.supervision.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
 from tests.models import save_model
 from tests.processes import Server, is_alive, total, wait_for, wait_until_idle
 from tests.worker.comparison import largest_error

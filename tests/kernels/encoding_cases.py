@@ -7,7 +7,7 @@ import torch
 from benchmarks import kernel_checks as checks
 from benchmarks.kernel_checks.tools import make_batch
 from shoal.kernels import reference
-from shoal.kernels.ops import Pages, head_width
+from shoal.kernels.ops import PagedKvCache, head_width
 
 
 def check_stored_values(ops, encoding, scale):
@@ -21,10 +21,10 @@ def check_stored_values(ops, encoding, scale):
     x = torch.cat((x, -x, torch.where(torch.arange(32) == 3, math.nan, 1)[None])) * scale
 
     data = ops.empty((len(x), 2, 1, 1, head_width(32, encoding)), torch.uint8).zero_()
-    pages = Pages(data, checks.integers(ops, range(len(x)))[None], encoding, (scale, scale))
-    ops.rotate_and_store(x.repeat(1, 2).to(ops.device), None, None, make_batch(ops, [(0, 0, len(x))], 0), pages)
+    blocks = PagedKvCache(data, checks.integers(ops, range(len(x)))[None], encoding, (scale, scale))
+    ops.rotate_and_store(x.repeat(1, 2).to(ops.device), None, None, make_batch(ops, [(0, 0, len(x))], 0), blocks)
     expected = reference.decode(reference.encode(x, encoding, scale), encoding, scale)
-    for half in data.cpu().unbind(1):  # with one token to a page, the order of its bytes is the reference's
+    for half in data.cpu().unbind(1):  # with one token to a block, the order of its bytes is the reference's
         torch.testing.assert_close(
             reference.decode(half.flatten(1), encoding, scale), expected, rtol=0, atol=0, equal_nan=True
         )

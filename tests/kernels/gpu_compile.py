@@ -23,7 +23,17 @@ from triton.backends.compiler import GPUTarget
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
 from shoal.kernels.gpu.tiles import Chip, Family
-from shoal.kernels.ops import Batch, DeltaRule, Draw, HeadNorm, Pages, Routing, Scaled, States, head_width
+from shoal.kernels.ops import (
+    DeltaRule,
+    ForwardBatch,
+    Fp8Weight,
+    HeadNorm,
+    PagedKvCache,
+    RecurrentStateCache,
+    Routing,
+    SamplingBatch,
+    head_width,
+)
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), Chip(Family.AMPERE, 108)),
@@ -51,49 +61,49 @@ def integers(*shape):
 
 
 def batches():
-    for rows, sequences, longest_query in ((64, 16, 49), (1, 1, 1), (17, 17, 1), (7, 1, 7)):
-        yield Batch(integers(rows + 1)[1:], integers(rows), integers(sequences + 1), longest_query), rows
+    for rows, sequences, max_query_len in ((64, 16, 49), (1, 1, 1), (17, 17, 1), (7, 1, 7)):
+        yield ForwardBatch(integers(rows + 1)[1:], integers(rows), integers(sequences + 1), max_query_len), rows
 
 
-def large_pages(ops, halves, kv_heads, head_dim, variants):
+def large_blocks(ops, halves, kv_heads, head_dim, variants):
     """As large as a real pool, and never touched: AMD addresses a buffer under 2 GiB in another way."""
     encoding = next((name for name in ("fp8", "nvfp4") if name in variants), "auto")
     shape = halves, kv_heads, 16, head_width(head_dim, encoding)
     pool = ops.empty((2**31 // math.prod(shape) + 1, *shape), ops.dtype if encoding == "auto" else torch.uint8)
     window, lengths = 1024 if "window" in variants else None, integers(256) if "cross" in variants else None
-    return Pages(pool, integers(256, 1), encoding, window=window, lengths=lengths)
+    return PagedKvCache(pool, integers(256, 1), encoding, window=window, lengths=lengths)
 
 
 def launch_attention(ops, shape, *variants):
     head_dim, group = map(int, shape.split("x"))
     kv_heads = 8
-    pages = large_pages(ops, 2, kv_heads, head_dim, variants)
+    blocks = large_blocks(ops, 2, kv_heads, head_dim, variants)
     norm = HeadNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6) if group % 2 else None
     bias = torch.empty(group * kv_heads, 257) if "bias" in variants else None
     rotary = None if "bias" in variants else torch.empty(8, head_dim)
     for batch, rows in batches():
-        pages = replace(pages, table=integers(256, rows))
+        blocks = replace(blocks, table=integers(256, rows))
         qkv = ops.empty((rows, (group + 2) * kv_heads * head_dim), ops.dtype)
-        ops.rotate_and_store(qkv, rotary, norm, batch, pages)
-        ops.attention(qkv, 0.1, batch, pages, ops.empty((rows, group * kv_heads * head_dim), ops.dtype), bias)
+        ops.rotate_and_store(qkv, rotary, norm, batch, blocks)
+        ops.attention(qkv, 0.1, batch, blocks, ops.empty((rows, group * kv_heads * head_dim), ops.dtype), bias)
 
 
 def launch_latent(ops, heads, *variants):
-    heads, pages = int(heads), large_pages(ops, 1, 1, 576, variants)
+    heads, blocks = int(heads), large_blocks(ops, 1, 1, 576, variants)
     for batch, rows in batches():
         queries, latents, out = (ops.empty((rows, width), ops.dtype) for width in (heads * 576, 576, heads * 512))
         if "decode" not in variants:
-            ops.rotate_and_store_latent(queries, latents, torch.empty(8, 64), torch.empty(512), 1e-6, batch, pages)
-            ops.latent_attention(queries, 0.1, batch, pages, out)
+            ops.rotate_and_store_latent(queries, latents, torch.empty(8, 64), torch.empty(512), 1e-6, batch, blocks)
+            ops.latent_attention(queries, 0.1, batch, blocks, out)
         else:  # the public function's
             queries, out, splits = queries.view(rows, heads, -1), out.view(rows, heads, -1), (rows, integers(rows + 1))
-            decode_latents(queries, pages.data[:, 0, 0], pages.table, batch.seats, 0.1, splits, out, ops._chip)
+            decode_latents(queries, blocks.data[:, 0, 0], blocks.table, batch.req_indices, 0.1, splits, out, ops._chip)
 
 
 def launch_shift(ops, *variants):
-    pages = large_pages(ops, 2, 8, 128, variants)
+    blocks = large_blocks(ops, 2, 8, 128, variants)
     for tokens in (1, 16, 17):
-        ops.shift(pages, integers(tokens), integers(tokens), torch.empty(128))
+        ops.shift(blocks, integers(tokens), integers(tokens), torch.empty(128))
 
 
 def launch_matmul(ops):
@@ -111,7 +121,7 @@ def launch_matmul(ops):
 def weights(ops, outputs, inputs, block):
     if not block:
         return ops.empty((outputs, inputs), ops.dtype)
-    return Scaled(ops.empty((outputs, inputs), torch.float8_e4m3fn), torch.empty(outputs, inputs // block), block)
+    return Fp8Weight(ops.empty((outputs, inputs), torch.float8_e4m3fn), torch.empty(outputs, inputs // block), block)
 
 
 def launch_fp8(ops, row_counts, block):
@@ -142,7 +152,7 @@ def launch_delta(ops):
     recurrent = pool.view(torch.float32)[:, 1 << 19 :].unflatten(1, (32, 128, 128))
     for batch, rows in batches():
         projected, out = (ops.empty((rows, width), ops.dtype) for width in (8192 + 4096 + 64, 4096))
-        ops.delta_net(projected, rule, batch, States(pasts, recurrent, integers(256, 1)), out)
+        ops.delta_net(projected, rule, batch, RecurrentStateCache(pasts, recurrent, integers(256, 1)), out)
 
 
 def launch_rowwise(ops):
@@ -158,7 +168,7 @@ def launch_sampling(ops):
     for rows in (1, 16, 17):
         logits, floats = torch.empty(rows, 128256), torch.empty(rows)
         ops.logsumexp(logits, floats)
-        ops.sample(logits, Draw(floats, integers(rows), floats, floats, integers(rows).long()), integers(rows))
+        ops.sample(logits, SamplingBatch(floats, integers(rows), floats, floats, integers(rows).long()), integers(rows))
 
 
 def nvidia_report(kernel):

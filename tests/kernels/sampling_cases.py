@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from shoal.kernels.ops import Draw
+from shoal.kernels.ops import SamplingBatch
 from shoal.kernels.reference import ReferenceOps, exponential_noise
 
 _PROBABILITIES = [0.25, 0.2, 0, 0.3, 0.25, 0, 0]
@@ -36,7 +36,7 @@ def sample(ops, logits, keys, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0)
     settings = [torch.full(keys.shape, float(x), device=ops.device) for x in (temperature, top_p, min_p)]
     top_k = torch.full_like(keys, top_k or len(logits), dtype=torch.int32)
     out = torch.full_like(top_k, -1)
-    ops.sample(logits.repeat(len(keys), 1), Draw(settings[0], top_k, *settings[1:], keys), out)
+    ops.sample(logits.repeat(len(keys), 1), SamplingBatch(settings[0], top_k, *settings[1:], keys), out)
     return out.tolist()
 
 

@@ -1,4 +1,4 @@
-"""Windows, cross-attention, encoded pages, latents, experts and linear state, in every build of the C core."""
+"""Windows, cross-attention, encoded blocks, latents, experts and linear state, in every build of the C core."""
 
 import math
 from dataclasses import replace
@@ -62,12 +62,16 @@ def test_offsets_pass_two_to_the_31(ops, heads):
 
 
 def test_shift(ops):
-    for heads in (Heads(24, 1, 2, 4, turning=8), Heads(32, 1, 1, 4, encoding="nvfp4"), replace(LATENT, encoding="fp8")):
+    for heads in (
+        Heads(24, 1, 2, 4, rotary_dim=8),
+        Heads(32, 1, 1, 4, encoding="nvfp4"),
+        replace(LATENT, encoding="fp8"),
+    ):
         checks.check_shift(ops, heads, 9)
 
 
 @pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
-def test_pages_hold_the_references_values(make_ops, encoding):
+def test_blocks_hold_the_references_values(make_ops, encoding):
     for scale in (1.0, 0.37):
         check_stored_values(make_ops(torch.float32, 1), encoding, scale)
 

@@ -1,6 +1,6 @@
 """Every build of the C core against the reference. The checks also compare bits, since the core is exact.
 
-Every case of attention has NaN in unwritten memory, wild page-table entries and padding rows: see `checks.Layer`.
+Every case of attention has NaN in unwritten memory, wild block-table entries and padding rows: see `checks.Layer`.
 """
 
 import dataclasses
@@ -65,12 +65,12 @@ def test_a_mixed_step_across_a_segment_edge(ops):
     ],
     ids=str,
 )
-def test_head_sizes_groups_and_page_sizes(ops, heads):
+def test_head_sizes_groups_and_block_sizes(ops, heads):
     checks.check_attention(ops, heads, [(29, 6), (2, 1)])
 
 
 def test_offsets_pass_two_to_the_31_and_32(ops):
-    # Only the pool's last few pages are ever touched, so the rest takes no memory.
+    # Only the pool's last few blocks are ever touched, so the rest takes no memory.
     for offset_bytes in (2**31, 2**32):
         checks.check_attention(ops, SMALL, [(20, 5), (9, 1)], offset=offset_bytes // ops.dtype.itemsize)
 
@@ -85,7 +85,7 @@ def test_chunks_and_decode_give_the_bits_of_one_prefill(ops):
     checks.check_exact_attention(ops, Heads(10, 1, 1, normed=True), SEGMENT + 12)
 
 
-def test_neither_the_page_size_nor_the_thread_count_changes_a_bit(make_ops, dtype):
+def test_neither_the_block_size_nor_the_thread_count_changes_a_bit(make_ops, dtype):
     length = 2 * SEGMENT + 5
 
     def last_rows(threads, tokens_per_block):
@@ -96,7 +96,7 @@ def test_neither_the_page_size_nor_the_thread_count_changes_a_bit(make_ops, dtyp
 
     expected = last_rows(1, 16)
     for power in range(1, 13):
-        assert torch.equal(last_rows(3, 2**power), expected), f"pages of {2**power} tokens"
+        assert torch.equal(last_rows(3, 2**power), expected), f"blocks of {2**power} tokens"
 
 
 def test_a_recorded_program_follows_its_inputs(ops):

@@ -1,6 +1,6 @@
-"""Rotation, page writes and attention in Triton.
+"""Rotation, block writes and attention in Triton.
 
-Every case has NaN in unwritten memory, wild page-table entries and padding rows: see `checks.Layer`.
+Every case has NaN in unwritten memory, wild block-table entries and padding rows: see `checks.Layer`.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import torch
 from benchmarks import kernel_checks as checks
 from benchmarks.kernel_checks import Heads, Layer
 from shoal.errors import ConfigError
-from shoal.kernels.ops import SEGMENT, Batch, Pages
+from shoal.kernels.ops import SEGMENT, ForwardBatch, PagedKvCache
 from shoal.kernels.reference import ReferenceOps
 from tests.kernels.gpu_backend import DEVICE, each_mode, triton_ops
 
@@ -37,7 +37,7 @@ def test_a_mixed_step_across_a_segment_edge(dtype, exact):
     ],
     ids=str,
 )
-def test_head_sizes_groups_and_page_sizes(exact, heads):
+def test_head_sizes_groups_and_block_sizes(exact, heads):
     checks.check_attention(triton_ops(exact=exact), heads, [(58, 11), (3, 1)])
 
 
@@ -50,7 +50,7 @@ def test_a_tile_that_straddles_a_segment_edge_has_the_bits_of_two_chunks():
     assert torch.equal(torch.cat([layer.step([(0, first, SEGMENT)]), layer.step([(0, SEGMENT, end)])]), whole)
 
 
-def test_the_page_size_changes_no_bits():
+def test_the_block_size_changes_no_bits():
     ops, length = triton_ops(), 70
     small, large = (
         Layer(ops, dataclasses.replace(SMALL, tokens_per_block=size), [length]).step([(0, 0, length)])
@@ -77,7 +77,7 @@ def test_long_and_short_contexts_share_the_splits_outside_exact_mode(scratch_byt
 
 
 def test_offsets_pass_two_to_the_31():
-    # Only the pool's last few pages are ever touched, so the rest takes no memory on a CPU.
+    # Only the pool's last few blocks are ever touched, so the rest takes no memory on a CPU.
     checks.check_attention(triton_ops(), SMALL, [(20, 5), (9, 1)], offset=2**31)
 
 
@@ -111,11 +111,11 @@ def test_a_large_decode_step_needs_no_values_on_the_host_and_no_memory(exact, mo
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: next(launches))
     with torch.device("meta"):  # tensors without values: reading one raises
         rows, table = torch.empty(256, dtype=torch.int32), torch.empty(256, 131072 // 16, dtype=torch.int32)
-        batch = Batch(rows, rows, torch.empty(257, dtype=torch.int32), longest_query=1)
-        pages = Pages(torch.empty(1 << 16, 2, 8, 16, 128).half(), table)
+        batch = ForwardBatch(rows, rows, torch.empty(257, dtype=torch.int32), max_query_len=1)
+        blocks = PagedKvCache(torch.empty(1 << 16, 2, 8, 16, 128).half(), table)
         qkv, out = torch.empty(256, 48 * 128).half(), torch.empty(256, 32 * 128).half()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        ops.attention(qkv, 0.1, batch, pages, out)
+        ops.attention(qkv, 0.1, batch, blocks, out)
     assert next(launches) == 3
     assert {event.name for event in profile.events()} <= {"aten::slice", "aten::as_strided", "aten::alias"}
 

@@ -35,8 +35,8 @@ def test_it_passes_on_a_cpu_without_the_serving_libraries():
 
 def test_a_slightly_wrong_attention_fails_the_worker_check(gpu_check):
     class Blunt(ReferenceOps):
-        def attention(self, qkv, scale, batch, pages, out):
-            super().attention(qkv, 0.9 * scale, batch, pages, out)
+        def attention(self, qkv, scale, batch, blocks, out):
+            super().attention(qkv, 0.9 * scale, batch, blocks, out)
 
     with pytest.raises(AssertionError, match="a logprob is off by"):
         gpu_check.check_worker(Blunt(torch.device("cpu"), torch.bfloat16), gpu_check.TOY, graphs=False)

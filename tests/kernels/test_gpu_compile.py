@@ -82,15 +82,15 @@ def test_shared_memory_fits(target, kernels):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target]] == []
 
 
-def test_nothing_spills_with_plain_pages(target, kernels):
+def test_nothing_spills_with_plain_blocks(target, kernels):
     assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["case"] != _ENCODED[target]] == []
 
 
-def test_encoded_pages_spill_no_more_than_the_manual_says(target, kernels):
+def test_encoded_blocks_spill_no_more_than_the_manual_says(target, kernels):
     assert max(kernel["spilled_bytes"] for kernel in select(kernels, _ENCODED[target])) <= 64
 
 
-def test_weights_pages_and_logits_are_read_16_bytes_at_a_time(kernels):
+def test_weights_blocks_and_logits_are_read_16_bytes_at_a_time(kernels):
     streaming = select(kernels, "", MATRIX_KERNELS | {"_add_rms_norm", "_sample", "_logsumexp"})
     assert [kernel for kernel in streaming if not kernel["wide_loads"]] == []
 

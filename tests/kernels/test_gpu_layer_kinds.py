@@ -1,6 +1,6 @@
-"""Windows, cross-attention, encoded pages, latents, experts and linear state in Triton.
+"""Windows, cross-attention, encoded blocks, latents, experts and linear state in Triton.
 
-Attention's cases have NaN in unwritten memory and in pages that have left the window: see `checks.Layer`.
+Attention's cases have NaN in unwritten memory and in blocks that have left the window: see `checks.Layer`.
 """
 
 import math
@@ -14,7 +14,7 @@ from benchmarks import kernel_checks as checks
 from benchmarks.kernel_checks import Heads, Layer, LinearLayer
 from benchmarks.kernel_checks.tools import make_batch
 from shoal.errors import ConfigError
-from shoal.kernels.ops import SEGMENT, Batch, Pages, Routing, Scaled
+from shoal.kernels.ops import SEGMENT, ForwardBatch, Fp8Weight, PagedKvCache, Routing
 from tests.kernels.encoding_cases import check_stored_values
 from tests.kernels.gpu_backend import DEVICE, each_mode, triton_ops
 from tests.kernels.layer_cases import ATTENTION_KINDS, DELTA, LATENT, WINDOWED
@@ -51,11 +51,13 @@ def test_a_window_costs_the_same_however_long_the_sequence(exact, monkeypatch):
 
     dot = softmax.dot
     monkeypatch.setattr(softmax, "dot", lambda *arguments: products.append(1) or dot(*arguments))
-    pages = Pages(torch.zeros(1, 2, 1, 64, 16).half(), torch.zeros(1, 2000, dtype=torch.int32), window=9, sinks=3)
+    blocks = PagedKvCache(
+        torch.zeros(1, 2, 1, 64, 16).half(), torch.zeros(1, 2000, dtype=torch.int32), window=9, sinks=3
+    )
     for rows in (1, 2):
         products.clear()
         queries = torch.zeros(rows, 16).half()
-        ops.attention(queries, 1.0, make_batch(ops, [(0, 100_000, 100_000 + rows)], 0), pages, queries.clone())
+        ops.attention(queries, 1.0, make_batch(ops, [(0, 100_000, 100_000 + rows)], 0), blocks, queries.clone())
         assert len(products) == 4  # two for the sinks' tile, and two for the window's
 
 
@@ -78,23 +80,23 @@ def test_offsets_pass_two_to_the_31(heads):
     checks.check_attention(triton_ops(), heads, [(3, 2)], offset=2**31)
 
 
-@pytest.mark.parametrize("heads", [Heads(24, 1, 2, 4, turning=8), replace(LATENT, encoding="fp8")], ids=str)
+@pytest.mark.parametrize("heads", [Heads(24, 1, 2, 4, rotary_dim=8), replace(LATENT, encoding="fp8")], ids=str)
 def test_shift(heads):
     checks.check_shift(triton_ops(), heads, 9, offset=2**31)
 
 
 @pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
 @pytest.mark.parametrize("scale", [1.0, 0.37])
-def test_pages_hold_the_references_values(encoding, scale):
+def test_blocks_hold_the_references_values(encoding, scale):
     check_stored_values(triton_ops(torch.float32), encoding, scale)
 
 
 def test_every_fp8_weight_is_read_as_it_is_and_stays_one_byte():
     ops = triton_ops(torch.bfloat16)
-    scaled = Scaled(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[None], torch.ones(1, 1), 256)
+    scaled = Fp8Weight(torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)[None], torch.ones(1, 1), 256)
     table, out = ops.pack(scaled), torch.empty(1, 256, device=DEVICE)
     ops.embed(checks.integers(ops, [0]), table, out)
-    torch.testing.assert_close(out.cpu(), scaled.widen(), rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(out.cpu(), scaled.dequantize(), rtol=0, atol=0, equal_nan=True)
     assert (table.data.nbytes, ops.stack([scaled] * 3).data.nbytes) == (256, 768)
 
 
@@ -162,7 +164,7 @@ def test_experts_and_linear_state_need_no_values_on_the_host_and_no_memory(monke
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         ops.route(logits, Routing(), chosen, shares)
         ops.experts(x, chosen, shares, *stacks, x, add=True)
-        ops.delta_net(projected, linear.rule, Batch(rows, rows, rows, 1), linear.states, x)
+        ops.delta_net(projected, linear.rule, ForwardBatch(rows, rows, rows, 1), linear.states, x)
     assert next(launches) == 1 + 4 + 3
     views = {"slice", "as_strided", "alias", "view", "tensor_split"}
     assert {event.name.removeprefix("aten::") for event in profile.events()} <= views
@@ -170,4 +172,4 @@ def test_experts_and_linear_state_need_no_values_on_the_host_and_no_memory(monke
 
 def test_a_rank_too_large_is_refused_by_name():
     with pytest.raises(ConfigError, match="rank up to 512, not 528"):
-        Layer(triton_ops(), Heads(544, 1, 1, turning=16, latent=True), [1]).step([(0, 0, 1)])
+        Layer(triton_ops(), Heads(544, 1, 1, rotary_dim=16, latent=True), [1]).step([(0, 0, 1)])

@@ -17,8 +17,8 @@ def test_the_toy_checks_pass_in_bfloat16(capsys):
 
 def test_the_checks_catch_an_attention_that_is_slightly_wrong():
     class Blunt(ReferenceOps):
-        def attention(self, qkv, scale, batch, pages, out, bias):
-            super().attention(qkv, 0.95 * scale, batch, pages, out, bias)
+        def attention(self, qkv, scale, batch, blocks, out, bias):
+            super().attention(qkv, 0.95 * scale, batch, blocks, out, bias)
 
     with pytest.raises(AssertionError, match="mixed step"):
         checks.check_kernels(Blunt(DEVICE, torch.bfloat16), toy=True)
@@ -54,7 +54,7 @@ def test_a_gated_matmul_larger_than_the_scratch_memory_takes_turns():
 def test_replay_sizes_ascend_to_the_limit_and_waste_little(max_rows):
     ops = triton_ops()
     ops.device = torch.device("cuda")
-    sizes = list(ops.replay_sizes(max_rows))
+    sizes = list(ops.capture_sizes(max_rows))
     assert sizes == sorted(set(sizes))
     assert sizes[-1] == max_rows
     for rows in range(1, max_rows + 1):
@@ -64,4 +64,4 @@ def test_replay_sizes_ascend_to_the_limit_and_waste_little(max_rows):
 def test_the_interpreter_has_nothing_to_replay():
     ops = triton_ops()
     ops.device = torch.device("cpu")
-    assert not ops.replay_sizes(256)
+    assert not ops.capture_sizes(256)

@@ -36,7 +36,7 @@ def model(request, tmp_path_factory):
 
 
 def converse(driver):
-    """Chunks, a mixed step and decode steps; then a repeat, and a prompt that parts inside a page."""
+    """Chunks, a mixed step and decode steps; then a repeat, and a prompt that parts inside a block."""
     scored = 0 if driver.worker.spec.decoder_start is None else None
     sampled = request(random_tokens(2, seed=1), 3, temperature=0.9, top_k=20, seed=3, frequency_penalty=0.5)
     together = driver.run(sampled, request(PROMPT, 2, prompt_logprobs=scored))
@@ -47,8 +47,8 @@ def test_tokens_and_logprobs_match_the_reference(model):
     expected = converse(Driver(model, ops=ReferenceOps(DEVICE, torch.float32), **SETTINGS))
 
     driver = Driver(model, ops=triton_ops(torch.float32), **SETTINGS)
-    assert driver.worker.loop._depth == 1
-    driver.worker.loop._depth = 2
+    assert driver.worker.core._depth == 1
+    driver.worker.core._depth = 2
     actual = converse(driver)
 
     for ours, theirs in zip(actual, expected, strict=True):
@@ -74,7 +74,7 @@ class TorchCalls(TorchDispatchMode):
 @each_mode
 def test_a_decode_step_reads_no_values_on_the_host_and_takes_no_memory(model, exact, monkeypatch):
     """That is what a CUDA graph needs."""
-    runner = Driver(model, ops=triton_ops(exact=exact), dtype="float16", **SETTINGS).worker.loop._runner
+    runner = Driver(model, ops=triton_ops(exact=exact), dtype="float16", **SETTINGS).worker.core._runner
     from triton.runtime.jit import KernelInterface
 
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda *_: lambda *_, **__: None)

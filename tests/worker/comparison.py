@@ -7,7 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.worker.driver import random_tokens
 
-PROMPT = random_tokens(300)  # past a page's edge, and an attention segment's
+PROMPT = random_tokens(300)  # past a block's edge, and an attention segment's
 
 
 def edit_config(folder, **changes):

@@ -8,8 +8,8 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.request import Request, SamplingParams
-from shoal.worker.checkpoint import Checkpoint
-from shoal.worker.worker import build_worker
+from shoal.worker.build import build_worker
+from shoal.worker.loading.checkpoint import Checkpoint
 
 _ids = count()
 
@@ -44,7 +44,7 @@ class Driver:
     def __init__(self, model, *, ops=None, threads=2, **settings):
         config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 8192} | settings)
         self.worker = build_worker(config, Checkpoint.pin(config.model, None), torch.device("cpu"), threads, ops=ops)
-        self.scheduler = self.worker.loop.scheduler
+        self.scheduler = self.worker.core.scheduler
 
     @property
     def stats(self):
@@ -55,11 +55,11 @@ class Driver:
         answers = {each.id: Answer() for each in requests}
         for each in requests:
             self.scheduler.add(each)
-        while not self.worker.loop.idle:
-            if later and self.worker.loop.steps == later[0]:
+        while not self.worker.core.idle:
+            if later and self.worker.core.steps == later[0]:
                 answers[later[1].id] = Answer()
                 self.scheduler.add(later[1])
-            for output in self.worker.loop.turn():
+            for output in self.worker.core.step():
                 answers[output.request_id].add(output)
         assert self.stats["used_num_blocks"] == 0
         return list(answers.values())

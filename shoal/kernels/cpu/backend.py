@@ -15,22 +15,22 @@ from shoal.kernels.cpu.core import Argument, Core, Kind, Program
 from shoal.kernels.ops import (
     SEGMENT,
     Activation,
-    Batch,
     DeltaRule,
-    Draw,
+    ForwardBatch,
+    Fp8Weight,
     HeadNorm,
     Matrix,
     Ops,
-    Pages,
+    PagedKvCache,
+    RecurrentStateCache,
     Routing,
-    Scaled,
-    States,
+    SamplingBatch,
 )
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _ACTIVATIONS = (None, "silu", "gelu", "relu")
 _ENCODINGS = ("auto", "fp8", "nvfp4")
-_SLACK_BYTES = 1024  # vector loads may run this far past the end of weights or pages
+_SLACK_BYTES = 1024  # vector loads may run this far past the end of weights or blocks
 _MAX_LANES = 16
 _FEW_ROWS, _MOST_STRANDS = 3, 4  # see linear.h
 _HUGE_PAGE = 2 << 20
@@ -85,16 +85,16 @@ class CpuOps(Ops):
             x = F.pad(x, (0, 0, 0, -x.shape[1] % width))
         return torch.unflatten(x, 1, (-1, width)).transpose(0, 1)
 
-    def _packed(self, weight: Tensor | Scaled, gated: bool) -> Tensor:
+    def _packed(self, weight: Tensor | Fp8Weight, gated: bool) -> Tensor:
         """A view as [panels, depth, halves, width, pair]."""
-        weight = weight.widen() if isinstance(weight, Scaled) else weight
+        weight = weight.dequantize() if isinstance(weight, Fp8Weight) else weight
         pair = 2 if self.dtype == torch.bfloat16 else 1
         panels = self._panels(F.pad(weight, (0, 1)) if weight.shape[1] % pair else weight, gated)
         return torch.unflatten(panels, 3, (-1, pair)).permute(0, 3, 1, 2, 4)
 
     def pack(
         self,
-        weight: Tensor | Scaled,
+        weight: Tensor | Fp8Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
@@ -105,8 +105,8 @@ class CpuOps(Ops):
             bias = self._panels(bias.to(self.dtype)[:, None], gated).float().flatten().clone()
         return replace(stack, data=stack.data[0], bias=bias, activation=activation or stack.activation)
 
-    def stack(self, weights: Sequence[Tensor | Scaled], *, gated: bool = False) -> Matrix:
-        rows, inputs = (weights[0].values if isinstance(weights[0], Scaled) else weights[0]).shape
+    def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
+        rows, inputs = (weights[0].values if isinstance(weights[0], Fp8Weight) else weights[0]).shape
         for index, weight in enumerate(weights):
             packed = self._packed(weight, gated)
             if not index:
@@ -114,7 +114,7 @@ class CpuOps(Ops):
             data[index] = packed
         return Matrix(data, None, rows >> gated, inputs, "silu" if gated else None)
 
-    def replay_sizes(self, max_rows: int) -> Sequence[int]:
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
@@ -189,72 +189,106 @@ class CpuOps(Ops):
         self._emit(Kind.EXPERT_LINEAR, *self._linear(inner, down, updates), groups, most_groups)
         self._emit(Kind.SUM_EXPERTS, updates, places, weights, out, _TYPES[out.dtype], *out.shape, chosen.shape[1], add)
 
-    def _pages(self, pages: Pages) -> tuple[Argument, ...]:
-        _, halves, kv_heads, page_tokens, width = pages.data.shape
-        kinds = (self._type, _ENCODINGS.index(pages.encoding))
-        strides = (width * pages.data.itemsize, _row_bytes(pages.data), pages.table.stride(0))
-        scales = (1.0, 1.0) if pages.encoding == "auto" else map(float, pages.scales)
-        return (pages.data, pages.table, *kinds, halves, kv_heads, pages.head_dim, page_tokens, *strides, *scales)
+    def _blocks(self, blocks: PagedKvCache) -> tuple[Argument, ...]:
+        _, halves, kv_heads, tokens_per_block, width = blocks.data.shape
+        kinds = (self._type, _ENCODINGS.index(blocks.encoding))
+        strides = (width * blocks.data.itemsize, _row_bytes(blocks.data), blocks.table.stride(0))
+        scales = (1.0, 1.0) if blocks.encoding == "auto" else map(float, blocks.scales)
+        return (
+            blocks.data,
+            blocks.table,
+            *kinds,
+            halves,
+            kv_heads,
+            blocks.head_dim,
+            tokens_per_block,
+            *strides,
+            *scales,
+        )
 
-    def _paged(self, rows: Tensor, batch: Batch, pages: Pages) -> tuple[Argument, ...]:
-        return (batch.positions, batch.seats, len(rows), *self._pages(pages), rows)
+    def _paged(self, rows: Tensor, batch: ForwardBatch, blocks: PagedKvCache) -> tuple[Argument, ...]:
+        return (batch.positions, batch.req_indices, len(rows), *self._blocks(blocks), rows)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
     ) -> None:
-        heads, turning = (
-            qkv.shape[1] // pages.head_dim - 2 * pages.data.shape[2],
+        heads, rotary_dim = (
+            qkv.shape[1] // blocks.head_dim - 2 * blocks.data.shape[2],
             0 if rotary is None else rotary.shape[1],
         )
         norms = (norm.query, norm.key, float(norm.eps)) if norm else ()
-        self._emit(Kind.ROTATE_AND_STORE, *self._paged(qkv, batch, pages), rotary, heads, turning, *norms)
+        self._emit(Kind.ROTATE_AND_STORE, *self._paged(qkv, batch, blocks), rotary, heads, rotary_dim, *norms)
 
     def rotate_and_store_latent(
-        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary: Tensor,
+        norm: Tensor,
+        eps: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
     ) -> None:
-        sizes = (queries.shape[1] // pages.head_dim, rotary.shape[1])
-        paged = self._paged(queries, batch, pages)
+        sizes = (queries.shape[1] // blocks.head_dim, rotary.shape[1])
+        paged = self._paged(queries, batch, blocks)
         self._emit(Kind.ROTATE_AND_STORE_LATENT, *paged, latents, rotary, norm, *sizes, float(eps))
 
     def _attend(
-        self, queries: Tensor, heads: int, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None
+        self,
+        queries: Tensor,
+        heads: int,
+        scale: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
+        out: Tensor,
+        bias: Tensor | None,
     ) -> None:
-        _, halves, kv_heads, _, _ = pages.data.shape
+        _, halves, kv_heads, _, _ = blocks.data.shape
         scratch = None
-        if halves == 1 or pages.encoding != "auto":  # see segment.h
-            width = pages.head_dim + -pages.head_dim % self._core.panel
+        if halves == 1 or blocks.encoding != "auto":  # see segment.h
+            width = blocks.head_dim + -blocks.head_dim % self._core.panel
             [scratch] = self._borrow(self._threads * 2 * SEGMENT * width * 4)
-        if pages.encoding != "auto":
-            scale *= pages.scales[0]
+        if blocks.encoding != "auto":
+            scale *= blocks.scales[0]
         parts = min(heads // kv_heads, -(-self._threads // (len(queries) * kv_heads)))
         sizes = (_row_bytes(queries), heads, out.shape[1] // heads, 0 if bias is None else bias.shape[1] // 2)
-        memory = (*self._paged(queries, batch, pages), out, scratch, pages.lengths, bias)
-        self._emit(Kind.ATTENTION, *memory, *sizes, pages.window, pages.sinks, parts, float(scale))
+        memory = (*self._paged(queries, batch, blocks), out, scratch, blocks.lengths, bias)
+        self._emit(Kind.ATTENTION, *memory, *sizes, blocks.window, blocks.sinks, parts, float(scale))
 
     def attention(
-        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        scale: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
+        out: Tensor,
+        bias: Tensor | None = None,
     ) -> None:
-        self._attend(qkv, out.shape[1] // pages.head_dim, scale, batch, pages, out, bias)
+        self._attend(qkv, out.shape[1] // blocks.head_dim, scale, batch, blocks, out, bias)
 
-    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
-        self._attend(queries, queries.shape[1] // pages.head_dim, scale, batch, pages, out, None)
+    def latent_attention(
+        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
+    ) -> None:
+        self._attend(queries, queries.shape[1] // blocks.head_dim, scale, batch, blocks, out, None)
 
-    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
-        self._emit(Kind.SHIFT, *self._pages(pages), sources, destinations, turn, len(sources), len(turn))
+    def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+        self._emit(Kind.SHIFT, *self._blocks(blocks), sources, destinations, turn, len(sources), len(turn))
 
-    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+    def delta_net(
+        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+    ) -> None:
         _, heads, key_dim, value_dim = states.recurrent.shape
         pools = (states.convolution, states.recurrent)
-        memory = (projected, out, batch.positions, batch.seats, batch.query_starts, states.table, *pools)
+        memory = (projected, out, batch.positions, batch.req_indices, batch.query_start_loc, states.table, *pools)
         weights = (rule.convolution, rule.decay_rate, rule.decay_bias, rule.norm)
-        sizes = (len(batch.query_starts) - 1, rule.key_heads, key_dim, heads, value_dim, *rule.convolution.shape)
+        sizes = (len(batch.query_start_loc) - 1, rule.key_heads, key_dim, heads, value_dim, *rule.convolution.shape)
         strides = (*map(_row_bytes, (projected, *pools)), states.table.stride(0))
         self._emit(Kind.DELTA_NET, *memory, *weights, self._type, *sizes, *strides, float(rule.eps))
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         self._emit(Kind.LOGSUMEXP, logits, out, *logits.shape)
 
-    def sample(self, logits: Tensor, draw: Draw, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
         [scratch] = self._borrow(self._threads * 3 * (logits.shape[1] + _MAX_LANES) * 4)
         rules = (draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.noise_key)
         self._emit(Kind.SAMPLE, logits, *rules, out, scratch, *logits.shape)

@@ -6,14 +6,27 @@ import torch
 import triton
 from torch import Tensor
 
-from shoal.kernels.gpu import matmul, mixture, recurrence, rotation, rowwise, sampling
+from shoal.kernels.gpu import matmul, recurrence, rotation, rowwise, sampling
+from shoal.kernels.gpu import moe as mixture
 from shoal.kernels.gpu.decode import Decoder
-from shoal.kernels.gpu.graphs import Recorder, Replay
+from shoal.kernels.gpu.graphs import GraphRunner, Replay
 from shoal.kernels.gpu.prefill import prefill
 from shoal.kernels.gpu.softmax import Attention
 from shoal.kernels.gpu.tiles import Chip
 from shoal.kernels.gpu.weights import pack_scaled, stacked
-from shoal.kernels.ops import Activation, Batch, DeltaRule, Draw, HeadNorm, Matrix, Ops, Pages, Routing, Scaled, States
+from shoal.kernels.ops import (
+    Activation,
+    DeltaRule,
+    ForwardBatch,
+    Fp8Weight,
+    HeadNorm,
+    Matrix,
+    Ops,
+    PagedKvCache,
+    RecurrentStateCache,
+    Routing,
+    SamplingBatch,
+)
 
 SCRATCH_BYTES = 256 << 20
 
@@ -39,7 +52,7 @@ class TritonOps(Ops):
             self.build = f"Triton {triton.__version__} on {torch.cuda.get_device_name(device)}"
         self._scratch = self.empty((scratch_bytes,), torch.uint8)
         self._decode = Decoder(self._chip, self._scratch, exact=exact)
-        self._recorder = Recorder()
+        self._recorder = GraphRunner()
 
     def _selected(self) -> torch.cuda.device:
         """Triton launches on the calling thread's current GPU, wherever its arguments live."""
@@ -47,21 +60,21 @@ class TritonOps(Ops):
 
     def pack(
         self,
-        weight: Tensor | Scaled,
+        weight: Tensor | Fp8Weight,
         bias: Tensor | None = None,
         *,
         gated: bool = False,
         activation: Activation | None = None,
     ) -> Matrix:
-        if isinstance(weight, Scaled):
+        if isinstance(weight, Fp8Weight):
             no_inputs = torch.empty(weight.values.shape[0], 0)
             return pack_scaled(weight, super().pack(no_inputs, bias, gated=gated, activation=activation))
         return super().pack(weight, bias, gated=gated, activation=activation)
 
-    def stack(self, weights: Sequence[Tensor | Scaled], *, gated: bool = False) -> Matrix:
+    def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
         return stacked([self.pack(weight, gated=gated) for weight in weights])
 
-    def replay_sizes(self, max_rows: int) -> Sequence[int]:
+    def capture_sizes(self, max_rows: int) -> Sequence[int]:
         if self.device.type != "cuda":
             return ()
         sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 64))
@@ -122,38 +135,55 @@ class TritonOps(Ops):
             mixture.experts(self._chip, x, chosen, weights, gate_up, down, out, self._scratch, add=add)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
     ) -> None:
         with self._selected():
-            rotation.rotate_and_store(qkv, rotary, norm, batch, pages)
+            rotation.rotate_and_store(qkv, rotary, norm, batch, blocks)
 
     def rotate_and_store_latent(
-        self, queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+        self,
+        queries: Tensor,
+        latents: Tensor,
+        rotary: Tensor,
+        norm: Tensor,
+        eps: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
     ) -> None:
         with self._selected():
-            rotation.rotate_and_store_latent(queries, latents, rotary, norm, eps, batch, pages)
+            rotation.rotate_and_store_latent(queries, latents, rotary, norm, eps, batch, blocks)
 
-    def shift(self, pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+    def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
         with self._selected():
-            rotation.shift(pages, sources, destinations, turn)
+            rotation.shift(blocks, sources, destinations, turn)
 
     def attention(
-        self, qkv: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor, bias: Tensor | None = None
+        self,
+        qkv: Tensor,
+        scale: float,
+        batch: ForwardBatch,
+        blocks: PagedKvCache,
+        out: Tensor,
+        bias: Tensor | None = None,
     ) -> None:
-        call = Attention.of(qkv, scale, pages, out, bias)
-        sequences = batch.query_starts.shape[0] - 1
-        equal_lengths = qkv.shape[0] == sequences * batch.longest_query
+        call = Attention.of(qkv, scale, blocks, out, bias)
+        sequences = batch.query_start_loc.shape[0] - 1
+        equal_lengths = qkv.shape[0] == sequences * batch.max_query_len
         with self._selected():
-            if batch.longest_query > 1:
+            if batch.max_query_len > 1:
                 prefill(self._chip, call, batch, exact=self.exact)
             # Only the device knows whether a mixed step has single rows. Each kernel skips the other's.
-            if batch.longest_query == 1 or not equal_lengths:
+            if batch.max_query_len == 1 or not equal_lengths:
                 self._decode(call, batch)
 
-    def latent_attention(self, queries: Tensor, scale: float, batch: Batch, pages: Pages, out: Tensor) -> None:
-        self.attention(queries, scale, batch, pages, out)
+    def latent_attention(
+        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
+    ) -> None:
+        self.attention(queries, scale, batch, blocks, out)
 
-    def delta_net(self, projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor) -> None:
+    def delta_net(
+        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+    ) -> None:
         with self._selected():
             recurrence.delta_net(projected, rule, batch, states, out, self._scratch)
 
@@ -161,6 +191,6 @@ class TritonOps(Ops):
         with self._selected():
             sampling.logsumexp(logits, out)
 
-    def sample(self, logits: Tensor, draw: Draw, out: Tensor) -> None:
+    def sample(self, logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
         with self._selected():
             sampling.sample(logits, draw, out)

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from shoal.kernels.gpu.softmax import EMPTY_PEAK, SEGMENT, UNSPECIALISED, Attention, attend, merge, normalise
 from shoal.kernels.gpu.tiles import Chip, ceil_div, options
-from shoal.kernels.ops import Batch
+from shoal.kernels.ops import ForwardBatch
 
 _MOST_SEQUENCES = tl.constexpr(512)  # in one plan; a larger batch takes turns
 _MOST_SPLITS = 1 << 16
@@ -53,7 +53,7 @@ def _list(
 def _plan(
     positions: tl.tensor,
     seats: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sequences: tl.tensor,
     lengths: tl.tensor | None,
     window: tl.tensor | None,
@@ -67,8 +67,8 @@ def _plan(
     """Every program sizes the splits of all sequences alike, then lists those of its own."""
     sequence = tl.program_id(0)
     everyone = tl.arange(0, _MOST_SEQUENCES)
-    rows = tl.load(query_starts + everyone, mask=everyone < sequences, other=0)
-    single = tl.load(query_starts + everyone + 1, mask=everyone < sequences, other=0) == rows + 1
+    rows = tl.load(query_start_loc + everyone, mask=everyone < sequences, other=0)
+    single = tl.load(query_start_loc + everyone + 1, mask=everyone < sequences, other=0) == rows + 1
     all_seats = tl.load(seats + rows, mask=single, other=-1)
     after = tl.load(positions + rows, mask=all_seats >= 0, other=-1) + 1
     ends = after if lengths is None else tl.load(lengths + all_seats, mask=all_seats >= 0, other=0)
@@ -87,7 +87,7 @@ def _plan(
     first, count = tl.sum(tl.where(everyone < sequence, counts, 0)), tl.sum(tl.where(own, counts, 0))
     tl.store(split_starts + sequence + 1, first + count)
 
-    row = tl.load(query_starts + sequence)
+    row = tl.load(query_start_loc + sequence)
     end, gap = tl.sum(tl.where(own, ends, 0)), 0 if window is None else tl.sum(tl.where(own, gaps, 0))
     left_over = (end + span - 1) // span - gap - count
     for listed in range(0, count, _MOST_SEQUENCES):
@@ -181,7 +181,7 @@ def _merge_splits(
     partials: tl.tensor,
     out: tl.tensor,
     value_scale: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     split_starts: tl.tensor,
     VALUE_DIM: tl.constexpr,
     DIMS: tl.constexpr,
@@ -207,7 +207,7 @@ def _merge_splits(
                 tl.load(partial + VALUE_DIM + 1, mask=real, other=0.0),
                 tl.load(partial + dims, mask=dims < tl.where(real, VALUE_DIM, 0), other=0.0),
             )
-    row = tl.load(query_starts + sequence).to(tl.int64)
+    row = tl.load(query_start_loc + sequence).to(tl.int64)
     own_out = out + (row * heads + head) * VALUE_DIM + dims
     tl.store(own_out, normalise(total, weighted, value_scale), mask=dims < VALUE_DIM)
 
@@ -228,23 +228,23 @@ class Decoder:
         self._split_starts = scratch.new_zeros(_MOST_SEQUENCES.value + 1, dtype=torch.int32)
         self._splits = scratch.new_empty((most_splits, _SPLIT_FIELDS.value), dtype=torch.int32)
 
-    def __call__(self, call: Attention, batch: Batch) -> None:
+    def __call__(self, call: Attention, batch: ForwardBatch) -> None:
         capacity = min(self._partials.shape[0] // split_floats(call), self._splits.shape[0])
         programs = _LATENT_PROGRAMS_PER_PROCESSOR if call.layout.latent else _PROGRAMS_PER_PROCESSOR
         wanted = ceil_div(programs * self._chip.processors, self._programs_per_split(call))
         turn = min(capacity, _MOST_SEQUENCES.value)
 
-        for first in range(0, batch.query_starts.shape[0] - 1, turn):
-            query_starts = batch.query_starts[first : first + turn + 1]
-            sequences = query_starts.shape[0] - 1
+        for first in range(0, batch.query_start_loc.shape[0] - 1, turn):
+            query_start_loc = batch.query_start_loc[first : first + turn + 1]
+            sequences = query_start_loc.shape[0] - 1
             _plan[(sequences,)](
                 batch.positions,
-                batch.seats,
-                query_starts,
+                batch.req_indices,
+                query_start_loc,
                 sequences,
-                call.pages.lengths,
-                call.pages.window,
-                call.pages.sinks,
+                call.blocks.lengths,
+                call.blocks.window,
+                call.blocks.sinks,
                 wanted,
                 capacity,
                 self._split_starts,
@@ -253,20 +253,22 @@ class Decoder:
                 **options(warps=4),
             )
             # Each sequence may add one short split. Outside exact mode, that leaves one split to a program.
-            self._run(call, batch.positions, query_starts, self._split_starts, wanted + sequences)
+            self._run(call, batch.positions, query_start_loc, self._split_starts, wanted + sequences)
 
-    def with_splits(self, call: Attention, batch: Batch, split_starts: Tensor) -> None:
+    def with_splits(self, call: Attention, batch: ForwardBatch, split_starts: Tensor) -> None:
         """Not exact. Row i must be in seat i, and every split must fit this decoder's memory."""
         _cut_evenly[(call.out.shape[0],)](batch.positions, split_starts, self._splits, **options(warps=4))
-        self._run(call, batch.positions, batch.query_starts, split_starts, min(len(self._splits), _MOST_SPLITS - 1))
+        self._run(call, batch.positions, batch.query_start_loc, split_starts, min(len(self._splits), _MOST_SPLITS - 1))
 
     def _programs_per_split(self, call: Attention) -> int:
         tile = call.tile(self._chip.family, decode=True, exact=self._exact)
         return call.layout.kv_heads * ceil_div(call.heads.group, tile.rows)
 
-    def _run(self, call: Attention, positions: Tensor, query_starts: Tensor, split_starts: Tensor, width: int) -> None:
+    def _run(
+        self, call: Attention, positions: Tensor, query_start_loc: Tensor, split_starts: Tensor, width: int
+    ) -> None:
         """The two stages. `width` splits run side by side."""
-        tile, sequences = call.tile(self._chip.family, decode=True, exact=self._exact), query_starts.shape[0] - 1
+        tile, sequences = call.tile(self._chip.family, decode=True, exact=self._exact), query_start_loc.shape[0] - 1
         _attend_splits[(self._programs_per_split(call), width)](
             self._partials,
             split_starts,
@@ -283,7 +285,7 @@ class Decoder:
             self._partials,
             call.out,
             call.value_scale,
-            query_starts,
+            query_start_loc,
             split_starts,
             VALUE_DIM=call.heads.value_dim,
             DIMS=call.heads.dims,

@@ -16,7 +16,7 @@ class Replay:
         self.graph.replay()
 
 
-class Recorder:
+class GraphRunner:
     """Captures graphs that share one memory pool, on the current device."""
 
     def __init__(self) -> None:

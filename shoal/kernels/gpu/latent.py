@@ -7,13 +7,13 @@ from shoal.kernels.gpu.backend import SCRATCH_BYTES
 from shoal.kernels.gpu.decode import Decoder, split_floats
 from shoal.kernels.gpu.softmax import Attention
 from shoal.kernels.gpu.tiles import Chip, ceil_div
-from shoal.kernels.ops import SEGMENT, Batch, Pages
+from shoal.kernels.ops import SEGMENT, ForwardBatch, PagedKvCache
 
 
 def decode_latents(
     queries: Tensor,
     latents: Tensor,
-    page_table: Tensor,
+    block_table: Tensor,
     lengths: Tensor,
     scale: float,
     splits: tuple[int, Tensor] | None,  # the most for one sequence, and the running total. None is exact mode
@@ -21,12 +21,12 @@ def decode_latents(
     chip: Chip | None = None,
 ) -> None:
     rows, chip = queries.shape[0], chip or Chip.of(queries.device)
-    pages = Pages(latents[:, None, None], page_table.contiguous())
-    call = Attention.of(queries.contiguous().flatten(1), scale, pages, out.flatten(1))
+    blocks = PagedKvCache(latents[:, None, None], block_table.contiguous())
+    call = Attention.of(queries.contiguous().flatten(1), scale, blocks, out.flatten(1))
     starts = torch.arange(rows + 1, dtype=torch.int32, device=queries.device)
-    batch = Batch(lengths - 1, starts[:-1], starts, longest_query=1)
+    batch = ForwardBatch(lengths - 1, starts[:-1], starts, max_query_len=1)
     if splits is None:
-        segments = rows * ceil_div(page_table.shape[1] * latents.shape[1], SEGMENT)
+        segments = rows * ceil_div(block_table.shape[1] * latents.shape[1], SEGMENT)
         most = max(min(segments, SCRATCH_BYTES // 4 // split_floats(call)), 1)
     else:
         most = rows * splits[0]

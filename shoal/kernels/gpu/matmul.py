@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.kernels.gpu.dot import dot
 from shoal.kernels.gpu.tiles import Chip, Tile, ceil_div, matmul_depth, matmul_tile, options, power_of_two
-from shoal.kernels.gpu.weights import widen
+from shoal.kernels.gpu.weights import dequantize
 from shoal.kernels.ops import Matrix
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they find the same weights in L2
@@ -97,7 +97,7 @@ def multiply(
             blocks = (start if PRODUCT.one_scale else start + depth[:, None]) // PRODUCT.scale_block
             scale_mask = output < outputs if PRODUCT.one_scale else weight_mask
             own_scales = tl.load(scales + blocks * weight_rows + weight_row, mask=scale_mask, other=0.0)
-            weight_tile = widen(weight_tile, own_scales, x_tile.dtype)
+            weight_tile = dequantize(weight_tile, own_scales, x_tile.dtype)
         sums = dot(x_tile, weight_tile, sums)
         x_pointers += PRODUCT.depth
         weight_pointers += PRODUCT.depth

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from shoal.kernels.gpu.softmax import UNSPECIALISED, Attention, attend, normalise
 from shoal.kernels.gpu.tiles import Chip
-from shoal.kernels.ops import Batch
+from shoal.kernels.ops import ForwardBatch
 
 _SEARCH_WIDTH = tl.constexpr(256)
 
@@ -22,14 +22,14 @@ def _first_tile(first_row: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, 
 
 @triton.jit
 def _owner(
-    tile: tl.tensor, query_starts: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
+    tile: tl.tensor, query_start_loc: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
     """The last sequence that starts at or before this tile."""
     started = 0
     for first in range(0, sequences, _SEARCH_WIDTH):
         candidates = first + tl.arange(0, _SEARCH_WIDTH)
         real = candidates < sequences
-        first_rows = tl.load(query_starts + candidates, mask=real, other=0)
+        first_rows = tl.load(query_start_loc + candidates, mask=real, other=0)
         started += tl.sum((real & (_first_tile(first_rows, candidates, GROUP, ROWS) <= tile)).to(tl.int32))
     return started - 1
 
@@ -40,7 +40,7 @@ def _prefill(
     value_scale: tl.tensor,
     positions: tl.tensor,
     seats: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     sequences: tl.tensor,
     queries: tl.tensor,
     query_stride: tl.tensor,
@@ -64,9 +64,9 @@ def _prefill(
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // LAYOUT.kv_heads, program % LAYOUT.kv_heads
-    sequence = _owner(tile, query_starts, sequences, GROUP, ROWS)
-    first_row = tl.load(query_starts + sequence)
-    length = tl.load(query_starts + sequence + 1) - first_row
+    sequence = _owner(tile, query_start_loc, sequences, GROUP, ROWS)
+    first_row = tl.load(query_start_loc + sequence)
+    length = tl.load(query_start_loc + sequence + 1) - first_row
     first_pair = (tile - _first_tile(first_row, sequence, GROUP, ROWS)) * ROWS
     if (length == 1) | (first_pair >= length * GROUP):  # a single row is padding, or is left to decode
         return
@@ -106,16 +106,16 @@ def _prefill(
     tl.store(own_out, normalise(total, weighted, value_scale), mask=(tokens < length) & (dims < HEADS.value_dim))
 
 
-def prefill(chip: Chip, call: Attention, batch: Batch, *, exact: bool) -> None:
-    sequences = batch.query_starts.shape[0] - 1
+def prefill(chip: Chip, call: Attention, batch: ForwardBatch, *, exact: bool) -> None:
+    sequences = batch.query_start_loc.shape[0] - 1
     tile = call.tile(chip.family, decode=False, exact=exact)
     tiles = call.out.shape[0] * call.heads.group // tile.rows + sequences
     _prefill[(tiles * call.layout.kv_heads,)](
         call.out,
         call.value_scale,
         batch.positions,
-        batch.seats,
-        batch.query_starts,
+        batch.req_indices,
+        batch.query_start_loc,
         sequences,
         **call.arguments(),
         ROWS=tile.rows,

@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal.kernels.gpu.matmul import activate
 from shoal.kernels.gpu.scratch import divide
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
-from shoal.kernels.ops import Batch, DeltaRule, States
+from shoal.kernels.ops import DeltaRule, ForwardBatch, RecurrentStateCache
 
 _TILE = 1024  # values, before and after the recurrence
 _STATE_TILE = 2048
@@ -126,7 +126,7 @@ def _recur(
     table_stride: tl.tensor,
     pasts: tl.tensor,
     past_stride: tl.tensor,
-    query_starts: tl.tensor,
+    query_start_loc: tl.tensor,
     states: tl.tensor,
     state_stride: tl.tensor,
     mixed: tl.tensor,
@@ -138,8 +138,8 @@ def _recur(
     PAST_ROWS: tl.constexpr,
 ) -> None:
     """One program keeps some values of one head of one sequence in registers, from its first row to its last."""
-    begin = tl.maximum(tl.load(query_starts + tl.program_id(0)), first_row)
-    end = tl.minimum(tl.load(query_starts + tl.program_id(0) + 1), end_row)
+    begin = tl.maximum(tl.load(query_start_loc + tl.program_id(0)), first_row)
+    end = tl.minimum(tl.load(query_start_loc + tl.program_id(0) + 1), end_row)
     seat = tl.load(seats + begin, mask=begin < end, other=-1)
     if seat < 0:
         return
@@ -194,7 +194,9 @@ def _gated_norm(
     tl.store(out + row * SIZES.values + values, x * activate(gate, "silu"), mask=real)
 
 
-def delta_net(projected: Tensor, rule: DeltaRule, batch: Batch, states: States, out: Tensor, scratch: Tensor) -> None:
+def delta_net(
+    projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor, scratch: Tensor
+) -> None:
     _, heads, key_dim, value_dim = states.recurrent.shape
     _, past, channels = states.convolution.shape
     (rows, width), dims, key_lanes = projected.shape, power_of_two(max(key_dim, value_dim)), power_of_two(key_dim)
@@ -202,7 +204,7 @@ def delta_net(projected: Tensor, rule: DeltaRule, batch: Batch, states: States, 
     sizes = _Sizes(rule.key_heads, key_dim, heads, value_dim, keys, values, channels, width, past, dims)
     tile_rows, tile_values = ceil_div(_TILE, dims), min(ceil_div(_STATE_TILE, key_lanes), power_of_two(value_dim))
     mixed, shares, answers = divide(scratch, *((size, torch.float32) for size in (channels, 2 * heads, values)))
-    slots = batch.positions, batch.seats, states.table, states.table.stride(0)
+    slots = batch.positions, batch.req_indices, states.table, states.table.stride(0)
     pasts = states.convolution, states.convolution.stride(0)
 
     for first in range(0, rows, mixed.shape[0]):
@@ -221,11 +223,11 @@ def delta_net(projected: Tensor, rule: DeltaRule, batch: Batch, states: States, 
             ROWS=tile_rows,
             **options(warps=4),
         )
-        _recur[(batch.query_starts.shape[0] - 1, heads * ceil_div(value_dim, tile_values))](
+        _recur[(batch.query_start_loc.shape[0] - 1, heads * ceil_div(value_dim, tile_values))](
             *turn,
             *slots,
             *pasts,
-            batch.query_starts,
+            batch.query_start_loc,
             states.recurrent,
             states.recurrent.stride(0),
             mixed,
@@ -239,7 +241,7 @@ def delta_net(projected: Tensor, rule: DeltaRule, batch: Batch, states: States, 
         )
         _gated_norm[(row_tiles, heads)](
             *turn,
-            batch.seats,
+            batch.req_indices,
             answers,
             key_dim**-0.5,
             rule.norm,

@@ -1,12 +1,12 @@
-"""Rotation, and the writes to pages that go with it. The tiles ignore the batch, so they are exact in either mode."""
+"""Rotation, and the writes to blocks that go with it. The tiles ignore the batch, so they are exact in either mode."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.gpu.pages import Layout, copy, gather, page_scales, write
+from shoal.kernels.gpu.blocks import Layout, block_scales, copy, gather, write
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
-from shoal.kernels.ops import Batch, HeadNorm, Pages
+from shoal.kernels.ops import ForwardBatch, HeadNorm, PagedKvCache
 
 _TILE = 1024  # values
 
@@ -102,16 +102,18 @@ def _rotate_and_store(
             queries = _load_head(source, real, query_norm, eps, rotary, position, HEAD_DIM, LAYOUT.dims, TURNING)
             _overwrite(source, real, queries, HEAD_DIM)
     else:
-        slot = tl.load(table + seat * table_stride + position // LAYOUT.page, mask=real, other=0).to(tl.int64)
-        sheets, offsets = pool + slot * slot_stride + (head - HEADS) * LAYOUT.sheet, position % LAYOUT.page
+        slot = tl.load(table + seat * table_stride + position // LAYOUT.block, mask=real, other=0).to(tl.int64)
+        sheets, offsets = pool + slot * slot_stride + (head - HEADS) * LAYOUT.sheet, position % LAYOUT.block
         keys = _load_head(source, real, key_norm, eps, rotary, position, HEAD_DIM, LAYOUT.dims, TURNING)
         write(sheets, offsets, real, keys, key_scale, LAYOUT)
         values = _load_head(source + KV_HEADS * HEAD_DIM, real, None, eps, None, position, HEAD_DIM, LAYOUT.dims, 0)
         write(sheets + KV_HEADS * LAYOUT.sheet, offsets, real, values, value_scale, LAYOUT)
 
 
-def rotate_and_store(qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: Batch, pages: Pages) -> None:
-    layout = Layout.of(pages)
+def rotate_and_store(
+    qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
+) -> None:
+    layout = Layout.of(blocks)
     rows, width = qkv.shape
     heads = width // layout.head_dim - 2 * layout.kv_heads
     tile_rows = ceil_div(_TILE, layout.dims)
@@ -121,12 +123,12 @@ def rotate_and_store(qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, 
         rotary,
         *((None, None, 0.0) if norm is None else (norm.query, norm.key, norm.eps)),
         batch.positions,
-        batch.seats,
-        pages.data,
-        pages.data.stride(0),
-        pages.table,
-        pages.table.stride(0),
-        *page_scales(pages),
+        batch.req_indices,
+        blocks.data,
+        blocks.data.stride(0),
+        blocks.table,
+        blocks.table.stride(0),
+        *block_scales(blocks),
         LAYOUT=layout,
         HEADS=heads,
         TURNING=0 if rotary is None else rotary.shape[1],
@@ -170,8 +172,8 @@ def _rotate_and_store_latent(
         others, turns = _partners(dims, RANK, TURNING)
         partners = tl.load(source + others, mask=turns, other=0.0).to(tl.float32)
         x = _turn(x, partners, rotary + position * TURNING, dims - RANK, turns, TURNING)
-        slot = tl.load(table + seat * table_stride + position // LAYOUT.page).to(tl.int64)
-        write(pool + slot * slot_stride, position % LAYOUT.page, tl.full((1, 1), True, tl.int1), x, scale, LAYOUT)
+        slot = tl.load(table + seat * table_stride + position // LAYOUT.block).to(tl.int64)
+        write(pool + slot * slot_stride, position % LAYOUT.block, tl.full((1, 1), True, tl.int1), x, scale, LAYOUT)
     else:
         heads = (tl.program_id(1) - 1) * HEAD_ROWS + tl.arange(0, HEAD_ROWS)[:, None]
         ends, real = queries + (row * HEADS + heads) * LAYOUT.head_dim + RANK, heads < HEADS
@@ -180,9 +182,15 @@ def _rotate_and_store_latent(
 
 
 def rotate_and_store_latent(
-    queries: Tensor, latents: Tensor, rotary: Tensor, norm: Tensor, eps: float, batch: Batch, pages: Pages
+    queries: Tensor,
+    latents: Tensor,
+    rotary: Tensor,
+    norm: Tensor,
+    eps: float,
+    batch: ForwardBatch,
+    blocks: PagedKvCache,
 ) -> None:
-    layout = Layout.of(pages)
+    layout = Layout.of(blocks)
     heads, end_dims = queries.shape[1] // layout.head_dim, power_of_two(rotary.shape[1])
     head_rows = ceil_div(_TILE, end_dims)
     _rotate_and_store_latent[(queries.shape[0], 1 + ceil_div(heads, head_rows))](
@@ -192,12 +200,12 @@ def rotate_and_store_latent(
         norm,
         eps,
         batch.positions,
-        batch.seats,
-        pages.data,
-        pages.data.stride(0),
-        pages.table,
-        pages.table.stride(0),
-        page_scales(pages)[0],
+        batch.req_indices,
+        blocks.data,
+        blocks.data.stride(0),
+        blocks.table,
+        blocks.table.stride(0),
+        block_scales(blocks)[0],
         LAYOUT=layout,
         HEADS=heads,
         RANK=norm.shape[0],
@@ -225,8 +233,8 @@ def _shift(
     real, head = token < tokens, pool + tl.program_id(1) * LAYOUT.sheet
     old = tl.load(sources + token, mask=real, other=0).to(tl.int64)
     new = tl.load(destinations + token, mask=real, other=0).to(tl.int64)
-    sheets, offsets = head + old // LAYOUT.page * slot_stride, old % LAYOUT.page
-    new_sheets, new_offsets = head + new // LAYOUT.page * slot_stride, new % LAYOUT.page
+    sheets, offsets = head + old // LAYOUT.block * slot_stride, old % LAYOUT.block
+    new_sheets, new_offsets = head + new // LAYOUT.block * slot_stride, new % LAYOUT.block
 
     dims = tl.arange(0, LAYOUT.dims)[None, :]
     others, turns = _partners(dims, START, TURNING)
@@ -238,17 +246,17 @@ def _shift(
         copy(sheets + VALUES, offsets, new_sheets + VALUES, new_offsets, real, LAYOUT)
 
 
-def shift(pages: Pages, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
-    layout, tokens = Layout.of(pages), sources.shape[0]
+def shift(blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
+    layout, tokens = Layout.of(blocks), sources.shape[0]
     tile_rows = ceil_div(_TILE, layout.dims)
     _shift[(ceil_div(tokens, tile_rows), layout.kv_heads)](
-        pages.data,
-        pages.data.stride(0),
+        blocks.data,
+        blocks.data.stride(0),
         sources,
         destinations,
         tokens,
         turn,
-        page_scales(pages)[0],
+        block_scales(blocks)[0],
         LAYOUT=layout,
         TURNING=turn.shape[0],
         ROWS=tile_rows,

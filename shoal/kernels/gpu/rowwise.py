@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
-from shoal.kernels.gpu.weights import widen
+from shoal.kernels.gpu.weights import dequantize
 from shoal.kernels.ops import Matrix
 
 _BLOCK = tl.constexpr(1024)
@@ -28,7 +28,7 @@ def _embed(
     embedding = tl.load(table + token * width + column, mask=real)
     if scales is not None:
         own_scales = tl.load(scales + column // SCALE_BLOCK * vocabulary + token, mask=real)
-        embedding = widen(embedding, own_scales, tl.float32)
+        embedding = dequantize(embedding, own_scales, tl.float32)
     tl.store(out + row * width + column, embedding.to(tl.float32) * scale, mask=real)
 
 

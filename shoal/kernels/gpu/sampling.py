@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.gpu.tiles import options
-from shoal.kernels.ops import Draw
+from shoal.kernels.ops import SamplingBatch
 
 _BLOCK = tl.constexpr(4096)
 _WARPS = 16
@@ -144,7 +144,7 @@ def _sample(
     tl.store(out + index, token)
 
 
-def sample(logits: Tensor, draw: Draw, out: Tensor) -> None:
+def sample(logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
     rows, vocabulary = logits.shape
     settings = draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.noise_key
     _sample[(rows,)](logits, vocabulary, *settings, out, **options(_WARPS))

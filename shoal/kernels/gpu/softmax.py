@@ -22,8 +22,8 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels import ops
+from shoal.kernels.gpu.blocks import Layout, block_scales, padded, read
 from shoal.kernels.gpu.dot import dot
-from shoal.kernels.gpu.pages import Layout, padded, page_scales, read
 from shoal.kernels.gpu.tiles import Family, Tile, attention_tile, latent_tile
 
 SEGMENT = tl.constexpr(ops.SEGMENT)
@@ -49,21 +49,23 @@ class Attention:
 
     queries: Tensor
     scale: float
-    pages: ops.Pages
+    blocks: ops.PagedKvCache
     out: Tensor
     bias: Tensor | None
     layout: Layout
     heads: Heads
 
     @staticmethod
-    def of(queries: Tensor, scale: float, pages: ops.Pages, out: Tensor, bias: Tensor | None = None) -> "Attention":
-        layout = Layout.of(pages)
+    def of(
+        queries: Tensor, scale: float, blocks: ops.PagedKvCache, out: Tensor, bias: Tensor | None = None
+    ) -> "Attention":
+        layout = Layout.of(blocks)
         count = (queries if layout.latent else out).shape[1] // layout.head_dim
         value_dim = out.shape[1] // count
         dims = padded(value_dim)
         tail = padded(layout.head_dim - dims) if layout.head_dim > dims else 0
         heads = Heads(count // layout.kv_heads, value_dim, dims, tail)
-        return Attention(queries, scale, pages, out, bias, layout, heads)
+        return Attention(queries, scale, blocks, out, bias, layout, heads)
 
     def tile(self, family: Family, *, decode: bool, exact: bool) -> Tile:
         dtype, heads, encoded = self.queries.dtype, self.heads, self.layout.encoding != "auto"
@@ -73,22 +75,22 @@ class Attention:
 
     @property
     def value_scale(self) -> float:
-        return page_scales(self.pages)[1]
+        return block_scales(self.blocks)[1]
 
     def arguments(self) -> dict[str, object]:
         """What prefill's and decode's kernels both take."""
-        pages = self.pages
+        blocks = self.blocks
         return {
             "queries": self.queries,
             "query_stride": self.queries.stride(0),
-            "scale": self.scale * page_scales(pages)[0] * _LOG2_E.value,
-            "pool": pages.data,
-            "slot_stride": pages.data.stride(0),
-            "table": pages.table,
-            "table_stride": pages.table.stride(0),
-            "lengths": pages.lengths,
-            "window": pages.window,
-            "sinks": pages.sinks,
+            "scale": self.scale * block_scales(blocks)[0] * _LOG2_E.value,
+            "pool": blocks.data,
+            "slot_stride": blocks.data.stride(0),
+            "table": blocks.table,
+            "table_stride": blocks.table.stride(0),
+            "lengths": blocks.lengths,
+            "window": blocks.window,
+            "sinks": blocks.sinks,
             "bias": self.bias,
             "reach": 0 if self.bias is None else self.bias.shape[1] // 2,
             "LAYOUT": self.layout,
@@ -138,7 +140,7 @@ def attend(
     scale: tl.tensor,  # positive, and multiplied by log2(e)
     pool: tl.tensor,  # points to this KV head's keys in slot 0
     slot_stride: tl.tensor,
-    page_table: tl.tensor,  # points to this sequence's row
+    block_table: tl.tensor,  # points to this sequence's row
     window: tl.tensor | None,
     sinks: tl.tensor,
     bias: tl.tensor | None,
@@ -178,8 +180,8 @@ def attend(
         if window is not None:
             written &= (tokens >= window_start) | (tokens < sinks)
             partly_seen |= start < first_position + ROWS - window
-        slots = tl.load(page_table + tokens // LAYOUT.page, mask=written, other=0)
-        sheets, offsets = (pool + slots.to(tl.int64) * slot_stride)[:, None], (tokens % LAYOUT.page)[:, None]
+        slots = tl.load(block_table + tokens // LAYOUT.block, mask=written, other=0)
+        sheets, offsets = (pool + slots.to(tl.int64) * slot_stride)[:, None], (tokens % LAYOUT.block)[:, None]
         keys = read(sheets, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(fronts.dtype)
         if LAYOUT.latent:
             values = keys

@@ -100,7 +100,7 @@ class _AttentionTiles:
     exact: Tile  # for both phases: the order of a sum along a tile's row depends on the tile's shape
 
 
-# By the widest head that they serve. The pipeline spends half of its stages on the page table.
+# By the widest head that they serve. The pipeline spends half of its stages on the block table.
 _ATTENTION_TILES = {
     (Family.HOPPER, 128): _AttentionTiles(Tile(128, 64, 8, 5), Tile(16, 64, 4, 5), Tile(64, 64, 4, 5)),
     (Family.HOPPER, 256): _AttentionTiles(Tile(128, 32, 8, 5), Tile(16, 32, 4, 5), Tile(32, 32, 8, 5)),

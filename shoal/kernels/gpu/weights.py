@@ -12,16 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.gpu.encoding import decode_fp8
-from shoal.kernels.ops import Matrix, Scaled
+from shoal.kernels.ops import Fp8Weight, Matrix
 
 
 @triton.jit
-def widen(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def dequantize(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The bits that the weights would have if they had been widened when they were loaded."""
     return (decode_fp8(codes).to(tl.float32) * scales).to(DTYPE)
 
 
-def pack_scaled(weight: Scaled, plain: Matrix) -> Matrix:
+def pack_scaled(weight: Fp8Weight, plain: Matrix) -> Matrix:
     """`plain` was packed from none of the weight's inputs, and gives all the rest."""
     return replace(
         plain,

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Batch, Ops
-from shoal.worker.models.attention import AttentionShape
-from shoal.worker.models.delta_net import DeltaShape
-from shoal.worker.models.latent_attention import LatentShape
-from shoal.worker.models.loader import Loader, Part
-from shoal.worker.models.mlp import ExpertsShape, MlpShape
-from shoal.worker.models.needs import LayerCache, Need
+from shoal.kernels.ops import ForwardBatch, Ops
+from shoal.worker.layers.attention import AttentionShape
+from shoal.worker.layers.delta_net import DeltaShape
+from shoal.worker.layers.mla import LatentShape
+from shoal.worker.layers.mlp import ExpertsShape, MlpShape
+from shoal.worker.loading.loader import Loader, Part
+from shoal.worker.models.interface import LayerCache, LayerCacheSpec
 
 MixerShape = AttentionShape | LatentShape | DeltaShape
 
@@ -30,8 +30,8 @@ class DecoderShape:
     sandwich: bool  # each half of a layer has a norm after it too
 
     @property
-    def needs(self) -> tuple[Need, ...]:
-        return tuple(mixer.need for mixer in self.mixers)
+    def cache_specs(self) -> tuple[LayerCacheSpec, ...]:
+        return tuple(mixer.cache_spec for mixer in self.mixers)
 
     @property
     def max_len(self) -> int:
@@ -71,7 +71,7 @@ class Decoder:
         self.hidden_states = loader.buffer("normed", hidden)
         self._buffers = loader.buffer("residual", hidden, torch.float32), loader.buffer("update", hidden)
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
+    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
         ops, eps = self._ops, self._shape.eps
         x, residual, update = (buffer[: len(tokens)] for buffer in (self.hidden_states, *self._buffers))
         ops.embed(tokens, self._embedding, residual, self._embedding_scale)
@@ -89,10 +89,10 @@ class Decoder:
     def logits(self, hidden_states: Tensor, out: Tensor) -> None:
         self._ops.linear(hidden_states, self._head, out)
 
-    def encode(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
+    def encode(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
         raise TypeError("this model has no encoder")
 
-    def turn(self, need: int, distance: int) -> Tensor:
-        if isinstance(mixer := self._shape.mixers[need], DeltaShape):
+    def rope_shift(self, cache_spec: int, distance: int) -> Tensor:
+        if isinstance(mixer := self._shape.mixers[cache_spec], DeltaShape):
             raise TypeError("a state has no keys to move")
         return mixer.rope.turn(self._max_len, distance).to(self._ops.device)

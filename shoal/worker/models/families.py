@@ -6,12 +6,12 @@ from transformers import PreTrainedConfig
 
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Activation, Routing
-from shoal.worker.models.attention import AttentionShape
+from shoal.worker.layers.attention import AttentionShape
+from shoal.worker.layers.delta_net import DeltaShape
+from shoal.worker.layers.mla import LatentShape
+from shoal.worker.layers.mlp import ExpertsShape, MlpShape
+from shoal.worker.layers.rope import Rope
 from shoal.worker.models.decoder import DecoderShape, MixerShape
-from shoal.worker.models.delta_net import DeltaShape
-from shoal.worker.models.latent_attention import LatentShape
-from shoal.worker.models.mlp import ExpertsShape, MlpShape
-from shoal.worker.models.rope import Rope
 from shoal.worker.models.t5 import T5Shape
 
 
@@ -111,7 +111,7 @@ def _mixer(config: PreTrainedConfig, family: Family, kind: str) -> MixerShape:
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     gemma, qwen2 = config.model_type == "gemma3_text", config.model_type == "qwen2"
     rope = Rope(config, config.qk_rope_head_dim if family.latent else head_dim, kind if gemma else None)
-    if rope.turning != rope.head_dim and not family.hybrid:
+    if rope.rotary_dim != rope.head_dim and not family.hybrid:
         raise ConfigError(f"a partial_rotary_factor other than 1 is not supported for {config.model_type}")
     if family.latent:
         return _latent_attention(config, rope)

@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig, PreTrainedConfig
 
 from shoal.errors import ConfigError
-from shoal.worker.checkpoint import read_json
+from shoal.worker.layers.quant import Fp8Scheme
+from shoal.worker.loading.checkpoint import read_json
 from shoal.worker.models.decoder import DecoderShape
 from shoal.worker.models.families import FAMILIES, WITH_VISION, read_shape
-from shoal.worker.models.fp8 import Fp8Scheme
-from shoal.worker.models.needs import Need
+from shoal.worker.models.interface import LayerCacheSpec
 from shoal.worker.models.t5 import T5Shape
 
 _SAID_OF_THE_WHOLE = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
@@ -22,7 +22,7 @@ _OLD_NAMES = {"T5WithLMHeadModel": "T5ForConditionalGeneration"}
 @dataclass(frozen=True)
 class ModelSpec:
     shape: DecoderShape | T5Shape
-    needs: tuple[Need, ...]
+    cache_specs: tuple[LayerCacheSpec, ...]
     vocabulary: int
     max_len: int
     eos_ids: list[int]
@@ -45,7 +45,7 @@ class ModelSpec:
         shape = read_shape(config)
         return cls(
             shape=shape,
-            needs=shape.needs,
+            cache_specs=shape.cache_specs,
             vocabulary=shape.vocabulary,
             max_len=shape.max_len,
             eos_ids=_eos_ids(config, generation, raw),

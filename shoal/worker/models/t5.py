@@ -11,10 +11,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Batch, Ops, Pages
-from shoal.worker.models.loader import Loader, Part
-from shoal.worker.models.mlp import MlpShape
-from shoal.worker.models.needs import LayerCache, Need, TokenNeed
+from shoal.kernels.ops import ForwardBatch, Ops, PagedKvCache
+from shoal.worker.layers.mlp import MlpShape
+from shoal.worker.loading.loader import Loader, Part
+from shoal.worker.models.interface import AttentionCacheSpec, LayerCache, LayerCacheSpec
 
 _EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")  # one tensor, kept under any of its names
 
@@ -35,8 +35,8 @@ class T5Shape:
     max_len: int
 
     @property
-    def needs(self) -> tuple[Need, ...]:
-        own, cross = (TokenNeed(self.heads, self.head_dim, cross=cross) for cross in (False, True))
+    def cache_specs(self) -> tuple[LayerCacheSpec, ...]:
+        own, cross = (AttentionCacheSpec(self.heads, self.head_dim, cross=cross) for cross in (False, True))
         return (own, cross) * self.decoder_layers
 
     def build(self, loader: Loader, ops: Ops) -> "T5":
@@ -51,11 +51,11 @@ class _SelfAttention:
         self._output = loader.matrix(Part(f"{at}.o", shape.hidden), inputs=inner)
         self._buffers = loader.buffer("projected", 3 * inner), loader.buffer("mixed", inner)
 
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch, pages: Pages, out: Tensor) -> None:
+    def __call__(self, ops: Ops, x: Tensor, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor) -> None:
         qkv, attended = (buffer[: len(x)] for buffer in self._buffers)
         ops.linear(x, self._qkv, qkv)
-        ops.rotate_and_store(qkv, None, None, batch, pages)
-        ops.attention(qkv, 1.0, batch, pages, attended, self._bias)
+        ops.rotate_and_store(qkv, None, None, batch, blocks)
+        ops.attention(qkv, 1.0, batch, blocks, attended, self._bias)
         ops.linear(attended, self._output, out)
 
 
@@ -68,15 +68,15 @@ class _CrossAttention:
         self._kv_buffer = loader.buffer("projected", 2 * inner)
         self._buffers = loader.buffer("projected", inner), loader.buffer("mixed", inner)
 
-    def store(self, ops: Ops, encoded: Tensor, batch: Batch, pages: Pages) -> None:
+    def store(self, ops: Ops, encoded: Tensor, batch: ForwardBatch, blocks: PagedKvCache) -> None:
         kv = self._kv_buffer[: len(encoded)]
         ops.linear(encoded, self._kv, kv)
-        ops.rotate_and_store(kv, None, None, batch, pages)
+        ops.rotate_and_store(kv, None, None, batch, blocks)
 
-    def __call__(self, ops: Ops, x: Tensor, batch: Batch, pages: Pages, out: Tensor) -> None:
+    def __call__(self, ops: Ops, x: Tensor, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor) -> None:
         queries, attended = (buffer[: len(x)] for buffer in self._buffers)
         ops.linear(x, self._query, queries)
-        ops.attention(queries, 1.0, batch, pages, attended)
+        ops.attention(queries, 1.0, batch, blocks, attended)
         ops.linear(attended, self._output, out)
 
 
@@ -109,23 +109,25 @@ class T5:
         self._decoder = _Stack(loader, "decoder", shape, shape.decoder_layers, hidden**-0.5 if shape.scaled_head else 1)
         tied = shape.scaled_head or loader.omits("lm_head.weight")
         self._head = self._embedding if tied else loader.matrix(Part("lm_head", shape.vocabulary), inputs=hidden)
-        self.kv_scales: Sequence[tuple[float, float]] = [(1.0, 1.0)] * len(shape.needs)
+        self.kv_scales: Sequence[tuple[float, float]] = [(1.0, 1.0)] * len(shape.cache_specs)
         self.hidden_states = loader.buffer("normed", hidden)
         self._buffers = loader.buffer("residual", hidden, torch.float32), loader.buffer("update", hidden)
 
-    def encode(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
-        cross = _pages(cache)[1::2]
-        # Each encoder layer is done with its keys before the next begins, so one layer's pages serve them all.
+    def encode(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
+        cross = _blocks(cache)[1::2]
+        # Each encoder layer is done with its keys before the next begins, so one layer's blocks serve them all.
         encoded = self._run(self._encoder, tokens, batch, cross[:1] * len(self._encoder.blocks), cross)
-        for block, pages in zip(self._decoder.blocks, cross, strict=True):
+        for block, blocks in zip(self._decoder.blocks, cross, strict=True):
             assert block.cross is not None
-            block.cross.store(self._ops, encoded, batch, pages)
+            block.cross.store(self._ops, encoded, batch, blocks)
 
-    def forward(self, tokens: Tensor, batch: Batch, cache: Sequence[LayerCache]) -> None:
-        pages = _pages(cache)
-        self._run(self._decoder, tokens, batch, pages[::2], pages[1::2])
+    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
+        blocks = _blocks(cache)
+        self._run(self._decoder, tokens, batch, blocks[::2], blocks[1::2])
 
-    def _run(self, stack: _Stack, tokens: Tensor, batch: Batch, own: list[Pages], cross: list[Pages]) -> Tensor:
+    def _run(
+        self, stack: _Stack, tokens: Tensor, batch: ForwardBatch, own: list[PagedKvCache], cross: list[PagedKvCache]
+    ) -> Tensor:
         ops, eps = self._ops, self._eps
         x, residual, update = (buffer[: len(tokens)] for buffer in (self.hidden_states, *self._buffers))
         ops.embed(tokens, self._embedding, residual)
@@ -143,12 +145,12 @@ class T5:
     def logits(self, hidden_states: Tensor, out: Tensor) -> None:
         self._ops.linear(hidden_states, self._head, out)
 
-    def turn(self, need: int, distance: int) -> Tensor:
+    def rope_shift(self, cache_spec: int, distance: int) -> Tensor:
         raise TypeError("T5's keys are not rotated")
 
 
-def _pages(cache: Sequence[LayerCache]) -> list[Pages]:
-    return [view for view in cache if isinstance(view, Pages)]
+def _blocks(cache: Sequence[LayerCache]) -> list[PagedKvCache]:
+    return [view for view in cache if isinstance(view, PagedKvCache)]
 
 
 def _bias_by_distance(by_bucket: Tensor, reach: int, both_ways: bool) -> Tensor:

@@ -1,0 +1,1 @@
+"""Text in and out: tokenizer, detokenizer, tool-call parsing and grammars."""

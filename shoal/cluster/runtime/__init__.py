@@ -1,0 +1,1 @@
+"""Ray plumbing: the connection to Ray, and the placement of actors."""

@@ -1,0 +1,1 @@
+"""`shoal simulate`: replays a trace through the real router and caches."""

@@ -1,0 +1,1 @@
+"""Supervision: keeps workers alive, and moves their requests when they fail."""

@@ -1,0 +1,1 @@
+"""The Ray actor around one worker's engine core."""

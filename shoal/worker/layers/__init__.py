@@ -1,0 +1,1 @@
+"""The layers from which models are built."""

@@ -1,0 +1,1 @@
+"""Loading: finds a checkpoint's files, and reads its weights into a model."""

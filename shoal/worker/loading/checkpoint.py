@@ -1,0 +1,102 @@
+"""Finding a model's files, in a folder or on the hub, and pinning which ones they are."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shoal.cache.hashing import digest
+from shoal.errors import ConfigError
+
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_WEIGHTS = "model.safetensors"
+_SHARD_INDEX = "model.safetensors.index.json"
+
+
+def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from tqdm.auto import tqdm
+
+    class SlowOnly(tqdm):  # type: ignore[type-arg]
+        """Files that are already cached deserve no progress bar."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            options.pop("name", None)
+            options.update(delay=2, leave=False, disable=None)
+            super().__init__(*args, **options)
+
+    try:
+        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowOnly))
+    except errors.GatedRepoError:
+        reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
+    except errors.RevisionNotFoundError:
+        reason = f"it has no revision {revision!r}. Leave the revision out for the latest"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        reason = (
+            "it is neither a folder here nor a model on the hub (a private one needs HF_TOKEN). "
+            "One that works is HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    except (errors.HfHubHTTPError, OSError) as error:
+        reason = (
+            f"it is neither a folder here nor in the hub's cache, and the hub did not give it "
+            f"({str(error).strip().splitlines()[0]})"
+        )
+    raise ConfigError(f"cannot load model {model!r}: {reason}")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The same files on every node: a hub model at one commit, or a folder by its absolute path."""
+
+    model: str
+    commit: str | None
+
+    @classmethod
+    def pin(cls, model: str, revision: str | None) -> "Checkpoint":
+        if not (folder := Path(model).expanduser()).is_dir():
+            return cls(model, _download(model, revision, _SMALL_FILES).name)
+        if revision is not None:
+            raise ConfigError(f"{model!r} is a folder, which has no revisions: leave the revision out")
+        return cls(str(folder.resolve()), None)
+
+    def folder(self, patterns: Sequence[str] = _SMALL_FILES) -> Path:
+        if self.commit is not None:
+            return _download(self.model, self.commit, patterns)
+        if not Path(self.model).is_dir():
+            raise ConfigError(f"{self.model} is not on every node: put it on shared storage, or use a hub id")
+        return Path(self.model)
+
+    def weight_files(self) -> list[Path]:
+        """Downloads them if need be."""
+        index = read_json(self.folder() / _SHARD_INDEX)
+        names = sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]
+        files = [self.folder(names) / name for name in names]
+        for file in files:
+            if not file.is_file():
+                raise ConfigError(
+                    f"{self.model} has no {file.name}. Weights must be in safetensors; "
+                    "--load-format dummy runs without any"
+                )
+        return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A file that is not there is empty."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+
+
+def fingerprint(files: Sequence[Path]) -> bytes:
+    """Of the content, so that changed weights under an old name are noticed."""
+
+    def hash_file(path: Path) -> bytes:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").digest()
+
+    with ThreadPoolExecutor(8) as threads:
+        return digest(*threads.map(hash_file, files))

@@ -1,0 +1,1 @@
+"""Scheduling: decides which tokens of which requests each step computes. It imports no torch."""

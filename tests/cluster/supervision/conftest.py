@@ -1,0 +1,23 @@
+import pytest
+
+from shoal import Client
+from tests.cluster.supervision.streams import wait_until_ready, with_faults
+from tests.processes import Server, wait_for, wait_until_idle
+
+
+@pytest.fixture(scope="package")
+def server(tiny):
+    """Two workers that can be told to fail."""
+    limits = ("--worker-timeout", 6, "--max-body-size", "6MiB", "--max-num-batched-tokens", 64)
+    with Server(tiny, "--workers", 2, "--kv-max-tokens", 8192, *limits, env=with_faults()) as running:
+        yield running
+
+
+@pytest.fixture
+def client(server):
+    """Each test must leave two ready workers, no block held, and nothing open or booked."""
+    with Client(server.address) as connected:
+        yield connected
+        wait_until_ready(connected)
+        wait_until_idle(connected)
+        wait_for(lambda: not (status := connected.status())["open_requests"] + status["controller"]["booked_requests"])

@@ -1,0 +1,94 @@
+"""Faults for the workers of a server that has this folder on its PYTHONPATH. A request asks for one by its salt.
+
+hold:N:FILE   make no more than N tokens while the file exists
+raise, segfault     in any step that would sample its third token
+nan           write NaN into its blocks
+busy:SECONDS  compute for so long in its first step
+
+With ALWAYS_DRAFT in its environment, a worker speculates whatever its settings say, and guesses at every step.
+"""
+
+import ctypes
+import os
+import sys
+import time
+from dataclasses import replace
+from importlib.machinery import PathFinder
+
+HELD_AT = 20
+ALWAYS_DRAFT = "SHOAL_TEST_ALWAYS_DRAFT"
+
+
+def _patch_scheduler(module):
+    goal, fit_draft = module.Sequence.goal.fget, module.Scheduler._fit_draft
+
+    def limit(sequence):
+        kind, *arguments = (sequence.request.params.cache_salt or "").split(":", 2)
+        is_held = kind == "hold" and os.path.exists(arguments[1])
+        return sequence.prompt_length + int(arguments[0]) - 1 if is_held else sequence.last
+
+    def held_draft(scheduler, sequence, lease, known, spare_rows):
+        return fit_draft(scheduler, sequence, lease, known, min(spare_rows, limit(sequence) - known))
+
+    module.Sequence.goal = property(lambda sequence: min(goal(sequence), limit(sequence)))
+    module.Scheduler._fit_draft = held_draft
+
+
+def _patch_runner(module):
+    launch, requests = module.ModelRunner.launch, {}
+
+    def faulty_launch(runner, step):
+        requests.update({join.req_index: join.request for join in step.new_requests})
+        for chunk in step.scheduled:
+            request = requests[chunk.req_index]
+            kind, _, argument = (request.params.cache_salt or "").partition(":")
+            fatal = chunk.start < len(request.prompt) + 2 <= chunk.end
+            if kind == "raise" and fatal:
+                raise MemoryError("out of memory, as asked")
+            if kind == "segfault" and fatal:
+                ctypes.string_at(0)
+            if kind == "nan" and chunk.start:
+                runner._stores[0].device[runner._tables[0][chunk.req_index, 0]] = 255  # NaN in every type
+            if kind == "busy" and not chunk.start:
+                until = time.monotonic() + float(argument)
+                while time.monotonic() < until:
+                    pass
+        return launch(runner, step)
+
+    module.ModelRunner.launch = faulty_launch
+
+
+def always_draft(module):
+    from shoal.worker.scheduling.ngram import NgramProposer
+
+    sizing, speculate = module.Sizing, module.Scheduler.speculate
+
+    def drafting(config, *others):
+        most = config.speculative_tokens or min(4, (config.max_num_batched_tokens or 512) - 1)
+        return sizing(replace(config, speculative_tokens=most), *others)
+
+    def propose(drafter, tokens, propose=NgramProposer.propose):
+        return propose(drafter, tokens) or (tokens[-1],) * drafter._most
+
+    module.Sizing, NgramProposer.propose = drafting, propose
+    module.Scheduler.speculate = lambda self, tokens, rows: speculate(self, tokens or (rows and 4), rows)
+
+
+class _Patcher:
+    @staticmethod
+    def find_spec(name, path, target=None):
+        patches = {
+            "shoal.worker.scheduling.scheduler": _patch_scheduler,
+            "shoal.worker.execution.runner": _patch_runner,
+        }
+        if ALWAYS_DRAFT in os.environ:
+            patches["shoal.worker.build"] = always_draft
+        if patch := patches.get(name):
+            spec = PathFinder.find_spec(name, path)
+            execute = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: (execute(module), patch(module))
+            return spec
+
+
+if __name__ == "sitecustomize":
+    sys.meta_path.insert(0, _Patcher)
