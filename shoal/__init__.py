@@ -1,5 +1,8 @@
 """Shoal: a distributed LLM inference engine on Ray.
 
+`Engine` runs a model inside your program, and `Client` talks to `shoal serve`. The public Python interface is what
+this package exports, plus `shoal.cache.Connector` and `shoal.kernels.mla_decode`. Everything else is private.
+
 The exports load on first use, so that `shoal --help` is quick and `shoal.worker` imports without Ray.
 """
 
@@ -10,6 +13,7 @@ if TYPE_CHECKING:
     from shoal.api.chat import Chat
     from shoal.api.client import Client
     from shoal.api.engine import Engine
+    from shoal.api.results import Choice, Completion, ToolCall, Usage
     from shoal.config import KvCacheConfig
     from shoal.errors import (
         AccessError,
@@ -20,29 +24,39 @@ if TYPE_CHECKING:
         RequestError,
         ShoalError,
     )
-    from shoal.request import SamplingParams
+    from shoal.request import KvCacheRetention, Logprob, SamplingParams, StructuredOutputs, TokenRange
 
 __all__ = [
     "AccessError",
     "Chat",
+    "Choice",
     "Client",
+    "Completion",
     "ConfigError",
     "Engine",
     "EngineError",
     "GenerationError",
     "KvCacheConfig",
+    "KvCacheRetention",
+    "Logprob",
     "OverloadedError",
     "RequestError",
     "SamplingParams",
     "ShoalError",
+    "StructuredOutputs",
+    "TokenRange",
+    "ToolCall",
+    "Usage",
 ]
 
+# The module that defines each export. The rest are in `shoal.errors`.
 _MODULES = {
     "Chat": "api.chat",
     "Client": "api.client",
     "Engine": "api.engine",
     "KvCacheConfig": "config",
-    "SamplingParams": "request",
+    **dict.fromkeys(("Choice", "Completion", "ToolCall", "Usage"), "api.results"),
+    **dict.fromkeys(("KvCacheRetention", "Logprob", "SamplingParams", "StructuredOutputs", "TokenRange"), "request"),
 }
 
 
@@ -50,3 +64,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
     return getattr(import_module(f"shoal.{_MODULES.get(name, 'errors')}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
