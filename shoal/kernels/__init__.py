@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from shoal.kernels.mla import mla_decode
 
-__all__ = ["NO_CPU_KERNELS", "mla_decode"]
+__all__ = ["mla_decode"]
 
 NO_CPU_KERNELS = (
     "the CPU kernels are not built for this processor. Install Shoal with a C compiler present, "

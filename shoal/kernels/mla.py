@@ -54,7 +54,7 @@ def plan_splits(batch: int, mean_length: int, compute_units: int, device: torch.
 def mla_decode(
     queries: Tensor,
     latents: Tensor,
-    block_table: Tensor,
+    page_table: Tensor,
     lengths: Tensor,
     scale: float,
     *,
@@ -67,24 +67,24 @@ def mla_decode(
     """Attention by one token of each sequence over its latents. Returns [batch, heads, rank].
 
     queries: [batch, heads, width], in absorbed form. The width is the rank plus the rotary part: 576 in DeepSeek.
-    latents: [blocks, tokens_per_block, width]. Each is a key, and its first `rank` values are the value.
-    block_table: [batch, any] int32. Entries, and latents, past a sequence's end may hold anything.
+    latents: [pages, tokens_per_block, width]. Each is a key, and its first `rank` values are the value.
+    page_table: [batch, any] int32. Entries, and latents, past a sequence's end may hold anything.
     lengths: [batch] int32. A sequence of length 0 gives zeros.
     num_kv_splits: how many splits each sequence has; with `num_kv_splits_indptr`, the most that any has.
     num_kv_splits_indptr: [batch + 1] int32, the running total of the sequences' splits. Without either, both are
         planned from the batch, its mean length and the GPU's size.
-    exact: cut at fixed positions, so that a sequence's bits do not depend on the batch or the block size.
+    exact: cut at fixed positions, so that a sequence's bits do not depend on the batch or the page size.
     kernels: "auto" is Triton on a GPU, and PyTorch elsewhere.
 
     Bad arguments raise ValueError. Checking the tensors' values waits for the GPU, so while a CUDA graph is being
-    captured they are trusted, and the plan is for sequences that fill the block table. Call once before capturing.
+    captured they are trusted, and the plan is for sequences that fill the page table. Call once before capturing.
     """
-    _check_tensors(queries, latents, block_table, lengths, rank)
+    _check_tensors(queries, latents, page_table, lengths, rank)
     _require(0 < scale < math.inf, f"scale must be positive and finite, not {scale}")
     _require(kernels in ("auto", "triton", "torch"), f"kernels must be 'auto', 'triton' or 'torch', not {kernels!r}")
     batch, device, on_gpu = len(queries), queries.device, queries.device.type == "cuda"
     capturing = on_gpu and torch.cuda.is_current_stream_capturing()
-    mean_length = block_table.shape[1] * latents.shape[1] if capturing else _check_blocks(latents, block_table, lengths)
+    mean_length = page_table.shape[1] * latents.shape[1] if capturing else _check_pages(latents, page_table, lengths)
 
     plan = None
     if num_kv_splits is not None or num_kv_splits_indptr is not None:
@@ -99,24 +99,24 @@ def mla_decode(
         from shoal.kernels.gpu.latent import decode_latents
 
         splits = None if plan is None else (plan.num_kv_splits, plan.num_kv_splits_indptr)
-        decode_latents(queries, latents, block_table, lengths, scale, splits, out)
+        decode_latents(queries, latents, page_table, lengths, scale, splits, out)
     else:
         counts = [None] * batch if plan is None else plan.num_kv_splits_indptr.diff().tolist()
         for row, (length, count) in enumerate(zip(lengths.tolist(), counts, strict=True)):
             if length:
                 span = SEGMENT if count is None else math.ceil(length / count)
-                out[row] = _decode_one(queries[row], latents, block_table[row], length, scale, rank, span)
+                out[row] = _decode_one(queries[row], latents, page_table[row], length, scale, rank, span)
     return out
 
 
 def _decode_one(
-    query: Tensor, latents: Tensor, blocks: Tensor, length: int, scale: float, rank: int, span: int
+    query: Tensor, latents: Tensor, pages: Tensor, length: int, scale: float, rank: int, span: int
 ) -> Tensor:
     """In PyTorch. Splits that would start past the end are never made."""
-    query, block = query.float() * scale, latents.shape[1]
+    query, page = query.float() * scale, latents.shape[1]
     partials, weights = [], []
     for tokens in torch.arange(length, device=query.device).split(span):
-        keys = latents[blocks[tokens // block], tokens % block].float()
+        keys = latents[pages[tokens // page], tokens % page].float()
         scores = query @ keys.T
         partials.append(scores.softmax(-1) @ keys[:, :rank])
         weights.append(scores.logsumexp(-1, keepdim=True))
@@ -133,13 +133,13 @@ def _describe(tensor: Tensor) -> str:
 
 
 def _check_integers(name: str, tensor: Tensor, ndim: int, rows: int, device: torch.device) -> None:
-    wanted = f"{name} must be [{rows}{', blocks' * (ndim - 1)}] int32 on {device}"
+    wanted = f"{name} must be [{rows}{', pages' * (ndim - 1)}] int32 on {device}"
     _require(isinstance(tensor, Tensor), f"{wanted}, not a {type(tensor).__name__}")
     fits = tensor.ndim == ndim and len(tensor) == rows and tensor.dtype == torch.int32 and tensor.device == device
     _require(fits, f"{wanted}, not {_describe(tensor)}")
 
 
-def _check_tensors(queries: Tensor, latents: Tensor, block_table: Tensor, lengths: Tensor, rank: int) -> None:
+def _check_tensors(queries: Tensor, latents: Tensor, page_table: Tensor, lengths: Tensor, rank: int) -> None:
     _require(
         queries.ndim == 3 and queries.numel() and queries.dtype in _FLOATS,
         f"queries must be [batch, heads, width] float16, bfloat16 or float32, not {_describe(queries)}",
@@ -150,26 +150,26 @@ def _check_tensors(queries: Tensor, latents: Tensor, block_table: Tensor, length
     alike = (latents.dtype, latents.device) == (queries.dtype, queries.device)
     _require(
         latents.ndim == 3 and latents.numel() and latents.shape[2] == width and alike,
-        f"latents must be [blocks, tokens_per_block, {width}] with the queries' type and device, "
+        f"latents must be [pages, tokens_per_block, {width}] with the queries' type and device, "
         f"but they are {_describe(latents)} and the queries {_describe(queries)}",
     )
-    _require(latents[0].is_contiguous(), "each block of latents must be contiguous")
-    _check_integers("block_table", block_table, 2, batch, queries.device)
+    _require(latents[0].is_contiguous(), "each page of latents must be contiguous")
+    _check_integers("page_table", page_table, 2, batch, queries.device)
     _check_integers("lengths", lengths, 1, batch, queries.device)
 
 
-def _check_blocks(latents: Tensor, block_table: Tensor, lengths: Tensor) -> int:
+def _check_pages(latents: Tensor, page_table: Tensor, lengths: Tensor) -> int:
     """Returns the mean length."""
-    blocks, block, _ = latents.shape
-    room = block_table.shape[1] * block
-    used = torch.arange(0, room, block, device=lengths.device) < lengths[:, None]
-    strays = (used & ((block_table < 0) | (block_table >= blocks))).sum()
+    pages, page, _ = latents.shape
+    room = page_table.shape[1] * page
+    used = torch.arange(0, room, page, device=lengths.device) < lengths[:, None]
+    strays = (used & ((page_table < 0) | (page_table >= pages))).sum()
     shortest, longest, total, stray = torch.stack((lengths.min(), lengths.max(), lengths.sum(), strays)).tolist()
     _require(
         shortest >= 0 and longest <= room,
-        f"lengths must be from 0 to the {room} tokens that the block table holds, but run from {shortest} to {longest}",
+        f"lengths must be from 0 to the {room} tokens that the page table holds, but run from {shortest} to {longest}",
     )
-    _require(not stray, f"{stray} of the block table's entries in use are outside the {blocks} blocks of latents")
+    _require(not stray, f"{stray} of the page table's entries in use are outside the {pages} pages of latents")
     return int(total) // len(lengths)
 
 

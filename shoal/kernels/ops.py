@@ -9,11 +9,13 @@ sequence was cut into steps or blocks.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
+
+from shoal.kernels.attention import AttentionBackend
 
 # Raise this whenever a change alters the bits that any backend writes into a block: it is part of every key.
 NUMERICS_VERSION = 1
@@ -50,6 +52,13 @@ class Matrix:
     activation: Activation | None = None  # of the outputs, or of a gated matrix's gate
     scales: Tensor | None = None  # where a backend keeps FP8 weights as they are
     block: int = 0
+    gated: bool = False
+    count: int | None = None  # of the matrices in a stack, which lie along the first axis of `data` and `scales`
+
+    @property
+    def rows(self) -> int:
+        """The weight's rows as a checkpoint has them: for a gated matrix, the gate's and then the up projection's."""
+        return 2 * self.outputs if self.gated else self.outputs
 
 
 @dataclass(frozen=True)
@@ -85,6 +94,10 @@ class PagedKvCache:
     window: int | None = None
     sinks: int = 0
     lengths: Tensor | None = None  # [seats] int32
+
+    @property
+    def is_latent(self) -> bool:
+        return self.data.shape[1] == 1
 
     @property
     def head_dim(self) -> int:
@@ -151,9 +164,17 @@ class SamplingBatch:
     noise_key: Tensor  # int64: see `reference.exponential_noise`
 
 
+def _describe(weight: Tensor | Fp8Weight) -> tuple[int, int, int | None]:
+    """A weight's rows, its inputs, and its FP8 block if it has one."""
+    values, block = (weight.values, weight.block) if isinstance(weight, Fp8Weight) else (weight, None)
+    return values.shape[0], values.shape[1], block
+
+
 class Ops(ABC):
     name: str  # "reference", "cpu" or "triton"
     exact: bool
+    attention_backend: AttentionBackend[Any]
+    keeps_fp8 = False  # FP8 weights stay 8-bit in memory, and are not dequantised as they load
     captures_cheaply = False  # so that even a step which never comes again is faster captured
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -166,6 +187,72 @@ class Ops(ABC):
         """Memory for something large and long-lived. The KV pool must come from here."""
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
+    def allocate_matrix(
+        self,
+        rows: int,
+        inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        activation: Activation | None = None,
+        fp8_block: int | None = None,
+        count: int | None = None,
+    ) -> Matrix:
+        """Memory for [rows, inputs] weights, which `load_matrix` and `load_bias` fill.
+
+        A gated matrix has the gate's rows above the up projection's, and its activation is silu unless one is given.
+        `fp8_block` says that the weights will be `Fp8Weight`s with that block, which matters only if `keeps_fp8`.
+        `count` makes a stack of that many matrices without bias: one for each expert, or for each head.
+        """
+        stack = () if count is None else (count,)
+        block = (fp8_block or 0) if self.keeps_fp8 else 0
+        outputs = rows // 2 if gated else rows
+        return Matrix(
+            self._allocate_weight(stack, outputs, inputs, gated, torch.uint8 if block else self.dtype),
+            self._allocate_bias(outputs, gated) if bias else None,
+            outputs,
+            inputs,
+            activation or ("silu" if gated else None),
+            self.empty((*stack, -(-inputs // block), rows), torch.float32) if block else None,
+            block,
+            gated,
+            count,
+        )
+
+    def load_matrix(
+        self, matrix: Matrix, weight: Tensor | Fp8Weight, *, first_row: int = 0, index: int | None = None
+    ) -> None:
+        """Copy [n, inputs] weights, of any float type and device, to the matrix's rows from `first_row` on.
+
+        No address changes, so captured steps compute with the new weights. `index` picks the matrix of a stack.
+        """
+        shape = (weight.values if isinstance(weight, Fp8Weight) else weight).shape
+        if len(shape) != 2 or shape[1] != matrix.inputs or not 0 <= first_row <= matrix.rows - shape[0]:
+            raise ValueError(
+                f"{list(shape)} weights do not fit a [{matrix.rows}, {matrix.inputs}] matrix from row {first_row}"
+            )
+        if index not in ((None,) if matrix.count is None else range(matrix.count)):
+            raise ValueError(f"index {index} does not fit a matrix that was allocated with count={matrix.count}")
+        data = matrix.data if index is None else matrix.data[index]
+        if matrix.scales is None:
+            self._write_weight(
+                matrix, data, weight.dequantize() if isinstance(weight, Fp8Weight) else weight, first_row
+            )
+        elif isinstance(weight, Fp8Weight) and weight.block == matrix.block:
+            scales = matrix.scales if index is None else matrix.scales[index]
+            self._write_weight(matrix, data, weight.values.view(torch.uint8), first_row)
+            scales[:, first_row : first_row + shape[0]].copy_(weight.scales.T)
+        else:
+            raise ValueError(f"this matrix takes only FP8 weights with one scale for every {matrix.block} inputs")
+
+    def load_bias(self, matrix: Matrix, bias: Tensor, *, first_row: int = 0) -> None:
+        """Copy an [n] bias, of any float type and device, to the matrix's rows from `first_row` on."""
+        if matrix.bias is None:
+            raise ValueError("this matrix was allocated without a bias")
+        if bias.ndim != 1 or not 0 <= first_row <= matrix.rows - len(bias):
+            raise ValueError(f"a {list(bias.shape)} bias does not fit {matrix.rows} rows from row {first_row}")
+        self._write_bias(matrix, matrix.bias, bias.to(self.dtype), first_row)
+
     def pack(
         self,
         weight: Tensor | Fp8Weight,
@@ -174,24 +261,38 @@ class Ops(ABC):
         gated: bool = False,
         activation: Activation | None = None,
     ) -> Matrix:
-        """Take [outputs, inputs] weights of any float type and device.
-
-        Gated ones stack gate above up, and their activation is silu unless it is given.
-        """
-        weight = weight.dequantize() if isinstance(weight, Fp8Weight) else weight
-        rows, inputs = weight.shape
-        return Matrix(
-            weight.to(self.device, self.dtype).contiguous(),
-            None if bias is None else bias.to(self.device, self.dtype),
-            rows // 2 if gated else rows,
-            inputs,
-            activation or ("silu" if gated else None),
-        )
+        """Allocate a matrix and load all of it."""
+        rows, inputs, block = _describe(weight)
+        has_bias = bias is not None
+        matrix = self.allocate_matrix(rows, inputs, bias=has_bias, gated=gated, activation=activation, fp8_block=block)
+        self.load_matrix(matrix, weight)
+        if bias is not None:
+            self.load_bias(matrix, bias)
+        return matrix
 
     def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
-        """Pack matrices of one shape and kind along a new first axis: one for each expert, or each head."""
-        parts = [Ops.pack(self, weight, gated=gated) for weight in weights]
-        return replace(parts[0], data=torch.stack([part.data for part in parts]))
+        """Allocate a stack of matrices, all of one shape and quantisation, and load all of it."""
+        rows, inputs, block = _describe(weights[0])
+        stack = self.allocate_matrix(rows, inputs, gated=gated, fp8_block=block, count=len(weights))
+        for index, weight in enumerate(weights):
+            self.load_matrix(stack, weight, index=index)
+        return stack
+
+    # A matrix is row-major, unless a backend overrides these four methods.
+
+    def _allocate_weight(
+        self, stack: tuple[int, ...], outputs: int, inputs: int, gated: bool, dtype: torch.dtype
+    ) -> Tensor:
+        return self.empty((*stack, outputs << gated, inputs), dtype)
+
+    def _allocate_bias(self, outputs: int, gated: bool) -> Tensor:
+        return self.empty((outputs << gated,), self.dtype)
+
+    def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
+        destination[first_row : first_row + len(weight)].copy_(weight)
+
+    def _write_bias(self, matrix: Matrix, destination: Tensor, bias: Tensor, first_row: int) -> None:
+        destination[first_row : first_row + len(bias)].copy_(bias)
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         """The ascending row counts worth capturing for decode steps, ending at `max_rows`; or none."""
@@ -258,7 +359,6 @@ class Ops(ABC):
         float32: cosines, then sines. A head's first `rotary_dim` elements turn, element i with i + turning / 2.
         """
 
-    @abstractmethod
     def attention(
         self,
         qkv: Tensor,
@@ -268,11 +368,9 @@ class Ops(ABC):
         out: Tensor,
         bias: Tensor | None = None,
     ) -> None:
-        """Attention over the blocks by the queries with which qkv's rows start. out is [rows, heads * head_dim].
-
-        bias is [heads, 2 * reach + 1] float32. Its entry at reach + clamp(key's position - query's, -reach, reach)
-        is added to the scaled score.
-        """
+        """Plan and run one layer's attention."""
+        plan = self.attention_backend.plan(batch, blocks, num_heads=out.shape[1] // blocks.head_dim)
+        self.attention_backend.run(plan, qkv, blocks, out, scale=scale, bias=bias)
 
     @abstractmethod
     def rotate_and_store_latent(
@@ -290,11 +388,13 @@ class Ops(ABC):
         Of latents [rows, rank + turning], the start gets an RMS norm by norm [rank], and the end is rotated.
         """
 
-    @abstractmethod
     def latent_attention(
         self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
     ) -> None:
-        """Causal attention in which a latent is the key, and its start the value. out is [rows, heads * rank]."""
+        """Plan and run one layer's latent attention."""
+        num_heads = queries.shape[1] // blocks.head_dim
+        plan = self.attention_backend.plan(batch, blocks, num_heads=num_heads, value_dim=out.shape[1] // num_heads)
+        self.attention_backend.run_latent(plan, queries, blocks, out, scale=scale)
 
     @abstractmethod
     def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.kernels.attention import AttentionBackend, AttentionPlan, PlanKey
 from shoal.kernels.ops import (
     NVFP4_GROUP,
     DeltaRule,
@@ -120,9 +121,43 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
+class ReferenceAttention(AttentionBackend[AttentionPlan]):
+    """Attention by torch's `scaled_dot_product_attention`, one sequence at a time. It has nothing to plan."""
+
+    def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> AttentionPlan:
+        return AttentionPlan(batch, key)
+
+    def _run(
+        self, plan: AttentionPlan, queries: Tensor, blocks: PagedKvCache, out: Tensor, scale: float, bias: Tensor | None
+    ) -> None:
+        _, halves, _, tokens_per_block, _ = blocks.data.shape
+        batch, queries = (
+            plan.batch,
+            queries[:, : plan.key.num_heads * blocks.head_dim].unflatten(1, (-1, blocks.head_dim)),
+        )
+        for seat, rows in _sequences(batch):
+            own = batch.positions[rows, None]
+            context = torch.arange(int(own[-1] + 1 if blocks.lengths is None else blocks.lengths[seat])).to(own.device)
+            visible = (context <= own) | (blocks.lengths is not None)
+            if blocks.window is not None:
+                visible &= (context > own - blocks.window) | (context < blocks.sinks)
+            context, visible = context[visible.any(0)], visible[:, visible.any(0)]
+            mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, -torch.inf)
+            if bias is not None:
+                reach = bias.shape[1] // 2
+                mask = mask + bias[:, reach + (context - own).clamp(-reach, reach)]
+            places = blocks.table[seat, context // tokens_per_block], context % tokens_per_block
+            key = _read(blocks, 0, *places)
+            value = _read(blocks, 1, *places) if halves == 2 else key[..., : plan.key.value_dim]
+            query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
+            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
+            out[rows] = attended[0].transpose(0, 1).flatten(1)
+
+
 class ReferenceOps(Ops):
     name = "reference"
     exact = False
+    attention_backend = ReferenceAttention()
 
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         out.copy_(table.data[tokens].float() * scale)
@@ -185,40 +220,6 @@ class ReferenceOps(Ops):
         heads[:, : -2 * kv_heads] = query
         _store(batch, blocks, key, value)
 
-    def attention(
-        self,
-        qkv: Tensor,
-        scale: float,
-        batch: ForwardBatch,
-        blocks: PagedKvCache,
-        out: Tensor,
-        bias: Tensor | None = None,
-    ) -> None:
-        self._attend(qkv[:, : out.shape[1]], scale, batch, blocks, out, bias)
-
-    def _attend(
-        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor, bias: Tensor | None
-    ) -> None:
-        _, halves, _, tokens_per_block, _ = blocks.data.shape
-        queries = queries.unflatten(1, (-1, blocks.head_dim))
-        for seat, rows in _sequences(batch):
-            own = batch.positions[rows, None]
-            context = torch.arange(int(own[-1] + 1 if blocks.lengths is None else blocks.lengths[seat])).to(own.device)
-            visible = (context <= own) | (blocks.lengths is not None)
-            if blocks.window is not None:
-                visible &= (context > own - blocks.window) | (context < blocks.sinks)
-            context, visible = context[visible.any(0)], visible[:, visible.any(0)]
-            mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, -torch.inf)
-            if bias is not None:
-                reach = bias.shape[1] // 2
-                mask = mask + bias[:, reach + (context - own).clamp(-reach, reach)]
-            places = blocks.table[seat, context // tokens_per_block], context % tokens_per_block
-            key = _read(blocks, 0, *places)
-            value = _read(blocks, 1, *places) if halves == 2 else key[..., : out.shape[1] // queries.shape[1]]
-            query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
-            attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
-            out[rows] = attended[0].transpose(0, 1).flatten(1)
-
     def rotate_and_store_latent(
         self,
         queries: Tensor,
@@ -233,11 +234,6 @@ class ReferenceOps(Ops):
         heads.copy_(_rotate(heads.float(), turns, at_end=True))
         start, end = latents[:, None].float().tensor_split([len(norm)], dim=-1)
         _store(batch, blocks, torch.cat((_rms_norm(start, norm, eps), _rotate(end, turns)), dim=-1))
-
-    def latent_attention(
-        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
-    ) -> None:
-        self._attend(queries, scale, batch, blocks, out, None)
 
     def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
         _, halves, _, size, _ = blocks.data.shape

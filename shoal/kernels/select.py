@@ -15,9 +15,8 @@ def select_ops(device: torch.device, dtype: torch.dtype, exact: bool | None, thr
 
         return TritonOps(device, dtype, exact=bool(exact))
     if cores := available_cores():
-        ops = CpuOps(cores[0], dtype, threads)
-        ops.exact = exact is not False  # it has no faster way, but is then free to work beside inexact ranks
-        return ops
+        # The CPU kernels are always batch-invariant. Reporting them as inexact lets them work beside inexact workers.
+        return CpuOps(cores[0], dtype, threads, exact=exact is not False)
     if exact:
         raise ConfigError(f"exact mode needs tuned kernels, but {NO_CPU_KERNELS}, or leave --exact out")
     return ReferenceOps(device, dtype)

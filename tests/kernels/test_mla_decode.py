@@ -26,7 +26,7 @@ def kernels(request):
 
 
 def test_uneven_splits_and_more_splits_than_tokens(kernels):
-    case = Latents(ReferenceOps(DEVICE, torch.float16), 16, [150, 2, 0, 65], block=3)
+    case = Latents(ReferenceOps(DEVICE, torch.float16), 16, [150, 2, 0, 65], page=3)
     indptr = integers(OPS, [0, 3, 8, 9, 10])
     case.assert_dense("uneven", case.decode(num_kv_splits=5, num_kv_splits_indptr=indptr, kernels=kernels))
 
@@ -37,8 +37,8 @@ def test_head_counts(kernels, heads, splits):
     case.assert_dense("even", case.decode(num_kv_splits=splits, kernels=kernels))
 
 
-def test_exact_bits_depend_on_neither_the_batch_nor_the_block_size(kernels):
-    alone, in_company = Latents(OPS, 2, [SEGMENT + 3], block=64), Latents(OPS, 2, [SEGMENT + 3, 0, 5], block=2)
+def test_exact_bits_depend_on_neither_the_batch_nor_the_page_size(kernels):
+    alone, in_company = Latents(OPS, 2, [SEGMENT + 3], page=64), Latents(OPS, 2, [SEGMENT + 3, 0, 5], page=2)
     in_company.queries[0] = alone.queries[0]
     out = in_company.decode(exact=True, kernels=kernels)
     in_company.assert_dense("exact", out)
@@ -89,12 +89,12 @@ def splits(*totals, most=4):
         ({"num_kv_splits": 1, "num_kv_splits_indptr": torch.arange(3)}, "int64"),
         ({"num_kv_splits": 1, "num_kv_splits_indptr": [0, 1, 2]}, "not a list"),
         ({"num_kv_splits": 2, "exact": True}, "exact=True cuts at fixed positions"),
-        ({"lengths": integers(OPS, [9, 1])}, "the 8 tokens that the block table holds, but run from 1 to 9"),
+        ({"lengths": integers(OPS, [9, 1])}, "the 8 tokens that the page table holds, but run from 1 to 9"),
         ({"lengths": integers(OPS, [-1, 1])}, "run from -1 to 1"),
-        ({"lengths": integers(OPS, [5, 5])}, "1 of the block table's entries in use"),
-        ({"block_table": integers(OPS, [0, 1])}, r"block_table must be \[2, blocks\] int32"),
+        ({"lengths": integers(OPS, [5, 5])}, "1 of the page table's entries in use"),
+        ({"page_table": integers(OPS, [0, 1])}, r"page_table must be \[2, pages\] int32"),
         ({"queries": torch.zeros(2, 576)}, r"queries must be \[batch, heads, width\]"),
-        ({"latents": torch.zeros(3, 4, 512)}, r"latents must be \[blocks, tokens_per_block, 576\]"),
+        ({"latents": torch.zeros(3, 4, 512)}, r"latents must be \[pages, tokens_per_block, 576\]"),
         ({"latents": torch.zeros(3, 4, 576).half()}, "the queries' type"),
         ({"latents": torch.zeros(3, 8, 576, device=DEVICE)[:, ::2]}, "contiguous"),
         ({"scale": math.nan}, "scale must be positive"),
@@ -106,7 +106,7 @@ def test_bad_arguments_are_refused_by_name(changes, complaint):
     arguments = {
         "queries": torch.zeros(2, 16, 576, device=DEVICE),
         "latents": torch.zeros(3, 4, 576, device=DEVICE),
-        "block_table": integers(OPS, [0, 1, 2, -1]).view(2, 2),
+        "page_table": integers(OPS, [0, 1, 2, -1]).view(2, 2),
         "lengths": integers(OPS, [5, 4]),
         "scale": 0.1,
     }

@@ -4,20 +4,18 @@ import contextlib
 import math
 import mmap
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.kernels.attention import AttentionBackend, AttentionPlan, PlanKey
 from shoal.kernels.cpu.core import Argument, Core, Kind, Program
 from shoal.kernels.ops import (
     SEGMENT,
-    Activation,
     DeltaRule,
     ForwardBatch,
-    Fp8Weight,
     HeadNorm,
     Matrix,
     Ops,
@@ -41,13 +39,44 @@ def _row_bytes(x: Tensor) -> int:
     return x.stride(0) * x.itemsize
 
 
+def _write_panels(panels: Tensor, rows: Tensor, first_row: int, outputs: int) -> None:
+    """Copy rows [n, ...] into panels [panels, halves, width, ...], where half h starts at row h * outputs."""
+    width = panels.shape[2]
+    for half in range(panels.shape[1]):
+        offset = first_row - half * outputs  # the output that rows[0] would be in this half
+        start, stop = max(offset, 0), min(offset + len(rows), outputs)
+        while start < stop:  # at most three times: the end of a panel, whole panels, and the start of a panel
+            panel, column = divmod(start, width)
+            whole = 0 if column else (stop - start) // width
+            count = whole * width or min(width - column, stop - start)
+            destination = panels[panel : panel + (whole or 1), half, column : column + count]
+            destination.copy_(rows[start - offset : start - offset + count].unflatten(0, (whole or 1, -1)))
+            start += count
+
+
+class CpuAttention(AttentionBackend[AttentionPlan]):
+    """Attention by the C core. It has nothing to plan: the core's threads divide the rows among them as they run."""
+
+    def __init__(self, attend: Callable[[AttentionPlan, Tensor, PagedKvCache, Tensor, float, Tensor | None], None]):
+        self._attend = attend
+
+    def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> AttentionPlan:
+        return AttentionPlan(batch, key)
+
+    def _run(
+        self, plan: AttentionPlan, queries: Tensor, blocks: PagedKvCache, out: Tensor, scale: float, bias: Tensor | None
+    ) -> None:
+        self._attend(plan, queries, blocks, out, scale, bias)
+
+
 class CpuOps(Ops):
     name = "cpu"
-    exact = True
     captures_cheaply = True
 
-    def __init__(self, core: Core, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, core: Core, dtype: torch.dtype, threads: int, *, exact: bool = True) -> None:
         super().__init__(torch.device("cpu"), dtype)
+        self.exact = exact
+        self.attention_backend = CpuAttention(self._attend)
         self.activation_dtype = dtype if dtype == torch.bfloat16 and core.bf16_dot else torch.float32
         self.build = core.name
         self._core = core
@@ -77,42 +106,32 @@ class CpuOps(Ops):
             self._scratch = self.empty((max(edges[-1], 2 * len(self._scratch)),), torch.uint8)
         return [self._scratch[start:end] for start, end in pairwise(edges)]
 
-    def _panels(self, x: Tensor, gated: bool) -> Tensor:
-        """[rows, n] as [panels, halves, width, n]."""
+    def _panel_shape(self, outputs: int, gated: bool) -> tuple[int, int, int]:
+        """(panels, halves, width). A gated panel has two halves: `width` gate rows, then their up rows."""
         width = self._core.panel >> gated
-        x = torch.unflatten(x.cpu(), 0, (1 + gated, -1))
-        if x.shape[1] % width:
-            x = F.pad(x, (0, 0, 0, -x.shape[1] % width))
-        return torch.unflatten(x, 1, (-1, width)).transpose(0, 1)
+        return -(-outputs // width), 1 + gated, width
 
-    def _packed(self, weight: Tensor | Fp8Weight, gated: bool) -> Tensor:
-        """A view as [panels, depth, halves, width, pair]."""
-        weight = weight.dequantize() if isinstance(weight, Fp8Weight) else weight
-        pair = 2 if self.dtype == torch.bfloat16 else 1
-        panels = self._panels(F.pad(weight, (0, 1)) if weight.shape[1] % pair else weight, gated)
-        return torch.unflatten(panels, 3, (-1, pair)).permute(0, 3, 1, 2, 4)
+    def _allocate_weight(
+        self, stack: tuple[int, ...], outputs: int, inputs: int, gated: bool, dtype: torch.dtype
+    ) -> Tensor:
+        """[panels, depth, halves, width, pair]. bfloat16 keeps two adjacent inputs together: see tile.h."""
+        panels, halves, width = self._panel_shape(outputs, gated)
+        pair = 2 if dtype == torch.bfloat16 else 1
+        data = self.empty((*stack, panels, -(-inputs // pair), halves, width, pair), dtype)
+        data[..., -1, :, :, :, :] = 0  # the last panel's padding
+        return data
 
-    def pack(
-        self,
-        weight: Tensor | Fp8Weight,
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        activation: Activation | None = None,
-    ) -> Matrix:
-        stack = self.stack([weight], gated=gated)
-        if bias is not None:
-            bias = self._panels(bias.to(self.dtype)[:, None], gated).float().flatten().clone()
-        return replace(stack, data=stack.data[0], bias=bias, activation=activation or stack.activation)
+    def _allocate_bias(self, outputs: int, gated: bool) -> Tensor:
+        return torch.zeros(math.prod(self._panel_shape(outputs, gated)), dtype=torch.float32, device="cpu")
 
-    def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
-        rows, inputs = (weights[0].values if isinstance(weights[0], Fp8Weight) else weights[0]).shape
-        for index, weight in enumerate(weights):
-            packed = self._packed(weight, gated)
-            if not index:
-                data = self.empty((len(weights), *packed.shape), self.dtype)
-            data[index] = packed
-        return Matrix(data, None, rows >> gated, inputs, "silu" if gated else None)
+    def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
+        pair = destination.shape[-1]
+        pairs = torch.unflatten(F.pad(weight, (0, 1)) if matrix.inputs % pair else weight, 1, (-1, pair))
+        _write_panels(destination.permute(0, 2, 3, 1, 4), pairs.cpu(), first_row, matrix.outputs)
+
+    def _write_bias(self, matrix: Matrix, destination: Tensor, bias: Tensor, first_row: int) -> None:
+        panels = destination.view(self._panel_shape(matrix.outputs, matrix.gated))
+        _write_panels(panels, bias, first_row, matrix.outputs)
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)
@@ -234,15 +253,9 @@ class CpuOps(Ops):
         self._emit(Kind.ROTATE_AND_STORE_LATENT, *paged, latents, rotary, norm, *sizes, float(eps))
 
     def _attend(
-        self,
-        queries: Tensor,
-        heads: int,
-        scale: float,
-        batch: ForwardBatch,
-        blocks: PagedKvCache,
-        out: Tensor,
-        bias: Tensor | None,
+        self, plan: AttentionPlan, queries: Tensor, blocks: PagedKvCache, out: Tensor, scale: float, bias: Tensor | None
     ) -> None:
+        batch, heads = plan.batch, plan.key.num_heads
         _, halves, kv_heads, _, _ = blocks.data.shape
         scratch = None
         if halves == 1 or blocks.encoding != "auto":  # see segment.h
@@ -254,22 +267,6 @@ class CpuOps(Ops):
         sizes = (_row_bytes(queries), heads, out.shape[1] // heads, 0 if bias is None else bias.shape[1] // 2)
         memory = (*self._paged(queries, batch, blocks), out, scratch, blocks.lengths, bias)
         self._emit(Kind.ATTENTION, *memory, *sizes, blocks.window, blocks.sinks, parts, float(scale))
-
-    def attention(
-        self,
-        qkv: Tensor,
-        scale: float,
-        batch: ForwardBatch,
-        blocks: PagedKvCache,
-        out: Tensor,
-        bias: Tensor | None = None,
-    ) -> None:
-        self._attend(qkv, out.shape[1] // blocks.head_dim, scale, batch, blocks, out, bias)
-
-    def latent_attention(
-        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
-    ) -> None:
-        self._attend(queries, queries.shape[1] // blocks.head_dim, scale, batch, blocks, out, None)
 
     def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
         self._emit(Kind.SHIFT, *self._blocks(blocks), sources, destinations, turn, len(sources), len(turn))

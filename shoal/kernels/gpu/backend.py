@@ -8,17 +8,12 @@ from torch import Tensor
 
 from shoal.kernels.gpu import matmul, recurrence, rotation, rowwise, sampling
 from shoal.kernels.gpu import moe as mixture
-from shoal.kernels.gpu.decode import Decoder
+from shoal.kernels.gpu.attention import TritonAttention
 from shoal.kernels.gpu.graphs import GraphRunner, Replay
-from shoal.kernels.gpu.prefill import prefill
-from shoal.kernels.gpu.softmax import Attention
 from shoal.kernels.gpu.tiles import Chip
-from shoal.kernels.gpu.weights import pack_scaled, stacked
 from shoal.kernels.ops import (
-    Activation,
     DeltaRule,
     ForwardBatch,
-    Fp8Weight,
     HeadNorm,
     Matrix,
     Ops,
@@ -35,6 +30,7 @@ class TritonOps(Ops):
     """All calls share one scratch buffer, allocated here, so they must not overlap on two streams."""
 
     name = "triton"
+    keeps_fp8 = True
 
     def __init__(
         self,
@@ -51,28 +47,12 @@ class TritonOps(Ops):
         if device.type == "cuda":
             self.build = f"Triton {triton.__version__} on {torch.cuda.get_device_name(device)}"
         self._scratch = self.empty((scratch_bytes,), torch.uint8)
-        self._decode = Decoder(self._chip, self._scratch, exact=exact)
+        self.attention_backend = TritonAttention(self._chip, dtype, self._scratch, exact=exact)
         self._recorder = GraphRunner()
 
     def _selected(self) -> torch.cuda.device:
         """Triton launches on the calling thread's current GPU, wherever its arguments live."""
         return torch.cuda.device(self._scratch.get_device())  # -1, the CPU, selects nothing
-
-    def pack(
-        self,
-        weight: Tensor | Fp8Weight,
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        activation: Activation | None = None,
-    ) -> Matrix:
-        if isinstance(weight, Fp8Weight):
-            no_inputs = torch.empty(weight.values.shape[0], 0)
-            return pack_scaled(weight, super().pack(no_inputs, bias, gated=gated, activation=activation))
-        return super().pack(weight, bias, gated=gated, activation=activation)
-
-    def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
-        return stacked([self.pack(weight, gated=gated) for weight in weights])
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         if self.device.type != "cuda":
@@ -156,30 +136,6 @@ class TritonOps(Ops):
     def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
         with self._selected():
             rotation.shift(blocks, sources, destinations, turn)
-
-    def attention(
-        self,
-        qkv: Tensor,
-        scale: float,
-        batch: ForwardBatch,
-        blocks: PagedKvCache,
-        out: Tensor,
-        bias: Tensor | None = None,
-    ) -> None:
-        call = Attention.of(qkv, scale, blocks, out, bias)
-        sequences = batch.query_start_loc.shape[0] - 1
-        equal_lengths = qkv.shape[0] == sequences * batch.max_query_len
-        with self._selected():
-            if batch.max_query_len > 1:
-                prefill(self._chip, call, batch, exact=self.exact)
-            # Only the device knows whether a mixed step has single rows. Each kernel skips the other's.
-            if batch.max_query_len == 1 or not equal_lengths:
-                self._decode(call, batch)
-
-    def latent_attention(
-        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
-    ) -> None:
-        self.attention(queries, scale, batch, blocks, out)
 
     def delta_net(
         self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor

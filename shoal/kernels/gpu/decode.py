@@ -14,14 +14,25 @@ Segments that lie wholly between the sinks and the window are not counted. A cal
 number of each sequence's splits, and then the first launch only finds their edges.
 """
 
+from dataclasses import dataclass
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.gpu.softmax import EMPTY_PEAK, SEGMENT, UNSPECIALISED, Attention, attend, merge, normalise
+from shoal.kernels.gpu.softmax import (
+    EMPTY_PEAK,
+    SEGMENT,
+    UNSPECIALISED,
+    AttentionCall,
+    AttentionShape,
+    attend,
+    merge,
+    normalise,
+)
 from shoal.kernels.gpu.tiles import Chip, ceil_div, options
-from shoal.kernels.ops import ForwardBatch
+from shoal.kernels.ops import ForwardBatch, PagedKvCache
 
 _MOST_SEQUENCES = tl.constexpr(512)  # in one plan; a larger batch takes turns
 _MOST_SPLITS = 1 << 16
@@ -46,7 +57,7 @@ def _list(
 
 @triton.jit(
     do_not_specialize=[
-        *("positions", "seats", "query_starts", "sequences"),
+        *("positions", "seats", "query_start_loc", "sequences"),
         *("lengths", "window", "sinks", "wanted", "capacity"),
     ]
 )
@@ -85,6 +96,7 @@ def _plan(
     counts = tl.where(tl.sum(spans) <= capacity, spans, tl.minimum(spans, capacity // sequences))
     own = everyone == sequence
     first, count = tl.sum(tl.where(everyone < sequence, counts, 0)), tl.sum(tl.where(own, counts, 0))
+    tl.store(split_starts, 0, mask=sequence == 0)
     tl.store(split_starts + sequence + 1, first + count)
 
     row = tl.load(query_start_loc + sequence)
@@ -176,7 +188,7 @@ def _attend_splits(
         tl.store(partial + HEADS.value_dim + 1, total, mask=real)
 
 
-@triton.jit(do_not_specialize=["query_starts", "split_starts"])
+@triton.jit(do_not_specialize=["query_start_loc", "split_starts"])
 def _merge_splits(
     partials: tl.tensor,
     out: tl.tensor,
@@ -212,67 +224,84 @@ def _merge_splits(
     tl.store(own_out, normalise(total, weighted, value_scale), mask=dims < VALUE_DIM)
 
 
-def split_floats(call: Attention) -> int:
-    """The size of one split's partials."""
-    return call.layout.kv_heads * call.heads.group * (call.heads.value_dim + int(_PARTIAL_EXTRA.value))
+def split_floats(shape: AttentionShape) -> int:
+    """How many floats the partials of one split take."""
+    return shape.num_heads * (shape.heads.value_dim + int(_PARTIAL_EXTRA.value))
 
 
-class Decoder:
-    """Launches decode attention. Its memory never moves or grows, so graphs may hold on to it."""
+@dataclass(frozen=True)
+class SplitTable:
+    """The splits of a run of sequences whose partials fit the scratch memory together. A kernel fills it."""
+
+    query_start_loc: Tensor  # [sequences + 1] int32: this run's part of the batch's
+    split_starts: Tensor  # [sequences + 1] int32: sequence i has the splits from entry i to entry i + 1
+    splits: Tensor  # [at least split_starts[-1], _SPLIT_FIELDS] int32
+    grid_width: int  # how many splits are computed side by side
+
+
+class DecodeAttention:
+    """Launches split-KV decode attention. The partials pass through `scratch`, whose address graphs may keep."""
 
     def __init__(self, chip: Chip, scratch: Tensor, *, exact: bool, most_splits: int = _MOST_SPLITS) -> None:
         self._chip = chip
         self._exact = exact
         self._partials = scratch.view(torch.float32)
-        # Sequence i has the splits from split_starts[i] to split_starts[i + 1]. Entry 0 stays zero.
-        self._split_starts = scratch.new_zeros(_MOST_SEQUENCES.value + 1, dtype=torch.int32)
-        self._splits = scratch.new_empty((most_splits, _SPLIT_FIELDS.value), dtype=torch.int32)
+        self._most_splits = most_splits
 
-    def __call__(self, call: Attention, batch: ForwardBatch) -> None:
-        capacity = min(self._partials.shape[0] // split_floats(call), self._splits.shape[0])
-        programs = _LATENT_PROGRAMS_PER_PROCESSOR if call.layout.latent else _PROGRAMS_PER_PROCESSOR
-        wanted = ceil_div(programs * self._chip.processors, self._programs_per_split(call))
-        turn = min(capacity, _MOST_SEQUENCES.value)
+    def plan(self, shape: AttentionShape, batch: ForwardBatch, blocks: PagedKvCache) -> tuple[SplitTable, ...]:
+        """Split the contexts of the batch's one-row sequences. Most batches need one table, and so one launch."""
+        capacity = min(self._partials.shape[0] // split_floats(shape), self._most_splits)
+        programs = _LATENT_PROGRAMS_PER_PROCESSOR if shape.layout.latent else _PROGRAMS_PER_PROCESSOR
+        wanted = ceil_div(programs * self._chip.processors, self._programs_per_split(shape))
+        splits_per_seq = max(ceil_div(blocks.table.shape[1] * shape.layout.block, _SHORTEST_SPLIT.value), 1)  # at most
+        seqs_per_table = min(capacity, _MOST_SEQUENCES.value)
 
-        for first in range(0, batch.query_start_loc.shape[0] - 1, turn):
-            query_start_loc = batch.query_start_loc[first : first + turn + 1]
+        tables = []
+        for first in range(0, batch.query_start_loc.shape[0] - 1, seqs_per_table):
+            query_start_loc = batch.query_start_loc[first : first + seqs_per_table + 1]
             sequences = query_start_loc.shape[0] - 1
+            split_starts = torch.empty_like(query_start_loc)
+            splits = split_starts.new_empty((min(capacity, sequences * splits_per_seq), _SPLIT_FIELDS.value))
             _plan[(sequences,)](
                 batch.positions,
                 batch.req_indices,
                 query_start_loc,
                 sequences,
-                call.blocks.lengths,
-                call.blocks.window,
-                call.blocks.sinks,
+                blocks.lengths,
+                blocks.window,
+                blocks.sinks,
                 wanted,
-                capacity,
-                self._split_starts,
-                self._splits,
+                splits.shape[0],
+                split_starts,
+                splits,
                 EXACT=self._exact,
                 **options(warps=4),
             )
             # Each sequence may add one short split. Outside exact mode, that leaves one split to a program.
-            self._run(call, batch.positions, query_start_loc, self._split_starts, wanted + sequences)
+            tables.append(SplitTable(query_start_loc, split_starts, splits, wanted + sequences))
+        return tuple(tables)
 
-    def with_splits(self, call: Attention, batch: ForwardBatch, split_starts: Tensor) -> None:
-        """Not exact. Row i must be in seat i, and every split must fit this decoder's memory."""
-        _cut_evenly[(call.out.shape[0],)](batch.positions, split_starts, self._splits, **options(warps=4))
-        self._run(call, batch.positions, batch.query_start_loc, split_starts, min(len(self._splits), _MOST_SPLITS - 1))
+    def plan_evenly(self, batch: ForwardBatch, split_starts: Tensor) -> SplitTable:
+        """Split each context into as many equal parts as the caller chose, which is not exact.
 
-    def _programs_per_split(self, call: Attention) -> int:
-        tile = call.tile(self._chip.family, decode=True, exact=self._exact)
-        return call.layout.kv_heads * ceil_div(call.heads.group, tile.rows)
+        Row i must be request i, and there may be no more than `most_splits` splits in all.
+        """
+        splits = split_starts.new_empty((self._most_splits, _SPLIT_FIELDS.value))
+        _cut_evenly[(batch.positions.shape[0],)](batch.positions, split_starts, splits, **options(warps=4))
+        return SplitTable(batch.query_start_loc, split_starts, splits, min(self._most_splits, _MOST_SPLITS - 1))
 
-    def _run(
-        self, call: Attention, positions: Tensor, query_start_loc: Tensor, split_starts: Tensor, width: int
-    ) -> None:
-        """The two stages. `width` splits run side by side."""
-        tile, sequences = call.tile(self._chip.family, decode=True, exact=self._exact), query_start_loc.shape[0] - 1
-        _attend_splits[(self._programs_per_split(call), width)](
+    def _programs_per_split(self, shape: AttentionShape) -> int:
+        tile = shape.tile(self._chip.family, decode=True, exact=self._exact)
+        return shape.layout.kv_heads * ceil_div(shape.heads.group, tile.rows)
+
+    def run(self, call: AttentionCall, positions: Tensor, table: SplitTable) -> None:
+        """Compute a partial for each of the table's splits, then merge each sequence's partials into its output."""
+        shape, sequences = call.shape, table.query_start_loc.shape[0] - 1
+        tile = shape.tile(self._chip.family, decode=True, exact=self._exact)
+        _attend_splits[(self._programs_per_split(shape), table.grid_width)](
             self._partials,
-            split_starts,
-            self._splits,
+            table.split_starts,
+            table.splits,
             sequences,
             positions,
             **call.arguments(),
@@ -281,13 +310,13 @@ class Decoder:
             EXACT=self._exact,
             **tile.options(self._chip.family),
         )
-        _merge_splits[(call.layout.kv_heads * call.heads.group, sequences)](
+        _merge_splits[(shape.num_heads, sequences)](
             self._partials,
             call.out,
             call.value_scale,
-            query_start_loc,
-            split_starts,
-            VALUE_DIM=call.heads.value_dim,
-            DIMS=call.heads.dims,
-            **options(warps=ceil_div(call.heads.dims, 256)),
+            table.query_start_loc,
+            table.split_starts,
+            VALUE_DIM=shape.heads.value_dim,
+            DIMS=shape.heads.dims,
+            **options(warps=ceil_div(shape.heads.dims, 256)),
         )

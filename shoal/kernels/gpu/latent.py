@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.gpu.backend import SCRATCH_BYTES
-from shoal.kernels.gpu.decode import Decoder, split_floats
-from shoal.kernels.gpu.softmax import Attention
+from shoal.kernels.gpu.decode import DecodeAttention, split_floats
+from shoal.kernels.gpu.softmax import AttentionCall, AttentionShape
 from shoal.kernels.gpu.tiles import Chip, ceil_div
 from shoal.kernels.ops import SEGMENT, ForwardBatch, PagedKvCache
 
@@ -22,18 +22,21 @@ def decode_latents(
 ) -> None:
     rows, chip = queries.shape[0], chip or Chip.of(queries.device)
     blocks = PagedKvCache(latents[:, None, None], block_table.contiguous())
-    call = Attention.of(queries.contiguous().flatten(1), scale, blocks, out.flatten(1))
+    shape = AttentionShape.of(blocks, queries.dtype, *out.shape[1:])
+    call = AttentionCall(shape, queries.contiguous().flatten(1), scale, blocks, out.flatten(1))
     starts = torch.arange(rows + 1, dtype=torch.int32, device=queries.device)
     batch = ForwardBatch(lengths - 1, starts[:-1], starts, max_query_len=1)
     if splits is None:
         segments = rows * ceil_div(block_table.shape[1] * latents.shape[1], SEGMENT)
-        most = max(min(segments, SCRATCH_BYTES // 4 // split_floats(call)), 1)
+        most = max(min(segments, SCRATCH_BYTES // 4 // split_floats(shape)), 1)
     else:
         most = rows * splits[0]
-    partials = queries.new_empty(most * split_floats(call), dtype=torch.float32)
-    decoder = Decoder(chip, partials, exact=splits is None, most_splits=most)
+    partials = queries.new_empty(most * split_floats(shape), dtype=torch.float32)
+    decode = DecodeAttention(chip, partials, exact=splits is None, most_splits=most)
     with torch.cuda.device(queries.get_device()):
         if splits is None:
-            decoder(call, batch)
+            tables = decode.plan(shape, batch, blocks)
         else:
-            decoder.with_splits(call, batch, splits[1].contiguous())
+            tables = (decode.plan_evenly(batch, splits[1].contiguous()),)
+        for table in tables:
+            decode.run(call, batch.positions, table)

@@ -33,7 +33,7 @@ class Product:
 
     @staticmethod
     def of(matrix: Matrix, tile: Tile, dtype: torch.dtype) -> "Product":
-        gated, depth = matrix.data.shape[-2] != matrix.outputs, matmul_depth(dtype)
+        gated, depth = matrix.gated, matmul_depth(dtype)
         return Product(
             gated,
             matrix.activation or "none",

@@ -7,7 +7,7 @@ once for its whole group of query heads, and a group of any size fills the tile.
 import triton
 import triton.language as tl
 
-from shoal.kernels.gpu.softmax import UNSPECIALISED, Attention, attend, normalise
+from shoal.kernels.gpu.softmax import UNSPECIALISED, AttentionCall, attend, normalise
 from shoal.kernels.gpu.tiles import Chip
 from shoal.kernels.ops import ForwardBatch
 
@@ -34,7 +34,7 @@ def _owner(
     return started - 1
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "seats", "query_starts"])
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "seats", "query_start_loc"])
 def _prefill(
     out: tl.tensor,
     value_scale: tl.tensor,
@@ -106,11 +106,11 @@ def _prefill(
     tl.store(own_out, normalise(total, weighted, value_scale), mask=(tokens < length) & (dims < HEADS.value_dim))
 
 
-def prefill(chip: Chip, call: Attention, batch: ForwardBatch, *, exact: bool) -> None:
+def prefill(chip: Chip, call: AttentionCall, batch: ForwardBatch, *, exact: bool) -> None:
     sequences = batch.query_start_loc.shape[0] - 1
-    tile = call.tile(chip.family, decode=False, exact=exact)
-    tiles = call.out.shape[0] * call.heads.group // tile.rows + sequences
-    _prefill[(tiles * call.layout.kv_heads,)](
+    tile = call.shape.tile(chip.family, decode=False, exact=exact)
+    tiles = call.out.shape[0] * call.shape.heads.group // tile.rows + sequences
+    _prefill[(tiles * call.shape.layout.kv_heads,)](
         call.out,
         call.value_scale,
         batch.positions,

@@ -17,6 +17,7 @@ a power of two wide: 512 values that serve both products, and a tail of 64 that 
 import math
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -44,34 +45,40 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Attention:
-    """One call, apart from its batch."""
+class AttentionShape:
+    """The sizes and types of an attention layer, which choose its kernels and their tiles."""
 
+    layout: Layout
+    heads: Heads
+    dtype: torch.dtype  # of the queries
+
+    @staticmethod
+    def of(blocks: ops.PagedKvCache, dtype: torch.dtype, num_heads: int, value_dim: int) -> "AttentionShape":
+        layout, dims = Layout.of(blocks), padded(value_dim)
+        tail = padded(layout.head_dim - dims) if layout.head_dim > dims else 0
+        return AttentionShape(layout, Heads(num_heads // layout.kv_heads, value_dim, dims, tail), dtype)
+
+    @property
+    def num_heads(self) -> int:
+        return self.layout.kv_heads * self.heads.group
+
+    def tile(self, family: Family, *, decode: bool, exact: bool) -> Tile:
+        dtype, heads, encoded = self.dtype, self.heads, self.layout.encoding != "auto"
+        if self.layout.latent:
+            return latent_tile(family, dtype, heads.value_dim, heads.group, encoded, decode=decode, exact=exact)
+        return attention_tile(family, dtype, heads.value_dim, encoded, decode=decode, exact=exact)
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    """The arguments of one layer's attention, apart from its batch."""
+
+    shape: AttentionShape
     queries: Tensor
     scale: float
     blocks: ops.PagedKvCache
     out: Tensor
-    bias: Tensor | None
-    layout: Layout
-    heads: Heads
-
-    @staticmethod
-    def of(
-        queries: Tensor, scale: float, blocks: ops.PagedKvCache, out: Tensor, bias: Tensor | None = None
-    ) -> "Attention":
-        layout = Layout.of(blocks)
-        count = (queries if layout.latent else out).shape[1] // layout.head_dim
-        value_dim = out.shape[1] // count
-        dims = padded(value_dim)
-        tail = padded(layout.head_dim - dims) if layout.head_dim > dims else 0
-        heads = Heads(count // layout.kv_heads, value_dim, dims, tail)
-        return Attention(queries, scale, blocks, out, bias, layout, heads)
-
-    def tile(self, family: Family, *, decode: bool, exact: bool) -> Tile:
-        dtype, heads, encoded = self.queries.dtype, self.heads, self.layout.encoding != "auto"
-        if self.layout.latent:
-            return latent_tile(family, dtype, heads.value_dim, heads.group, encoded, decode=decode, exact=exact)
-        return attention_tile(family, dtype, heads.value_dim, encoded, decode=decode, exact=exact)
+    bias: Tensor | None = None
 
     @property
     def value_scale(self) -> float:
@@ -93,8 +100,8 @@ class Attention:
             "sinks": blocks.sinks,
             "bias": self.bias,
             "reach": 0 if self.bias is None else self.bias.shape[1] // 2,
-            "LAYOUT": self.layout,
-            "HEADS": self.heads,
+            "LAYOUT": self.shape.layout,
+            "HEADS": self.shape.heads,
         }
 
 
