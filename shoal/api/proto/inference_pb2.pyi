@@ -114,11 +114,11 @@ class Chat(_message.Message):
     tool_choice: _builtins.str
     """"auto" (the default), "none" or "required" """
     tool_name: _builtins.str
-    """call this one"""
+    """forces a call of this tool"""
     parallel_tool_calls: _builtins.bool
-    """true"""
+    """default: true"""
     add_generation_prompt: _builtins.bool
-    """unless the final message is continued"""
+    """default: true, unless continue_final_message is set"""
     continue_final_message: _builtins.bool
     chat_template_kwargs: _builtins.str
     """a JSON object"""
@@ -170,7 +170,7 @@ class GenerateRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     request_id: _builtins.str
-    """Names the call in logs, and for Abort. No two running calls may share one."""
+    """Identifies the request in logs and in Abort. It must be unique among running requests."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -198,7 +198,7 @@ Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
 
 @_typing.final
 class SamplingParams(_message.Message):
-    """An unset field has the default in its comment."""
+    """Sampling parameters. A comment starts with the default that applies when the field is unset."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -250,13 +250,13 @@ class SamplingParams(_message.Message):
     n: _builtins.int
     """1"""
     max_tokens: _builtins.int
-    """all that fit"""
+    """up to max_model_len"""
     min_tokens: _builtins.int
     """0"""
     temperature: _builtins.float
     """1; 0 is greedy"""
     top_k: _builtins.int
-    """all"""
+    """no limit"""
     top_p: _builtins.float
     """1"""
     min_p: _builtins.float
@@ -272,9 +272,9 @@ class SamplingParams(_message.Message):
     ignore_eos: _builtins.bool
     """false"""
     logprobs: _builtins.int
-    """none; else the number of alternatives, 0 to 20"""
+    """none; the number of top logprobs per token, 0 to 20"""
     prompt_logprobs: _builtins.int
-    """the same"""
+    """none; as logprobs, for the prompt's tokens"""
     priority: _builtins.int
     """0; lower runs first"""
     cache_salt: _builtins.str
@@ -284,9 +284,9 @@ class SamplingParams(_message.Message):
     skip_special_tokens: _builtins.bool
     """true"""
     add_special_tokens: _builtins.bool
-    """to text, but not to a chat"""
+    """true for a text prompt, false for a chat"""
     truncate_prompt_tokens: _builtins.int
-    """none; else keep the last so many, or with -1 all that fit"""
+    """none; keeps the last N tokens, or with -1 as many as fit"""
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
@@ -415,7 +415,7 @@ Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
 
 @_typing.final
 class StructuredOutputs(_message.Message):
-    """The form that an answer must have. Set exactly one field."""
+    """A constraint on the output (structured outputs). Set exactly one field."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -462,7 +462,9 @@ Global___StructuredOutputs: _TypeAlias = StructuredOutputs  # noqa: Y015
 
 @_typing.final
 class KvCacheRetention(_message.Message):
-    """Priorities run from 0 to 100, and higher stays longer. After a duration, counted from release, it is 35."""
+    """Eviction priorities for a request's KV cache blocks, from 0 to 100; a block with a higher priority is evicted later.
+    A duration counts from the block's release, and after it the priority returns to the default, 35.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -475,13 +477,13 @@ class KvCacheRetention(_message.Message):
         PRIORITY_FIELD_NUMBER: _builtins.int
         DURATION_MS_FIELD_NUMBER: _builtins.int
         token_start: _builtins.int
-        """0"""
+        """default: 0"""
         token_end: _builtins.int
-        """excluded; the prompt's end"""
+        """exclusive; default: the end of the prompt"""
         priority: _builtins.int
-        """35"""
+        """default: 35"""
         duration_ms: _builtins.int
-        """for ever"""
+        """default: no expiry"""
         def __init__(
             self,
             *,
@@ -542,7 +544,7 @@ Global___KvCacheRetention: _TypeAlias = KvCacheRetention  # noqa: Y015
 
 @_typing.final
 class Logprob(_message.Message):
-    """The model's own figures, before temperature, penalties and bias."""
+    """One token's raw logprob, from the logits before temperature, penalties and logit bias."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -554,7 +556,7 @@ class Logprob(_message.Message):
     logprob: _builtins.float
     @_builtins.property
     def top_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """likeliest first"""
+        """most likely first"""
 
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
@@ -585,8 +587,9 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
+    """prompt tokens that hit the prefix cache"""
     moved_tokens: _builtins.int
-    """reused approximately, from other positions"""
+    """prompt tokens whose KV was reused approximately, from other positions"""
     def __init__(
         self,
         *,
@@ -605,7 +608,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
-    """The next piece of one choice."""
+    """One streamed chunk of one choice."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -629,7 +632,7 @@ class GenerateResponse(_message.Message):
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]: ...
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
-        """in a choice's first piece, from the prompt's second token"""
+        """in a choice's first chunk; starts at the prompt's second token"""
 
     @_builtins.property
     def usage(self) -> Global___Usage:
@@ -637,7 +640,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]:
-        """each comes whole"""
+        """a call is never split across chunks"""
 
     def __init__(
         self,
@@ -796,7 +799,7 @@ class ScaleRequest(_message.Message):
     DRAIN_RANK_FIELD_NUMBER: _builtins.int
     workers: _builtins.int
     drain_rank: _builtins.int
-    """leaves in any case, and is replaced if need be"""
+    """a worker to drain and remove; it is replaced if `workers` needs that"""
     def __init__(
         self,
         *,
@@ -834,6 +837,8 @@ class Status(_message.Message):
 
     @_typing.final
     class Controller(_message.Message):
+        """The process that routes requests and indexes the cached blocks of all workers."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
         PID_FIELD_NUMBER: _builtins.int
@@ -847,10 +852,12 @@ class Status(_message.Message):
         node: _builtins.str
         indexed_blocks: _builtins.int
         booked_requests: _builtins.int
+        """routed, and not yet finished"""
         epoch: _builtins.int
+        """the number of restarts"""
         last_failure: _builtins.str
         stale: _builtins.bool
-        """it did not answer in time, so these are the last figures that it gave"""
+        """the controller did not answer in time, so these are its last reported values"""
         def __init__(
             self,
             *,
@@ -872,6 +879,8 @@ class Status(_message.Message):
 
     @_typing.final
     class Member(_message.Message):
+        """One shard (tensor-parallel process) of a worker."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
         PID_FIELD_NUMBER: _builtins.int
@@ -892,6 +901,8 @@ class Status(_message.Message):
 
     @_typing.final
     class Cache(_message.Message):
+        """One worker's KV cache."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
         @_typing.final
@@ -941,7 +952,7 @@ class Status(_message.Message):
         FAILED_SAVES_FIELD_NUMBER: _builtins.int
         max_num_blocks: _builtins.int
         free_num_blocks: _builtins.int
-        """cached blocks that nobody holds are among them"""
+        """includes cached blocks that no request uses"""
         used_num_blocks: _builtins.int
         cached_num_blocks: _builtins.int
         host_max_num_blocks: _builtins.int
@@ -952,18 +963,22 @@ class Status(_message.Message):
         reused_blocks: _builtins.int
         missed_blocks: _builtins.int
         offloaded_blocks: _builtins.int
+        """copied from the device tier to the host tier"""
         onboarded_blocks: _builtins.int
+        """copied from the host tier to the device tier"""
         failed_transfers: _builtins.int
         cache_hit_rate: _builtins.float
         allocated_bytes: _builtins.int
         host_allocated_bytes: _builtins.int
         snapshot_missed_tokens: _builtins.int
+        """cached, but recomputed because no recurrent state was saved for them"""
         moved_tokens: _builtins.int
         pulled_blocks: _builtins.int
-        """from other workers"""
+        """transferred from other workers"""
         restored_blocks: _builtins.int
-        """from the disk or a connector"""
+        """loaded from the disk tier or a connector"""
         saved_blocks: _builtins.int
+        """written to the disk tier or a connector"""
         failed_loads: _builtins.int
         failed_saves: _builtins.int
         @_builtins.property
@@ -1005,6 +1020,8 @@ class Status(_message.Message):
 
     @_typing.final
     class Worker(_message.Message):
+        """One attention data-parallel rank."""
+
         DESCRIPTOR: _descriptor.Descriptor
 
         RANK_FIELD_NUMBER: _builtins.int
@@ -1031,12 +1048,15 @@ class Status(_message.Message):
         STALE_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
+        """the number of restarts"""
         state: _builtins.str
+        """"starting", "ready", "draining" or "dead" """
         last_failure: _builtins.str
         pid: _builtins.int
         node: _builtins.str
         kernels: _builtins.str
         exact: _builtins.bool
+        """exact (batch-invariant) mode is on"""
         running: _builtins.int
         waiting: _builtins.int
         requests_served: _builtins.int
@@ -1046,13 +1066,17 @@ class Status(_message.Message):
         actual_cached_tokens: _builtins.int
         event_lag_ms: _builtins.float
         prefills: _builtins.bool
-        """it hands each request on after its first token"""
+        """a prefill worker, in disaggregated prefill"""
         drafted_tokens: _builtins.int
+        """draft tokens proposed in speculative decoding"""
         accepted_tokens: _builtins.int
+        """draft tokens accepted"""
         stale: _builtins.bool
-        """as for the controller"""
+        """the worker did not answer in time, so these are its last reported values"""
         @_builtins.property
-        def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]: ...
+        def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]:
+            """the worker's shards"""
+
         @_builtins.property
         def cache(self) -> Global___Status.Cache: ...
         def __init__(
@@ -1103,7 +1127,7 @@ class Status(_message.Message):
     routing: _builtins.str
     open_requests: _builtins.int
     failovers: _builtins.int
-    """times that a request has left a dead worker"""
+    """how often a request has been moved off a dead worker"""
     @_builtins.property
     def controller(self) -> Global___Status.Controller: ...
     @_builtins.property
@@ -1147,11 +1171,13 @@ Global___SubscribeKvEventsRequest: _TypeAlias = SubscribeKvEventsRequest  # noqa
 
 @_typing.final
 class KvEvent(_message.Message):
+    """One change to one worker's KV cache."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
     class Created(_message.Message):
-        """The rank's cache is empty. Every snapshot starts so."""
+        """The worker's cache is empty. Every snapshot starts with this event."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -1179,7 +1205,7 @@ class KvEvent(_message.Message):
         PRIORITY_FIELD_NUMBER: _builtins.int
         block_hash: _builtins.int
         cache_level: _builtins.int
-        """0 on the device, 1 only on the host"""
+        """0: in the device tier; 1: only in the host tier"""
         priority: _builtins.int
         @_builtins.property
         def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
@@ -1199,7 +1225,7 @@ class KvEvent(_message.Message):
 
     @_typing.final
     class Stored(_message.Message):
-        """A chain: each block is the parent of the next."""
+        """Blocks that were added to the prefix cache. Each block is the parent of the next."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -1208,7 +1234,7 @@ class KvEvent(_message.Message):
         APPROXIMATE_FIELD_NUMBER: _builtins.int
         parent_hash: _builtins.int
         approximate: _builtins.bool
-        """they hold or follow moved tokens, and never give an exact hit"""
+        """the blocks contain or follow moved tokens, so they never give an exact hit"""
         @_builtins.property
         def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvEvent.Block]: ...
         def __init__(
@@ -1300,15 +1326,15 @@ class KvEvent(_message.Message):
     REMOVED_FIELD_NUMBER: _builtins.int
     UPDATED_FIELD_NUMBER: _builtins.int
     event_id: _builtins.int
-    """counts from 0 for each rank and epoch"""
+    """counts from 0 for each worker and epoch"""
     attention_dp_rank: _builtins.int
     epoch: _builtins.int
     window_size: _builtins.int
-    """names the group of layers: 0 for linear state, -1 for an encoder's input"""
+    """identifies the cache group: 0 for recurrent state, -1 for cross-attention"""
     batch: _builtins.int
-    """the gather that it came in"""
+    """the number of the batch of events in which this one was collected"""
     snapshot: _builtins.bool
-    """it is part of one, which stands for all events up to and including event_id"""
+    """part of a snapshot, which replaces all events up to and including event_id"""
     @_builtins.property
     def created(self) -> Global___KvEvent.Created: ...
     @_builtins.property
