@@ -6,6 +6,7 @@ from unittest.mock import Mock
 from shoal.api.generation import Generation
 from shoal.api.results import Choice
 from shoal.request import Output
+from tests.worker.driver import request
 
 
 def test_a_slow_readers_buffer_is_counted_in_tokens_however_they_were_merged():

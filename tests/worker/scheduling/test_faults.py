@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.cache.rig import Rig
+from tests.worker.driver import Driver, random_tokens, request
 
 
 @pytest.mark.parametrize("depth", [1, 2])
