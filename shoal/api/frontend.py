@@ -59,6 +59,10 @@ class Frontend:
         self._long_lane = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_lane.shutdown, wait=False, cancel_futures=True)
 
+    async def run(self) -> None:
+        """Carry requests to the workers and outputs back, until cancelled."""
+        await self.supervisor.run()
+
     async def work_on(self, length: int, work: Callable[[], T], *, is_slow: bool = False) -> T:
         """Streams go on meanwhile, and long input neither holds up short input nor takes its memory all at once."""
         if length <= _INLINE_LENGTH and not is_slow:
