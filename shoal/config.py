@@ -1,4 +1,8 @@
-"""Every setting, defined once. A field is a Python argument, a flag, and a key in a config file."""
+"""The settings of the engine, its KV cache, the server and the simulator.
+
+Each field is defined once, and is both a command-line flag and a key in a config file. Those of `EngineConfig` and
+`KvCacheConfig` are also keyword arguments of `Engine`.
+"""
 
 import json
 import os
@@ -15,11 +19,11 @@ from shoal._fields import (
     NUMBER,
     SIZE,
     TEXT,
-    Checked,
     Rule,
+    Settings,
     choice,
     integer,
-    listed,
+    list_of,
     nested,
     number,
     refuse_unknown,
@@ -28,86 +32,121 @@ from shoal._fields import (
 from shoal.errors import ConfigError
 
 
-def _parse_key(key: Any) -> str:
+def _parse_api_key(key: Any) -> str:
     if not isinstance(key, str) or not re.fullmatch("[!-~]+", key):
-        raise ConfigError("a key must be printable ASCII text without spaces")  # which, unlike others, is not shown
+        raise ConfigError("a key must be printable ASCII text without spaces")  # never echo a secret
     return key
 
 
 _FORMAT_VERSION = 1
 _POSITIVE = integer(1)
 _FRACTION = NUMBER.where("a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
-_SOME_BYTES = SIZE.where("a size above 0, such as 128KiB", bool)
-_ENDPOINT = TEXT.where(
+_POSITIVE_SIZE = SIZE.where("a size above 0, such as 128KiB", bool)
+_ZMQ_ENDPOINT = TEXT.where(
     "an address such as tcp://127.0.0.1:5557 or, to connect to a reader, >tcp://HOST:PORT",
     lambda text: text.startswith(("tcp://", ">tcp://")) and 0 < int(text.rpartition(":")[2]) < 2**16,
 ).or_none
-_KEY = Rule("printable ASCII without spaces", _parse_key).or_none
+_API_KEY = Rule("printable ASCII without spaces", _parse_api_key).or_none
 _BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
-# Workers have a working folder and a home of their own.
+# Made absolute here, because a worker has its own working folder and home.
 _FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduser(TEXT.parse(os.fspath(path)))), "DIR")
-_ARGUMENTS = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
+_JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
 _BLOCK_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvCacheConfig(Checked):
-    """How each worker's KV cache is sized, shared and reported."""
+class KvCacheConfig(Settings):
+    """The settings of each worker's KV cache: its size, prefix caching, the host and disk tiers, and KV events.
 
-    enable_block_reuse: bool = setting(True, BOOLEAN, "Share cached blocks between requests.")
-    tokens_per_block: int = setting(32, _BLOCK_SIZE, "Tokens in a block: a power of two.")
+        config = KvCacheConfig(host_cache_size="4GiB", dtype="fp8")
+        engine = Engine(model, kv_cache_config=config)
+
+    The fields are named as in TensorRT-LLM. Each is also an argument of `Engine`, where `max_tokens` is called
+    `kv_max_tokens` and `dtype` is called `kv_cache_dtype`. A size is a number of bytes, or text such as "512MiB" or
+    "4GB". The smallest of `max_tokens`, `free_gpu_memory_fraction` and `max_gpu_total_bytes` sets the size of the cache
+    on the device. A bad value raises `ConfigError`.
+    """
+
+    enable_block_reuse: bool = setting(
+        True, BOOLEAN, "Prefix caching: reuse the KV blocks of earlier requests with the same prefix."
+    )
+    tokens_per_block: int = setting(32, _BLOCK_SIZE, "The KV cache's block size, in tokens: a power of two.")
     max_tokens: int | None = setting(
-        None, _POSITIVE.or_none, "Cap on each worker's device pool, in tokens.", flag="kv_max_tokens"
+        None, _POSITIVE.or_none, "Cap on each worker's KV cache on the device, in tokens.", flag="kv_max_tokens"
     )
     free_gpu_memory_fraction: float = setting(
-        0.9, _FRACTION, "Cap on the device pool, as a share of the memory that is free after loading."
+        0.9,
+        _FRACTION,
+        "Cap on the KV cache on the device, as a fraction of the memory that weights and activations leave free.",
     )
     max_gpu_total_bytes: int = setting(
-        0, SIZE, "Cap on the device pool, in bytes. 0 is none, but 2GiB on a CPU with no cap in tokens."
+        0,
+        SIZE,
+        "Cap on the KV cache on the device, in bytes. 0 is no cap, except on a CPU with no cap in tokens: then 2GiB.",
     )
     host_cache_size: int | None = setting(
-        None, SIZE.or_none, "Host memory for each worker, to which evicted blocks are offloaded."
+        None,
+        SIZE.or_none,
+        "Host memory for each worker's KV offloading: blocks evicted from the device are kept there. Default: none.",
     )
     secondary_offload_min_priority: int = setting(
-        30, integer(0, 100), "An evicted block of lower priority is dropped, not offloaded."
+        30,
+        integer(0, 100),
+        "An evicted block with a retention priority below this is dropped, not offloaded to the host.",
     )
-    enable_partial_reuse: bool = setting(True, BOOLEAN, "Reuse the leading part of a block too.")
+    enable_partial_reuse: bool = setting(
+        True, BOOLEAN, "Let a prefix cache hit end inside a block, and not only at a block boundary."
+    )
     copy_on_partial_reuse: bool = setting(
-        True, BOOLEAN, "Copy a partly matched block. Otherwise only an idle last block is taken over."
+        True,
+        BOOLEAN,
+        "Copy a partly matched block. If off, one is reused only by taking it over, which needs it to be the last of "
+        "its prefix and not in use.",
     )
     max_attention_window: tuple[int, ...] | None = setting(
-        None, listed(_POSITIVE, 1024).or_none, "Narrow each layer's window. The list repeats. Default: the model's."
+        None,
+        list_of(_POSITIVE, 1024).or_none,
+        "Sliding-window sizes in tokens, one for each layer; a shorter list repeats. They can only narrow the model's "
+        "own. Default: the model's.",
     )
-    sink_token_length: int | None = setting(None, integer(0).or_none, "Leading tokens that every window sees as well.")
+    sink_token_length: int | None = setting(
+        None, integer(0).or_none, "Attention sinks: the number of leading tokens that every sliding window also sees."
+    )
     cross_kv_cache_fraction: float = setting(
-        0.5, _FRACTION, "An encoder-decoder model's share of the pool for its inputs."
+        0.5, _FRACTION, "The fraction of an encoder-decoder model's KV cache that goes to cross-attention."
     )
     event_buffer_max_size: int = setting(
-        10_000, integer(0), "KV events kept for a reader before it gets a snapshot. 0 turns events off."
+        10_000,
+        integer(0),
+        "KV events buffered for a slow reader, beyond which it gets a snapshot instead. 0 turns KV events off.",
     )
     attention_dp_events_gather_period_ms: int = setting(
-        5, integer(1, 60_000), "Time between gathers of KV events from all ranks."
+        5, integer(1, 60_000), "Milliseconds between the gathers of KV events from all workers."
     )
     use_uvm: bool = setting(
         False,
         BOOLEAN.where("false (to hold more than the device does, set host_cache_size)", lambda x: not x),
-        "Only false is accepted: use --host-cache-size.",
+        "Unified memory is not supported, so only false is accepted. Use --host-cache-size.",
     )
     dtype: str = setting(
         "auto",
         choice("auto", "fp8", "nvfp4"),
-        "The type of cached keys and values. auto: the weights'.",
+        "The dtype of cached keys and values. fp8 and nvfp4 quantise them; auto is the model's dtype.",
         flag="kv_cache_dtype",
     )
     cache_reuse: int = setting(
-        0, integer(0), "Also reuse runs of at least so many tokens at other positions, which is not exact. 0 is off."
+        0,
+        integer(0),
+        "Also reuse cached runs of at least this many tokens that now stand at other positions. The output is "
+        "approximate. 0 is off.",
     )
-
     disk_cache_dir: str | None = setting(
-        None, _FOLDER.or_none, "A folder on each node, in which blocks outlive the workers."
+        None,
+        _FOLDER.or_none,
+        "The folder of the disk tier on each node. Its KV blocks survive restarts. Default: no disk tier.",
     )
     disk_cache_size: int | None = setting(
-        None, _SOME_BYTES.or_none, "Cap on that folder, which a node's workers share. Default: 16GiB."
+        None, _POSITIVE_SIZE.or_none, "Cap on the disk tier, which a node's workers share. Default: 16GiB."
     )
 
     def __post_init__(self) -> None:
@@ -116,11 +155,11 @@ class KvCacheConfig(Checked):
             if getattr(self, tier) and not self.enable_block_reuse:
                 raise ConfigError(f"{tier} holds blocks for reuse, so it needs enable_block_reuse")
         if self.cache_reuse and not self.enable_block_reuse:
-            raise ConfigError("cache_reuse moves cached tokens, so it needs enable_block_reuse")
+            raise ConfigError("cache_reuse reuses cached tokens at other positions, so it needs enable_block_reuse")
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Also reads TensorRT-LLM's retired `onboard_blocks`."""
+        """Construct it from a mapping of field names to values. TensorRT-LLM's retired `onboard_blocks` is accepted."""
         if "onboard_blocks" in values:
             values = dict(values)
             if not BOOLEAN.parse(values.pop("onboard_blocks")):
@@ -129,11 +168,12 @@ class KvCacheConfig(Checked):
         return super().from_dict(values)
 
     def to_bytes(self) -> bytes:
-        """A versioned msgpack form, which every later release reads."""
+        """Serialise it as versioned msgpack, which `from_bytes` reads in this and every later release."""
         return bytes(msgpack.packb({"version": _FORMAT_VERSION, "fields": asdict(self)}))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
+        """Read what `to_bytes` wrote. Raises `ConfigError` for other bytes, or for a newer format."""
         try:
             stored = msgpack.unpackb(data)
             version, values = stored["version"], dict(stored["fields"])
@@ -148,66 +188,114 @@ class KvCacheConfig(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineConfig(Checked):
-    """What to run, and where."""
+class EngineConfig(Settings):
+    """The settings of an engine: the model, the workers and their parallelism, scheduling, routing and KV transfer."""
 
     model: str = setting("", TEXT)
-    revision: str | None = setting(None, TEXT.or_none, "A branch, tag or commit of a hub model.")
-    served_model_name: str | None = setting(None, TEXT.or_none, "The name that clients use. Default: MODEL.")
-    load_format: str = setting("auto", choice("auto", "dummy"), "dummy makes random weights from the config.")
+    revision: str | None = setting(None, TEXT.or_none, "The branch, tag or commit of a Hugging Face Hub model.")
+    served_model_name: str | None = setting(None, TEXT.or_none, "The model's name in the API. Default: MODEL.")
+    load_format: str = setting(
+        "auto", choice("auto", "dummy"), "auto loads the checkpoint's weights; dummy makes random ones from its config."
+    )
     dtype: str = setting(
-        "auto", choice("auto", "float32", "bfloat16", "float16"), "The weights' type. auto: the checkpoint's."
+        "auto",
+        choice("auto", "float32", "bfloat16", "float16"),
+        "The dtype of weights and activations. auto: the checkpoint's.",
     )
-    device: str = setting("auto", choice("auto", "cuda", "cpu"), "auto: cuda if the cluster has a GPU.")
+    device: str = setting(
+        "auto", choice("auto", "cuda", "cpu"), "The device that workers run on. auto: cuda if the cluster has a GPU."
+    )
     workers: int | None = setting(
-        None, integer(1, 4096).or_none, "Ranks, each with its own requests. Default: for all free GPUs, else one."
+        None,
+        integer(1, 4096).or_none,
+        "The data-parallel size. Each worker has its own scheduler and KV cache. Default: enough to use all free "
+        "GPUs, else 1.",
     )
-    tensor_parallel_size: int = setting(1, integer(1, 256), "Processes, one for each GPU, that make up a worker.")
-    expert_parallel: bool = setting(False, BOOLEAN, "Divide a model's experts among the workers.")
-    prefill_workers: int = setting(0, integer(0, 4095), "How many of the workers only prefill long prompts.")
-    prefill_min_tokens: int = setting(512, _POSITIVE, "Uncached tokens from which a prompt goes to one of those.")
+    tensor_parallel_size: int = setting(
+        1, integer(1, 256), "The number of tensor-parallel shards in each worker, with one GPU each."
+    )
+    expert_parallel: bool = setting(
+        False, BOOLEAN, "Divide an MoE model's experts among the workers. Attention stays data-parallel."
+    )
+    prefill_workers: int = setting(
+        0,
+        integer(0, 4095),
+        "Disaggregated prefill: how many of the workers only prefill long prompts, for the others to decode.",
+    )
+    prefill_min_tokens: int = setting(
+        512, _POSITIVE, "A prompt goes to a prefill worker if at least this many of its tokens are not cached."
+    )
     cpu_threads: int | None = setting(
-        None, integer(1, 1024).or_none, "Threads for each CPU worker. Default: its share of the node's cores."
+        None, integer(1, 1024).or_none, "Compute threads for each CPU worker. Default: its share of the node's cores."
     )
     ray_address: str | None = setting(
-        None, TEXT.or_none, "A Ray cluster to join. Default: the enclosing Ray job's, else a private one."
+        None, TEXT.or_none, "The Ray cluster to join. Default: the enclosing Ray job's, else a private local one."
     )
     placement_timeout: float = setting(
-        120.0, number(1, 86_400), "Seconds to wait for the cluster to find room for the workers."
+        120.0, number(1, 86_400), "Seconds to wait for Ray to find resources for the workers."
     )
     worker_timeout: float = setting(
-        15.0, number(2, 86_400), "Seconds that a worker may neither step nor compute, before it is replaced."
+        15.0,
+        number(2, 86_400),
+        "Replace a worker that has neither finished a step nor used CPU time for this many seconds.",
     )
-    step_timeout: float = setting(300.0, number(2, 86_400), "Seconds that a worker may compute one step.")
+    step_timeout: float = setting(
+        300.0, number(2, 86_400), "Replace a worker that has computed one step for this many seconds."
+    )
     max_model_len: int | None = setting(
-        None, integer(2).or_none, "Most tokens in a prompt and its answer. Default: all that fit."
+        None,
+        integer(2).or_none,
+        "The context length: the most tokens in a prompt and its output together. Default: the model's, or less if "
+        "the KV cache cannot hold that.",
     )
     max_num_seqs: int | None = setting(
-        None, integer(1, 8192).or_none, "Most running requests on a worker. Default: 256 (GPU), 64 (CPU)."
+        None, integer(1, 8192).or_none, "The most requests that a worker runs at once. Default: 256 (GPU), 64 (CPU)."
     )
     max_num_batched_tokens: int | None = setting(
-        None, integer(1, 2**20).or_none, "Most tokens in a step. Default: 8192 (GPU), 512 (CPU)."
+        None,
+        integer(1, 2**20).or_none,
+        "The most tokens in one step. Longer prompts are prefilled in chunks. Default: 8192 (GPU), 512 (CPU).",
     )
     speculative_tokens: int = setting(
-        0, integer(0, 64), "Most tokens to guess ahead, from repeats in a request's own text. Answers do not change."
+        0,
+        integer(0, 64),
+        "N-gram speculative decoding: the most draft tokens for a request in one step, looked up in its own text. 0 "
+        "is off.",
     )
     stream_period_ms: float | None = setting(
-        None, number(0, 600_000).or_none, "Least time between a stream's middle pieces. Default: 0 (GPU), 30 (CPU)."
+        None,
+        number(0, 600_000).or_none,
+        "The least time between a stream's chunks. The first and last tokens are sent at once. Default: 0 (GPU), 30 "
+        "(CPU).",
     )
     exact: bool | None = setting(
-        None, BOOLEAN.or_none, "Bit-equal answers in any batch. Default: on for CPUs, off for GPUs."
+        None,
+        BOOLEAN.or_none,
+        "Exact mode (batch-invariant): tokens and logprobs are bit-equal in any batch, cached or not. Default: on for "
+        "CPUs, off for GPUs.",
     )
-    enforce_eager: bool = setting(False, BOOLEAN, "Launch steps op by op, without graphs.")
+    enforce_eager: bool = setting(
+        False, BOOLEAN, "Run every step op by op, without captured graphs (CUDA graphs on a GPU)."
+    )
     routing: str = setting(
-        "cache-aware", choice("cache-aware", "least-loaded", "round-robin"), "How a request's worker is chosen."
+        "cache-aware",
+        choice("cache-aware", "least-loaded", "round-robin"),
+        "How a request's worker is chosen. cache-aware weighs cached prefixes against load.",
     )
     peer_bytes_per_second: int = setting(
-        10**9, SIZE, "The speed at which blocks move between workers, to weigh against computing them. 0: never."
+        10**9,
+        SIZE,
+        "The assumed bandwidth of KV transfer between workers, by which the router chooses between pulling a prefix "
+        "and recomputing it. 0 never pulls.",
     )
     kv_connector: str | None = setting(
-        None, TEXT.or_none, "An outside store of blocks, as package.module:Class. See shoal.cache.Connector."
+        None,
+        TEXT.or_none,
+        "A KV connector to an external block store, as package.module:Class. See shoal.cache.Connector.",
     )
-    kv_connector_extra_config: dict[str, Any] | None = setting(None, _ARGUMENTS.or_none, "Its arguments, as JSON.")
+    kv_connector_extra_config: dict[str, Any] | None = setting(
+        None, _JSON_OBJECT.or_none, "The KV connector's arguments, as a JSON object."
+    )
     kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))
 
     def __post_init__(self) -> None:
@@ -217,9 +305,9 @@ class EngineConfig(Checked):
                               "set routing to least-loaded")  # fmt: skip
         if self.exact and self.kv_cache_config.cache_reuse:
             raise ConfigError("cache_reuse is approximate, so it cannot go with exact: leave one of them out")
-        self._check_travel()
+        self._check_transfer_and_parallelism()
 
-    def _check_travel(self) -> None:
+    def _check_transfer_and_parallelism(self) -> None:
         cache = self.kv_cache_config
         if self.kv_connector_extra_config and not self.kv_connector:
             raise ConfigError("kv_connector_extra_config needs kv_connector")
@@ -232,7 +320,7 @@ class EngineConfig(Checked):
         if self.prefill_min_tokens != EngineConfig.prefill_min_tokens and not self.prefill_workers:
             raise ConfigError("prefill_min_tokens needs prefill_workers")
         if self.prefill_workers and self.expert_parallel:
-            raise ConfigError("expert_parallel ranks step together, so prefill_workers would spare none of them")
+            raise ConfigError("expert_parallel workers step together, so prefill_workers would spare none of them")
         if self.prefill_workers and not self.peer_bytes_per_second:
             raise ConfigError("prefill_workers move blocks between workers: set peer_bytes_per_second above 0")
         if self.workers and self.prefill_workers >= self.workers:
@@ -240,45 +328,62 @@ class EngineConfig(Checked):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Cache settings may also stand at the top, under their flags' names. There they win."""
-        flat = {field.metadata["flag"] or field.name: field.name for field in fields(KvCacheConfig)}
-        flat["onboard_blocks"] = "onboard_blocks"
-        refuse_unknown(values, [*(field.name for field in fields(cls)), *flat], ConfigError)
-        own = {key: value for key, value in values.items() if key not in flat}
-        cache = own.get("kv_cache_config") or {}
+        """Construct it from a mapping such as a config file's.
+
+        The KV cache's settings may be nested under `kv_cache_config`, or stand at the top level under their flags'
+        names. The top level wins.
+        """
+        cache_fields = {field.metadata["flag"] or field.name: field.name for field in fields(KvCacheConfig)}
+        cache_fields["onboard_blocks"] = "onboard_blocks"
+        refuse_unknown(values, [*(field.name for field in fields(cls)), *cache_fields], ConfigError)
+        engine_values = {key: value for key, value in values.items() if key not in cache_fields}
+        cache = engine_values.get("kv_cache_config") or {}
         cache = asdict(cache) if isinstance(cache, KvCacheConfig) else cache
         if isinstance(cache, Mapping):
-            cache = {**cache, **{flat[key]: value for key, value in values.items() if key in flat}}
-        own["kv_cache_config"] = cache
-        return cls(**own)
+            cache = {**cache, **{cache_fields[key]: value for key, value in values.items() if key in cache_fields}}
+        engine_values["kv_cache_config"] = cache
+        return cls(**engine_values)
 
 
 @dataclass(frozen=True, kw_only=True)
-class ServerConfig(Checked):
-    """Where `shoal serve` listens."""
+class ServerConfig(Settings):
+    """The settings of `shoal serve`: addresses, authentication, admission limits and the publishing of KV events."""
 
     host: str = setting("127.0.0.1", TEXT, "The address to listen on.")
     port: int = setting(8000, integer(0, 65535), "The HTTP port. 0 takes any free one.")
     grpc_port: int = setting(50051, integer(0, 65535), "The gRPC port. 0 takes any free one.")
     api_key: str | None = setting(
-        None, _KEY, "Require this key of every call but health checks. Also from SHOAL_API_KEY."
+        None, _API_KEY, "Require this key on every call but health checks. Default: SHOAL_API_KEY."
     )
     admin_key: str | None = setting(
-        None, _KEY, "Require this key for scaling and KV events. Also from SHOAL_ADMIN_KEY."
+        None, _API_KEY, "Require this key for scaling and for KV events. Default: SHOAL_ADMIN_KEY."
     )
-    ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve both doors over TLS, with this PEM certificate.")
-    ssl_keyfile: str | None = setting(None, TEXT.or_none, "Its private key, unless that file holds it too.")
+    ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve HTTP and gRPC over TLS, with this PEM certificate.")
+    ssl_keyfile: str | None = setting(
+        None, TEXT.or_none, "The certificate's private key, if it is in a file of its own."
+    )
     max_queued_requests: int = setting(
-        1024, integer(0), "Requests that may wait, beyond those that the workers run at once. More get 429."
+        1024,
+        integer(0),
+        "The most requests that may wait, beyond those that the workers run at once. Further ones get HTTP 429.",
     )
     max_body_size: int = setting(32 << 20, _BODY_SIZE, "The largest HTTP body or gRPC message.")
-    reader_timeout: float = setting(300.0, number(0.1, 86_400), "Seconds that a stream waits for a client to read on.")
-    drain_timeout: float = setting(30.0, number(0, 86_400), "Seconds that open requests get after SIGTERM.")
-    kv_events_endpoint: str | None = setting(
-        None, _ENDPOINT, "Publish KV events in vLLM's format here, on the port plus the rank. They reveal prompts."
+    reader_timeout: float = setting(
+        300.0, number(0.1, 86_400), "End a stream whose client has read nothing for this many seconds."
     )
-    kv_events_replay_endpoint: str | None = setting(None, _ENDPOINT, "Answer requests for missed events here.")
-    kv_events_topic: str | None = setting(None, TEXT.or_none, "The topic of published events. Default: none.")
+    drain_timeout: float = setting(
+        30.0, number(0, 86_400), "Seconds that requests in flight get to finish after SIGTERM."
+    )
+    kv_events_endpoint: str | None = setting(
+        None,
+        _ZMQ_ENDPOINT,
+        "Publish KV events over ZeroMQ in vLLM's format. Each worker uses this port plus its rank. The events reveal "
+        "prompts.",
+    )
+    kv_events_replay_endpoint: str | None = setting(
+        None, _ZMQ_ENDPOINT, "The ZeroMQ endpoint from which subscribers can replay KV events that they missed."
+    )
+    kv_events_topic: str | None = setting(None, TEXT.or_none, "The ZeroMQ topic of published KV events. Default: none.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -289,10 +394,16 @@ class ServerConfig(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SimulationConfig(Checked):
-    """The figures that stand in for a GPU and a model in `shoal simulate`."""
+class SimulationConfig(Settings):
+    """The speeds and sizes that stand in for a GPU and a model in `shoal simulate`."""
 
-    prefill_tokens_per_second: float = setting(20_000, number(1, 1e12), "Prompt tokens that a worker computes.")
-    decode_step_ms: float = setting(15, number(0, 1e6), "The time for each token of an answer.")
-    kv_bytes_per_token: int = setting(128 << 10, _SOME_BYTES, "What a token takes in the host tier.")
-    host_bytes_per_second: int = setting(25 * 10**9, _SOME_BYTES, "The speed of a load from the host tier.")
+    prefill_tokens_per_second: float = setting(20_000, number(1, 1e12), "Each worker's prefill throughput.")
+    decode_step_ms: float = setting(15, number(0, 1e6), "The time of one decode step, which makes one output token.")
+    kv_bytes_per_token: int = setting(
+        128 << 10,
+        _POSITIVE_SIZE,
+        "The size of one token's KV cache, by which the host tier's capacity and transfer times are worked out.",
+    )
+    host_bytes_per_second: int = setting(
+        25 * 10**9, _POSITIVE_SIZE, "The bandwidth of onboarding blocks from the host tier."
+    )

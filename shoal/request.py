@@ -1,4 +1,4 @@
-"""What a caller asks for, what a worker is given, and what it sends back."""
+"""The types of a request: the caller's `SamplingParams`, the `Request` that a worker runs, and its `Output`."""
 
 import json
 from collections.abc import Mapping
@@ -6,28 +6,28 @@ from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
-from shoal._fields import BOOLEAN, NUMBER, TEXT, Checked, Rule, integer, listed, nested, number, setting
+from shoal._fields import BOOLEAN, NUMBER, TEXT, Rule, Settings, integer, list_of, nested, number, setting
 from shoal.errors import RequestError
 
-DEFAULT_RETENTION = 35
+DEFAULT_RETENTION = 35  # the retention priority of a block for which no request has set one
 MAX_LOGPROBS = 20
 MAX_SCHEMA_CHARACTERS = 256 << 10
 MAX_NESTING = 64
 
-_TOKEN = integer(0)
-_RETENTION = integer(0, 100)
+_TOKEN_ID = integer(0)
+_RETENTION_PRIORITY = integer(0, 100)
 _DURATION = integer(1, 2**40).or_none
 _SHORT_TEXT = TEXT.where("text of 1 to 1024 characters in valid Unicode", lambda text: len(text) <= 1024)
 
 
-def _parse_bias(bias: Any) -> dict[int, float]:
+def _parse_logit_bias(bias: Any) -> dict[int, float]:
     if not isinstance(bias, Mapping) or len(bias) > 1024:
         raise ValueError
-    return {_TOKEN.parse(token): number(-100, 100).parse(value) for token, value in bias.items()}
+    return {_TOKEN_ID.parse(token): number(-100, 100).parse(value) for token, value in bias.items()}
 
 
 def nesting(value: object) -> int:
-    """How deep its lists and maps go."""
+    """The nesting depth of a JSON-like value: 0 for a scalar, 1 for a flat list or mapping."""
     depth, level = 0, [value]
     while level := [each for each in level if isinstance(each, Mapping | list | tuple)]:
         depth += 1
@@ -52,15 +52,20 @@ _SCHEMA = Rule(
 
 
 @dataclass(frozen=True, kw_only=True)
-class StructuredOutputs(Checked):
-    """The form that an answer must have. Set exactly one field."""
+class StructuredOutputs(Settings):
+    """A constraint on the form of a request's output, enforced while sampling. Set exactly one field.
+
+    SamplingParams(structured_outputs=StructuredOutputs(choice=["yes", "no"]))
+    """
 
     _error = RequestError
-    json: str | dict[str, Any] | None = setting(None, _SCHEMA.or_none, "A JSON schema. It is kept as text.")
-    json_object: bool = setting(False, BOOLEAN, "Any JSON object.")
-    regex: str | None = setting(None, _GRAMMAR_TEXT.or_none)
-    choice: tuple[str, ...] = setting((), listed(_SHORT_TEXT, 4096), "One of these texts.")
-    grammar: str | None = setting(None, _GRAMMAR_TEXT.or_none, "In Lark's or GBNF's syntax.")
+    json: str | dict[str, Any] | None = setting(
+        None, _SCHEMA.or_none, "A JSON schema, as a dict or as text. It is stored as text."
+    )
+    json_object: bool = setting(False, BOOLEAN, "Allow any JSON object.")
+    regex: str | None = setting(None, _GRAMMAR_TEXT.or_none, "A regular expression that the whole output must match.")
+    choice: tuple[str, ...] = setting((), list_of(_SHORT_TEXT, 4096), "The output must be one of these strings.")
+    grammar: str | None = setting(None, _GRAMMAR_TEXT.or_none, "A grammar in Lark or GBNF syntax.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -70,14 +75,18 @@ class StructuredOutputs(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenRange(Checked):
-    """Prompt positions from `token_start` up to, but not including, `token_end`."""
+class TokenRange(Settings):
+    """The retention priority of the prompt's KV blocks that start from `token_start` up to, but not at, `token_end`."""
 
     _error = RequestError
-    token_start: int = setting(0, integer(0))
-    token_end: int | None = setting(None, integer(1).or_none, "Unset: the prompt's end.")
-    priority: int = setting(DEFAULT_RETENTION, _RETENTION, "Higher stays longer.")
-    duration_ms: int | None = setting(None, _DURATION, "From release until the priority is 35 again.")
+    token_start: int = setting(0, integer(0), "The range's first prompt position.")
+    token_end: int | None = setting(None, integer(1).or_none, "The position after its last. Default: the prompt's end.")
+    priority: int = setting(
+        DEFAULT_RETENTION, _RETENTION_PRIORITY, "From 0 to 100. Blocks of higher priority stay cached longer."
+    )
+    duration_ms: int | None = setting(
+        None, _DURATION, "Milliseconds from a block's release until its priority returns to 35. Default: no expiry."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,13 +95,26 @@ class TokenRange(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class KvCacheRetention(Checked):
-    """How much a request's blocks are worth keeping."""
+class KvCacheRetention(Settings):
+    """How long a request's KV blocks should stay in the prefix cache, as priorities from 0 to 100.
+
+    Blocks of lower priority are evicted first, and the default is 35. To favour a system prompt of 1,000 tokens:
+
+        KvCacheRetention(token_range_retention_configs=[TokenRange(token_end=1000, priority=80)])
+    """
 
     _error = RequestError
-    token_range_retention_configs: tuple[TokenRange, ...] = setting((), listed(nested(TokenRange), 64))
-    decode_retention_priority: int | None = setting(None, _RETENTION.or_none)
-    decode_duration_ms: int | None = setting(None, _DURATION)
+    token_range_retention_configs: tuple[TokenRange, ...] = setting(
+        (), list_of(nested(TokenRange), 64), "Priorities for ranges of the prompt, which must not overlap."
+    )
+    decode_retention_priority: int | None = setting(
+        None, _RETENTION_PRIORITY.or_none, "The priority of the output's blocks."
+    )
+    decode_duration_ms: int | None = setting(
+        None,
+        _DURATION,
+        "Milliseconds from an output block's release until its priority returns to 35. Default: no expiry.",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -104,7 +126,7 @@ class KvCacheRetention(Checked):
             raise RequestError("decode_duration_ms needs a decode_retention_priority to expire")
 
     def at(self, position: int, prompt_length: int) -> tuple[int, int | None] | None:
-        """The priority and duration of a block that starts here, if the request sets them."""
+        """The (priority, duration_ms) of the block that starts at `position`, or None if none is set for it."""
         if position >= prompt_length:
             priority = self.decode_retention_priority
             return None if priority is None else (priority, self.decode_duration_ms)
@@ -115,50 +137,88 @@ class KvCacheRetention(Checked):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams(Checked):
-    """Everything about a request but its prompt."""
+class SamplingParams(Settings):
+    """The parameters of a request: sampling, stop conditions, logprobs, structured output, priority and caching.
+
+        params = SamplingParams(max_tokens=64, temperature=0.7, seed=1)
+        completion = engine.generate("Once upon a time", params)
+
+    A field that vLLM also has is named as it is there. The object is immutable, and a bad value raises `RequestError`.
+    """
 
     _error = RequestError
-    n: int = setting(1, integer(1, 128), "Choices to generate.")
-    max_tokens: int | None = setting(None, integer(0).or_none, "Most tokens to make. Default: all that fit.")
-    min_tokens: int = setting(0, integer(0), "Do not stop before this many.")
-    temperature: float = setting(1.0, number(0, 100), "0 is greedy.")
-    top_k: int = setting(0, integer(-1, 2**63 - 1), "Keep the k likeliest tokens. 0 and -1 keep all.")
+    n: int = setting(1, integer(1, 128), "The number of choices to generate for the prompt.")
+    max_tokens: int | None = setting(
+        None, integer(0).or_none, "The most output tokens. Default: as many as max_model_len allows."
+    )
+    min_tokens: int = setting(0, integer(0), "Do not stop before this many output tokens.")
+    temperature: float = setting(1.0, number(0, 100), "The sampling temperature. 0 is greedy.")
+    top_k: int = setting(0, integer(-1, 2**63 - 1), "Sample from the k most likely tokens. 0 and -1 keep all.")
     top_p: float = setting(
         1.0,
         NUMBER.where("a number above 0 and at most 1", lambda x: 0 < x <= 1),
-        "Keep the likeliest tokens up to this much probability.",
+        "Sample from the most likely tokens, up to this cumulative probability.",
     )
-    min_p: float = setting(0.0, number(0, 1), "Drop tokens below this share of the likeliest's probability.")
-    seed: int | None = setting(None, integer(-(2**63), 2**63 - 1).or_none, "Makes sampling repeatable.")
-    presence_penalty: float = setting(0.0, number(-2, 2), "Subtracted from each token already generated.")
-    frequency_penalty: float = setting(0.0, number(-2, 2), "Subtracted for each time that it was generated.")
-    repetition_penalty: float = setting(1.0, number(0.01, 100), "Divides down tokens in the text so far.")
+    min_p: float = setting(0.0, number(0, 1), "Drop tokens whose probability is below this fraction of the highest.")
+    seed: int | None = setting(
+        None, integer(-(2**63), 2**63 - 1).or_none, "The random seed, which makes sampling repeatable."
+    )
+    presence_penalty: float = setting(
+        0.0, number(-2, 2), "Subtracted once from the logit of each token that is in the output."
+    )
+    frequency_penalty: float = setting(
+        0.0, number(-2, 2), "Subtracted from a token's logit for each time that it is in the output."
+    )
+    repetition_penalty: float = setting(
+        1.0, number(0.01, 100), "Above 1, makes the tokens of the prompt and the output less likely."
+    )
     logit_bias: dict[int, float] | None = setting(
-        None, Rule("a map of at most 1024 token ids to numbers from -100 to 100", _parse_bias).or_none
+        None,
+        Rule("a map of at most 1024 token ids to numbers from -100 to 100", _parse_logit_bias).or_none,
+        "Numbers from -100 to 100 to add to the logits, by token id.",
     )
-    stop: tuple[str, ...] = setting((), listed(_SHORT_TEXT, 64), "Stop before this text.")
-    stop_token_ids: tuple[int, ...] = setting((), listed(_TOKEN, 1024), "Stop at these tokens.")
-    ignore_eos: bool = setting(False, BOOLEAN, "Go on past the model's end-of-text tokens.")
-    include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop string in the text.")
-    skip_special_tokens: bool = setting(True, BOOLEAN, "Leave special tokens out of the text.")
+    stop: tuple[str, ...] = setting((), list_of(_SHORT_TEXT, 64), "Stop when the output contains this string.")
+    stop_token_ids: tuple[int, ...] = setting((), list_of(_TOKEN_ID, 1024), "Stop at any of these tokens.")
+    ignore_eos: bool = setting(False, BOOLEAN, "Keep generating after the model's EOS tokens.")
+    include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop string in the output text.")
+    skip_special_tokens: bool = setting(True, BOOLEAN, "Leave special tokens out of the output text.")
     add_special_tokens: bool | None = setting(
-        None, BOOLEAN.or_none, "Let the tokenizer add BOS. Default: to text, but not to a chat."
+        None,
+        BOOLEAN.or_none,
+        "Let the tokenizer add tokens such as BOS. Default: for a text prompt, but not for a chat.",
     )
     truncate_prompt_tokens: int | None = setting(
-        None, integer(-1).where("-1 or at least 1", bool).or_none, "Keep the last so many; -1: all that fit."
+        None,
+        integer(-1).where("-1 or at least 1", bool).or_none,
+        "Keep only this many of the prompt's last tokens. -1 keeps as many as fit.",
     )
     structured_outputs: StructuredOutputs | None = setting(
-        None, nested(StructuredOutputs).or_none, 'The answer\'s form, as JSON: {"regex": "[0-9]+"}, say.'
+        None,
+        nested(StructuredOutputs).or_none,
+        'Constrain the output to a schema, regex, choice or grammar. As JSON: {"regex": "[0-9]+"}.',
     )
     logprobs: int | None = setting(
-        None, integer(0, MAX_LOGPROBS).or_none, "Report each token's logprob, and this many likeliest."
+        None,
+        integer(0, MAX_LOGPROBS).or_none,
+        "Return each output token's logprob, and those of this many most likely tokens.",
     )
-    prompt_logprobs: int | None = setting(None, integer(0, MAX_LOGPROBS).or_none, "The same for the prompt.")
-    priority: int = setting(0, integer(-(2**31)), "Lower runs first, and may preempt higher.")
-    cache_salt: str | None = setting(None, _SHORT_TEXT.or_none, "Share blocks only with the same salt.")
+    prompt_logprobs: int | None = setting(
+        None,
+        integer(0, MAX_LOGPROBS).or_none,
+        "Return each prompt token's logprob, and those of this many most likely tokens.",
+    )
+    priority: int = setting(
+        0, integer(-(2**31)), "The scheduling priority. A lower value runs first, and may preempt a higher one."
+    )
+    cache_salt: str | None = setting(
+        None,
+        _SHORT_TEXT.or_none,
+        "Isolate the prefix cache: share KV blocks only with requests that have the same salt.",
+    )
     kv_cache_retention: KvCacheRetention | None = setting(
-        None, nested(KvCacheRetention).or_none, "How long its blocks stay cached, as JSON."
+        None,
+        nested(KvCacheRetention).or_none,
+        "The eviction priorities of the request's KV blocks: a KvCacheRetention, or its JSON.",
     )
 
     def __post_init__(self) -> None:
@@ -169,40 +229,47 @@ class SamplingParams(Checked):
 
 @dataclass(slots=True)
 class Request:
-    """One choice, checked against the model. With the tokens made so far, it is all that a worker needs."""
+    """One sequence to generate: a single choice of a caller's request, tokenized and validated against the model.
+
+    This is all the state that a worker needs, so a request resumes anywhere by being submitted again with `generated`.
+    """
 
     id: str
     prompt: list[int]
     params: SamplingParams
     max_tokens: int
-    stop_ids: list[int]  # the caller's and the model's
+    stop_ids: list[int]  # the caller's stop_token_ids and the model's EOS tokens
     seed: int  # 64 bits; differs between a request's choices
-    generated: list[int] = field(default_factory=list)  # by an earlier attempt, which this one continues
-    grammar: str | None = None  # for llguidance
-    quarantined_until: int = 0  # it is suspected of a crash, and shares no step before it has generated so many
-    kv_source: str | None = None  # another worker, from which its blocks are worth pulling
+    generated: list[int] = field(default_factory=list)  # output tokens of an earlier attempt, which this one continues
+    grammar: str | None = None  # the structured-output constraint, in llguidance's format
+    quarantined_until: int = 0  # suspected of causing a crash, it runs isolated until it has this many output tokens
+    kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
 
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """The model's own figures at one position, before temperature, penalties and bias."""
+    """One token's log probability, and those of the most likely tokens at its position.
+
+    They are the model's raw values, before temperature, penalties and logit bias. `top` has (token id, logprob) pairs,
+    most likely first.
+    """
 
     token_id: int
     logprob: float
-    top: list[tuple[int, float]]  # likeliest first
+    top: list[tuple[int, float]]
 
 
 @dataclass(slots=True)
 class Output:
-    """What one step added to one request."""
+    """What one engine step added to one request: new tokens, their logprobs, and why it finished if it did."""
 
     request_id: str
-    offset: int  # tokens generated before these; -1 with an error
+    offset: int  # the number of output tokens before these; -1 with an error
     tokens: list[int]
-    cached_tokens: int
+    cached_tokens: int  # prompt tokens that were prefix cache hits
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # with the first output, from position 1
     finish_reason: str | None = None  # "stop" or "length"; or, with an `error`, "refused" or "failed"
     error: str | None = None
-    queue_seconds: float = 0.0  # with the first output: its wait for its first step
-    moved_tokens: int = 0  # with the first output: prompt tokens that were reused approximately, from other positions
+    queue_seconds: float = 0.0  # with the first output: how long the request waited to be scheduled
+    moved_tokens: int = 0  # with the first output: prompt tokens that cache_reuse took from other positions

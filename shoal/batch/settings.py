@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal._fields import BOOLEAN, NUMBER, Checked, Rule, integer, number, setting
+from shoal._fields import BOOLEAN, NUMBER, Settings, Rule, integer, number, setting
 
 
 def _parse_share(value: object) -> float:
@@ -14,7 +14,7 @@ _SHARE = Rule("", _parse_share, "SHARE").where("a share from 0 to 1, such as 0.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchConfig(Checked):
+class BatchConfig(Settings):
     """How a batch job treats its rows and its earlier results."""
 
     max_failed_share: float = setting(0.05, _SHARE, "Exit with status 1 if more of the rows than this have failed.")

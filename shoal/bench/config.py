@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from shoal._fields import TEXT, Checked, Rule, integer, number, setting
+from shoal._fields import TEXT, Settings, Rule, integer, number, setting
 from shoal.errors import ConfigError
 
 _LENGTH = integer(1, 2**24)
@@ -23,7 +23,7 @@ def _parse_url(value: Any) -> str:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BenchConfig(Checked):
+class BenchConfig(Settings):
     base_url: str = setting(
         "http://127.0.0.1:8000",
         Rule("an address such as http://127.0.0.1:8000, with no user or query", _parse_url, "URL"),

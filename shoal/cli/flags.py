@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import click
 import yaml
 
-from shoal._fields import Checked
+from shoal._fields import Settings
 from shoal.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,7 +19,7 @@ def _name(field: Field[Any]) -> str:
     return str(field.metadata["flag"] or field.name)
 
 
-def flags(kind: type[Checked], *, only: Collection[str] | None = None, **defaults: object) -> Callable[[F], F]:
+def flags(kind: type[Settings], *, only: Collection[str] | None = None, **defaults: object) -> Callable[[F], F]:
     """A flag for each documented field. Values stay text, for the field's own rule to parse.
 
     `defaults` replace the fields' own for this command.
@@ -50,7 +50,7 @@ config_file_flag = click.option(
 )
 
 
-def take(values: dict[str, Any], kind: type[Checked]) -> dict[str, Any]:
+def take(values: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
     """Remove and return the values that belong to `kind`."""
     return {name: values.pop(name) for name in map(_name, fields(kind)) if name in values}
 

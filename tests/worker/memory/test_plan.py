@@ -1,4 +1,4 @@
-"""The memory plan where a model has several kinds of layer, and `shoal plan`."""
+"""The memory plan where a model has several cache groups, and `shoal plan`."""
 
 import json
 import re
@@ -39,9 +39,9 @@ def printed_plan(*arguments):
     return result.output
 
 
-def advice(start, seats):
+def advised_max_num_seqs(start, max_num_seqs):
     with pytest.raises(ConfigError) as refusal:
-        start(max_num_seqs=seats)
+        start(max_num_seqs=max_num_seqs)
     found = re.search(r"need ([\d,]+) bytes, but \w+ allows ([\d,]+)\. Set --max-num-seqs (\d+)", str(refusal.value))
     needed, available, largest = (int(number.replace(",", "")) for number in found.groups())
     assert needed > available
@@ -49,12 +49,12 @@ def advice(start, seats):
 
 
 @pytest.mark.parametrize("cap", [400_000, 777_777])
-def test_states_that_do_not_fit_name_the_most_requests_that_do(hybrid, cap):
+def test_recurrent_states_that_do_not_fit_name_the_largest_max_num_seqs(hybrid, cap):
     def start(**settings):
         return Driver(hybrid, kv_max_tokens=None, max_gpu_total_bytes=cap, **settings)
 
-    largest = advice(start, 64)
-    assert advice(start, largest + 1) == largest
+    largest = advised_max_num_seqs(start, 64)
+    assert advised_max_num_seqs(start, largest + 1) == largest
     fitting = start(max_num_seqs=largest)
     assert fitting.worker.plan.device_bytes <= cap
     assert len(fitting.ask(random_tokens(500), 12).tokens) == 12
@@ -65,8 +65,8 @@ def test_the_advice_counts_the_memory_that_fewer_requests_leave_free(hybrid):
         config = EngineConfig(model=str(hybrid), max_num_batched_tokens=64, **settings)
         return build_worker(config, Checkpoint.pin(config.model, None), torch.device("cpu"), host_memory=6 << 20)
 
-    largest = advice(start, 200)
-    assert advice(start, largest + 1) == largest
+    largest = advised_max_num_seqs(start, 200)
+    assert advised_max_num_seqs(start, largest + 1) == largest
     assert start(max_num_seqs=largest).plan.max_model_len == 512
 
 
@@ -86,7 +86,7 @@ def test_the_command_prints_a_workers_own_plan(hybrid):
     assert " states" in printed
 
 
-def test_it_needs_only_a_config(tmp_path):
+def test_a_plan_needs_only_the_models_config(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     assert printed_plan(tmp_path, "--device-memory", "80GiB").startswith("On a GPU: weights 14.9GiB; ")
     _, plan = plan_worker(EngineConfig(model=str(tmp_path)), Checkpoint.pin(str(tmp_path), None), 80 << 30)
@@ -96,15 +96,15 @@ def test_it_needs_only_a_config(tmp_path):
         printed_plan(tmp_path, "--device-memory", "8GiB")
 
 
-@pytest.mark.parametrize(("fraction", "slots"), [(0.5, [32, 32]), (0.75, [16, 48])])
-def test_the_cross_fraction_divides_the_pool(tmp_path, fraction, slots):
+@pytest.mark.parametrize(("fraction", "num_blocks"), [(0.5, [32, 32]), (0.75, [16, 48])])
+def test_the_cross_fraction_divides_the_pool(tmp_path, fraction, num_blocks):
     save_model(tmp_path, "t5")
     plan = Driver(tmp_path, kv_max_tokens=2048, cross_kv_cache_fraction=fraction).worker.plan
-    assert [group.num_device_blocks for group in plan.groups] == slots
+    assert [group.num_device_blocks for group in plan.groups] == num_blocks
 
 
-def test_windows_leave_their_memory_to_the_layers_that_see_everything(tmp_path):
+def test_sliding_windows_leave_their_memory_to_full_attention(tmp_path):
     save_model(tmp_path, "gemma3_text")
     settings = {"kv_max_tokens": None, "max_gpu_total_bytes": "8MiB", "max_num_seqs": 4}
     full, window = Driver(tmp_path, **settings).worker.plan.groups
-    assert full.device_slots > 10 * window.device_slots
+    assert full.num_device_blocks > 10 * window.num_device_blocks
