@@ -1,4 +1,4 @@
-"""What the cache's inexact settings save, and what they cost: encoded blocks, and runs reused at new positions.
+"""What the KV cache's approximate settings save and cost: quantisation, and `cache_reuse` at shifted positions.
 
 The text is the language reference that ships with Python, so that there is nothing to download.
 """
@@ -13,23 +13,24 @@ from shoal import Engine, SamplingParams
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PASSAGES, PASSAGE_TOKENS = 12, 1024
-CHATS, CHAT_TOKENS, ANSWER_TOKENS = 8, 2000, 32
+CHATS, CHAT_TOKENS, OUTPUT_TOKENS = 8, 2000, 32
 TEXTS = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(text) > 6000]
 
 Chat = list[dict[str, str]]
 
 
-def encodings() -> None:
+def quantisation() -> None:
+    """Print the bytes per token and the perplexity for each KV cache dtype."""
     baseline = 0.0
-    for encoding in ("auto", "fp8", "nvfp4"):
-        with Engine(MODEL, kv_cache_dtype=encoding) as engine:
+    for kv_dtype in ("auto", "fp8", "nvfp4"):
+        with Engine(MODEL, kv_cache_dtype=kv_dtype) as engine:
             passages = [engine.tokenize(text)[:PASSAGE_TOKENS] for text in TEXTS[:PASSAGES]]
             answers = engine.generate_many(passages, SamplingParams(max_tokens=0, prompt_logprobs=0))
             perplexity = math.exp(-statistics.mean(x.logprob for answer in answers for x in answer.prompt_logprobs))
             cache = engine.status()["workers"][0]["cache"]
         size = cache["allocated_bytes"] // (cache["max_num_blocks"] * cache["tokens_per_block"])
         baseline = baseline or perplexity
-        print(f"{encoding}: {size:,} bytes a token, perplexity {perplexity:.3f} ({perplexity / baseline - 1:+.2%})")
+        print(f"{kv_dtype}: {size:,} bytes a token, perplexity {perplexity:.3f} ({perplexity / baseline - 1:+.2%})")
 
 
 def conversation(engine: Engine, text: str) -> tuple[Chat, Chat]:
@@ -46,37 +47,38 @@ def conversation(engine: Engine, text: str) -> tuple[Chat, Chat]:
     return chat, [chat[0], *chat[3:], *question]
 
 
-def runs() -> None:
-    greedy = SamplingParams(max_tokens=ANSWER_TOKENS, temperature=0, ignore_eos=True, logprobs=0)
+def shifted_reuse() -> None:
+    """Print how much `cache_reuse` cuts the time to first token of a truncated chat, and how far the output drifts."""
+    greedy = SamplingParams(max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True, logprobs=0)
     texts = [text for text in TEXTS if len(text.split()) > 1700][:CHATS]
-    with Engine(MODEL) as exact, Engine(MODEL, cache_reuse=64) as moving:
-        waits: dict[Engine, list[float]] = {exact: [], moving: []}
-        shares, first_equal, likeliest, changes = [], [], [], []
+    with Engine(MODEL) as exact, Engine(MODEL, cache_reuse=64) as reusing:
+        ttfts: dict[Engine, list[float]] = {exact: [], reusing: []}
+        reused_fractions, equal, top1, errors = [], [], [], []
         for number, text in enumerate(texts):
             before, after = map(exact.tokenize, conversation(exact, text))
             one_token = SamplingParams(max_tokens=1, cache_salt=str(number))
-            for engine, seconds in waits.items():
+            for engine, seconds in ttfts.items():
                 engine.generate(before, one_token)
                 began = time.perf_counter()
                 usage = engine.generate(after, one_token).usage
                 seconds.append(time.perf_counter() - began)
-            shares.append(usage.moved_tokens / usage.prompt_tokens)
-            answer = moving.generate(after, replace(greedy, cache_salt=one_token.cache_salt))
+            reused_fractions.append(usage.moved_tokens / usage.prompt_tokens)
+            answer = reusing.generate(after, replace(greedy, cache_salt=one_token.cache_salt))
             scoring = SamplingParams(max_tokens=0, prompt_logprobs=1)
-            judged = exact.generate(after + answer.token_ids, scoring).prompt_logprobs[-ANSWER_TOKENS:]
-            agreed = [x.token_id == x.top[0][0] for x in judged]
-            first_equal.append(all(agreed))
-            likeliest += agreed
-            changes += [abs(x.logprob - y.logprob) for x, y in zip(answer.logprobs, judged, strict=True)]
-    slow, fast = map(statistics.median, waits.values())
-    print(f"{len(texts)} chats, {statistics.mean(shares):.0%} of the tokens moved")
+            scored = exact.generate(after + answer.token_ids, scoring).prompt_logprobs[-OUTPUT_TOKENS:]
+            agreed = [x.token_id == x.top[0][0] for x in scored]
+            equal.append(all(agreed))
+            top1 += agreed
+            errors += [abs(x.logprob - y.logprob) for x, y in zip(answer.logprobs, scored, strict=True)]
+    slow, fast = map(statistics.median, ttfts.values())
+    print(f"{len(texts)} chats, {statistics.mean(reused_fractions):.0%} of the tokens moved")
     print(f"first token: {slow:.3f} s exact, {fast:.3f} s with cache_reuse ({slow / fast:.1f}x)")
     print(
-        f"drift over {ANSWER_TOKENS} greedy tokens: {statistics.mean(likeliest):.1%} are the exact run's choice too, "
-        f"logprobs differ by {statistics.mean(changes):.3f} on average, and {sum(first_equal)} answers are the same"
+        f"drift over {OUTPUT_TOKENS} greedy tokens: {statistics.mean(top1):.1%} are the exact run's choice too, "
+        f"logprobs differ by {statistics.mean(errors):.3f} on average, and {sum(equal)} answers are the same"
     )
 
 
 if __name__ == "__main__":
-    encodings()
-    runs()
+    quantisation()
+    shifted_reuse()

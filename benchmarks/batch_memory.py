@@ -1,4 +1,4 @@
-"""The peak memory of `shoal batch` over so many rows. Linux only.
+"""The peak memory of `shoal batch` for a given number of rows. Linux only.
 
 python benchmarks/batch_memory.py ROWS MODEL [FLAG...]
 """
@@ -19,7 +19,9 @@ import psutil
 
 
 @dataclass
-class Measured:
+class PeakMemory:
+    """A finished job's summary, and the peak resident memory of its processes."""
+
     summary: dict[str, Any]
     job_bytes: int  # the command's own process, which reads and writes the rows
     engine_bytes: int  # the peaks of Ray's processes and the workers, added up
@@ -32,7 +34,8 @@ def _peak(pid: int) -> int:
     return 0
 
 
-def measure(command: Sequence[str], rows: int, folder: Path) -> Measured:
+def measure(command: Sequence[str], rows: int, folder: Path) -> PeakMemory:
+    """Run a `shoal batch` command on `rows` generated rows, in `folder`."""
     source = folder / f"in-{rows}.jsonl"
     with source.open("w") as file:
         for number in range(rows):
@@ -49,7 +52,7 @@ def measure(command: Sequence[str], rows: int, folder: Path) -> Measured:
         printed = job.communicate()[0]
     if job.returncode:
         raise subprocess.CalledProcessError(job.returncode, job.args)
-    return Measured(json.loads(printed.splitlines()[-1]), peaks.pop(job.pid), sum(peaks.values()))
+    return PeakMemory(json.loads(printed.splitlines()[-1]), peaks.pop(job.pid), sum(peaks.values()))
 
 
 if __name__ == "__main__":

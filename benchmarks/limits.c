@@ -1,4 +1,4 @@
-// What this machine can do at best, on so many threads: the bytes that it reads in a second, and its FLOP/s.
+// Measures this machine's roofline. `limits THREADS BYTES` prints the peak read bandwidth in bytes/s, and FLOP/s.
 #include <omp.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -22,14 +22,14 @@ typedef float vec __attribute__((vector_size(BYTES)));
 #define FLOPS (BYTES / 2)
 #endif
 
-enum { CHAINS = 12, TURNS = 20000000, STREAMS = 4, ROUNDS = 20 };
+enum { CHAINS = 12, ITERATIONS = 20000000, STREAMS = 4, ROUNDS = 20 };
 volatile float sink = 0.5f;
 
 int main(int count, char **arguments) {
     const long threads = atol(arguments[1]), size = atol(arguments[2]), each = size / BYTES / threads / STREAMS;
     vec *memory = aligned_alloc(2 << 20, size + (2 << 20));
     madvise(memory, size, MADV_HUGEPAGE);
-    for (long i = 0; i < size / 4; i++) ((float *)memory)[i] = i;  // a hypervisor may keep one copy of equal pages
+    for (long i = 0; i < size / 4; i++) ((float *)memory)[i] = i;  // a hypervisor may keep one copy of identical memory pages
     double reading = 1e9, multiplying = 1e9;
     for (int round = 0; round < ROUNDS; round++) {
         const double began = omp_get_wtime();
@@ -46,7 +46,7 @@ int main(int count, char **arguments) {
         {
             vec sums[CHAINS], x = (vec){0} + 0.5f + 0 * sink;
             for (int c = 0; c < CHAINS; c++) sums[c] = x * (float)c;
-            for (long i = 0; i < TURNS; i++)
+            for (long i = 0; i < ITERATIONS; i++)
 #pragma GCC unroll 12
                 for (int c = 0; c < CHAINS; c++) sums[c] = MULTIPLY_ADD(sums[c], x);
             for (int c = 0; c < CHAINS; c++)
@@ -56,5 +56,5 @@ int main(int count, char **arguments) {
         if (read - began < reading) reading = read - began;
         if (done - read < multiplying) multiplying = done - read;
     }
-    printf("%g %g\n", size / reading, (double)threads * TURNS * CHAINS * FLOPS / multiplying);
+    printf("%g %g\n", size / reading, (double)threads * ITERATIONS * CHAINS * FLOPS / multiplying);
 }

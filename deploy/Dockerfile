@@ -3,7 +3,7 @@
 # torch's wheel brings CUDA's libraries, so the host needs only NVIDIA's driver and container toolkit.
 FROM python:3.11-slim-bookworm
 
-# gcc builds Shoal's CPU kernels now, and Triton's launchers at run time. KubeRay's probes call wget.
+# gcc builds Shoal's CPU kernels at install time, and Triton's launchers at run time. KubeRay's probes call wget.
 # hadolint ignore=DL3008
 RUN apt-get update \
     && apt-get install -y --no-install-recommends gcc libc6-dev tini wget \

@@ -1,4 +1,4 @@
-"""Settings check themselves, and say what would do."""
+"""Validation of the settings, and their round trips through flags, config files and pickling."""
 
 import json
 import pickle
@@ -58,7 +58,7 @@ def test_no_field_of_a_request_takes_nonsense(name, value):
 
 
 # A value other than the default for each field. use_uvm has none.
-UNUSUAL = {
+NON_DEFAULT = {
     "enable_block_reuse": False,
     "tokens_per_block": 8,
     "max_tokens": 4000,
@@ -91,7 +91,7 @@ def from_command_line(monkeypatch, *arguments):
 
 @each_field
 def test_every_cache_field_survives_each_round_trip(field, monkeypatch, tmp_path):
-    value = UNUSUAL[field.name]
+    value = NON_DEFAULT[field.name]
     config = KvCacheConfig(**{field.name: value})
     assert getattr(config, field.name) == value
     assert (config != KvCacheConfig()) == (field.name != "use_uvm")
@@ -110,7 +110,7 @@ def test_every_cache_field_survives_each_round_trip(field, monkeypatch, tmp_path
 
 
 def test_every_cache_field_reaches_the_workers_process(shared_ray, tiny):
-    configs = [KvCacheConfig(**{field.name: UNUSUAL[field.name]}) for field in fields(KvCacheConfig)]
+    configs = [KvCacheConfig(**{field.name: NON_DEFAULT[field.name]}) for field in fields(KvCacheConfig)]
 
     @ray.remote(num_cpus=0)
     def as_a_worker_sees(config):
@@ -141,3 +141,10 @@ def test_the_retired_onboard_blocks_loads():
     assert KvCacheConfig.from_dict({"onboard_blocks": True}) == KvCacheConfig()
     with pytest.warns(UserWarning, match="onboard_blocks=false is ignored"):
         assert KvCacheConfig.from_dict({"onboard_blocks": False}) == KvCacheConfig()
+
+
+@pytest.mark.parametrize("settings_class", [SamplingParams, KvCacheConfig])
+def test_help_explains_every_field(settings_class):
+    shown = " ".join(settings_class.__doc__.split())
+    for field in fields(settings_class):
+        assert field.metadata["doc"] and f"{field.name}: {field.metadata['doc'][:20]}" in shown

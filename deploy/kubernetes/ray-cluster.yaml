@@ -1,4 +1,4 @@
-# A lasting Ray cluster for `ray job submit`. It needs KubeRay 1.6 or later, and the secret in serve.yaml.
+# A long-lived Ray cluster for `ray job submit`. It needs KubeRay 1.6 or later, and the secret in serve.yaml.
 # KubeRay makes the token, in a Secret with the cluster's name.
 apiVersion: ray.io/v1
 kind: RayCluster

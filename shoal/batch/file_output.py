@@ -1,4 +1,4 @@
-"""Results in one local file, each appended as it finishes."""
+"""A batch job's output in a local file."""
 
 import fcntl
 import os
@@ -13,13 +13,14 @@ from typing import Any, BinaryIO
 
 from fsspec.utils import infer_compression
 
-from shoal.batch.storage import BatchError, Location, failing_to
+from shoal.batch.storage import BatchError, Location, storage_errors
 
 _SYNC_SECONDS = 1.0
 _RAY_JOB_FOLDER = ("runtime_resources", "working_dir_files")
 
 
-def _refuse_unfit(path: Path, name: str, source: Location) -> None:
+def _check_output_path(path: Path, name: str, source: Location) -> None:
+    """Raise BatchError for a path where results would be lost, be misread or overwrite the input."""
     if _RAY_JOB_FOLDER in pairwise(path.parts):
         raise BatchError(
             f"{name} is inside the Ray job's working folder, which Ray deletes: give an absolute path on lasting "
@@ -36,7 +37,10 @@ def _refuse_unfit(path: Path, name: str, source: Location) -> None:
 
 
 class FileOutput:
-    """The lock is the kernel's, so it ends with the process, however that dies."""
+    """A `BatchOutput` in one local file. Each result is appended at once, and the file is synced every second.
+
+    It is locked with `flock`, which the kernel releases however the process dies.
+    """
 
     def __init__(self, target: Location, source: Location) -> None:
         self.name = target.name
@@ -45,69 +49,70 @@ class FileOutput:
         self._syncer = ThreadPoolExecutor(1)
         self._syncing: Future[None] | None = None
         self._synced_at = time.monotonic()
-        self._count = self._last_length = 0
-        with failing_to(f"write {self.name}"), ExitStack() as cleanup:
-            _refuse_unfit(self._path, self.name, source)
+        self._num_lines = self._last_line_bytes = 0
+        with storage_errors(f"write {self.name}"), ExitStack() as cleanup:
+            _check_output_path(self._path, self.name, source)
             self._file = self._lock(cleanup, self._path)
             self._cleanup = cleanup.pop_all()
 
     def _lock(self, cleanup: ExitStack, path: Path) -> BinaryIO:
+        """Open and lock `path`, or raise BatchError if another job has it."""
         file = cleanup.enter_context(path.open("a+b"))
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else a writer has just rewritten it
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # else another job has just replaced it
                 return file
         except BlockingIOError:
             pass
         raise BatchError(f"another job is writing {self.name}: stop that one, or choose another output")
 
     def lines(self) -> Iterator[bytes]:
-        with failing_to(f"read {self.name}"):
+        with storage_errors(f"read {self.name}"):
             self._file.seek(0)
             for count, line in enumerate(self._file, 1):
-                self._count, self._last_length = count, len(line)
+                self._num_lines, self._last_line_bytes = count, len(line)
                 yield line
 
-    def begin(self, stale: Iterator[int]) -> None:
-        with failing_to(f"write {self.name}"):
+    def start_appending(self, stale: Iterator[int]) -> None:
+        with storage_errors(f"write {self.name}"):
             first = next(stale, None)
-            if first == self._count - 1:
-                self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_length)
+            if first == self._num_lines - 1:
+                self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_line_bytes)
             elif first is not None:
                 self._rewrite(first, stale)
             if (size := self._file.seek(0, os.SEEK_END)) and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
                 self.append(b"\n")
 
     def _rewrite(self, first: int, later: Iterator[int]) -> None:
-        """Beside the file and then over it, so that a kill leaves the old one or the new."""
-        draft = self._path.with_name(f".{self._path.name}.shoal-draft")
-        draft.unlink(missing_ok=True)
+        """Drop the stale lines by writing a copy and renaming it, so that a kill leaves the old file or the new."""
+        temporary = self._path.with_name(f".{self._path.name}.shoal-draft")
+        temporary.unlink(missing_ok=True)
         try:
-            file = self._lock(self._cleanup, draft)
-            shutil.copymode(self._path, draft)
-            unwanted: int | None = first
+            file = self._lock(self._cleanup, temporary)
+            shutil.copymode(self._path, temporary)
+            to_remove: int | None = first
             for position, line in enumerate(self.lines()):
-                if position == unwanted:
-                    unwanted = next(later, None)
+                if position == to_remove:
+                    to_remove = next(later, None)
                 else:
                     file.write(line)
             file.flush()
             os.fsync(file)
-            draft.replace(self._path)
+            temporary.replace(self._path)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         self._file.close()
         self._file = file
 
     def append(self, line: bytes) -> None:
-        with failing_to(f"write {self.name}"):
+        with storage_errors(f"write {self.name}"):
             self._file.write(line)
             self._file.flush()
 
     def tick(self) -> None:
         if time.monotonic() - self._synced_at < _SYNC_SECONDS or (self._syncing and not self._syncing.done()):
             return
-        with failing_to(f"write {self.name}"):
+        with storage_errors(f"write {self.name}"):
             if self._syncing:
                 self._syncing.result()
             if not os.fstat(self._file.fileno()).st_nlink:
@@ -116,6 +121,6 @@ class FileOutput:
 
     def close(self, summary: dict[str, Any] | None = None) -> None:
         self._syncer.shutdown()
-        with failing_to(f"write {self.name}"), self._cleanup:
+        with storage_errors(f"write {self.name}"), self._cleanup:
             if not self._file.closed:
                 os.fsync(self._file)

@@ -1,17 +1,17 @@
-"""Which rows the output has already answered. It is a temporary database, so memory does not grow with the job."""
+"""Finds the rows that still need a result, by matching the output against the input."""
 
 import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
-from shoal.batch.output import Output
-from shoal.batch.records import Record, is_torn, read_record
+from shoal.batch.config import BatchConfig
+from shoal.batch.output import BatchOutput
+from shoal.batch.results import StoredResult, is_partial_write, parse_result
 from shoal.batch.rows import Row, read_rows
-from shoal.batch.settings import BatchConfig
 from shoal.batch.storage import BatchError, Location
 
-# A `line` is one of the input, and a `position` is one of the output.
+# `line` is a line number in the input, from 1. `position` is the index of a line in the output, from 0.
 _TABLES = """
 PRAGMA journal_mode = OFF;
 CREATE TABLE rows (line INTEGER PRIMARY KEY, custom_id TEXT UNIQUE, digest TEXT, first_line INTEGER);
@@ -21,7 +21,11 @@ CREATE TABLE stale (position INTEGER PRIMARY KEY);
 
 
 class Ledger:
-    """Call `compare`, `settle` and `pending` in that order. Nothing is written before `settle` has accepted."""
+    """An index of the input's rows and the output's results, in a temporary database so that memory stays constant.
+
+    Constructing it reads the input. Then call `scan_output`, `drop_stale_results` and `pending_rows`, in that order.
+    The output is not changed until `drop_stale_results` has accepted it.
+    """
 
     def __init__(self, cleanup: ExitStack, source: Location, config: BatchConfig) -> None:
         self._source = source
@@ -30,47 +34,54 @@ class Ledger:
         self._db.executescript(_TABLES)
         self.rows = 0
         for row in read_rows(source):
-            self._enter(row)
+            self._insert_row(row)
             self.rows += 1
         if not self.rows:
             raise BatchError(f"{source.name} has no rows")
 
-    def _enter(self, row: Row) -> None:
+    def _insert_row(self, row: Row) -> None:
+        """Index a row. One that repeats a custom_id is indexed without it, and with the line of its first use."""
         key = None if row.custom_id is None else json.dumps(row.custom_id)  # SQLite takes no lone surrogate
         if not self._db.execute("INSERT OR IGNORE INTO rows VALUES (?,?,?,NULL)", (row.line, key, row.digest)).rowcount:
             (first,) = self._db.execute("SELECT line FROM rows WHERE custom_id = ?", (key,)).fetchone()
-            self._db.execute("INSERT INTO rows VALUES (?,NULL,?,?)", (row.line, row.repeating(first).digest, first))
+            self._db.execute(
+                "INSERT INTO rows VALUES (?,NULL,?,?)", (row.line, row.as_duplicate_of(first).digest, first)
+            )
 
-    def compare(self, output: Output) -> None:
-        """Sort the output's lines into kept and stale, or refuse an output that is not this input's."""
-        follows_record = False
+    def scan_output(self, output: BatchOutput) -> None:
+        """Classify each line of the output as kept or stale. Raises BatchError if the output is not this input's."""
+        follows_result = False
         for position, text in enumerate(output.lines()):
-            if record := read_record(text):
-                follows_record = True
-                line = self._line_answered(record, output.name)
-                entry = (line, position, record.model, record.failed_line is not None)
+            if result := parse_result(text):
+                follows_result = True
+                line = self._input_line_of(result, output.name)
+                entry = (line, position, result.model_tag, result.failed_line is not None)
                 if line and self._db.execute("INSERT OR IGNORE INTO kept VALUES (?,?,?,?)", entry).rowcount:
                     continue
-            elif text.strip() and not is_torn(text, follows_record=follows_record):
+            elif text.strip() and not is_partial_write(text, follows_result=follows_result):
                 raise BatchError(
                     f"line {position + 1} of {output.name} is not a result of shoal batch, so nothing there was "
                     "changed: choose another output"
                 )
             self._db.execute("INSERT INTO stale VALUES (?)", (position,))
 
-    def _line_answered(self, record: Record, output_name: str) -> int | None:
-        """An error stands only while its row is the same and in the same place. An answer is never lost unasked."""
-        if record.failed_line is not None:
-            found = self._db.execute("SELECT digest FROM rows WHERE line = ?", (record.failed_line,)).fetchone()
-            return record.failed_line if found == (record.digest,) and not self._config.retry_failed else None
-        key = json.dumps(record.custom_id)
+    def _input_line_of(self, result: StoredResult, output_name: str) -> int | None:
+        """The input line that a stored result still answers, or None if the result is stale.
+
+        An error is kept only while its row is unchanged and on the same line. A success is never dropped without
+        --redo-changed: one that does not match raises BatchError.
+        """
+        if result.failed_line is not None:
+            found = self._db.execute("SELECT digest FROM rows WHERE line = ?", (result.failed_line,)).fetchone()
+            return result.failed_line if found == (result.digest,) and not self._config.retry_failed else None
+        key = json.dumps(result.custom_id)
         found = self._db.execute("SELECT line, digest FROM rows WHERE custom_id = ?", (key,)).fetchone()
         if not found:
             raise BatchError(
                 f"{output_name} answers custom_id {key:.200}, which {self._source.name} does not have, so it belongs "
                 "to another batch: choose another output"
             )
-        if found[1] == record.digest:
+        if found[1] == result.digest:
             return int(found[0])
         if self._config.redo_changed:
             return None
@@ -79,21 +90,26 @@ class Ledger:
             f"{self._source.name}: choose another output, or replace such answers with --redo-changed"
         )
 
-    def settle(self, output: Output, model: str) -> tuple[int, int]:
-        """Remove the stale lines. Returns how many answers and how many errors stay."""
-        if self._db.execute("SELECT 1 FROM kept WHERE model != ? AND NOT failed", (model,)).fetchone():
+    def drop_stale_results(self, output: BatchOutput, tag: str) -> tuple[int, int]:
+        """Remove the stale lines from the output, and return the numbers of successes and errors that stay.
+
+        `tag` is the running model's. Another model's errors are stale, and its successes raise BatchError.
+        """
+        if self._db.execute("SELECT 1 FROM kept WHERE model != ? AND NOT failed", (tag,)).fetchone():
             raise BatchError(
                 f"{output.name} has answers from another model, or from other weights under this name: choose "
                 "another output, or resume with the model and --revision that began it"
             )
-        self._db.execute("INSERT INTO stale SELECT position FROM kept WHERE model != ?", (model,))
-        self._db.execute("DELETE FROM kept WHERE model != ?", (model,))
-        output.begin(position for (position,) in self._db.execute("SELECT position FROM stale ORDER BY position"))
+        self._db.execute("INSERT INTO stale SELECT position FROM kept WHERE model != ?", (tag,))
+        self._db.execute("DELETE FROM kept WHERE model != ?", (tag,))
+        output.start_appending(
+            position for (position,) in self._db.execute("SELECT position FROM stale ORDER BY position")
+        )
         kept, failed = self._db.execute("SELECT count(), total(failed) FROM kept").fetchone()
         return kept - int(failed), int(failed)
 
-    def pending(self) -> Iterator[Row]:
-        """Read the input again, for the rows that have no result."""
+    def pending_rows(self) -> Iterator[Row]:
+        """Read the input again, and yield the rows that have no result. Raises BatchError if it has changed."""
         entries = self._db.execute(
             "SELECT line, digest, first_line, position FROM rows LEFT JOIN kept USING (line) ORDER BY line"
         )
@@ -101,7 +117,7 @@ class Ledger:
         for row in read_rows(self._source):
             line, digest, first_line, position = next(entries, (None,) * 4)
             if first_line:
-                row = row.repeating(first_line)
+                row = row.as_duplicate_of(first_line)
             if (row.line, row.digest) != (line, digest):
                 raise changed
             if position is None:

@@ -1,24 +1,29 @@
-"""What a job needs of the place where its results go."""
+"""The interface of a batch job's output, which `FileOutput` and `ObjectStoreOutput` implement."""
 
 from collections.abc import Iterator
 from typing import Any, Protocol
 
 
-class Output(Protocol):
-    """Whoever has made one is its only writer until `close`. Nothing that it holds changes before `begin`."""
+class BatchOutput(Protocol):
+    """A sequence of result lines with a single writer.
+
+    Constructing one takes its lock, and `close` releases it. Read `lines` to the end, call `start_appending`, and then
+    `append`. No result changes before `start_appending`.
+    """
 
     name: str
 
     def lines(self) -> Iterator[bytes]:
-        """What it holds, with the line ends."""
+        """The lines that it already holds, with their line ends."""
 
-    def begin(self, stale: Iterator[int]) -> None:
-        """Remove the lines at these positions, which ascend from 0, and get ready to append."""
+    def start_appending(self, stale: Iterator[int]) -> None:
+        """Remove the lines at the ascending, zero-based positions in `stale`, and get ready for `append`."""
 
-    def append(self, line: bytes) -> None: ...
+    def append(self, line: bytes) -> None:
+        """Add one line, which includes its line end."""
 
     def tick(self) -> None:
-        """Called often, to make what was appended durable in the background."""
+        """Make appended lines durable, in the background. The job calls this often."""
 
     def close(self, summary: dict[str, Any] | None = None) -> None:
-        """Make everything durable. A summary says that every row has its result. Closing again does nothing."""
+        """Make all lines durable, and unlock. A summary marks the job complete. A second call does nothing."""

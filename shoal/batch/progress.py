@@ -1,4 +1,4 @@
-"""A job's counts: shown while it runs, and summed up at its end."""
+"""The progress display of a batch job, and its final summary."""
 
 import logging
 import time
@@ -14,13 +14,13 @@ _log = logging.getLogger("shoal")
 
 
 @dataclass
-class Summary:
-    """The rows are those of the whole output. The tokens and the seconds are this run's."""
+class BatchSummary:
+    """A job's counts, as `--json` prints them. Rows cover the whole output; tokens and seconds, only this run."""
 
     rows: int
     succeeded: int
     failed: int
-    resumed: int  # results that were already there
+    resumed: int  # results that earlier runs had stored
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
@@ -28,6 +28,7 @@ class Summary:
 
     @property
     def left(self) -> int:
+        """The number of rows that have no result yet."""
         return self.rows - self.succeeded - self.failed
 
     def __str__(self) -> str:
@@ -41,9 +42,9 @@ class Summary:
 
 
 class Progress:
-    """A bar on a terminal. Elsewhere, as in a Ray job's log, a line now and then."""
+    """Counts results into a summary, and shows a progress bar. Without a terminal, it logs a line every 10 seconds."""
 
-    def __init__(self, summary: Summary) -> None:
+    def __init__(self, summary: BatchSummary) -> None:
         self._summary = summary
         self._began = self._logged = time.monotonic()
         self._errors = 0

@@ -1,4 +1,4 @@
-"""Reading a batch file. Every line that is not blank is a row, though it may be one with a problem."""
+"""Reads and validates the input of a batch job, which is in OpenAI's batch format."""
 
 import hashlib
 import io
@@ -8,10 +8,10 @@ from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from shoal.batch.storage import BatchError, Location, failing_to
+from shoal.batch.storage import BatchError, Location, storage_errors
 
 _URLS = ("/v1/completions", "/v1/chat/completions")
-_BLOCK_BYTES = 4 << 20
+_READ_AHEAD_BYTES = 4 << 20
 
 
 def _digest(*values: object) -> str:
@@ -20,35 +20,38 @@ def _digest(*values: object) -> str:
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    line: int
-    size: int
-    digest: str  # of what it asks, however that is spaced or escaped
+    """One non-blank line of the input: a request or, if `problem` is set, a line that gets an error result."""
+
+    line: int  # its line number, from 1
+    size: int  # in characters
+    digest: str  # a hash of the request, which ignores JSON spacing and escapes
     custom_id: str | None = None
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
 
-    def repeating(self, first_line: int) -> "Row":
-        """It gives up its custom_id, so that its error cannot be taken for the first row's result."""
+    def as_duplicate_of(self, first_line: int) -> "Row":
+        """This row as a duplicate-id error. It loses its custom_id, so its result is not mistaken for the first's."""
         problem = f"custom_id {self.custom_id!r:.200} is already used on line {first_line}"
         return replace(self, digest=_digest(self.digest, first_line), custom_id=None, problem=problem)
 
 
 def read_rows(source: Location) -> Generator[Row]:
-    with failing_to(f"read {source.name}"):
+    """Yield the rows of a file, whose compression is inferred from its name and its encoding from its first bytes."""
+    with storage_errors(f"read {source.name}"):
         if source.is_local and os.path.exists(source.path) and not os.path.isfile(source.path):
             raise BatchError(f"{source.name} is a folder or a pipe: the input must be a file, since it is read twice")
-        with source.store.open(source.path, compression="infer", block_size=_BLOCK_BYTES) as file:
+        with source.store.open(source.path, compression="infer", block_size=_READ_AHEAD_BYTES) as file:
             buffered = io.BufferedReader(file)
             encoding = json.detect_encoding(buffered.peek(4))
             for line, text in enumerate(io.TextIOWrapper(buffered, encoding, "surrogateescape"), 1):
-                if text := text.lstrip("\ufeff").strip():  # files that were joined keep their byte-order marks
+                if text := text.lstrip("\ufeff").strip():  # concatenated files keep their byte-order marks
                     yield _parse(line, text)
 
 
 def _parse(line: int, text: str) -> Row:
     try:
-        return _check(line, len(text), json.loads(text.encode()))
+        return _validate(line, len(text), json.loads(text.encode()))
     except UnicodeError:
         problem = "the line is not UTF-8 text: save the file as UTF-8"
     except json.JSONDecodeError as error:
@@ -58,7 +61,7 @@ def _parse(line: int, text: str) -> Row:
     return Row(line, len(text), _digest(text), problem=problem)
 
 
-def _check(line: int, size: int, value: object) -> Row:
+def _validate(line: int, size: int, value: object) -> Row:
     if not isinstance(value, dict):
         return Row(line, size, _digest(value), problem="a row must be an object with custom_id, method, url and body")
     custom_id, method, url, body = map(value.get, ("custom_id", "method", "url", "body"))
@@ -72,6 +75,6 @@ def _check(line: int, size: int, value: object) -> Row:
     elif not isinstance(body, dict):
         problem = f"body must be an object, not {json.dumps(body):.80}"
     else:
-        # Deeper keys keep their order, which shapes the answer in a schema or a tool.
+        # Only the top-level keys are sorted: within a schema or a tool, their order affects the output.
         return Row(line, size, _digest(custom_id, url, sorted(body.items())), custom_id, url, body)
     return Row(line, size, _digest(value), custom_id, problem=problem)

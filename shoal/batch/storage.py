@@ -1,4 +1,4 @@
-"""Paths and URLs, as fsspec sees them."""
+"""Local paths and object-store URLs, through fsspec, and the errors of using them."""
 
 import os
 from collections.abc import Iterator
@@ -12,12 +12,15 @@ from shoal.errors import ShoalError
 
 
 class BatchError(ShoalError):
-    """The job cannot start, or cannot go on, with this input and this output."""
+    """A batch job cannot start or continue, because of its input or its output."""
 
 
 @contextmanager
-def failing_to(action: str) -> Iterator[None]:
-    """Each store's client has exceptions of its own, with no base class in common."""
+def storage_errors(action: str) -> Iterator[None]:
+    """Turn any storage exception into a BatchError that says "cannot `action`".
+
+    It catches them all, because the stores' clients have no exception class in common.
+    """
     try:
         yield
     except ShoalError:
@@ -29,15 +32,17 @@ def failing_to(action: str) -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Location:
+    """A file or folder: the filesystem that it is on, and its path there."""
+
     name: str  # as the user wrote it
     store: fsspec.AbstractFileSystem
     path: str
 
     @classmethod
-    def find(cls, name: str) -> "Location":
+    def parse(cls, name: str) -> "Location":
         if "://" not in name:
             return cls(name, LocalFileSystem(), os.path.abspath(os.path.expanduser(name)))
-        with failing_to(f"use {name}"):
+        with storage_errors(f"use {name}"):
             return cls(name, *fsspec.url_to_fs(name))
 
     @property

@@ -1,1 +1,1 @@
-"""`shoal bench`: a load generator for any server of OpenAI's completions API."""
+"""`shoal bench`: a load generator that measures the latency and throughput of any OpenAI-compatible server."""

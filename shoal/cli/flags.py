@@ -1,4 +1,4 @@
-"""Flags and config files, both made from the settings' own definitions."""
+"""Makes command-line flags from the definitions of the settings, and merges their values with a config file's."""
 
 import json
 from collections.abc import Callable, Collection, Iterable
@@ -12,24 +12,26 @@ import yaml
 from shoal._fields import Settings
 from shoal.errors import ConfigError
 
-F = TypeVar("F", bound=Callable[..., Any])
+Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def _name(field: Field[Any]) -> str:
+def _flag_name(field: Field[Any]) -> str:
     return str(field.metadata["flag"] or field.name)
 
 
-def flags(kind: type[Settings], *, only: Collection[str] | None = None, **defaults: object) -> Callable[[F], F]:
-    """A flag for each documented field. Values stay text, for the field's own rule to parse.
+def flags_for(
+    settings_class: type[Settings], *, only: Collection[str] | None = None, **defaults: object
+) -> Callable[[Command], Command]:
+    """A decorator that adds a flag for each field of `settings_class` that has a help text, or for `only` those.
 
-    `defaults` replace the fields' own for this command.
+    Values stay text, for the field's own rule to parse. `defaults` override the fields' own for this command.
     """
 
-    def decorate(command: F) -> F:
-        for field in reversed(fields(kind)):
+    def decorate(command: Command) -> Command:
+        for field in reversed(fields(settings_class)):
             if not field.metadata["doc"] or (only is not None and field.name not in only):
                 continue
-            flag, doc = _name(field).replace("_", "-"), field.metadata["doc"]
+            flag, doc = _flag_name(field).replace("_", "-"), field.metadata["doc"]
             if (default := defaults.get(field.name, field.default)) not in (None, ()):
                 doc += f" [default: {str(default).lower()}]"
             if field.type in (bool, bool | None):
@@ -46,20 +48,22 @@ def flags(kind: type[Settings], *, only: Collection[str] | None = None, **defaul
 
 
 config_file_flag = click.option(
-    "--config", metavar="FILE", help="Settings in YAML or JSON, named as the flags are. Flags win."
+    "--config", metavar="FILE", help="A YAML or JSON file of settings, named as the flags are. Flags override it."
 )
 
 
-def take(values: dict[str, Any], kind: type[Settings]) -> dict[str, Any]:
-    """Remove and return the values that belong to `kind`."""
-    return {name: values.pop(name) for name in map(_name, fields(kind)) if name in values}
+def pop_settings(values: dict[str, Any], settings_class: type[Settings]) -> dict[str, Any]:
+    """Remove from `values`, and return, those that are settings of `settings_class`."""
+    return {name: values.pop(name) for name in map(_flag_name, fields(settings_class)) if name in values}
 
 
-def given(values: dict[str, Any]) -> dict[str, Any]:
+def drop_unset(values: dict[str, Any]) -> dict[str, Any]:
+    """The values of the flags that were given on the command line."""
     return {name: value for name, value in values.items() if value not in (None, ())}
 
 
-def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+def _normalise_keys(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
+    """A mapping with keys such as Max-Model-Len spelt as max_model_len. A repeated key raises ValueError."""
     mapping: dict[str, Any] = {}
     for key, value in pairs:
         name = str(key).strip().lower().replace("-", "_")
@@ -69,19 +73,22 @@ def _unique(pairs: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     return mapping
 
 
-class _Loader(yaml.SafeLoader):
+class _YamlLoader(yaml.SafeLoader):
+    """A safe YAML loader that applies `_normalise_keys` to every mapping."""
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         self.flatten_mapping(node)
-        return _unique(self.construct_pairs(node, deep=True))
+        return _normalise_keys(self.construct_pairs(node, deep=True))
 
 
 def read_config_file(name: str | None) -> dict[str, Any]:
+    """The settings in a config file, which is JSON if its name ends in .json and YAML otherwise."""
     if name is None:
         return {}
     try:
         text = Path(name).read_text(encoding="utf-8-sig")
         is_json = name.lower().endswith(".json")
-        values = json.loads(text, object_pairs_hook=_unique) if is_json else yaml.load(text, _Loader)
+        values = json.loads(text, object_pairs_hook=_normalise_keys) if is_json else yaml.load(text, _YamlLoader)
     except UnicodeDecodeError:
         raise ConfigError(f"{name} is not UTF-8 text: save it as UTF-8") from None
     except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
@@ -92,9 +99,9 @@ def read_config_file(name: str | None) -> dict[str, Any]:
 
 
 def engine_settings(model: str | None, options: dict[str, Any]) -> dict[str, Any]:
-    """The config file's settings, with the flags that were given laid over them."""
+    """The settings of the --config file, overridden by MODEL and by the flags that were given."""
     from_file = read_config_file(options.pop("config"))
-    settings = from_file | given(options | {"model": model})
+    settings = from_file | drop_unset(options | {"model": model})
     if "model" not in settings:
         raise ConfigError("name a MODEL, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     return settings

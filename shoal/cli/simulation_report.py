@@ -1,4 +1,4 @@
-"""A simulation's outcome, in words and as a picture."""
+"""The report of `shoal simulate`, as text and as a plot."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +9,7 @@ _TIME_BINS = 40
 
 
 def describe(summary: dict[str, Any]) -> str:
+    """The summary as text for a terminal."""
     waits = ", ".join(f"{name} {value:,.0f} ms" for name, value in summary["ttft_ms"].items())
     refused = f"; {summary['too_long']:,} more were too long for a pool" if summary["too_long"] else ""
     lines = [
@@ -26,6 +27,7 @@ def describe(summary: dict[str, Any]) -> str:
 
 
 def plot(summary: dict[str, Any], served: Sequence[Served], path: str) -> None:
+    """Save three charts: the hit rate over time, the distribution of TTFT, and each worker's tokens."""
     import numpy as np
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter

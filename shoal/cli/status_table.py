@@ -1,4 +1,4 @@
-"""The status, for a terminal."""
+"""Prints a server's status as a table, with one line for each worker."""
 
 from typing import Any
 

@@ -10,7 +10,7 @@ import fsspec
 import pytest
 
 from shoal.cli import batch as command
-from tests.batch.rig import FakeModel
+from tests.batch.fake_engine import FakeEngine
 from tests.processes import wait_for
 from tests.ray_nodes import free_port
 
@@ -27,20 +27,20 @@ def target(tmp_path):
 
 @pytest.fixture
 def run(source, target, monkeypatch, capsys):
-    """Runs the command in this process, and returns its summary with the prompts that reached the model."""
+    """Runs the command in this process, and returns its summary with the prompts that reached the engine."""
 
-    def run(*flags, model=None, source=source, target=target):
-        model = model or FakeModel()
+    def run(*flags, engine=None, source=source, target=target):
+        engine = engine or FakeEngine()
 
         def start(cleanup, config):
             run.starts += 1
-            return model
+            return engine
 
-        monkeypatch.setattr(command, "_start_model", start)
+        monkeypatch.setattr(command, "_start_engine", start)
         capsys.readouterr()
         arguments = ["model", "-i", source, "-o", target, "--json", "--max-failed-share", "1", *flags]
         command.batch.main(list(map(str, arguments)), standalone_mode=False)
-        return SimpleNamespace(**json.loads(capsys.readouterr().out), asked=model.asked)
+        return SimpleNamespace(**json.loads(capsys.readouterr().out), asked=engine.asked)
 
     run.starts = 0
     return run

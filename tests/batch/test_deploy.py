@@ -11,7 +11,7 @@ import yaml
 
 from shoal.cli.main import shoal
 from shoal.config import ServerConfig
-from tests.batch.rig import ROOT
+from tests.batch.fake_engine import ROOT
 
 DEPLOY = ROOT / "deploy"
 KUBERNETES = ".".join(version("kubernetes-validate").split(".")[:2])

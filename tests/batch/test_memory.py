@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from benchmarks.batch_memory import measure
-from tests.batch.rig import FAKE_SHOAL, ROOT
+from tests.batch.fake_engine import FAKE_SHOAL, ROOT
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")

@@ -5,14 +5,14 @@ import gzip
 
 import pytest
 
-from shoal.batch import parts_output
+from shoal.batch import object_store_output
 from shoal.errors import ShoalError
-from tests.batch.rig import FakeModel, answers, row, text
+from tests.batch.fake_engine import FakeEngine, answers, row, text
 
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(parts_output, "_PART_BYTES", 1000)
+    monkeypatch.setattr(object_store_output, "_PART_BYTES", 1000)
 
 
 def assert_manifest_is_true(bucket):
@@ -35,7 +35,7 @@ def test_the_manifest_lists_the_parts_and_says_when_they_are_complete(run, bucke
     first = set(bucket.contents())
     assert len(first) > 4 and bucket.manifest()["summary"]["failed"] == 4
 
-    run("--retry-failed", model=FakeModel(during=during, refuses=()), **places)
+    run("--retry-failed", engine=FakeEngine(during=during, refuses=()), **places)
     assert seen == [False] * 4
     assert first - set(bucket.contents()), "no part held errors only"
     assert_manifest_is_true(bucket)
@@ -58,14 +58,14 @@ def test_a_part_that_the_manifest_missed_still_counts(run, bucket, source):
     ("name", "message"), [("_writer.lock", "has taken over"), ("part-000000.jsonl", "another job wrote")]
 )
 def test_a_writer_that_was_replaced_stops_and_overwrites_nothing(run, bucket, source, name, message, monkeypatch):
-    monkeypatch.setattr("shoal.batch.writer_lock._BEAT_SECONDS", 3600)  # a beat under way would take it back
+    monkeypatch.setattr("shoal.batch.writer_lock._HEARTBEAT_SECONDS", 3600)  # a heartbeat under way would take it back
 
     async def during(prompt):
         await asyncio.to_thread(bucket.store.pipe_file, f"{bucket.target}/{name}", b"the successor's")
 
     source.write_bytes(text(row("a")))
     with pytest.raises(ShoalError, match=message):
-        run(target=bucket.target, model=FakeModel(during=during))
+        run(target=bucket.target, engine=FakeEngine(during=during))
     assert bucket.contents()[name] == b"the successor's"
     assert set(bucket.contents()) == {name, "manifest.json"} and not bucket.manifest()["complete"]
 

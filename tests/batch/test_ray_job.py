@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.batch.rig import ROOT, errors, parse, row, text
+from tests.batch.fake_engine import ROOT, errors, parse, row, text
 from tests.models import REAL_MODEL
 from tests.processes import is_alive, wait_for
 from tests.ray_nodes import RayNodes, free_port
@@ -137,7 +137,7 @@ def stop_and_resume(head, command, read):
     return {result["custom_id"]: result["response"]["body"] for result in parse(after)}
 
 
-def test_the_head_wants_its_token(head):
+def test_the_head_requires_its_token(head):
     assert (head.home / ".ray/auth_token").stat().st_mode & 0o777 == 0o600
     assert isinstance(head.jobs(), list)
     with pytest.raises(urllib.error.HTTPError, match="401"):

@@ -12,7 +12,7 @@ import pytest
 
 from shoal.batch import writer_lock
 from shoal.errors import EngineError, ShoalError
-from tests.batch.rig import FAKE_SHOAL, ROOT, FakeModel, answers, errors, row, text
+from tests.batch.fake_engine import FAKE_SHOAL, ROOT, FakeEngine, answers, errors, row, text
 from tests.processes import wait_for
 
 
@@ -37,7 +37,7 @@ def hanging_job(source, output, *flags):
             job.kill()
 
 
-def test_a_living_writer_is_respected_and_a_killed_one_is_resumed(run, source, out, monkeypatch):
+def test_a_live_writer_is_respected_and_a_killed_one_is_resumed(run, source, out, monkeypatch):
     source.write_bytes(text(*map(row, "abc"), row("d", "hang")))
     with hanging_job(source, out.name, "--part-seconds", "0.1") as job:
         wait_for(lambda: len(answers(out.read())) == 3)  # so results do not wait for the job's end
@@ -45,14 +45,14 @@ def test_a_living_writer_is_respected_and_a_killed_one_is_resumed(run, source, o
         with pytest.raises(ShoalError, match="another job is writing"):
             run(target=out.name)
         assert job.poll() is None and not run.starts
-    monkeypatch.setattr(writer_lock, "_BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(writer_lock, "_HEARTBEAT_SECONDS", 0.05)
     assert run(target=out.name).asked == ["hang"]
     assert out.read().startswith(before)
     assert set(answers(out.read())) == set("abcd")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_stores_what_is_finished_and_says_how_to_go_on(run, source, out, capsys, number):
+def test_a_signal_stores_what_is_finished_and_says_how_to_resume(run, source, out, capsys, number):
     async def during(prompt):
         if prompt == "say d":
             signal.raise_signal(number)
@@ -60,7 +60,7 @@ def test_a_signal_stores_what_is_finished_and_says_how_to_go_on(run, source, out
 
     source.write_bytes(text(*map(row, "abcd")))
     with pytest.raises(SystemExit) as stopped:
-        run("--part-seconds", 3600, target=out.name, model=FakeModel(during=during))
+        run("--part-seconds", 3600, target=out.name, engine=FakeEngine(during=during))
     printed = capsys.readouterr()
     assert stopped.value.code == 128 + number
     assert json.loads(printed.out)["succeeded"] == 3 and "again to resume" in printed.err
@@ -75,7 +75,7 @@ def test_a_lost_engine_fails_no_row(run, source, out):
 
     source.write_bytes(text(*map(row, "abc")))
     with pytest.raises(EngineError, match=r"no worker is left\. Run the same command again"):
-        run(target=out.name, model=FakeModel(during=during))
+        run(target=out.name, engine=FakeEngine(during=during))
     assert not errors(out.read())
     assert run(target=out.name).asked == ["say c"]
 
@@ -83,8 +83,8 @@ def test_a_lost_engine_fails_no_row(run, source, out):
 def test_failed_rows_run_again_only_when_asked(run, source, out):
     source.write_bytes(text(row("a"), row("b", "refused"), "oops", row("d")))
     run(target=out.name)
-    assert run(target=out.name, model=FakeModel(refuses=())).asked == []
-    assert run("--retry-failed", target=out.name, model=FakeModel(refuses=())).asked == ["refused"]
+    assert run(target=out.name, engine=FakeEngine(refuses=())).asked == []
+    assert run("--retry-failed", target=out.name, engine=FakeEngine(refuses=())).asked == ["refused"]
     assert answers(out.read()) == {"a": "SAY A", "b": "REFUSED", "d": "SAY D"}
     assert list(errors(out.read())) == [3]
 
@@ -116,7 +116,7 @@ def test_answers_of_another_model_or_batch_are_not_taken_as_done(run, source, ou
     run(target=out.name)
     before = out.read()
     with pytest.raises(ShoalError, match="another model"):
-        run("--retry-failed", "--redo-changed", target=out.name, model=FakeModel(weights=b"b" * 32))
+        run("--retry-failed", "--redo-changed", target=out.name, engine=FakeEngine(weights=b"b" * 32))
     source.write_bytes(text(row("x")))
     with pytest.raises(ShoalError, match="another batch"):
         run("--retry-failed", "--redo-changed", target=out.name)
@@ -126,11 +126,11 @@ def test_answers_of_another_model_or_batch_are_not_taken_as_done(run, source, ou
 def test_errors_of_another_model_are_not_taken_as_done(run, source, target):
     source.write_bytes(text(row("a", "refused")))
     assert run().failed == 1
-    assert run(model=FakeModel(weights=b"b" * 32, refuses=())).failed == 0
+    assert run(engine=FakeEngine(weights=b"b" * 32, refuses=())).failed == 0
     assert answers(target.read_bytes()) == {"a": "REFUSED"} and not errors(target.read_bytes())
 
 
-def test_a_file_cut_at_any_byte_is_mended(run, source, target):
+def test_a_file_cut_at_any_byte_is_repaired(run, source, target):
     source.write_bytes(text(row("a"), row("b")))
     run()
     whole = target.read_bytes()
@@ -158,7 +158,7 @@ def test_rewriting_keeps_the_lock_the_link_and_the_mode(run, source, target, tmp
     target.write_bytes(target.read_bytes() * 2)  # as if two copies had been joined
     target.chmod(0o640)
     inode = target.stat().st_ino
-    run("--retry-failed", model=FakeModel(during=during, refuses=()))
+    run("--retry-failed", engine=FakeEngine(during=during, refuses=()))
     assert refusals and target.stat().st_ino != inode
     assert answers(target.read_bytes()) == {"a": "REFUSED", "b": "SAY B"}
     assert target.is_symlink() and target.stat().st_mode & 0o777 == 0o640
@@ -177,7 +177,7 @@ def test_an_unrelated_file_is_left_alone(run, source, target, content):
     assert target.read_bytes() == content and not run.starts
 
 
-def test_an_unfit_output_is_refused_before_the_model_loads(run, source, tmp_path, monkeypatch):
+def test_an_unusable_output_is_refused_before_the_model_loads(run, source, tmp_path, monkeypatch):
     source.write_bytes(text(row("a")))
     (tmp_path / "soft").symlink_to(source)
     (tmp_path / "hard").hardlink_to(source)
@@ -208,7 +208,7 @@ def test_a_deleted_output_stops_the_job(run, source, target):
 
     source.write_bytes(text(row("a")))
     with pytest.raises(ShoalError, match="was deleted or replaced"):
-        run(model=FakeModel(during=during))
+        run(engine=FakeEngine(during=during))
 
 
 def test_a_full_disk_ends_the_job_with_a_message_and_it_resumes(run, source, target):

@@ -1,4 +1,4 @@
-"""What a job makes of its input."""
+"""How a batch job reads, orders and reports its rows."""
 
 import asyncio
 import gzip
@@ -8,9 +8,9 @@ import os
 
 import pytest
 
-from shoal.batch import feeder, progress
+from shoal.batch import dispatcher, progress
 from shoal.errors import ConfigError, ShoalError
-from tests.batch.rig import FakeModel, answers, errors, parse, row, text
+from tests.batch.fake_engine import FakeEngine, answers, errors, parse, row, text
 
 GOOD = json.loads(row("bad"))
 BAD_ROWS = [
@@ -63,13 +63,13 @@ def test_equal_bad_rows_each_get_their_own_result(run, source, target):
     assert len({result["id"] for result in parse(target.read_bytes())}) == 5
 
 
-def test_a_bug_fails_only_the_row_that_met_it(run, source, target):
+def test_a_bug_fails_only_the_row_that_hit_it(run, source, target):
     async def during(prompt):
         if prompt == "say b":
             raise KeyError("surprise")
 
     source.write_bytes(text(*map(row, "abc")))
-    run(model=FakeModel(during=during))
+    run(engine=FakeEngine(during=during))
     assert set(answers(target.read_bytes())) == {"a", "c"}
     assert errors(target.read_bytes())[2]["response"]["status_code"] == 500
 
@@ -87,7 +87,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_the_form_of_the_file_changes_nothing(run, source, target, form):
+def test_the_files_encoding_and_spacing_change_nothing(run, source, target, form):
     source.write_bytes(FORMS[form])
     run()
     assert answers(target.read_bytes()) == {"a": "SAY A", "b": "CAFÉ\u2028\x85 🐟", "\ud800": "SAY \ud800"}
@@ -122,14 +122,14 @@ def test_an_input_that_cannot_be_used_is_refused_before_anything_starts(run, tmp
 
 @pytest.mark.parametrize("later", [b"", text(row("other"))])
 def test_an_input_that_changes_under_the_job_stops_it(run, source, later):
-    class Meddling(FakeModel):
+    class InputChangingEngine(FakeEngine):
         async def run(self):
             source.write_bytes(text(row("a")) + later)
             await super().run()
 
     source.write_bytes(text(row("a"), row("b")))
     with pytest.raises(ShoalError, match="changed while the job ran"):
-        run(model=Meddling())
+        run(engine=InputChangingEngine())
 
 
 def test_shared_prefixes_run_together_within_a_window(run, source):
@@ -146,16 +146,16 @@ def test_only_two_windows_are_read_ahead_and_the_engine_is_kept_full(run, source
     async def during(prompt):
         nonlocal running, most_running, most_ahead
         running += 1
-        most_running, most_ahead = max(most_running, running), max(most_ahead, model.prepared - len(model.asked))
+        most_running, most_ahead = max(most_running, running), max(most_ahead, engine.prepared - len(engine.asked))
         await asyncio.sleep(0.001)
         running -= 1
 
-    model = FakeModel(during=during)
+    engine = FakeEngine(during=during)
     source.write_bytes(text(*(row(f"{number:03}", n=n) for number in range(300))))
     if limit == "characters":
-        monkeypatch.setattr(feeder, "_WINDOW_CHARACTERS", 10 * len(row("000", n=n)))
-    assert run("--window", 10 if limit == "rows" else 1000, model=model).succeeded == 300
-    assert most_running * n == 2 * model.capacity
+        monkeypatch.setattr(dispatcher, "_MAX_WINDOW_CHARACTERS", 10 * len(row("000", n=n)))
+    assert run("--window", 10 if limit == "rows" else 1000, engine=engine).succeeded == 300
+    assert most_running * n == 2 * engine.capacity
     assert 6 <= most_ahead <= 20
 
 
@@ -177,5 +177,5 @@ def test_progress_is_logged_where_there_is_no_terminal(run, source, monkeypatch,
     monkeypatch.setattr(progress, "_LOG_SECONDS", 0)
     caplog.set_level(logging.INFO, "shoal")
     source.write_bytes(text(row("a"), row("b"), "oops"))
-    run(model=FakeModel(during=during))
+    run(engine=FakeEngine(during=during))
     assert "Line 3 failed: the line is not JSON" in caplog.text

@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from shoal.bench.config import BenchConfig
-from shoal.bench.endpoint import Endpoint
+from shoal.bench.endpoint import open_endpoint
 from shoal.cli.main import shoal
 from shoal.errors import ConfigError, EngineError
 from tests.bench.fake_server import FakeServer, chunk, whole_answer
@@ -34,9 +34,9 @@ def measure(url, *flags, **options):
     return json.loads(result.stdout)
 
 
-def refusal(url, *flags, kind=ConfigError, **options):
+def refusal(url, *flags, error_type=ConfigError, **options):
     error = invoke(url, *flags, **options).exception
-    assert isinstance(error, kind)
+    assert isinstance(error, error_type)
     return str(error)
 
 
@@ -116,9 +116,9 @@ def test_a_failure_is_named_and_left_out_of_the_figures(fake, answer, error):
     assert f"1 of 3 requests failed, most often with: {error}" in str(result.exception)
 
 
-def test_silence_fails_a_request(fake):
+def test_a_request_times_out(fake):
     async def ask():
-        async with Endpoint(BenchConfig(base_url=fake.url, timeout=0.05), None) as endpoint:
+        async with open_endpoint(BenchConfig(base_url=fake.url, timeout=0.05), None) as endpoint:
             return await endpoint.complete("fake", [40], 1)
 
     released = threading.Event()
@@ -132,7 +132,7 @@ def test_a_run_in_which_all_fail_lists_why(fake):
     assert "failure     2 x HTTP 503: Service Unavailable" in invoke(fake.url, *SMALL, "--num-prompts", 2).stdout
 
 
-def test_other_servers_habits(fake):
+def test_servers_without_a_model_list_or_usage_are_measured(fake):
     fake.models = (404, "")
     fake.answer = lambda _: [chunk(), chunk("stop"), {"usage": {"completion_tokens": 1}}]  # the reason comes alone
     outcome = measure(fake.url, *SMALL, "--num-prompts", 2, "--model", "unlisted")
@@ -142,9 +142,9 @@ def test_other_servers_habits(fake):
     assert measure(fake.url, *SMALL, "--num-prompts", 2, "--model", "unlisted")["output_tokens"] == 6
 
 
-def test_the_key(fake):
+def test_the_api_key_is_sent_and_never_printed(fake):
     fake.key, flags = "secret", (*SMALL, "--num-prompts", 1)
-    assert "HTTP 401: Unauthorized (check --api-key)" in refusal(fake.url, kind=EngineError)
+    assert "HTTP 401: Unauthorized (check --api-key)" in refusal(fake.url, error_type=EngineError)
     assert measure(fake.url, *flags, key="secret")["completed"] == 1
     assert measure(fake.url, *flags, "--api-key", "secret", key="other")["completed"] == 1
     message = refusal(fake.url, key="secret\n")
@@ -186,8 +186,8 @@ def test_bad_settings_send_nothing(fake, flags, message):
 def test_a_server_that_cannot_be_measured(fake):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        assert "cannot reach" in refusal(f"http://127.0.0.1:{closed.getsockname()[1]}", kind=EngineError)
+        assert "cannot reach" in refusal(f"http://127.0.0.1:{closed.getsockname()[1]}", error_type=EngineError)
     fake.answer = lambda _: (400, '{"message": "no token ids here"}')
-    assert refusal(fake.url, kind=EngineError) == "the warm-up request failed: HTTP 400: no token ids here"
+    assert refusal(fake.url, error_type=EngineError) == "the warm-up request failed: HTTP 400: no token ids here"
     fake.models = (200, "<html>")
-    assert "is not OpenAI's list of models" in refusal(fake.url, kind=EngineError)
+    assert "is not OpenAI's list of models" in refusal(fake.url, error_type=EngineError)

@@ -1,3 +1,5 @@
+"""The command line: its start-up, its client commands, its error messages and its config files."""
+
 import json
 import socket
 import subprocess
@@ -53,9 +55,9 @@ def test_a_port_that_is_taken_and_one_that_is_not_served(tiny):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
         assert "change --host or --port" in shoal("serve", tiny, "--port", port).stderr
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{not_listening.getsockname()[1]}"
         assert f"no answer from Shoal's gRPC port at {address}" in shoal("status", "--address", address).stderr
 
 
@@ -86,7 +88,7 @@ def test_config_files_that_cannot_be_read(tmp_path, data, message):
         read_config_file(str(tmp_path / "a.yaml"))
 
 
-def test_a_null_key_in_a_file_leaves_the_environments(monkeypatch, tmp_path):
+def test_a_null_key_in_a_file_keeps_the_key_from_the_environment(monkeypatch, tmp_path):
     from shoal.cli import main as cli
 
     started = []

@@ -1,4 +1,4 @@
-"""Results in an object store, which cannot append: a folder of finished parts, and a manifest that lists them."""
+"""A batch job's output in an object store: a folder of part files, and a manifest that lists them."""
 
 import io
 import json
@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from shoal.batch.storage import BatchError, Location, failing_to
+from shoal.batch.storage import BatchError, Location, storage_errors
 from shoal.batch.writer_lock import LOCK_NAME, WriterLock
 
 _MANIFEST = "manifest.json"
@@ -23,10 +23,12 @@ def _part_name(number: int) -> str:
     return f"part-{number:06}.jsonl"
 
 
-class PartsOutput:
-    """The parts are the truth, since a kill can come between a part and the manifest.
+class ObjectStoreOutput:
+    """A `BatchOutput` in a store that cannot append. Results are buffered, and uploaded as numbered parts.
 
-    Parts are numbered in order and created only if absent. So a writer that has lost the lock unawares collides
+    Resuming reads the parts and not the manifest, since a kill can come between a part's upload and the manifest's.
+
+    Parts are numbered in order and created only if absent. So a writer that has lost the lock without noticing collides
     with its successor, and no row is stored twice.
     """
 
@@ -34,15 +36,15 @@ class PartsOutput:
         self.name = target.name
         self._store, self._folder = target.store, target.path.rstrip("/")
         self._part_seconds = part_seconds
-        self._rows: dict[int, int] = {}  # in each part, by its number
+        self._rows_by_part: dict[int, int] = {}  # part number -> its number of results
         self._next_number = 0
         self._buffer = bytearray()
-        self._oldest = 0.0
+        self._buffered_since = 0.0
         self._uploader = ThreadPoolExecutor(1)
         self._uploading: Future[None] | None = None
         self._closed = False
-        with failing_to(f"write {self.name}"):
-            self._refuse_unrelated()
+        with storage_errors(f"write {self.name}"):
+            self._check_folder()
             self._lock = WriterLock(replace(target, path=self._folder))
 
     def _path(self, name: str) -> str:
@@ -56,7 +58,8 @@ class PartsOutput:
             return set()
         return {path.removeprefix(self._folder).strip("/") for path in paths} - {""}
 
-    def _refuse_unrelated(self) -> None:
+    def _check_folder(self) -> None:
+        """Raise BatchError unless the folder is empty or holds the output of `shoal batch`."""
         if self._store.isfile(self._folder):
             raise BatchError(f"{self.name} is an object, but results need a folder of their own: choose another output")
         if not (names := self._names() - {LOCK_NAME}):
@@ -70,38 +73,39 @@ class PartsOutput:
         return io.BytesIO(self._store.cat_file(self._path(_part_name(number)))).readlines()
 
     def lines(self) -> Iterator[bytes]:
-        with failing_to(f"read {self.name}"):
+        with storage_errors(f"read {self.name}"):
             for number in sorted(int(match[1]) for match in map(_PART.fullmatch, self._names()) if match):
                 lines = self._read(number)
-                self._rows[number], self._next_number = len(lines), number + 1
+                self._rows_by_part[number], self._next_number = len(lines), number + 1
                 yield from lines
 
-    def begin(self, stale: Iterator[int]) -> None:
-        with failing_to(f"write {self.name}"):
+    def start_appending(self, stale: Iterator[int]) -> None:
+        with storage_errors(f"write {self.name}"):
             self._write_manifest()
             position, start = next(stale, None), 0
-            for number, count in list(self._rows.items()):
-                unwanted = set()
+            for number, count in list(self._rows_by_part.items()):
+                to_remove = set()
                 while position is not None and position < start + count:
-                    unwanted.add(position - start)
+                    to_remove.add(position - start)
                     position = next(stale, None)
-                if unwanted:
-                    self._rewrite(number, unwanted)
+                if to_remove:
+                    self._rewrite(number, to_remove)
                 start += count
 
-    def _rewrite(self, number: int, unwanted: set[int]) -> None:
-        kept = [line for index, line in enumerate(self._read(number)) if index not in unwanted]
+    def _rewrite(self, number: int, to_remove: set[int]) -> None:
+        """Remove the lines at these indices from a part, and the part itself if none is left."""
+        kept = [line for index, line in enumerate(self._read(number)) if index not in to_remove]
         self._lock.check()
         if kept:
             self._store.pipe_file(self._path(_part_name(number)), b"".join(kept))
-            self._rows[number] = len(kept)
+            self._rows_by_part[number] = len(kept)
         else:
             self._store.rm_file(self._path(_part_name(number)))
-            del self._rows[number]
+            del self._rows_by_part[number]
 
     def append(self, line: bytes) -> None:
         if not self._buffer:
-            self._oldest = time.monotonic()
+            self._buffered_since = time.monotonic()
         self._buffer += line
         if len(self._buffer) >= _PART_BYTES:
             self._flush()
@@ -110,16 +114,16 @@ class PartsOutput:
         if self._uploading and not self._uploading.done():
             return
         self._await_upload()
-        if self._buffer and time.monotonic() - self._oldest >= self._part_seconds:
+        if self._buffer and time.monotonic() - self._buffered_since >= self._part_seconds:
             self._flush()
 
     def _await_upload(self) -> None:
         if self._uploading:
-            with failing_to(f"write {self.name}"):
+            with storage_errors(f"write {self.name}"):
                 self._uploading.result()
 
     def _flush(self) -> None:
-        """Waits for the part before, so a slow store holds the job back and memory stays bounded."""
+        """Upload the buffer as a part, after the previous one. So a slow store slows the job, and memory is bounded."""
         self._await_upload()
         if self._buffer:
             self._uploading = self._uploader.submit(self._upload, bytes(self._buffer))
@@ -133,12 +137,12 @@ class PartsOutput:
         except FileExistsError:
             if self._store.cat_file(path) != data:  # if equal, the client lost the reply and sent it again
                 raise BatchError(f"another job wrote to {self.name}, so this one stops") from None
-        self._rows[self._next_number] = data.count(b"\n")
+        self._rows_by_part[self._next_number] = data.count(b"\n")
         self._next_number += 1
         self._write_manifest()
 
     def _write_manifest(self, summary: dict[str, Any] | None = None) -> None:
-        parts = [{"name": _part_name(number), "rows": rows} for number, rows in self._rows.items()]
+        parts = [{"name": _part_name(number), "rows": rows} for number, rows in self._rows_by_part.items()]
         manifest = {"format": _FORMAT, "complete": summary is not None, "summary": summary, "parts": parts}
         self._lock.check()
         self._store.pipe_file(self._path(_MANIFEST), json.dumps(manifest, indent=1).encode())
@@ -151,7 +155,7 @@ class PartsOutput:
             self._flush()
             self._await_upload()
             if summary:
-                with failing_to(f"write {self.name}"):
+                with storage_errors(f"write {self.name}"):
                     self._write_manifest(summary)
         finally:
             self._uploader.shutdown()

@@ -1,16 +1,18 @@
-"""The engine, as a job uses it. Rows take the same path as the HTTP API's requests."""
+"""The real engine behind a batch job."""
 
 from contextlib import ExitStack
 from typing import Any
 
 from shoal.api.frontend import Frontend
 from shoal.api.openai import error_response, prepare_call
-from shoal.batch.feeder import Prepared
+from shoal.batch.dispatcher import PreparedRequest
 from shoal.config import EngineConfig
 from shoal.errors import RequestError, ShoalError
 
 
-class EngineModel:
+class FrontendEngine:
+    """A `BatchEngine` on which rows take the same path as HTTP requests. Constructing it starts the workers."""
+
     def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
         self._frontend = Frontend(cleanup, config)
         self.weights = self._frontend.supervisor.weights
@@ -19,11 +21,11 @@ class EngineModel:
     async def run(self) -> None:
         await self._frontend.supervisor.run()
 
-    async def prepare(self, url: str, body: dict[str, Any]) -> Prepared:
+    async def prepare(self, url: str, body: dict[str, Any]) -> PreparedRequest:
         call = await prepare_call(self._frontend, url, body)
         if call.streams:
             raise RequestError("a row of a batch cannot be streamed: leave stream out")
-        return Prepared([generation.prompt for generation in call.generations], call.choices, call.whole)
+        return PreparedRequest([generation.prompt for generation in call.generations], call.choices, call.whole)
 
     def error_response(self, error: ShoalError) -> tuple[int, dict[str, Any]]:
         return error_response(error)

@@ -10,16 +10,16 @@ import sys
 from functools import partial
 from pathlib import Path
 
-from shoal.batch.feeder import Prepared
+from shoal.batch.dispatcher import PreparedRequest
 from shoal.cli import batch as command
 from shoal.cli import main as cli
 from shoal.errors import RequestError
 
-FAKE_SHOAL = (sys.executable, "-m", "tests.batch.rig")
+FAKE_SHOAL = (sys.executable, "-m", "tests.batch.fake_engine")
 ROOT = Path(__file__).parents[2]
 
 
-class FakeModel:
+class FakeEngine:
     """Answers with the prompt in capitals. A test's `during` is awaited with each prompt, before its answer."""
 
     capacity = 2
@@ -38,7 +38,9 @@ class FakeModel:
         self.prepared += 1
         if body["prompt"] in self._refuses:
             raise RequestError("the model refuses it")
-        return Prepared([list(map(ord, body["prompt"]))], body.get("n", 1), partial(self._answer, body["prompt"]))
+        return PreparedRequest(
+            [list(map(ord, body["prompt"]))], body.get("n", 1), partial(self._answer, body["prompt"])
+        )
 
     async def _answer(self, prompt):
         self.asked.append(prompt)
@@ -80,7 +82,7 @@ def errors(data):
     return by_line
 
 
-class _Forgetful(FakeModel):
+class _ConstantMemoryEngine(FakeEngine):
     capacity = 64
 
     async def _answer(self, prompt):
@@ -92,5 +94,5 @@ class _Forgetful(FakeModel):
 
 
 if __name__ == "__main__":
-    command._start_model = lambda cleanup, config: _Forgetful()
+    command._start_engine = lambda cleanup, config: _ConstantMemoryEngine()
     cli.main()

@@ -1,0 +1,27 @@
+"""`shoal serve`: the HTTP and gRPC servers."""
+
+import os
+from typing import Any
+
+import click
+
+from shoal.cli.flags import config_file_flag, engine_settings, flags_for, pop_settings
+from shoal.config import EngineConfig, KvCacheConfig, ServerConfig
+
+
+@click.command()
+@click.argument("model", required=False, metavar="MODEL")
+@flags_for(ServerConfig)
+@config_file_flag
+@flags_for(EngineConfig)
+@flags_for(KvCacheConfig)
+def serve(model: str | None, **options: Any) -> None:
+    """Serve a model over an OpenAI-compatible HTTP API and gRPC."""
+    keys = {name: key for name in ("api_key", "admin_key") if (key := os.environ.get(f"SHOAL_{name.upper()}"))}
+    settings = engine_settings(model, options)
+    settings |= {name: key for name, key in keys.items() if settings.get(name) is None}
+    server_config = ServerConfig.from_dict(pop_settings(settings, ServerConfig))
+    engine_config = EngineConfig.from_dict(settings)
+    from shoal.api.server import serve as server
+
+    server.serve(engine_config, server_config)
