@@ -109,6 +109,7 @@ def test_every_cache_field_survives_each_round_trip(field, monkeypatch, tmp_path
             assert from_command_line(monkeypatch, "--config", tmp_path / name) == config
 
 
+@pytest.mark.slow
 def test_every_cache_field_reaches_the_workers_process(shared_ray, tiny):
     configs = [KvCacheConfig(**{field.name: NON_DEFAULT[field.name]}) for field in fields(KvCacheConfig)]
 

@@ -1,3 +1,5 @@
+"""A batch job's memory does not grow with its input."""
+
 import sys
 
 import pytest
@@ -6,6 +8,7 @@ from benchmarks.batch_memory import measure
 from tests.batch.fake_engine import FAKE_SHOAL, ROOT
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the peak is read from /proc")
 def test_ten_times_the_rows_take_no_more_memory(tmp_path, monkeypatch):
     """4 MiB is 47 bytes for each further row: less than a set of their ids would take."""

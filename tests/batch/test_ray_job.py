@@ -19,6 +19,8 @@ from tests.models import REAL_MODEL
 from tests.processes import is_alive, wait_for
 from tests.ray_nodes import RayNodes, free_port
 
+pytestmark = pytest.mark.slow
+
 ROWS = 600
 
 

@@ -16,7 +16,7 @@ from tests.batch.fake_engine import FAKE_SHOAL, ROOT, FakeEngine, answers, error
 from tests.processes import wait_for
 
 
-@pytest.fixture(params=["file", "s3"])
+@pytest.fixture(params=["file", pytest.param("s3", marks=pytest.mark.slow)])
 def out(request, target):
     if request.param == "file":
         return SimpleNamespace(name=target, read=lambda: target.read_bytes() if target.exists() else b"")

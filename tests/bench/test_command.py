@@ -1,3 +1,5 @@
+"""`shoal bench` against a real server, and against a fake one that fails in chosen ways."""
+
 import asyncio
 import json
 import signal

@@ -51,6 +51,7 @@ def test_a_mistake_gets_one_line(arguments, message):
     assert message in result.stderr
 
 
+@pytest.mark.slow
 def test_a_port_that_is_taken_and_one_that_is_not_served(tiny):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
