@@ -19,7 +19,7 @@ class FrontendEngine:
         self.capacity = self._frontend.supervisor.capacity
 
     async def run(self) -> None:
-        await self._frontend.supervisor.run()
+        await self._frontend.run()
 
     async def prepare(self, url: str, body: dict[str, Any]) -> PreparedRequest:
         call = await prepare_call(self._frontend, url, body)
