@@ -1,6 +1,6 @@
-"""The most that one controller can route and index. It is the real actor; the workers only report.
+"""The throughput of one controller, in requests routed and indexed. It is the real actor, with fake workers.
 
-Half of each prompt is shared by all. Its other blocks are stored, and as many old ones are evicted.
+All prompts share their first half. A worker stores each prompt's other blocks, and evicts as many old ones.
 """
 
 import asyncio
@@ -20,87 +20,96 @@ import ray
 from shoal.cache.events import EventBatch, EventLog, Removed, Stored, StoredBlock
 from shoal.cache.hashing import HashChain, short_hash
 from shoal.cache.specs import FullAttention
-from shoal.cluster.messages import Report, Route, encode
+from shoal.cluster.messages import Report, RoutingRequest, encode
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.runtime.placement import create_actor
 from shoal.cluster.runtime.ray_session import ray_session
 from shoal.config import EngineConfig
 
-CONFIG, KIND = EngineConfig(model="none"), FullAttention(2**20)
-SIZE = CONFIG.kv_cache_config.tokens_per_block
-SECONDS, PROMPTS, KEPT, ROUTES_PER_CALL = 8.0, 2048, 4, 128
+CONFIG, SPEC = EngineConfig(model="none"), FullAttention(2**20)
+BLOCK_SIZE = CONFIG.kv_cache_config.tokens_per_block
+SECONDS, PROMPTS, PROMPTS_CACHED, ROUTES_PER_CALL = 8.0, 2048, 4, 128
 
 
 @dataclass
-class Rank:
+class FakeWorker:
+    """A worker that computes nothing, and only reports KV events and finished requests."""
+
     log: EventLog = field(default_factory=lambda: EventLog(10_000))
     cached: deque[list[int]] = field(default_factory=deque)
     ended: list[str] = field(default_factory=list)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    has_report: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass
-class Handle:
-    """What the controller takes for one worker's actor."""
+class FakeActorHandle:
+    """Stands in for one worker's actor handle, and forwards the controller's calls to the `FakeCluster`."""
 
-    ranks: Any
+    cluster: Any
     rank: int
 
     def __getattr__(self, method: str) -> Any:
         if method not in ("attach", "report"):
             raise AttributeError(method)
-        return SimpleNamespace(remote=lambda _: getattr(self.ranks, method).remote(self.rank))
+        return SimpleNamespace(remote=lambda _: getattr(self.cluster, method).remote(self.rank))
 
 
-class Ranks:
-    """All the workers, and the door, in one process."""
+class FakeCluster:
+    """One actor that plays all the workers and the front end."""
+
+    def __init__(self, num_workers: int) -> None:
+        self._workers = [FakeWorker() for _ in range(num_workers)]
 
     async def attach(self, rank: int) -> tuple[bytes, list[str]]:
         return encode(EventBatch(snapshot=True)), []
 
     async def report(self, rank: int) -> bytes:
-        state = self._ranks[rank]
-        await state.news.wait()
-        state.news.clear()
-        ended, state.ended = state.ended, []
-        return encode(Report(state.log.take(), [(name, 0) for name in ended], ended, pull_cost=0.1))
+        worker = self._workers[rank]
+        await worker.has_report.wait()
+        worker.has_report.clear()
+        ended, worker.ended = worker.ended, []
+        return encode(Report(worker.log.take(), [(request_id, 0) for request_id in ended], ended, pull_cost=0.1))
 
-    async def drive(self, own: Any, controller: Any, ranks: int, length: int) -> tuple[float, float]:
-        """Requests a second, and the cores that the controller used."""
-        self._ranks, rng = [Rank() for _ in range(ranks)], random.Random(0)
+    async def drive(self, own: Any, controller: Any, length: int) -> tuple[float, float]:
+        """Route prompts of `length` tokens. Returns the requests a second, and the cores that the controller used."""
+        rng = random.Random(0)
         shared = rng.choices(range(50_000), k=length // 2)
         prompts = [shared + rng.choices(range(50_000), k=length // 2) for _ in range(PROMPTS)]
-        traffic, names = cycle([(prompt, blocks_of(prompt)) for prompt in prompts]), map(str, count())
-        await controller.attach.remote([(rank, 0, False, Handle(own, rank)) for rank in range(ranks)], b"model", [KIND])
+        traffic, request_ids = cycle([(prompt, blocks_of(prompt)) for prompt in prompts]), map(str, count())
+        workers = [(rank, 0, False, FakeActorHandle(own, rank)) for rank in range(len(self._workers))]
+        await controller.attach.remote(workers, b"model", [SPEC])
         process = psutil.Process((await controller.status.remote())["pid"])
         began, used, routed = time.monotonic(), sum(process.cpu_times()[:2]), 0
         while time.monotonic() < began + SECONDS:
-            batch = dict(zip(names, islice(traffic, ROUTES_PER_CALL), strict=False))
-            routes = encode([Route(name, prompt, None) for name, (prompt, _) in batch.items()])
-            for (name, (_, blocks)), (rank, _) in zip(
+            batch = dict(zip(request_ids, islice(traffic, ROUTES_PER_CALL), strict=False))
+            routes = encode([RoutingRequest(request_id, prompt, None) for request_id, (prompt, _) in batch.items()])
+            for (request_id, (_, blocks)), (rank, _) in zip(
                 batch.items(), await controller.route.remote(routes, []), strict=True
             ):
-                self._serve(self._ranks[rank], name, blocks)
+                self._serve(self._workers[rank], request_id, blocks)
             routed += len(batch)
-        while (await controller.status.remote())["booked_requests"]:  # so every report has been taken in
+        while (await controller.status.remote())["booked_requests"]:  # until it has applied every report
             await asyncio.sleep(0.01)
         seconds = time.monotonic() - began
         return routed / seconds, (sum(process.cpu_times()[:2]) - used) / seconds
 
     @staticmethod
-    def _serve(state: Rank, name: str, blocks: list[StoredBlock]) -> None:
+    def _serve(worker: FakeWorker, request_id: str, blocks: list[StoredBlock]) -> None:
         own = blocks[len(blocks) // 2 :]
-        state.log.append(KIND.window_size, Stored(None, own if state.cached else blocks[:]))
-        state.cached.append([block.block_hash for block in own])
-        if len(state.cached) > KEPT:
-            state.log.append(KIND.window_size, Removed(state.cached.popleft()))
-        state.ended.append(name)
-        state.news.set()
+        worker.log.append(SPEC.window_size, Stored(None, own if worker.cached else blocks[:]))
+        worker.cached.append([block.block_hash for block in own])
+        if len(worker.cached) > PROMPTS_CACHED:
+            worker.log.append(SPEC.window_size, Removed(worker.cached.popleft()))
+        worker.ended.append(request_id)
+        worker.has_report.set()
 
 
 def blocks_of(prompt: list[int]) -> list[StoredBlock]:
-    chain = HashChain(b"model", None, array("i", prompt), SIZE)
-    return [StoredBlock(short_hash(key), chain.block(at, len(prompt)), 0, 35) for at, key in enumerate(chain.hashes())]
+    chain = HashChain(b"model", None, array("i", prompt), BLOCK_SIZE)
+    return [
+        StoredBlock(short_hash(block_hash), chain.block(at, len(prompt)), 0, 35)
+        for at, block_hash in enumerate(chain.hashes())
+    ]
 
 
 def main() -> None:
@@ -109,8 +118,8 @@ def main() -> None:
             for length in (1024, 8192):
                 with ExitStack() as cleanup:
                     controller = create_actor(cleanup, Controller, CONFIG, 0, num_cpus=0)
-                    workers = create_actor(cleanup, Ranks, num_cpus=0)
-                    rate, cores = ray.get(workers.drive.remote(workers, controller, ranks, length))
+                    workers = create_actor(cleanup, FakeCluster, ranks, num_cpus=0)
+                    rate, cores = ray.get(workers.drive.remote(workers, controller, length))
                 print(
                     f"{ranks} workers, prompts of {length:,}: {rate:,.0f} requests/s, {rate * length:,.0f} prompt "
                     f"tokens/s, on {cores:.0%} of a core"

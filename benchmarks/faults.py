@@ -1,4 +1,4 @@
-"""What a fault or a flood costs the clients of a real server: the longest that they wait."""
+"""The longest pause that the clients of a real server see during a fault, or during a flood of requests."""
 
 import asyncio
 import os
@@ -22,12 +22,13 @@ PROMPT = [{"role": "user", "content": "Why do fish swim in shoals?"}]
 
 
 async def all_ready(client: Client) -> None:
+    """Wait until every worker is ready and idle."""
     while any(worker["state"] != "ready" or worker["running"] for worker in (await client.astatus())["workers"]):
         await asyncio.sleep(0.5)
 
 
 async def longest_gap(client: Client, disturb: Callable[[], Awaitable[object]]) -> float:
-    """In one stream, which is disturbed after its 16th token and read until 16 after the disturbance has ended."""
+    """The longest gap in one stream, from `disturb` at its 16th token until 16 tokens after `disturb` returns."""
     await all_ready(client)
     longest, last, left, disturbing = 0.0, 0.0, 32, None
     async with aclosing(client.astream(PROMPT, SamplingParams(max_tokens=4000, ignore_eos=True))) as pieces:
@@ -43,7 +44,9 @@ async def longest_gap(client: Client, disturb: Callable[[], Awaitable[object]]) 
 
 
 async def faults(client: Client) -> None:
-    async def strike(number: int) -> None:
+    """Print a stream's longest pause under each kind of disturbance."""
+
+    async def signal_busy_worker(number: int) -> None:
         os.kill(next(worker["pid"] for worker in (await client.astatus())["workers"] if worker["running"]), number)
 
     async def kill_controller() -> None:
@@ -58,8 +61,8 @@ async def faults(client: Client) -> None:
 
     disturbances: dict[str, Callable[[], Awaitable[object]]] = {
         "undisturbed": lambda: asyncio.sleep(2),
-        "worker killed": lambda: strike(signal.SIGKILL),
-        "worker frozen": lambda: strike(signal.SIGSTOP),
+        "worker killed": lambda: signal_busy_worker(signal.SIGKILL),
+        "worker frozen": lambda: signal_busy_worker(signal.SIGSTOP),
         "controller killed": kill_controller,
         "8 prompts of 100,000 tokens tokenised": tokenize,
     }
@@ -68,6 +71,8 @@ async def faults(client: Client) -> None:
 
 
 async def flood(url: str, streams: int = 2000) -> None:
+    """Open many streams at once, and print their HTTP statuses and the slowest answer to /health meanwhile."""
+
     async def stream(http: aiohttp.ClientSession) -> int:
         usage = {"include_usage": True}
         body = {"prompt": "Hi", "max_tokens": 4, "ignore_eos": True, "stream": True, "stream_options": usage}

@@ -1,4 +1,4 @@
-"""The routing policies on traffic of several shapes, simulated. Mooncake-format traces may be named too."""
+"""Compares the routing policies in the simulator, on three synthetic workloads: routing.py [MOONCAKE_TRACE ...]"""
 
 import gc
 import random
@@ -13,6 +13,7 @@ _ids = count()
 
 
 def fresh(blocks: int) -> list[int]:
+    """Hash ids for so many blocks that no other prompt has."""
     return [next(_ids) for _ in range(blocks)]
 
 
@@ -34,7 +35,7 @@ def agents(rng: random.Random) -> list[TracedRequest]:
 def documents(rng: random.Random) -> list[TracedRequest]:
     """Questions on 1,000 documents of Zipfian popularity."""
     library = [fresh(rng.randint(4, 60)) for _ in range(1000)]
-    chosen = rng.choices(library, [1 / (place + 1) for place in range(len(library))], k=8000)
+    chosen = rng.choices(library, [1 / (index + 1) for index in range(len(library))], k=8000)
     return [traced(rng.uniform(0, 600), document + fresh(1), rng.randint(50, 400)) for document in chosen]
 
 
@@ -55,8 +56,8 @@ def main() -> None:
             )
             simulation.run(sorted(trace, key=lambda request: request.timestamp))
             summary = simulation.summary()
-            waits = ", ".join(f"{share} {wait:,.0f} ms" for share, wait in summary["ttft_ms"].items())
-            print(f"{name}, {routing}: {summary['hit_rate']:.1%} reused, imbalance {summary['imbalance']:.2f}, {waits}")
+            ttfts = ", ".join(f"{percentile} {ttft:,.0f} ms" for percentile, ttft in summary["ttft_ms"].items())
+            print(f"{name}, {routing}: {summary['hit_rate']:.1%} reused, imbalance {summary['imbalance']:.2f}, {ttfts}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Reuse and waiting from 8 workers to 256, simulated: scale.py MOONCAKE_TRACE
+"""Cache hit rate and time to first token from 8 workers to 256, simulated: scale.py MOONCAKE_TRACE
 
 Every 8 workers get a copy of the trace's first ten minutes. The copies share only the block with which most prompts
 begin, and are spread over the three seconds in which the trace's arrivals come together.
@@ -24,6 +24,7 @@ SETUPS: dict[str, dict[str, object]] = {
 
 
 def multiplied(trace: list[TracedRequest], copies: int) -> list[TracedRequest]:
+    """The start of a trace, repeated so many times over the same period, as the module's docstring describes."""
     early = [request for request in trace if request.timestamp < trace[0].timestamp + MILLISECONDS]
     [(common, _)] = Counter(request.hash_ids[0] for request in early).most_common(1)
     requests = [
@@ -43,10 +44,10 @@ def simulate(path: str, workers: int, setup: str) -> str:
     simulation = Simulation(EngineConfig.from_dict(settings | SETUPS[setup]), SimulationConfig())
     simulation.run(multiplied(read_trace(path), workers // 8))
     summary = simulation.summary()
-    waits = ", ".join(f"{share} {wait:,.0f} ms" for share, wait in summary["ttft_ms"].items())
+    ttfts = ", ".join(f"{percentile} {ttft:,.0f} ms" for percentile, ttft in summary["ttft_ms"].items())
     rate = summary["requests"] / (MILLISECONDS / 1000)
     reuse = f"{summary['hit_rate']:.1%} reused ({summary['peer_hit_rate']:.1%} pulled)"
-    return f"{workers} workers, {rate:.0f} requests/s, {setup}: {reuse}, {waits}"
+    return f"{workers} workers, {rate:.0f} requests/s, {setup}: {reuse}, {ttfts}"
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Mixed requests with cancellations, while workers and the controller are killed. Every token is checked.
+"""A soak test: mixed requests with cancellations, while workers and the controller are killed. It checks every token.
 
 The model is SmolLM2's tokenizer on two narrow layers of dummy weights. It exits non-zero at the first fault.
 """
@@ -42,6 +42,7 @@ def write_model(folder: Path) -> None:
 
 
 def draw_cases(rng: random.Random, count: int) -> list[Case]:
+    """Random prompts on a dozen shared prefixes, with a variety of sampling parameters."""
     prefixes = [rng.choices(range(1000, 30_000), k=rng.randint(0, 300)) for _ in range(12)]
     variety: list[dict[str, Any]] = [
         {"temperature": 0},
@@ -63,6 +64,8 @@ def draw_cases(rng: random.Random, count: int) -> list[Case]:
 
 
 class Soak:
+    """One run. The constructor records each case's undisturbed answer, with which all later ones are compared."""
+
     def __init__(self, engine: Engine, requests: int, kills: int, seed: int) -> None:
         self.engine, self.requests, self.kills = engine, requests, kills
         self.rng = random.Random(seed)
@@ -71,7 +74,8 @@ class Soak:
         self.counts = Counter[str]()
         self.memory: list[int] = []
 
-    async def ask(self, case: Case, expected: Completion, patience: int | None) -> None:
+    async def ask(self, case: Case, expected: Completion, cancel_after: int | None) -> None:
+        """Stream one case and check it. It is cancelled if its first choice reaches `cancel_after` tokens."""
         received = [Choice(index) for index in range(case[1].n)]
         async with aclosing(self.engine.astream(*case)) as pieces:
             async for piece in pieces:
@@ -81,8 +85,8 @@ class Soak:
                     assert received == expected.choices
                     assert replace(piece.usage, cached_tokens=0) == replace(expected.usage, cached_tokens=0)
                     return
-                if len(received[0].token_ids) == patience:
-                    assert received[0].logprobs == expected.logprobs[:patience]
+                if len(received[0].token_ids) == cancel_after:
+                    assert received[0].logprobs == expected.logprobs[:cancel_after]
                     self.counts["cancelled"] += 1
                     return
         raise AssertionError("a stream ended early")
@@ -90,12 +94,13 @@ class Soak:
     async def client(self) -> None:
         while self.counts["requests"] < self.requests:
             self.counts["requests"] += 1
-            number, patience = self.rng.randrange(len(self.cases)), self.rng.choice([1, 3, *[None] * 10])
+            number, cancel_after = self.rng.randrange(len(self.cases)), self.rng.choice([1, 3, *[None] * 10])
             if self.counts["requests"] % (self.requests // (self.kills + 1)) == 0:
                 await self.kill()
-            await self.ask(self.cases[number], self.expected[number], patience)
+            await self.ask(self.cases[number], self.expected[number], cancel_after)
 
     async def kill(self) -> None:
+        """Kill a busy worker or, one time in five, the controller."""
         if (number := self.counts["kills"]) == self.kills:
             return
         self.counts["kills"] += 1
@@ -109,8 +114,8 @@ class Soak:
                 return os.kill(victim["pid"], signal.SIGKILL)
             await asyncio.sleep(0.05)
 
-    async def settle(self) -> dict[str, Any]:
-        """Nothing may stay held, open or booked."""
+    async def wait_until_idle(self) -> dict[str, Any]:
+        """Wait until all workers are ready, and no request or block in use is left anywhere. Returns the status."""
         while True:
             status = await self.engine.astatus()
             workers = status["workers"]
@@ -123,7 +128,7 @@ class Soak:
     async def run(self) -> None:
         began = time.monotonic()
         await asyncio.gather(*(self.client() for _ in range(CLIENTS)))
-        status, counts = await asyncio.wait_for(self.settle(), 120), self.counts
+        status, counts = await asyncio.wait_for(self.wait_until_idle(), 120), self.counts
         restarts = sum(each["epoch"] for each in (status["controller"], *status["workers"]))
         print(
             f"{counts['requests']:,} requests ({counts['cancelled']:,} cancelled) and {counts['tokens']:,} tokens in "
@@ -136,7 +141,7 @@ class Soak:
                 statistics.median(self.memory[quarter : 2 * quarter]),
                 statistics.median(self.memory[-quarter:]),
             )
-            print(f"the serving process: {early / 1e6:.0f} MB in the second quarter, {late / 1e6:.0f} MB in the last")
+            print(f"the front end: {early / 1e6:.0f} MB in the second quarter, {late / 1e6:.0f} MB in the last")
             assert late < early * (1 + MEMORY_GROWTH)
 
 

@@ -1,4 +1,7 @@
-"""What the processes say to each other. Batches cross Ray as msgpack: a call costs far more than a byte."""
+"""The messages between the front end, the controller and the workers.
+
+Batches of them cross Ray as one msgpack string, because a call costs far more than a byte.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -17,23 +20,28 @@ encode = msgspec.msgpack.encode
 
 
 @cache
-def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
-    return msgspec.msgpack.Decoder(kind)
+def _decoder(message_type: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(message_type)
 
 
-def decode(data: bytes, kind: type[T]) -> T:
-    decoded: T = _decoder(kind).decode(data)  # type: ignore[arg-type]
+def decode(data: bytes, message_type: type[T]) -> T:
+    """The inverse of `encode`. The type is not in the data, so the caller names it."""
+    decoded: T = _decoder(message_type).decode(data)  # type: ignore[arg-type]
     return decoded
 
 
-Command = Request | str  # start a request, or abort the one with this id
+Command = Request | str  # front end to worker: start this request, or abort the one with this id
 
-# The door acknowledges outputs so many at a time. Once it is twice that behind, a worker holds them back.
+# Flow control: the front end acknowledges outputs this many at a time, and a worker stops sending while twice as
+# many are unacknowledged.
 ACKNOWLEDGED_OUTPUTS = 1024
 
 
 def merged(outputs: list[Output]) -> list[Output]:
-    """One for each request, and then its error. Most of what the door spends is for each output, not each token."""
+    """Merge each request's outputs into its first one, in place. An error stays a separate output, after the tokens.
+
+    Most of the front end's cost is per output, not per token.
+    """
     firsts: dict[tuple[str, bool], Output] = {}
     for output in outputs:
         if (first := firsts.setdefault((output.request_id, bool(output.error)), output)) is not output:
@@ -44,83 +52,100 @@ def merged(outputs: list[Output]) -> list[Output]:
 
 
 @dataclass(slots=True)
-class Route:
-    """What the controller needs in order to choose a request's worker."""
+class RoutingRequest:
+    """Front end to controller: the parts of a request that decide which worker should run it."""
 
-    id: str
-    tokens: list[int]
+    id: str  # the attempt id
+    tokens: list[int]  # the tokens whose blocks a worker may have cached
     salt: str | None
-    has_kv_source: bool = False  # it has left a worker from which it will pull its blocks
-
-    @classmethod
-    def of(cls, attempt: str, request: Request, has_encoder: bool, has_kv_source: bool) -> "Route":
-        tokens = request.prompt if has_encoder else request.prompt + request.generated
-        return cls(attempt, tokens, request.params.cache_salt, has_kv_source)
+    has_kv_source: bool = False  # the request is leaving a live worker, and will pull its blocks from there
 
 
-Choice = tuple[int, int | None]  # a request's rank, and another whose blocks are worth pulling
+# Controller to front end: (the rank to run a request on, the rank to pull its prefix from, if any).
+RoutingDecision = tuple[int, int | None]
 
 
 @dataclass(frozen=True)
 class Heartbeat:
-    """How a worker's stepping thread is getting on."""
+    """Shard to supervisor: the progress of the shard's engine thread."""
 
-    turns: int | None  # it turns over even when idle, unless it is a shard that follows another
-    busy_seconds: float  # of processor time, which shows that a long step is still being computed
-    alone: str | None
+    turns: int | None  # iterations of the engine loop, which also runs when idle; None on a follower shard
+    busy_seconds: float  # the thread's CPU time, which tells a long step from a hung one
+    alone: str | None  # the id of the request that is isolated in the current step, if any
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a worker group stopped, and whether a request may have caused it."""
+
+    reason: str
+    crashed: bool = False  # it failed by itself, and was not killed or cut off; only then can a request be the cause
+    isolated_id: str | None = None  # the id of the request that was isolated in the fatal step, if any
 
 
 @dataclass(slots=True)
 class Report:
-    """Worker to controller. The events go with the progress, so that a booking ends as its blocks appear."""
+    """Worker to controller: the KV events and the requests' progress since the previous report.
+
+    They share a message so that the router drops a request's pending blocks just as the real ones are indexed.
+    """
 
     events: EventBatch
-    prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request, its cached tokens)
-    ended: list[str] = field(default_factory=list)
-    age_seconds: float = 0.0  # of the oldest thing in it
-    pull_cost: float | None = None  # the time to pull a token, over the time to compute it
+    prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request id, its cached tokens)
+    ended: list[str] = field(default_factory=list)  # the ids of finished and aborted requests
+    age_seconds: float = 0.0  # how long the oldest item in the report has waited
+    pull_cost: float | None = None  # the time to pull a token from a peer, divided by the time to compute it
 
 
 @dataclass(slots=True)
-class Gathered:
-    """One rank's events, as the controller took them in."""
+class GatheredEvents:
+    """The KV events that the controller took from one worker in one gather period."""
 
     batch: int  # the number of the gather
     rank: int
-    epoch: int
+    epoch: int  # the worker's
     events: EventBatch
 
 
+Gathered = GatheredEvents
+
+
 @dataclass(slots=True)
-class EventPage:
-    entries: list[Gathered]
-    cursor: int  # to ask with next
-    skipped: bool  # the reader is new, or fell behind what is kept
+class EventSlice:
+    """Controller to event reader: the entries of the event buffer that follow the reader's cursor."""
+
+    entries: list[GatheredEvents]
+    cursor: int  # to pass to the next read
+    skipped: bool  # entries were missed: the reader is new, or fell behind the oldest entry that is kept
     batch: int = 0  # the number of the latest gather
 
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """Shard to supervisor: the Ray node on which the shard was placed."""
+
     id: str
     address: str
     cores: int
-    free_memory: int
+    free_memory: int  # bytes of host memory
 
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    weights: bytes
-    namespace: bytes
-    kinds: list[CacheSpec]  # of its cache's groups
-    kernels: str
+    """Shard to supervisor: the model that the shard has loaded, and its limits."""
+
+    weights: bytes  # a hash of the checkpoint
+    namespace: bytes  # the root of its block hashes; workers can share blocks only if theirs are equal
+    kinds: list[CacheSpec]  # one for each cache group
+    kernels: str  # the name of the kernel backend
     exact: bool
     max_model_len: int
     max_num_seqs: int
-    vocabulary: int
+    vocabulary: int  # the vocabulary's size
     eos_ids: list[int]
-    plan: str
-    crash_record: str
-    status: dict[str, Any]
+    plan: str  # the memory plan, as text for the log
+    crash_record: str  # the path of its crash record, on its own node
+    status: dict[str, Any]  # its status just after loading
 
     @property
     def has_encoder(self) -> bool:
@@ -128,7 +153,7 @@ class WorkerInfo:
 
 
 class Mailbox(Generic[T]):
-    """What is put in while the last batch is being sent becomes the next batch. One event loop only."""
+    """A queue that is read in batches: `take` waits for a `put`, and returns all items. For one event loop only."""
 
     def __init__(self) -> None:
         self._items: list[T] = []

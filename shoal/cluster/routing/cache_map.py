@@ -1,7 +1,7 @@
-"""What the router knows of every rank's cache, in all of its groups.
+"""The cache map: what the router knows of every rank's prefix cache, across all cache groups.
 
-Snapshots of linear state are left out. A rank learns where to take one when a prompt finds its blocks there, so
-that is where such a prompt should go.
+Snapshots of recurrent state are not indexed. A rank learns where to take a snapshot when a prompt hits its attention
+blocks, so such a prompt should go to the rank that has those blocks in any case.
 """
 
 from array import array
@@ -18,99 +18,121 @@ from shoal.cluster.routing.run_index import RunIndex
 from shoal.config import KvCacheConfig
 
 
-class Prompt(NamedTuple):
-    length: int
-    blocks: Sequence[int]  # the hashes by which workers will announce them; none if they will announce nothing
+class HashedPrompt(NamedTuple):
+    """A prompt with its block hashes, as the workers would compute them."""
+
+    length: int  # in tokens
+    blocks: Sequence[int]  # each block's short hash; empty if prefix caching or KV events are off
     chain: HashChain
 
 
-def _able(kind: CacheSpec, masks: Iterator[int]) -> list[int]:
-    """From who has each block, who can go on after it. The list may end where nobody can any more."""
-    if not isinstance(kind, SlidingWindow):
-        return list(takewhile(bool, accumulate(masks, and_)))
-    each = list(masks)
-    able, covered = each, 1
-    while step := min(covered, max(kind.recent_blocks - covered, 0)):  # doubles the span of blocks that each stands for
-        able, covered = able[:step] + list(map(and_, able[step:], able)), covered + step
-    if sinks := list(accumulate(each[: kind.sink_blocks], and_)):
-        able = [mask & sinks[min(place, len(sinks) - 1)] for place, mask in enumerate(able)]
-    return able
+def _hit_masks(spec: CacheSpec, block_masks: Iterator[int]) -> list[int]:
+    """Given each block's rank mask in one cache group, the mask of the ranks that could resume after each block.
+
+    Full attention needs every block up to there; a sliding window needs only its sink blocks and its recent blocks.
+    The list may stop where all later masks are zero.
+    """
+    if not isinstance(spec, SlidingWindow):
+        return list(takewhile(bool, accumulate(block_masks, and_)))
+    masks = list(block_masks)
+    # hits[i] is the AND of the `span` masks that end at i. Each pass doubles `span`, up to `recent_blocks`.
+    hits, span = masks, 1
+    while step := min(span, max(spec.recent_blocks - span, 0)):
+        hits, span = hits[:step] + list(map(and_, hits[step:], hits)), span + step
+    if sinks := list(accumulate(masks[: spec.sink_blocks], and_)):
+        hits = [mask & sinks[min(block_index, len(sinks) - 1)] for block_index, mask in enumerate(hits)]
+    return hits
 
 
 class CacheMap:
-    def __init__(self, config: KvCacheConfig, namespace: bytes, kinds: Sequence[CacheSpec]) -> None:
+    """One `PrefixIndex` for each cache group that routing looks at, and a `RunIndex` if `cache_reuse` is on.
+
+    For an encoder-decoder model only the cross-attention group is indexed, and a prompt hits it wholly or not at all.
+    """
+
+    def __init__(self, config: KvCacheConfig, namespace: bytes, specs: Sequence[CacheSpec]) -> None:
         self.namespace = namespace
-        self.size = config.tokens_per_block
-        self._is_announced = config.enable_block_reuse and config.event_buffer_max_size
-        self._has_encoder = CrossAttention() in kinds
-        self._kinds = [
-            kind for kind in kinds if isinstance(kind, CrossAttention if self._has_encoder else TokenCacheSpec)
+        self.block_size = config.tokens_per_block
+        self._has_events = config.enable_block_reuse and config.event_buffer_max_size
+        self._has_encoder = CrossAttention() in specs
+        self._specs = [
+            spec for spec in specs if isinstance(spec, CrossAttention if self._has_encoder else TokenCacheSpec)
         ]
-        self._indexes = {kind.window_size: PrefixIndex(0) for kind in self._kinds}
-        self._runs = RunIndex(self.size, config.cache_reuse) if config.cache_reuse else None
-        self._ranks = 0
+        self._indexes = {spec.window_size: PrefixIndex(0) for spec in self._specs}  # events name a group by this key
+        self._runs = RunIndex(self.block_size, config.cache_reuse) if config.cache_reuse else None
+        self._num_ranks = 0
 
     def __len__(self) -> int:
+        """The number of distinct cached blocks, summed over the cache groups."""
         return sum(map(len, self._indexes.values()))
 
-    def grow(self, ranks: int) -> None:
-        self._ranks = max(self._ranks, ranks)
+    def grow(self, num_ranks: int) -> None:
+        """Make room for at least so many ranks."""
+        self._num_ranks = max(self._num_ranks, num_ranks)
         for index in self._indexes.values():
-            index.grow(ranks)
+            index.grow(num_ranks)
 
     def apply(self, rank: int, event: Event) -> None:
+        """Apply one KV event of a rank."""
         if (index := self._indexes.get(event.window_size)) is not None:
             index.apply(rank, event.change)
         if self._runs:
             self._runs.apply(rank, event.change)
 
-    def forget(self, rank: int) -> None:
+    def clear_rank(self, rank: int) -> None:
+        """Drop a rank's cached blocks."""
         for index in self._indexes.values():
-            index.forget(rank)
+            index.clear_rank(rank)
         if self._runs:
-            self._runs.forget(rank)
+            self._runs.clear_rank(rank)
 
-    def promise(self, rank: int, blocks: Sequence[int]) -> None:
+    def add_pending(self, rank: int, blocks: Sequence[int]) -> None:
+        """Count blocks that a rank is about to compute as on its device, until a matching `remove_pending`."""
         for index in self._indexes.values():
-            index.promise(rank, blocks)
+            index.add_pending(rank, blocks)
 
-    def withdraw(self, rank: int, blocks: Sequence[int]) -> None:
+    def remove_pending(self, rank: int, blocks: Sequence[int]) -> None:
         for index in self._indexes.values():
-            index.withdraw(rank, blocks)
+            index.remove_pending(rank, blocks)
 
-    def prompt(self, tokens: Iterable[int], salt: str | None) -> Prompt:
-        link = HashChain.of_input if self._has_encoder else HashChain
-        chain = link(self.namespace, salt, array("i", tokens), self.size)
-        keys = [] if not self._is_announced else chain.all_hashes() if self._has_encoder else chain.hashes()
-        return Prompt(len(chain.tokens), list(map(short_hash, keys)), chain)
+    def prompt(self, tokens: Iterable[int], salt: str | None) -> HashedPrompt:
+        """Hash a prompt's blocks."""
+        new_chain = HashChain.of_input if self._has_encoder else HashChain
+        chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size)
+        hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes()
+        return HashedPrompt(len(chain.tokens), list(map(short_hash, hashes)), chain)
 
-    def overlaps(self, prompt: Prompt) -> list[int]:
-        """After how many blocks each rank can go on in every group: [2r] from any tier, [2r + 1] from its device."""
-        blocks = prompt.blocks if self._has_encoder else prompt.blocks[: (prompt.length - 1) // self.size]
-        able, *others = (_able(kind, self._indexes[kind.window_size].masks(blocks)) for kind in self._kinds)
-        for other in others:
-            able = list(map(and_, able, other))
-        depths, placed = [0] * (2 * self._ranks), 0
-        least = max(len(blocks), 1) if self._has_encoder else 1  # part of an input is of no use
-        for depth in reversed(range(least, len(able) + 1)):
-            if fresh := able[depth - 1] & ~placed:
-                placed |= fresh
-                while fresh:
-                    bit = fresh.bit_length() - 1
-                    depths[bit] = depth
-                    fresh ^= 1 << bit
-        return depths
+    def overlaps(self, prompt: HashedPrompt) -> list[int]:
+        """Each rank's overlap with a prompt: the length, in blocks, of its longest hit in all cache groups at once.
 
-    def holders(self, prompt: Prompt, overlaps: Sequence[int]) -> tuple[int, list[int]]:
-        """The longest overlap whose blocks exist already, and so could be pulled; and the ranks that have it."""
-        index, depths = self._indexes[self._kinds[0].window_size], overlaps[::2]
-        for depth in range(max(depths), 0, -1):
-            if (mask := index.holders(prompt.blocks[depth - 1])) and (
-                ranks := [rank for rank, own in enumerate(depths) if own >= depth and mask >> 2 * rank & 1]
+        Item 2r counts rank r's blocks in any tier, and item 2r + 1 only those on its device. Pending blocks count.
+        """
+        # A decoder must compute at least the prompt's last token, to sample from it.
+        blocks = prompt.blocks if self._has_encoder else prompt.blocks[: (prompt.length - 1) // self.block_size]
+        hits, *other_groups = (_hit_masks(spec, self._indexes[spec.window_size].masks(blocks)) for spec in self._specs)
+        for other in other_groups:
+            hits = list(map(and_, hits, other))
+        overlaps, seen = [0] * (2 * self._num_ranks), 0
+        shortest = max(len(blocks), 1) if self._has_encoder else 1
+        for num_blocks in reversed(range(shortest, len(hits) + 1)):
+            if new_bits := hits[num_blocks - 1] & ~seen:
+                seen |= new_bits
+                while new_bits:
+                    bit = new_bits.bit_length() - 1
+                    overlaps[bit] = num_blocks
+                    new_bits ^= 1 << bit
+        return overlaps
+
+    def kv_sources(self, prompt: HashedPrompt, overlaps: Sequence[int]) -> tuple[int, list[int]]:
+        """The longest prefix that could be pulled, in blocks, and the ranks that have it. Pending blocks cannot be."""
+        index, in_any_tier = self._indexes[self._specs[0].window_size], overlaps[::2]
+        for num_blocks in range(max(in_any_tier), 0, -1):
+            if (mask := index.cached_mask(prompt.blocks[num_blocks - 1])) and (
+                ranks := [rank for rank, own in enumerate(in_any_tier) if own >= num_blocks and mask >> 2 * rank & 1]
             ):
-                return depth, ranks
+                return num_blocks, ranks
         return 0, []
 
-    def longest_runs(self, prompt: Prompt, overlaps: Sequence[int]) -> dict[int, int]:
-        """By rank, the most blocks in a row that it holds at other positions, past its prefix."""
-        return self._runs.longest(prompt.chain, overlaps[::2]) if self._runs else {}
+    def longest_runs(self, prompt: HashedPrompt, overlaps: Sequence[int]) -> dict[int, int]:
+        """By rank, the longest run of blocks past its overlap that it has cached at other positions."""
+        return self._runs.longest_runs(prompt.chain, overlaps[::2]) if self._runs else {}

@@ -1,6 +1,6 @@
-"""The controller actor: routes requests, and gathers every rank's load and KV events. Tokens bypass it.
+"""The controller actor: routes requests, and gathers every worker's load and KV events. Outputs bypass it.
 
-It is told who the workers are, and learns all else from them, so a new one can take over at any time.
+The supervisor tells it who the workers are, and it learns all else from them, so a new one can take over at any time.
 """
 
 import asyncio
@@ -15,128 +15,159 @@ from ray.exceptions import RayError
 
 from shoal.cache.events import EventBatch, EventFollower
 from shoal.cache.specs import CacheSpec
-from shoal.cluster.messages import Choice, Gathered, Report, Route, decode, encode
+from shoal.cluster.messages import GatheredEvents, Report, RoutingDecision, RoutingRequest, decode, encode
 from shoal.cluster.routing.cache_map import CacheMap
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.cluster.routing.router import Router
 from shoal.config import EngineConfig
 
-_LONGEST_POLL = 5.0  # so that the calls of readers who have left do not pile up
-_ATTACH_SECONDS = 3.0  # a worker that takes longer is routed to before its cache is known
+_MAX_POLL_SECONDS = 5.0  # so that the calls of event readers that have disconnected do not pile up
+_ATTACH_TIMEOUT_SECONDS = 3.0  # a worker whose snapshot takes longer gets requests before its cache is known
 
 
 @dataclass
-class _Rank:
-    actor: Any
+class _AttachedWorker:
+    """A worker whose reports the controller is reading."""
+
+    rank: int
     epoch: int
+    actor: Any
     follower: EventFollower = field(default_factory=EventFollower)
-    listening: asyncio.Task[None] | None = None
-    event_lag_ms: float = 0.0
+    event_lag_ms: float = 0.0  # from the oldest item of its latest report to that report's being indexed
 
 
 class Controller:
+    """The Ray actor around the `Router` and the `EventBuffer`. `epoch` counts the controllers before it."""
+
     def __init__(self, config: EngineConfig, epoch: int) -> None:
+        self._config = config
         self._epoch = epoch
-        self._cache = config.kv_cache_config
-        self._router = Router(config.routing, 0, CacheMap(self._cache, b"", []))  # until it is told the model
-        self._router.prefill_min_tokens = config.prefill_min_tokens
-        self._ranks: dict[int, _Rank] = {}
-        self._buffer = EventBuffer(self._cache.event_buffer_max_size)
-        self._gathers = 0
-        self._next_gather: asyncio.Future[int] | None = None
-        self._news = asyncio.Event()
+        # The controller starts while the workers load, so its first router knows no model. `attach` replaces it.
+        self._router = self._new_router(b"", [])
+        self._workers: dict[int, _AttachedWorker] = {}  # by rank
+        self._report_tasks: dict[int, asyncio.Task[None]] = {}  # by rank
+        self._buffer = EventBuffer(config.kv_cache_config.event_buffer_max_size)
+        self._num_gathers = 0
+        self._gather_due: asyncio.Future[int] | None = None
+        self._readers_wakeup = asyncio.Event()
 
-    async def attach(self, workers: list[tuple[int, int, bool, Any]], namespace: bytes, kinds: list[CacheSpec]) -> None:
-        """From now on these are the workers: (rank, epoch, whether it only prefills, actor)."""
-        if self._router.map.namespace != namespace:
-            self._router.map = CacheMap(self._cache, namespace, kinds)
+    def _new_router(self, namespace: bytes, specs: list[CacheSpec]) -> Router:
+        cache_map = CacheMap(self._config.kv_cache_config, namespace, specs)
+        return Router(self._config.routing, 0, cache_map, prefill_min_tokens=self._config.prefill_min_tokens)
+
+    async def attach(self, workers: list[tuple[int, int, bool, Any]], namespace: bytes, specs: list[CacheSpec]) -> None:
+        """Set the workers to route to, each as (rank, epoch, prefill-only, actor), and index the new ones' caches."""
+        is_new_model = self._router.map.namespace != namespace
         epochs = {rank: epoch for rank, epoch, *_ in workers}
-        for rank, state in list(self._ranks.items()):
-            if epochs.get(rank) != state.epoch and state.listening:
-                state.listening.cancel()
-                self._router.lose(rank)
-                del self._ranks[rank]
-        known = []
-        for rank, epoch, prefills, actor in workers:
-            if rank not in self._ranks:
-                state = self._ranks[rank] = _Rank(actor, epoch)
-                self._router.welcome(rank, prefills)
-                known.append(asyncio.get_running_loop().create_future())
-                state.listening = asyncio.create_task(self._listen(rank, state, known[-1]))
-        self._tell_readers()
-        if known:
-            await asyncio.wait(known, timeout=_ATTACH_SECONDS)
+        for rank, worker in list(self._workers.items()):
+            if is_new_model or epochs.get(rank) != worker.epoch:
+                self._report_tasks.pop(rank).cancel()
+                self._router.remove_rank(rank)
+                del self._workers[rank]
+        if is_new_model:
+            self._router = self._new_router(namespace, specs)
+        indexed = []
+        for rank, epoch, prefill_only, actor in workers:
+            if rank not in self._workers:
+                worker = self._workers[rank] = _AttachedWorker(rank, epoch, actor)
+                self._router.add_rank(rank, prefill_only)
+                indexed.append(asyncio.get_running_loop().create_future())
+                self._report_tasks[rank] = asyncio.create_task(self._read_reports(worker, indexed[-1]))
+        self._wake_readers()
+        if indexed:
+            await asyncio.wait(indexed, timeout=_ATTACH_TIMEOUT_SECONDS)
 
-    async def route(self, data: bytes, unsent: list[str]) -> list[Choice | None]:
+    async def route(self, data: bytes, unsent: list[str]) -> list[RoutingDecision | None]:
+        """Route an encoded list of `RoutingRequest`. A decision is None if there is no worker.
+
+        `unsent` has the ids of requests that were routed earlier but never submitted, so no worker will report them.
+        """
         for request_id in unsent:
             self._router.ended(request_id)
-        return list(map(self._choose, decode(data, list[Route])))
+        return list(map(self._route_one, decode(data, list[RoutingRequest])))
 
-    def _choose(self, route: Route) -> Choice | None:
-        router = self._router
-        rank = router.route(route.id, router.map.prompt(route.tokens, route.salt), has_kv_source=route.has_kv_source)
-        return None if rank is None else (rank, router.holder(route.id))
-
-    async def _listen(self, rank: int, state: _Rank, known: asyncio.Future[None]) -> None:
-        """A rank is asked again only after its report was gathered. A slow one delays nobody else."""
-        with contextlib.suppress(RayError):  # the supervisor notices a death too, and will say so
-            snapshot, holding = await state.actor.attach.remote(self._epoch)
-            await self._apply(rank, state, index := decode(snapshot, EventBatch))
-            # Events up to here may have gone to a dead controller. A reader that lacks any will see the gap.
-            self._buffer.append(Gathered(self._gathers, rank, state.epoch, EventBatch(index.next_id, index.next_id)))
-            self._tell_readers()
-            for request_id in holding:
-                self._router.adopt(request_id, rank)
-            known.set_result(None)
-            while True:
-                report = decode(await state.actor.report.remote(self._epoch), Report)
-                received, gather = time.monotonic(), await asyncio.shield(self._gather())
-                if report.events.next_id > report.events.first_id:
-                    self._buffer.append(Gathered(gather, rank, state.epoch, report.events))
-                    self._tell_readers()
-                await self._apply(rank, state, report.events)
-                state.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
-                self._router.pull_cost = report.pull_cost or self._router.pull_cost
-                for request_id, cached_tokens in report.prefilled:
-                    self._router.prefilled(request_id, cached_tokens)
-                for request_id in report.ended:
-                    self._router.ended(request_id)
-
-    async def _apply(self, rank: int, state: _Rank, batch: EventBatch) -> None:
-        events = state.follower.accept(batch)
-        if events is None:
-            events = state.follower.accept(decode(await state.actor.snapshot.remote(), EventBatch))
-        for event in events or ():
-            self._router.map.apply(rank, event)
-
-    def _gather(self) -> asyncio.Future[int]:
-        """The end of the current period, with its number. No timer runs while no report waits."""
-        if self._next_gather is None or self._next_gather.done():
-            loop, period = asyncio.get_running_loop(), self._cache.attention_dp_events_gather_period_ms / 1000
-            self._gathers += 1
-            self._next_gather = loop.create_future()
-            loop.call_later(period - loop.time() % period, self._next_gather.set_result, self._gathers)
-        return self._next_gather
-
-    def _tell_readers(self) -> None:
-        self._news.set()
-        self._news = asyncio.Event()
+    def _route_one(self, request: RoutingRequest) -> RoutingDecision | None:
+        prompt = self._router.map.prompt(request.tokens, request.salt)
+        rank = self._router.route(request.id, prompt, has_kv_source=request.has_kv_source)
+        return None if rank is None else (rank, self._router.kv_source(request.id))
 
     async def read_events(self, cursor: int | None) -> bytes:
+        """The encoded `EventSlice` after `cursor`. It is a long poll: with nothing new, it waits for a while."""
         if cursor == self._buffer.end:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), _LONGEST_POLL)
-        return encode(replace(self._buffer.read(cursor), batch=self._gathers))
+                await asyncio.wait_for(self._readers_wakeup.wait(), _MAX_POLL_SECONDS)
+        return encode(replace(self._buffer.read(cursor), batch=self._num_gathers))
 
     async def status(self) -> dict[str, Any]:
+        """The controller's entry in the public status, and under "ranks" its additions to each worker's entry."""
         loads = self._router.loads
         ranks = {
             rank: {
                 "predicted_cached_tokens": loads[rank].predicted_cached_tokens,
                 "actual_cached_tokens": loads[rank].actual_cached_tokens,
-                "event_lag_ms": state.event_lag_ms,
+                "event_lag_ms": worker.event_lag_ms,
             }
-            for rank, state in self._ranks.items()
+            for rank, worker in self._workers.items()
         }
         own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": len(self._router.map)}
         return own | {"booked_requests": sum(load.requests for load in loads), "ranks": ranks}
+
+    async def _read_reports(self, worker: _AttachedWorker, indexed: asyncio.Future[None]) -> None:
+        """Index a worker's snapshot, resolve `indexed`, and then apply the worker's reports until it fails.
+
+        Each worker has its own task and one report in flight, so a slow worker delays no other.
+        """
+        with contextlib.suppress(RayError):  # the supervisor sees the failure too, and calls `attach`
+            data, request_ids = await worker.actor.attach.remote(self._epoch)
+            snapshot = decode(data, EventBatch)
+            await self._index_events(worker, snapshot)
+            # Earlier events may have gone to a controller that died. An empty batch at the snapshot's position
+            # shows the gap to any reader that lacks some of them.
+            self._buffer_events(worker, self._num_gathers, EventBatch(snapshot.next_id, snapshot.next_id))
+            for request_id in request_ids:
+                self._router.adopt(request_id, worker.rank)
+            indexed.set_result(None)
+            while True:
+                await self._apply_report(worker, decode(await worker.actor.report.remote(self._epoch), Report))
+
+    async def _apply_report(self, worker: _AttachedWorker, report: Report) -> None:
+        """Wait for the end of the gather period, and then pass a report to the event buffer and the router."""
+        received = time.monotonic()
+        gather_number = await asyncio.shield(self._next_gather())
+        if report.events.next_id > report.events.first_id:
+            self._buffer_events(worker, gather_number, report.events)
+        await self._index_events(worker, report.events)
+        worker.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
+        if report.pull_cost:
+            self._router.update_pull_cost(report.pull_cost)
+        for request_id, cached_tokens in report.prefilled:
+            self._router.prefilled(request_id, cached_tokens)
+        for request_id in report.ended:
+            self._router.ended(request_id)
+
+    async def _index_events(self, worker: _AttachedWorker, batch: EventBatch) -> None:
+        """Apply a worker's events to the cache map. If some are missing, apply a fresh snapshot instead."""
+        events = worker.follower.accept(batch)
+        if events is None:
+            events = worker.follower.accept(decode(await worker.actor.snapshot.remote(), EventBatch))
+        for event in events or ():
+            self._router.map.apply(worker.rank, event)
+
+    def _next_gather(self) -> asyncio.Future[int]:
+        """A future for the gather's number, set when the current period ends. No timer runs while no report waits."""
+        if self._gather_due is None or self._gather_due.done():
+            loop = asyncio.get_running_loop()
+            period = self._config.kv_cache_config.attention_dp_events_gather_period_ms / 1000
+            self._num_gathers += 1
+            self._gather_due = loop.create_future()
+            loop.call_later(period - loop.time() % period, self._gather_due.set_result, self._num_gathers)
+        return self._gather_due
+
+    def _buffer_events(self, worker: _AttachedWorker, gather_number: int, batch: EventBatch) -> None:
+        self._buffer.append(GatheredEvents(gather_number, worker.rank, worker.epoch, batch))
+        self._wake_readers()
+
+    def _wake_readers(self) -> None:
+        """End the long polls that are waiting in `read_events`."""
+        self._readers_wakeup.set()
+        self._readers_wakeup = asyncio.Event()

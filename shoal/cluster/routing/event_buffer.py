@@ -1,33 +1,40 @@
-"""The latest gathered events, for any number of readers. Each keeps its own cursor, and none holds it up."""
+"""The controller's buffer of recent KV events."""
 
 from collections import deque
 from itertools import islice
 
-from shoal.cluster.messages import EventPage, Gathered
+from shoal.cluster.messages import EventSlice, GatheredEvents
 
-_PAGE_ENTRIES = 256
+_MAX_ENTRIES_PER_READ = 256
 
 
-def _weight(entry: Gathered) -> int:
+def _size(entry: GatheredEvents) -> int:
+    """How much of the capacity an entry takes. An empty one counts too, so that the buffer stays bounded."""
     return max(1, len(entry.events.events))
 
 
 class EventBuffer:
+    """The latest `capacity` KV events, for any number of readers.
+
+    Each reader keeps its own cursor, which counts entries. Old entries are dropped whether or not all have read them.
+    """
+
     def __init__(self, capacity: int) -> None:
         self.end = 0  # the cursor of a reader that has seen everything
         self._capacity = capacity
-        self._entries: deque[Gathered] = deque()
-        self._events = 0
+        self._entries: deque[GatheredEvents] = deque()
+        self._size = 0
 
-    def append(self, entry: Gathered) -> None:
+    def append(self, entry: GatheredEvents) -> None:
         self._entries.append(entry)
-        self._events += _weight(entry)
+        self._size += _size(entry)
         self.end += 1
-        while self._events > self._capacity:
-            self._events -= _weight(self._entries.popleft())
+        while self._size > self._capacity:
+            self._size -= _size(self._entries.popleft())
 
-    def read(self, cursor: int | None) -> EventPage:
+    def read(self, cursor: int | None) -> EventSlice:
+        """The entries after `cursor`. A new reader (None), or one whose entries were dropped, skips to the end."""
         if cursor is None or self.end - cursor > len(self._entries):
-            return EventPage([], self.end, skipped=True)
-        entries = list(islice(reversed(self._entries), self.end - cursor))[::-1][:_PAGE_ENTRIES]
-        return EventPage(entries, cursor + len(entries), skipped=False)
+            return EventSlice([], self.end, skipped=True)
+        entries = list(islice(reversed(self._entries), self.end - cursor))[::-1][:_MAX_ENTRIES_PER_READ]
+        return EventSlice(entries, cursor + len(entries), skipped=False)

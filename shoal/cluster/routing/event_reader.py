@@ -1,4 +1,4 @@
-"""One reader's way through the gathered KV events, mended by snapshots wherever it has a gap."""
+"""The stream of KV events for one reader: the controller's buffered events, with any gap filled by a snapshot."""
 
 from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
@@ -7,45 +7,47 @@ from dataclasses import dataclass, field, replace
 from ray.exceptions import RayError
 
 from shoal.cache.events import Created, Event, EventBatch, EventFollower
-from shoal.cluster.messages import Gathered, decode
-from shoal.cluster.routing.controller_link import ControllerLink
+from shoal.cluster.messages import GatheredEvents, decode
+from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.supervision.worker_handle import WorkerHandle
 
 
 @dataclass
-class _Followed:
-    member: WorkerHandle
+class _WorkerStream:
+    """How far a reader has come in one worker's events."""
+
+    worker: WorkerHandle
     follower: EventFollower = field(default_factory=EventFollower)
-    behind: bool = True
-    last: Event | None = None
+    needs_snapshot: bool = True
+    last_event: Event | None = None  # the last one that the reader was given
 
 
 async def read_events(
-    controller: ControllerLink, ready_workers: Callable[[], list[WorkerHandle]]
-) -> AsyncGenerator[Gathered]:
-    """Each worker's index as a snapshot, then its changes, and when it has gone, an empty index."""
-    followed: dict[tuple[int, int], _Followed] = {}
+    controller: ControllerHandle, ready_workers: Callable[[], list[WorkerHandle]]
+) -> AsyncGenerator[GatheredEvents]:
+    """Yield for each worker a snapshot of its cache, then its changes, and an empty snapshot once it is gone."""
+    streams: dict[tuple[int, int], _WorkerStream] = {}  # by (rank, epoch)
     cursor = None
     while True:
-        page, cursor = await controller.read_events(cursor)
-        living = {(member.rank, member.epoch): member for member in ready_workers()}
-        for key in [key for key in followed if key not in living]:
-            if last := followed.pop(key).last:
-                emptied = Event.of(last.event_id + 1, last.window_size, Created([]))
-                yield Gathered(page.batch, *key, EventBatch(0, emptied.event_id + 1, [emptied], snapshot=True))
-        followed |= {key: _Followed(member) for key, member in living.items() if key not in followed}
-        for entry in page.entries:
-            if (state := followed.get((entry.rank, entry.epoch))) and not state.behind:
-                events = state.follower.accept(entry.events)
-                state.behind = events is None
+        latest, cursor = await controller.read_events(cursor)
+        workers = {(worker.rank, worker.epoch): worker for worker in ready_workers()}
+        for key in [key for key in streams if key not in workers]:
+            if last := streams.pop(key).last_event:
+                cleared = Event.of(last.event_id + 1, last.window_size, Created([]))
+                yield GatheredEvents(latest.batch, *key, EventBatch(0, cleared.event_id + 1, [cleared], snapshot=True))
+        streams |= {key: _WorkerStream(worker) for key, worker in workers.items() if key not in streams}
+        for entry in latest.entries:
+            if (stream := streams.get((entry.rank, entry.epoch))) and not stream.needs_snapshot:
+                events = stream.follower.accept(entry.events)
+                stream.needs_snapshot = events is None
                 if events:
-                    state.last = events[-1]
+                    stream.last_event = events[-1]
                     yield replace(entry, events=replace(entry.events, events=events))
-        for key, state in followed.items():
-            if state.behind or page.skipped:
-                with suppress(RayError):  # it is dead, and will leave the roster
-                    snapshot = decode(await state.member.actor.snapshot.remote(), EventBatch)
-                    state.behind = False
-                    if state.follower.accept(snapshot):
-                        state.last = snapshot.events[-1]
-                        yield Gathered(page.batch, *key, snapshot)
+        for key, stream in streams.items():
+            if stream.needs_snapshot or latest.skipped:
+                with suppress(RayError):  # the worker has died, and will soon be missing from `ready_workers`
+                    snapshot = decode(await stream.worker.actor.snapshot.remote(), EventBatch)
+                    stream.needs_snapshot = False
+                    if stream.follower.accept(snapshot):
+                        stream.last_event = snapshot.events[-1]
+                        yield GatheredEvents(latest.batch, *key, snapshot)

@@ -1,1 +1,1 @@
-"""Ray plumbing: the connection to Ray, and the placement of actors."""
+"""Ray plumbing: the connection to Ray, the placement of actors, and all use of its private API."""

@@ -1,7 +1,7 @@
 """This process's connection to Ray, shared by all of its engines.
 
-With no address and no enclosing job, Shoal starts a private Ray. It listens on loopback, asks nothing of the
-network, and has a home folder and an authentication token of its own.
+With no address and no enclosing job, Shoal starts a private Ray. It listens on loopback only, contacts no other
+machine, and has a home folder and an authentication token of its own.
 """
 
 import contextlib
@@ -15,12 +15,10 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import node, ray_constants
-from ray._raylet import AuthenticationTokenLoader
 
+from shoal.cluster.runtime import ray_internals
 from shoal.errors import ConfigError, EngineError
 
 _OBJECT_STORE_BYTES = 512 << 20
@@ -29,40 +27,46 @@ _NO_STATISTICS = {"enable_metrics_collection": False, "event_stats": False, "tas
 
 
 class _Shared:
+    """The state of this process's one connection, which lasts while any `ray_session` is open."""
+
     lock = threading.RLock()
-    users = 0
-    private = False
+    ref_count = 0
+    is_private = False
     address: str | None = None
     cleanup = contextlib.ExitStack()
 
 
-def starts_private(address: str | None) -> bool:
-    if _Shared.users:
-        return _Shared.private
+def uses_private_ray(address: str | None) -> bool:
+    """Whether `ray_session(address)` would run on a private Ray, as opposed to a cluster that is already there."""
+    if _Shared.ref_count:
+        return _Shared.is_private
     return address is None and not ray.is_initialized() and "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, actors: int = 2) -> Iterator[None]:
-    """The last user to leave disconnects, unless the program had connected by itself."""
+def ray_session(address: str | None = None, num_actors: int = 2) -> Iterator[None]:
+    """A context in which this process is connected to Ray. A private Ray starts `num_actors` processes in advance.
+
+    Sessions nest and overlap. The last one to close disconnects, unless the program had called `ray.init` itself.
+    """
     with _Shared.lock:
-        if _Shared.users and address not in (None, _Shared.address):
+        if _Shared.ref_count and address not in (None, _Shared.address):
             raise ConfigError(f"this process already uses another Ray cluster, so it cannot join {address}")
-        if not _Shared.users:
-            _Shared.private, _Shared.address = starts_private(address), address
+        if not _Shared.ref_count:
+            _Shared.is_private, _Shared.address = uses_private_ray(address), address
             with contextlib.ExitStack() as cleanup:
-                if _Shared.private:
-                    _start_private(cleanup, actors)
+                if _Shared.is_private:
+                    _start_private(cleanup, num_actors)
                 elif not ray.is_initialized():
                     _join(cleanup, address or "auto")
                 _Shared.cleanup = cleanup.pop_all()
-        _Shared.users += 1
+        _Shared.ref_count += 1
     try:
         yield
     finally:
         with _Shared.lock:
-            _Shared.users -= 1
-            if not _Shared.users:
+            _Shared.ref_count -= 1
+            if not _Shared.ref_count:
                 _Shared.cleanup.close()
 
 
@@ -73,44 +77,47 @@ def _join(cleanup: contextlib.ExitStack, address: str) -> None:
         raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
-def _start_private(cleanup: contextlib.ExitStack, actors: int) -> None:
+def _start_private(cleanup: contextlib.ExitStack, num_actors: int) -> None:
+    """Start a private Ray on this machine. Closing `cleanup` stops it, and restores this process's settings."""
     home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata servers
-    # Ray's calls go on needing these in this process.
-    cleanup.callback(AuthenticationTokenLoader.instance().reset_cache)
+    cleanup.callback(ray_internals.reload_auth_token)
+    # These variables stay set for the whole session, since Ray reads them in later calls too.
     lasting = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
     cleanup.enter_context(_environment(lasting))
-    AuthenticationTokenLoader.instance().reset_cache()
-    cleanup.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", ray_constants.ENABLE_RAY_CLUSTER)
-    ray_constants.ENABLE_RAY_CLUSTER = False  # it was read from the environment when Ray was imported
+    ray_internals.reload_auth_token()
+    cleanup.enter_context(ray_internals.loopback_only())
 
+    # The variables below are set only while Ray starts, for its processes to inherit. Those get a temporary home
+    # folder, but keep the user's caches and packages.
     real_home = Path.home()
     kept = {"XDG_CACHE_HOME": real_home / ".cache", "TRITON_HOME": real_home, "PYTHONUSERBASE": site.getuserbase()}
     inherited = {name: os.environ.get(name, str(path)) for name, path in kept.items()}
-    # By default Ray's workers yield the processor to every other program.
-    own = {"HOME": str(home), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_worker_niceness": "0"}
-    own["REPORTER_UPDATE_INTERVAL_MS"] = "600000"  # of the node's statistics
-    # One node needs no autoscaler and no dashboard. Each is a Python process to start, and `init` has no switch.
-    lean = mock.patch.multiple(node.Node, start_monitor=mock.DEFAULT, start_api_server=mock.DEFAULT)
+    own = {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+        "RAY_worker_niceness": "0",  # by default, Ray's processes yield the CPU to every other program
+        "REPORTER_UPDATE_INTERVAL_MS": "600000",  # how often the node's statistics are gathered
+    }
     try:
-        with _environment(inherited | own), lean:
-            # Ray starts a process ahead of time for each of its CPUs. Our actors then ask for none.
-            sizes = {"num_cpus": actors, "object_store_memory": _OBJECT_STORE_BYTES}
+        with _environment(inherited | own), ray_internals.without_autoscaler_and_dashboard():
+            # Ray starts a process in advance for each of its CPUs. The actors themselves reserve none.
+            sizes = {"num_cpus": num_actors, "object_store_memory": _OBJECT_STORE_BYTES}
             _init(cleanup, address="local", **sizes, _system_config=dict(_NO_STATISTICS))
-    except Exception as error:  # Ray raises the bare class
+    except Exception as error:  # Ray raises plain `Exception`
         raise EngineError(f"Ray did not start: {error}") from None
 
 
 def _init(cleanup: contextlib.ExitStack, **options: Any) -> None:
-    """On a thread that lives as long as the session.
+    """Call `ray.init(**options)` on a thread that lives until `cleanup` is closed.
 
-    Linux ends Ray's processes when the thread that started them ends. Off the main thread, Ray also leaves
-    the signal handlers alone, and Ctrl-C cannot catch it half started.
+    Linux ends Ray's processes when the thread that started them ends. Off the main thread, Ray also installs
+    no signal handlers, and Ctrl-C cannot interrupt it when it is half started.
     """
     started: Future[object] = Future()
     closed = threading.Event()
 
-    def own_ray() -> None:
+    def hold_connection() -> None:
         try:
             started.set_result(ray.init(logging_level=logging.ERROR, **options))
         except BaseException as error:
@@ -120,12 +127,13 @@ def _init(cleanup: contextlib.ExitStack, **options: Any) -> None:
     cleanup.callback(closed.set)
     cleanup.callback(ray.shutdown)
     cleanup.callback(wait, [started])
-    threading.Thread(target=own_ray, name="shoal-ray", daemon=True).start()
+    threading.Thread(target=hold_connection, name="shoal-ray", daemon=True).start()
     started.result()
 
 
 @contextlib.contextmanager
 def _environment(values: Mapping[str, str]) -> Iterator[None]:
+    """A context in which these environment variables are set."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:

@@ -28,13 +28,16 @@ _RULES = {
 
 @dataclass(frozen=True, slots=True)
 class TracedRequest:
+    """One line of a trace."""
+
     timestamp: float  # milliseconds
     input_length: int
     output_length: int
-    hash_ids: list[int]  # one for each 512 prompt tokens; prompts are equal for as long as their ids are
+    hash_ids: list[int]  # one for each 512 prompt tokens; equal leading ids mean a shared prefix
 
 
 def _parse(line: str) -> TracedRequest:
+    """Parse one line, ignoring the case of its keys. Raises ValueError with a message for the user."""
     row = json.loads(line)
     if not isinstance(row, dict):
         raise ValueError(f"it must be an object with {', '.join(_RULES)}")
@@ -57,7 +60,7 @@ def _parse(line: str) -> TracedRequest:
 
 
 def read_trace(path: str | Path) -> list[TracedRequest]:
-    """In order of arrival."""
+    """Read a JSON Lines trace, and sort it by time of arrival. A ConfigError names the first malformed line."""
     requests = []
     try:
         with open(path, encoding="utf-8-sig") as lines:

@@ -1,1 +1,1 @@
-"""Supervision: keeps workers alive, and moves their requests when they fail."""
+"""Supervision: keeps the workers running, and moves requests off those that fail."""

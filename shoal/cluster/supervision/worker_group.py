@@ -1,107 +1,118 @@
-"""Processes that wait for each other in collectives, and so live and die together.
+"""Worker groups: processes that wait for each other in collectives, and so must start and stop together.
 
-A team is one rank's shards or, where ranks divide the experts, all of them. Often it is a single process.
+A group is the shards of one worker or, under expert parallelism, the shards of all workers. Often it is one process.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from ray.exceptions import RayError
 
-from shoal.cluster.messages import Heartbeat
-from shoal.cluster.supervision.crash_record import Failure, WorkerCrashError, read_crash_record
-from shoal.cluster.supervision.worker_handle import Process, WorkerHandle
+from shoal.cluster.messages import Failure, Heartbeat
+from shoal.cluster.supervision.crash_record import WorkerCrashError, read_crash_record
+from shoal.cluster.supervision.worker_handle import Shard, WorkerHandle, WorkerState
 from shoal.config import EngineConfig
 from shoal.request import Output
 
-_PULSE_SECONDS = 1.0
-_INQUEST_SECONDS = 15.0
+_HEARTBEAT_SECONDS = 1.0
+_DIAGNOSIS_TIMEOUT_SECONDS = 15.0
 
 
 @dataclass(eq=False)
 class WorkerGroup:
-    members: list[WorkerHandle]
-    cleanup: ExitStack = field(default_factory=ExitStack)  # kills the actors
-    dismissed: asyncio.Event = field(default_factory=asyncio.Event)
+    """The workers that fail together, and so the unit that the worker pool starts, watches and replaces."""
+
+    workers: list[WorkerHandle]
+    cleanup: ExitStack = field(default_factory=ExitStack)  # closing it kills the actors
+    stop_requested: asyncio.Event = field(default_factory=asyncio.Event)  # set it to make `serve` return None
 
     @property
-    def processes(self) -> list[Process]:
-        return [process for member in self.members for process in member.processes]
+    def shards(self) -> list[Shard]:
+        """The shards of all its workers, in order of rank."""
+        return [shard for worker in self.workers for shard in worker.shards]
 
     @property
-    def state(self) -> str:
-        return self.members[0].state
+    def state(self) -> WorkerState:
+        """The state that all of its workers share."""
+        return self.workers[0].state
 
     @state.setter
-    def state(self, state: str) -> None:
-        for member in self.members:
-            member.state = state
+    def state(self, state: WorkerState) -> None:
+        for worker in self.workers:
+            worker.state = state
 
-    async def serve(self, config: EngineConfig, deliver: Callable[[list[Output]], None]) -> Failure | None:
-        """Until it dies; or until it is dismissed, which gives None."""
+    async def serve(self, config: EngineConfig, on_outputs: Callable[[list[Output]], None]) -> Failure | None:
+        """Carry commands and outputs until the group fails, and return why; or return None when a stop is requested."""
         jobs = [
-            *(job for member in self.members for job in (member.send(), member.receive(deliver))),
-            *(process.actor.crash.remote() for member in self.members for process in member.processes[1:]),
-            self._watch(config),
-            self._await_dismissal(),
+            *(job for worker in self.workers for job in (worker.send_commands(), worker.receive_outputs(on_outputs))),
+            # A leader's crash ends its stream of outputs. A follower has none, so a call waits for its crash.
+            *(shard.actor.crash.remote() for worker in self.workers for shard in worker.shards[1:]),
+            watch_heartbeats(self.shards, config),
+            self._wait_for_stop_request(),
         ]
         tasks = list(map(asyncio.ensure_future, jobs))
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            death: Failure | None = next(task for task in tasks if task in done).result()
-            return death
+            failure: Failure | None = next(task for task in tasks if task in done).result()
+            return failure
         except RayError as error:
             if isinstance(cause := getattr(error, "cause", None), WorkerCrashError):
                 return Failure(*cause.args)
-            out_of_memory = "low on memory" in str(error)
-            return Failure("Ray killed it for want of memory" if out_of_memory else "its process or its node is gone")
+            if "low on memory" in str(error):
+                return Failure("Ray killed it because its node was low on memory")
+            return Failure("its process or its node is gone")
         finally:
             for task in tasks:
                 if not task.cancel() and not task.cancelled():
-                    task.exception()  # they all fail together, and one says enough
+                    task.exception()  # the tasks fail together; reading each error keeps asyncio from logging it
 
-    async def _await_dismissal(self) -> None:
-        await self.dismissed.wait()
+    async def _wait_for_stop_request(self) -> None:
+        await self.stop_requested.wait()
 
-    async def _watch(self, config: EngineConfig) -> Failure:
-        """Time is counted in beats of this loop, so that a pause of our own is not held against the team.
+    async def diagnose(self, failure: Failure) -> Failure:
+        """Find out whether what looked like a kill was a crash. Returns that crash, or else `failure` itself.
 
-        One process may wait for another's long step, so the work of any counts for all.
+        It starts a process on each shard's node to read the crash record, so it can take seconds.
         """
-        processes = self.processes
-        last, asked = (
-            [Heartbeat(-1, 0.0, None)] * len(processes),
-            [p.actor.heartbeat.remote().future() for p in processes],
-        )
-        turned = last  # as they were when every one that plans had last turned over
-        since_turn = since_work = since_answer = 0.0
-        while since_work < config.worker_timeout and since_turn < config.step_timeout:
-            await asyncio.sleep(_PULSE_SECONDS)
-            since_turn, since_work, since_answer = (x + _PULSE_SECONDS for x in (since_turn, since_work, since_answer))
-            if all(answer.done() for answer in asked):
-                pulses: list[Heartbeat] = [answer.result() for answer in asked]
-                if all(now.turns is None or now.turns != then.turns for now, then in zip(pulses, turned, strict=True)):
-                    turned, since_turn, since_work = pulses, 0, 0
-                if any(now.busy_seconds > then.busy_seconds for now, then in zip(pulses, last, strict=True)):
-                    since_work = 0
-                last, asked, since_answer = pulses, [p.actor.heartbeat.remote().future() for p in processes], 0
-        if since_answer > since_turn / 2:
-            return Failure(f"it did not answer for {since_answer:g} s: it froze, or its node was cut off")
-        culprit = next((heartbeat.alone for heartbeat in last if heartbeat.alone), None)
-        return Failure(f"a step did not end within {since_turn:g} s", crashed=True, culprit=culprit)
-
-    async def inquest(self, death: Failure) -> Failure:
-        """Whether a death that looked like a kill was a crash. It takes a process on each node, so it is slow."""
-        found = [] if death.crashed else await asyncio.gather(*map(_crash_of, self.processes))
-        return next(filter(None, found), death)
+        crashes = [] if failure.crashed else await asyncio.gather(*map(_recorded_crash, self.shards))
+        return next(filter(None, crashes), failure)
 
 
-async def _crash_of(process: Process) -> Failure | None:
-    if process.node and process.info:
+async def _recorded_crash(shard: Shard) -> Failure | None:
+    """The crash in a shard's crash record. None if it shows none, or cannot be read."""
+    if shard.node and shard.info:
         with suppress(RayError, TimeoutError):
-            return await asyncio.wait_for(
-                read_crash_record(process.node.id, process.info.crash_record), _INQUEST_SECONDS
-            )
+            reading = read_crash_record(shard.node.id, shard.info.crash_record)
+            return await asyncio.wait_for(reading, _DIAGNOSIS_TIMEOUT_SECONDS)
     return None
+
+
+async def watch_heartbeats(shards: Sequence[Shard], config: EngineConfig) -> Failure:
+    """Poll the heartbeats of a group's shards, and return only when the group has frozen or hung.
+
+    That is when no step has ended for `step_timeout`, or for `worker_timeout` while no shard used CPU time either.
+    Any shard's CPU time counts for all, since the others may be waiting for it in a collective. Time is counted in
+    iterations of this loop, so a pause of this process does not count against the group.
+    """
+    latest = [Heartbeat(-1, 0.0, None)] * len(shards)
+    at_last_step = latest  # the heartbeats from when every leader was last seen to have advanced
+    calls = [shard.actor.heartbeat.remote().future() for shard in shards]
+    since_step = since_work = since_answer = 0.0
+    while since_work < config.worker_timeout and since_step < config.step_timeout:
+        await asyncio.sleep(_HEARTBEAT_SECONDS)
+        since_step, since_work, since_answer = (x + _HEARTBEAT_SECONDS for x in (since_step, since_work, since_answer))
+        if not all(call.done() for call in calls):
+            continue
+        current: list[Heartbeat] = [call.result() for call in calls]
+        if all(new.turns is None or new.turns != old.turns for new, old in zip(current, at_last_step, strict=True)):
+            at_last_step, since_step, since_work = current, 0, 0
+        if any(new.busy_seconds > old.busy_seconds for new, old in zip(current, latest, strict=True)):
+            since_work = 0
+        latest, since_answer = current, 0
+        calls = [shard.actor.heartbeat.remote().future() for shard in shards]
+    if since_answer > since_step / 2:
+        return Failure(f"it did not answer for {since_answer:g} s: it froze, or its node was cut off")
+    isolated_id = next((heartbeat.alone for heartbeat in latest if heartbeat.alone), None)
+    return Failure(f"a step did not end within {since_step:g} s", crashed=True, isolated_id=isolated_id)

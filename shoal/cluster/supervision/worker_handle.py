@@ -1,75 +1,100 @@
-"""One life of one rank, as the serving process sees it."""
+"""The supervisor's handle on one worker: its actors, its state, and the streams of commands and outputs."""
 
 import asyncio
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any, NoReturn
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Mailbox, NodeInfo, WorkerInfo, decode, encode
-from shoal.cluster.supervision.crash_record import Failure
-from shoal.request import Output
+from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Failure, Mailbox, NodeInfo, WorkerInfo, decode, encode
+from shoal.request import Output, Request
 
-_STATUS_SECONDS = 1.0
+_STATUS_TIMEOUT_SECONDS = 1.0
+
+
+class WorkerState(StrEnum):
+    """A worker's state, in the only order in which it can change. The values appear in the public status."""
+
+    STARTING = "starting"
+    READY = "ready"
+    DRAINING = "draining"  # it is being retired, and takes requests only while no worker is ready
+    DEAD = "dead"
 
 
 @dataclass(eq=False)
-class Process:
-    actor: Any
-    node: NodeInfo | None = None
-    info: WorkerInfo | None = None
+class Shard:
+    """One tensor-parallel process of a worker."""
+
+    actor: Any  # the Ray handle of a `WorkerActor`
+    node: NodeInfo | None = None  # None until Ray has placed it
+    info: WorkerInfo | None = None  # None until its whole worker group has loaded the model
 
 
 @dataclass(eq=False)
 class WorkerHandle:
+    """One worker, from its start to its end. Its replacement is a new handle, with the same rank and the next epoch."""
+
     rank: int
     epoch: int
-    prefills: bool = False  # and leaves the decoding to others
-    state: str = "starting"
-    name: str = field(default_factory=lambda: f"shoal-{uuid.uuid4().hex}")  # by which its peers find it
-    processes: list[Process] = field(default_factory=list)  # one for each shard
-    commands: Mailbox[Command] = field(default_factory=Mailbox)
-    last_status: dict[str, Any] = field(default_factory=dict)
+    prefill_only: bool = False  # disaggregated prefill: its requests move on after their first token
+    state: WorkerState = WorkerState.STARTING
+    name: str = field(default_factory=lambda: f"shoal-{uuid.uuid4().hex}")  # its Ray name, by which peers find it
+    shards: list[Shard] = field(default_factory=list)  # empty until its actors are created
+    _commands: Mailbox[Command] = field(default_factory=Mailbox, init=False)
+    _last_status: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
     def actor(self) -> Any:
-        """The one that plans."""
-        return self.processes[0].actor
+        """The actor of the leader shard, which runs the scheduler and takes all calls for the worker."""
+        return self.shards[0].actor
 
     @property
     def info(self) -> WorkerInfo | None:
-        return self.processes[0].info if self.processes else None
+        """What the worker has loaded, or None if it has not loaded the model yet."""
+        return self.shards[0].info if self.shards else None
 
-    async def send(self) -> NoReturn:
-        """One call at a time, so that an abort cannot overtake its request."""
+    def submit(self, request: Request) -> None:
+        """Queue a request, for `send_commands` to send."""
+        self._commands.put(request)
+
+    def abort(self, request_id: str) -> None:
+        """Queue the abort of a request, for `send_commands` to send."""
+        self._commands.put(request_id)
+
+    async def send_commands(self) -> NoReturn:
+        """Send queued commands in batches. One call is in flight at a time, so an abort cannot overtake its request."""
         while True:
-            await self.actor.submit.remote(encode(await self.commands.take()))
+            await self.actor.submit.remote(encode(await self._commands.take()))
 
-    async def receive(self, deliver: Callable[[list[Output]], None]) -> Failure:
-        taken = 0
+    async def receive_outputs(self, on_outputs: Callable[[list[Output]], None]) -> Failure:
+        """Pass each batch of the worker's outputs to `on_outputs`. The stream ends only if the worker fails."""
+        num_unacknowledged = 0
         async for message in self.actor.outputs.remote():
-            try:  # it is nearly always here already, and awaiting it would wake two more threads
+            try:  # the message has nearly always arrived, and awaiting it would wake two more threads
                 data = ray.get(message, timeout=0)
             except GetTimeoutError:
                 data = await message
-            deliver(outputs := decode(data, list[Output]))
-            if (taken := taken + len(outputs)) >= ACKNOWLEDGED_OUTPUTS:
-                self.actor.acknowledge.remote(taken)
-                taken = 0
+            outputs = decode(data, list[Output])
+            on_outputs(outputs)
+            num_unacknowledged += len(outputs)
+            if num_unacknowledged >= ACKNOWLEDGED_OUTPUTS:
+                self.actor.acknowledge.remote(num_unacknowledged)
+                num_unacknowledged = 0
         return Failure("its output ended")
 
     async def status(self) -> dict[str, Any]:
-        """The last that it gave, if it gives none in time."""
+        """The worker's status; its last one, marked stale, if it does not answer in time; {} before it has loaded."""
         if not self.info:
             return {}
         stale = True
-        if self.state != "dead":
+        if self.state is not WorkerState.DEAD:
             with suppress(RayError, TimeoutError):
-                self.last_status = await asyncio.wait_for(self.actor.status.remote(), _STATUS_SECONDS)
+                self._last_status = await asyncio.wait_for(self.actor.status.remote(), _STATUS_TIMEOUT_SECONDS)
                 stale = False
-        members = [each for process in self.processes if process.info for each in process.info.status["members"]]
-        return (self.last_status or self.info.status) | {"members": members, "stale": stale}
+        shards = [entry for shard in self.shards if shard.info for entry in shard.info.status["members"]]
+        return (self._last_status or self.info.status) | {"members": shards, "stale": stale}

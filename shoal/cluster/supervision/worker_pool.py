@@ -1,10 +1,10 @@
-"""Keeps each rank alive: replaces its team when it dies or its node drains, and adds and retires ranks."""
+"""The worker pool: replaces a worker group when it fails or its node drains, and adds and retires workers."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -14,272 +14,322 @@ from typing import Any, Protocol
 import ray
 from ray.exceptions import RayError
 
-from shoal.cluster.messages import NodeInfo
-from shoal.cluster.runtime.placement import Placement, accept, as_own_error, load_workers, results, start_loading
-from shoal.cluster.supervision.crash_record import Failure
+from shoal.cluster.messages import Failure, NodeInfo
+from shoal.cluster.runtime import ray_internals
+from shoal.cluster.runtime.placement import Placement
+from shoal.cluster.supervision import startup
+from shoal.cluster.supervision.scaling import plan_scaling
 from shoal.cluster.supervision.worker_group import WorkerGroup
-from shoal.cluster.supervision.worker_handle import WorkerHandle
+from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError, ShoalError
 from shoal.request import Output
 from shoal.worker.loading.checkpoint import Checkpoint
 
 _log = logging.getLogger("shoal")
-_MAX_WORKERS = 4096
-_FIRST_BACKOFF, _LONGEST_BACKOFF = 0.25, 30.0
-_STEADY_SECONDS = 10.0  # a worker that lived this long starts the back-off anew
-_STARTS_BEFORE_GIVING_UP = 3
+_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0  # between restarts
+_BACKOFF_RESET_SECONDS = 10.0  # a group that served this long is restarted at once
+_MAX_FAILED_STARTS = 3  # in a row, with no worker ready, before open requests are failed
 _DRAIN_POLL_SECONDS = 2.0
 _LOAD_POLL_SECONDS = 10.0
-_HANDOVER_SECONDS = 10.0
-_FLUSH_SECONDS = 5.0
+_HANDOVER_TIMEOUT_SECONDS = 10.0
+_FLUSH_TIMEOUT_SECONDS = 5.0
 
 
-class Listener(Protocol):
-    def deliver(self, outputs: list[Output]) -> None: ...
+class PoolListener(Protocol):
+    """Whoever has requests on the pool's workers. `RequestTracker` implements it."""
 
-    def ready_workers_changed(self) -> None: ...
+    def on_outputs(self, outputs: list[Output]) -> None:
+        """A worker has sent these outputs."""
 
-    def lost(self, member: WorkerHandle, inquest: "asyncio.Task[Failure] | None") -> None:
-        """There is no inquest for a worker that was dismissed."""
+    def on_workers_changed(self) -> None:
+        """The set of ready workers may have changed."""
 
-    def give_up(self, reason: str) -> None:
+    def on_worker_lost(self, worker: WorkerHandle, diagnosis: asyncio.Future[Failure] | None) -> None:
+        """A worker has stopped serving. `diagnosis` will give its failure, and is None if the worker was drained."""
+
+    def on_unavailable(self, reason: str) -> None:
         """No worker is ready, and new ones keep failing to start."""
 
 
 @dataclass(eq=False)
 class _WorkerSlot:
-    """What one team after another fills."""
+    """A worker group's place in the pool, which outlives restarts: each replacement group takes over the slot."""
 
-    team: WorkerGroup
-    nodes: list[str] = field(default_factory=list)  # of its processes. They are kept for it until the next is placed
+    group: WorkerGroup
+    node_ids: list[str] = field(default_factory=list)  # one for each shard; kept until the next group is placed
     last_failure: str | None = None
-    retiring: bool = False
+    retiring: bool = False  # the slot is removed when its group stops
 
     @property
-    def first(self) -> WorkerHandle:
-        return self.team.members[0]
+    def worker(self) -> WorkerHandle:
+        """The group's first worker, which is its only one except under expert parallelism."""
+        return self.group.workers[0]
+
+    def record_failure(self, group: WorkerGroup, reason: str) -> None:
+        """Log the failure of this slot's current or earlier group, and keep it for the status."""
+        self.last_failure = f"epoch {group.workers[0].epoch}: {reason}"
+        _log.error("Worker %s failed in %s", ", ".join(str(worker.rank) for worker in group.workers), self.last_failure)
 
 
 class WorkerPool:
-    """Starting blocks. After that, use it from the one event loop that awaits `run`."""
+    """All the workers of a cluster. One task for each slot starts its worker group, serves it, and replaces it.
+
+    The constructor blocks until the first workers are ready, and raises if any fails to start. After that, use the
+    pool only from the event loop that awaits `run`.
+    """
 
     def __init__(
-        self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, private: bool, vetted: Future[Any]
+        self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, is_private: bool, validated: Future[Any]
     ) -> None:
         self._config = config
-        self._private = private
-        self._placement = Placement(config, checkpoint, private)
-        self._lives = Counter[int]()  # a rank that is retired and added again does not reuse an epoch
-        self._nodes: dict[str, NodeInfo] = {}  # as they were before any worker loaded
-        ranks = range(self._placement.count)
-        together = [list(ranks)] if config.expert_parallel else [[rank] for rank in ranks]
-        self._posts = [_WorkerSlot(self._new_team(each, each[0] < config.prefill_workers)) for each in together]
-        cleanup.callback(self._kill_all)
-        teams = [post.team for post in self._posts]
-        for team in teams:
-            self._placement.create(team)
-        found = iter(self._placement.wait([process for team in teams for process in team.processes]))
-        for post in self._posts:
-            self._place(post, found)
-        vetted.result()
-        results([self._posts[0].first.actor.validate.remote()])
-        if private and config.load_format != "dummy":
-            checkpoint.weight_files()  # once, and here, where the user can watch the download
-        infos = load_workers(config, teams)
-        self.model = min(infos, key=lambda info: info.max_model_len)  # which every later worker must match
+        self._is_private = is_private  # whether Ray is Shoal's own, on this one node
+        self._placement = Placement(config, checkpoint, is_private)
+        self._next_epochs = Counter[int]()  # by rank; a rank that is retired and added again reuses no epoch
+        self._nodes: dict[str, NodeInfo] = {}  # by node id, as measured before any worker loaded there
+        self._changed = asyncio.Event()  # wakes `run`
+        ranks = range(self._placement.num_workers)
+        grouped = [list(ranks)] if config.expert_parallel else [[rank] for rank in ranks]
+        self._slots = [_WorkerSlot(self._new_group(each, each[0] < config.prefill_workers)) for each in grouped]
+        cleanup.callback(self._shut_down)
 
-    def _new_team(self, ranks: list[int], prefills: bool) -> WorkerGroup:
-        self._lives.update(ranks)
-        return WorkerGroup([WorkerHandle(rank, self._lives[rank] - 1, prefills) for rank in ranks])
+        groups = [slot.group for slot in self._slots]
+        for group in groups:
+            startup.create_shards(self._placement, group)
+        node_calls = [shard.actor.node.remote() for group in groups for shard in group.shards]
+        self._placement.wait_until_placed(node_calls)
+        nodes = iter(startup.startup_results(node_calls))
+        for slot in self._slots:
+            self._record_nodes(slot, nodes)
+        validated.result()
+        startup.startup_results([self._slots[0].worker.actor.validate.remote()])
+        if is_private and config.load_format != "dummy":
+            checkpoint.weight_files()  # download once, and in this process, where the user can see the progress
+        # The shard with the least room sets `max_model_len`. Every later worker must hold as much.
+        self.model = min(startup.load_workers(config, groups), key=lambda info: info.max_model_len)
 
-    def _place(self, post: _WorkerSlot, found: Iterable[NodeInfo]) -> None:
-        for process, node in zip(post.team.processes, found, strict=False):
-            process.node = self._nodes.setdefault(node.id, node)
-        post.nodes = [process.node.id for process in post.team.processes if process.node]
+    def workers(self) -> list[WorkerHandle]:
+        """The current worker of every rank, in any state, in order of rank."""
+        return [worker for slot in self._slots for worker in slot.group.workers]
 
-    def members(self) -> list[WorkerHandle]:
-        return [member for post in self._posts for member in post.team.members]
+    members = workers  # TRANSITIONAL
 
     def ready_workers(self) -> list[WorkerHandle]:
-        """Those that take requests. One that drains does so for as long as no other can."""
-        members = self.members()
-        return [m for m in members if m.state == "ready"] or [m for m in members if m.state == "draining" and m.info]
+        """The workers that take requests: the ready ones or, while there are none, the draining ones."""
+        workers = self.workers()
+        ready = [worker for worker in workers if worker.state is WorkerState.READY]
+        return ready or [worker for worker in workers if worker.state is WorkerState.DRAINING and worker.info]
 
-    def _kill_all(self) -> None:
+    async def run(self, listener: PoolListener) -> None:
+        """Supervise every slot, including those that `scale` adds, until cancelled."""
+        supervised: set[_WorkerSlot] = set()
+        async with asyncio.TaskGroup() as tasks:
+            if not self._is_private:
+                tasks.create_task(self._watch_draining_nodes())
+            while True:
+                for slot in self._slots:
+                    if slot not in supervised:
+                        tasks.create_task(self._supervise(slot, listener, tasks))
+                supervised = set(self._slots)
+                await self._changed.wait()
+                self._changed.clear()
+                listener.on_workers_changed()
+
+    def scale(self, num_workers: int, drain: int | None = None) -> None:
+        """Begin to retire and add workers as `plan_scaling` decides. New workers take the lowest free ranks."""
+        plan = plan_scaling(self._config, [s.worker for s in self._slots if not s.retiring], num_workers, drain)
         try:
-            if (self._config.kv_connector or self._config.kv_cache_config.disk_cache_dir) and ray.is_initialized():
-                storing = [member.actor.settle.remote() for member in self.ready_workers()]
-                ray.wait(storing, num_returns=len(storing), timeout=_FLUSH_SECONDS)
-        finally:
-            for post in self._posts:
-                post.team.cleanup.close()
-
-    async def run(self, listener: Listener) -> None:
-        self._listener = listener
-        async with asyncio.TaskGroup() as group:
-            self._spawn: Callable[[Coroutine[Any, Any, Any]], asyncio.Task[Any]] = group.create_task
-            for post in self._posts:
-                self._spawn(self._keep(post))
-            await (asyncio.Event().wait() if self._private else self._follow_draining_nodes())
-
-    def scale(self, workers: int, drain: int | None = None) -> None:
-        """The rank `drain` leaves in any case. Beyond it, those that are not ready leave first, then the highest."""
-        staying, prefillers = [post for post in self._posts if not post.retiring], self._config.prefill_workers
-        if self._config.expert_parallel:
-            raise RequestError("these workers divide the experts among them, so their number is fixed at start")
-        if not prefillers < workers <= _MAX_WORKERS:
-            raise RequestError(f"the number of workers must be from {prefillers + 1} to {_MAX_WORKERS}, not {workers}")
-        if drain is not None and drain not in (ranks := [post.first.rank for post in staying]):
-            raise RequestError(f"there is no rank {drain} to drain: the ranks are {', '.join(map(str, ranks))}")
-        try:
-            self._placement.check(workers)
+            self._placement.check_fits(num_workers)
         except ConfigError as error:
             raise RequestError(str(error)) from None
-        staying.sort(key=lambda post: (post.first.rank == drain, not post.first.prefills, post.team.state != "ready"))
-        missing = prefillers - sum(post.first.prefills and post.first.rank != drain for post in staying)
-        kept = min(workers - missing, len(staying) - (drain is not None))
-        for post in staying[kept:]:
-            post.retiring = True
-            if post.team.state == "ready":
-                post.team.state = "draining"
-        taken = {member.rank for member in self.members()}
-        for added, rank in zip(range(workers - kept), (rank for rank in count() if rank not in taken), strict=False):
-            self._posts.append(post := _WorkerSlot(self._new_team([rank], added < missing)))
-            self._spawn(self._keep(post))
-        self._posts.sort(key=lambda post: post.first.rank)
-        self._changed()
+        for slot in self._slots:
+            if slot.worker.rank in plan.retire:
+                slot.retiring = True
+                if slot.group.state is WorkerState.READY:
+                    slot.group.state = WorkerState.DRAINING
+        taken = {worker.rank for worker in self.workers()}
+        free_ranks = (rank for rank in count() if rank not in taken)
+        self._slots += [_WorkerSlot(self._new_group([next(free_ranks)], prefill_only)) for prefill_only in plan.add]
+        self._slots.sort(key=lambda slot: slot.worker.rank)
+        self._on_change()
 
-    def _changed(self) -> None:
-        # A worker that waits for room may be waiting for the very GPU that a retiring one holds.
-        others = [post.team.state for post in self._posts if not post.retiring]
-        for post in self._posts:
-            is_needed = "ready" not in others and post.team.state == "draining"
-            if post.retiring and not (is_needed and self._placement.has_spare_room()):
-                post.team.dismissed.set()
-        self._listener.ready_workers_changed()
+    async def status(self) -> list[dict[str, Any]]:
+        """Each worker's entry in the public status. One that has not loaded yet has the same keys, with zeros."""
+        entries = [(slot, worker) for slot in self._slots for worker in slot.group.workers]
+        statuses = await asyncio.gather(*(worker.status() for _, worker in entries))
+        return [
+            {"rank": worker.rank, "epoch": worker.epoch, "state": worker.state.value, "last_failure": slot.last_failure}
+            | {"prefills": worker.prefill_only, "stale": False}
+            | (status or _zeroed(self.model.status))
+            | ({"running": 0, "waiting": 0} if worker.state is WorkerState.DEAD else {})
+            for (slot, worker), status in zip(entries, statuses, strict=True)
+        ]
 
-    async def _keep(self, post: _WorkerSlot) -> None:
-        backoff, failed_starts = 0.0, 0
+    def _new_group(self, ranks: list[int], prefill_only: bool) -> WorkerGroup:
+        """A group of these ranks in their next epoch. It has no actors yet."""
+        group = WorkerGroup([WorkerHandle(rank, self._next_epochs[rank], prefill_only) for rank in ranks])
+        self._next_epochs.update(ranks)
+        return group
+
+    def _record_nodes(self, slot: _WorkerSlot, nodes: Iterable[NodeInfo]) -> None:
+        """Record where a slot's shards were placed, taking one item of `nodes` for each shard."""
+        for shard, node in zip(slot.group.shards, nodes, strict=False):
+            shard.node = self._nodes.setdefault(node.id, node)
+        slot.node_ids = [shard.node.id for shard in slot.group.shards if shard.node]
+
+    def _on_change(self) -> None:
+        """After any change of slots or states: stop the retiring groups that are not needed, and wake `run`.
+
+        A draining group serves on while no other is ready, unless the cluster is full: then its successor may be
+        waiting for the very GPU that it holds.
+        """
+        has_ready = any(slot.group.state is WorkerState.READY for slot in self._slots if not slot.retiring)
+        for slot in self._slots:
+            is_needed = not has_ready and slot.group.state is WorkerState.DRAINING
+            if slot.retiring and not (is_needed and self._placement.has_spare_room()):
+                slot.group.stop_requested.set()
+        self._changed.set()
+
+    def _shut_down(self) -> None:
+        """Give the workers a moment to finish writing to the KV store, and then kill them."""
+        try:
+            if (self._config.kv_connector or self._config.kv_cache_config.disk_cache_dir) and ray.is_initialized():
+                flushes = [worker.actor.settle.remote() for worker in self.ready_workers()]
+                ray.wait(flushes, num_returns=len(flushes), timeout=_FLUSH_TIMEOUT_SECONDS)
+        finally:
+            for slot in self._slots:
+                slot.group.cleanup.close()
+
+    # The life of one slot
+
+    async def _supervise(self, slot: _WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
+        """Start, serve and replace a slot's group, with exponential back-off, until the slot is retired."""
+        backoff, num_failed_starts = 0.0, 0
         while True:
-            team = post.team
-            if failure := await self._try_start(post):
-                failed_starts += 1
-                self._record(post, team, f"it did not start: {failure}")
-                if failed_starts >= _STARTS_BEFORE_GIVING_UP and not self.ready_workers():
-                    self._listener.give_up(f"no worker is left, and a new one did not start: {failure}")
-            elif post.first.info:
-                failed_starts, began = 0, time.monotonic()
-                await self._serve(post, team)
-                backoff *= time.monotonic() - began < _STEADY_SECONDS
-            team.state = "dead"
-            team.cleanup.close()
-            if post.retiring:
+            group = slot.group
+            if error := await self._try_start(slot):
+                num_failed_starts += 1
+                slot.record_failure(group, f"it did not start: {error}")
+                if num_failed_starts >= _MAX_FAILED_STARTS and not self.ready_workers():
+                    listener.on_unavailable(f"no worker is left, and a new one did not start: {error}")
+            elif slot.worker.info:
+                num_failed_starts, began = 0, time.monotonic()
+                await self._serve(slot, listener, tasks)
+                if time.monotonic() - began >= _BACKOFF_RESET_SECONDS:
+                    backoff = 0.0
+            group.state = WorkerState.DEAD
+            group.cleanup.close()
+            if slot.retiring:
                 break
             await asyncio.sleep(backoff)
-            backoff = min(max(2 * backoff, _FIRST_BACKOFF), _LONGEST_BACKOFF)
-            if post.retiring:
+            backoff = min(max(2 * backoff, _MIN_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
+            if slot.retiring:
                 break
-            post.team = self._new_team([member.rank for member in team.members], post.first.prefills)
-        self._posts.remove(post)
-        _log.info("Worker %d has left", post.first.rank)
-        self._changed()
+            slot.group = self._new_group([worker.rank for worker in group.workers], slot.worker.prefill_only)
+        self._slots.remove(slot)
+        _log.info("Worker %d has left", slot.worker.rank)
+        self._on_change()
 
-    async def _try_start(self, post: _WorkerSlot) -> ShoalError | None:
-        if post.first.info:
+    async def _try_start(self, slot: _WorkerSlot) -> ShoalError | None:
+        """Start a slot's group unless it has loaded already, and return any error. A stop request cancels the start."""
+        if slot.worker.info:
             return None
-        starting, dismissal = asyncio.create_task(self._start(post)), asyncio.create_task(post.team.dismissed.wait())
+        start = asyncio.create_task(self._start(slot))
+        stop_request = asyncio.create_task(slot.group.stop_requested.wait())
         try:
-            await asyncio.wait((starting, dismissal), return_when=asyncio.FIRST_COMPLETED)
-            return starting.result() if starting.done() else None
+            await asyncio.wait((start, stop_request), return_when=asyncio.FIRST_COMPLETED)
+            return start.result() if start.done() else None
         except RayError as error:
-            return as_own_error(error)
+            return startup.startup_error(error)
         except ShoalError as error:
             return error
         finally:
-            starting.cancel()
-            dismissal.cancel()
+            start.cancel()
+            stop_request.cancel()
 
-    async def _start(self, post: _WorkerSlot) -> None:
-        team, config = post.team, self._config
-        self._placement.create(team)
+    async def _start(self, slot: _WorkerSlot) -> None:
+        """Create, place and load a slot's group while the other workers serve."""
+        group, config = slot.group, self._config
+        startup.create_shards(self._placement, group)
         try:
-            self._place(post, await _answers(team, config.placement_timeout))
+            self._record_nodes(slot, await _ask_nodes(group, config.placement_timeout))
         except TimeoutError:
-            raise ConfigError(f"no room in {config.placement_timeout:g} s{self._placement.needs()}") from None
-        neighbours = Counter(node for other in self._posts for node in other.nodes)
-        loaded = asyncio.gather(*start_loading(config, team, neighbours))
-        loaded.add_done_callback(lambda done: done.cancelled() or done.exception())  # in case nobody waits any more
-        while not (await asyncio.wait([loaded], timeout=_LOAD_POLL_SECONDS))[0]:
-            try:  # a load may take any time, but a worker that loads still answers
-                await _answers(team, config.step_timeout)
+            resources = self._placement.describe_resources()
+            raise ConfigError(f"no room in {config.placement_timeout:g} s{resources}") from None
+        shards_per_node = Counter(node_id for other in self._slots for node_id in other.node_ids)
+        loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node))
+        # If this task is cancelled, nothing else reads the error, and asyncio would log it.
+        loading.add_done_callback(lambda done: done.cancelled() or done.exception())
+        while not (await asyncio.wait([loading], timeout=_LOAD_POLL_SECONDS))[0]:
+            try:  # loading may take any time, but a shard that is loading still answers calls
+                await _ask_nodes(group, config.step_timeout)
             except TimeoutError:
                 raise ConfigError("it froze while it loaded") from None
-        if (held := min(info.max_model_len for info in loaded.result())) < self.model.max_model_len:
-            raise ConfigError(f"its pool holds {held} tokens, but {self.model.max_model_len} are promised")
-        accept(team, loaded.result(), self.model)
-        self._changed()
+        infos = loading.result()
+        if (longest := min(info.max_model_len for info in infos)) < self.model.max_model_len:
+            raise ConfigError(f"its KV cache holds {longest} tokens, but max_model_len is {self.model.max_model_len}")
+        startup.mark_ready(group, infos, self.model)
+        self._on_change()
 
-    async def _serve(self, post: _WorkerSlot, team: WorkerGroup) -> None:
-        death = await team.serve(self._config, self._listener.deliver)
-        team.state = "dead"
-        if death:
-            self._record(post, team, death.reason)
-        inquest = self._spawn(self._inquire(post, team, death)) if death else None
-        for member in team.members:
-            self._listener.lost(member, inquest)
-        self._changed()
-        if not death:
+    async def _serve(self, slot: _WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
+        """Serve a slot's group until it fails or is drained, and then tell the listener that its workers are lost."""
+        group = slot.group
+        failure = await group.serve(self._config, listener.on_outputs)
+        group.state = WorkerState.DEAD
+        diagnosis = None
+        if failure:
+            slot.record_failure(group, failure.reason)
+            diagnosis = tasks.create_task(_diagnose(slot, group, failure))  # the restart does not wait for it
+        for worker in group.workers:
+            listener.on_worker_lost(worker, diagnosis)
+        self._on_change()
+        if not failure:
             with suppress(RayError, TimeoutError):
-                await asyncio.wait_for(self._hand_over(post.first), _HANDOVER_SECONDS)
+                await asyncio.wait_for(self._hand_over_blocks(slot.worker), _HANDOVER_TIMEOUT_SECONDS)
 
-    async def _hand_over(self, leaver: WorkerHandle) -> None:
-        """Its hottest blocks go to the worker with the fewest, and its requests pull their own."""
-        wanted = await leaver.actor.export_hot_blocks.remote()
-        if self._config.peer_bytes_per_second and (heirs := [m for m in self.members() if m.state == "ready"]):
-            statuses = zip(heirs, await asyncio.gather(*(heir.status() for heir in heirs)), strict=True)
-            heir, _ = min(statuses, key=lambda each: (each[0].prefills, each[1]["cache"]["cached_num_blocks"]))
-            await heir.actor.import_blocks.remote(leaver.name, wanted)
-        await leaver.actor.settle.remote()
+    async def _hand_over_blocks(self, drained: WorkerHandle) -> None:
+        """Copy a drained worker's hottest blocks to the emptiest decode worker, and wait until all transfers end.
 
-    async def _inquire(self, post: _WorkerSlot, team: WorkerGroup, death: Failure) -> Failure:
-        if (found := await team.inquest(death)) is not death:
-            self._record(post, team, found.reason)
-        return found
+        Those include the pulls by which its former requests fetch their own blocks.
+        """
+        hot_blocks = await drained.actor.export_hot_blocks.remote()
+        ready = [worker for worker in self.workers() if worker.state is WorkerState.READY]
+        if self._config.peer_bytes_per_second and ready:
+            statuses = await asyncio.gather(*(worker.status() for worker in ready))
+            num_cached = {w: status["cache"]["cached_num_blocks"] for w, status in zip(ready, statuses, strict=True)}
+            recipient = min(ready, key=lambda worker: (worker.prefill_only, num_cached[worker]))
+            await recipient.actor.import_blocks.remote(drained.name, hot_blocks)
+        await drained.actor.settle.remote()
 
-    @staticmethod
-    def _record(post: _WorkerSlot, team: WorkerGroup, reason: str) -> None:
-        post.last_failure = f"epoch {team.members[0].epoch}: {reason}"
-        _log.error("Worker %s failed in %s", ", ".join(str(member.rank) for member in team.members), post.last_failure)
-
-    async def _follow_draining_nodes(self) -> None:
+    async def _watch_draining_nodes(self) -> None:
+        """Stop each ready group that has a shard on a node that Ray is draining, so that it restarts elsewhere."""
         while True:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
             try:
-                draining = await asyncio.to_thread(ray._private.state.state.get_draining_nodes)
+                draining = await asyncio.to_thread(ray_internals.draining_node_ids)
             except RayError:
-                continue  # if the head stays away, Ray ends this process
-            for post in self._posts:
-                if (node := next((x for x in post.nodes if x in draining), None)) and post.team.state == "ready":
-                    self._record(post, post.team, f"its node {self._nodes[node].address} is draining")
-                    post.team.dismissed.set()
-
-    async def status(self) -> list[dict[str, Any]]:
-        ranks = [(post, member) for post in self._posts for member in post.team.members]
-        statuses = await asyncio.gather(*(member.status() for _, member in ranks))
-        return [
-            {"rank": member.rank, "epoch": member.epoch, "state": member.state, "last_failure": post.last_failure}
-            | {"prefills": member.prefills, "stale": False}
-            | (status or _blank(self.model.status))
-            | ({"running": 0, "waiting": 0} if member.state == "dead" else {})
-            for (post, member), status in zip(ranks, statuses, strict=True)
-        ]
+                continue  # if the head node stays unreachable, Ray ends this process
+            for slot in self._slots:
+                node_id = next((node_id for node_id in slot.node_ids if node_id in draining), None)
+                if node_id and slot.group.state is WorkerState.READY:
+                    slot.record_failure(slot.group, f"its node {self._nodes[node_id].address} is draining")
+                    slot.group.stop_requested.set()
 
 
-async def _answers(team: WorkerGroup, seconds: float) -> list[NodeInfo]:
-    asked = asyncio.gather(*(process.actor.node.remote() for process in team.processes))
-    return list(await asyncio.wait_for(asked, seconds))
+async def _diagnose(slot: _WorkerSlot, group: WorkerGroup, failure: Failure) -> Failure:
+    """Diagnose a group's failure, and correct the slot's record if it turns out to be a crash."""
+    diagnosed = await group.diagnose(failure)
+    if diagnosed is not failure:
+        slot.record_failure(group, diagnosed.reason)
+    return diagnosed
 
 
-def _blank(status: dict[str, Any]) -> dict[str, Any]:
-    return {key: _blank(value) if key == "cache" else type(value)() for key, value in status.items()}
+async def _ask_nodes(group: WorkerGroup, timeout: float) -> list[NodeInfo]:
+    """Ask each shard for its node. Raises TimeoutError if one is not placed, or does not answer, in time."""
+    calls = asyncio.gather(*(shard.actor.node.remote() for shard in group.shards))
+    return list(await asyncio.wait_for(calls, timeout))
+
+
+def _zeroed(status: dict[str, Any]) -> dict[str, Any]:
+    """A worker's status with the same keys, and a zero or empty value for each."""
+    return {key: _zeroed(value) if key == "cache" else type(value)() for key, value in status.items()}

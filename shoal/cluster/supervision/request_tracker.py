@@ -1,0 +1,311 @@
+"""The request tracker: follows each of a front end's requests from submission to its end, on whichever worker.
+
+The tracker keeps a request's tokens so far, which is all that the request needs to continue on another worker. So
+failover, pausing, draining and the hand-over after a disaggregated prefill are one operation: withdraw the request,
+and submit it again. Each submission is an *attempt* with an id of its own, and outputs of earlier attempts are dropped.
+
+                   routed                 finished, failed or aborted
+    submit -> unrouted ----> on a worker ----------------------------> closed
+                 ^               |
+                 +---------------+  withdrawn: at once, on `resume`, or when a crash has been diagnosed
+
+A request that crashes its worker would crash each worker in turn. So after a crash, all requests of that worker are
+*quarantined* for their next few tokens, and their new workers run each of them *isolated*, in steps of its own. A
+crash in such a step identifies the cause, and only that request fails.
+
+The tracker reaches the cluster only through the `Cluster` and `Worker` protocols, and does not import Ray.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import count, islice
+from typing import Protocol
+
+from shoal.cluster.messages import Failure, RoutingRequest
+from shoal.config import EngineConfig
+from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
+from shoal.request import Output, Request
+
+_log = logging.getLogger("shoal")
+_MAX_REQUESTS_PER_ROUTING_CALL = 128
+_PING_SECONDS = 1.0  # an idle tracker still calls `Cluster.route` this often
+# A quarantine lasts for this many tokens past those delivered: the worker may have been some steps ahead.
+_QUARANTINE_TOKENS = 8
+# A crash outside any step identifies no request, so a request that sees this many in a row fails regardless.
+_MAX_CRASHES = 5
+
+Receiver = Callable[[Output | ShoalError], None]  # takes a request's outputs, or the error that ends it
+
+
+class Worker(Protocol):
+    """What the tracker needs of one worker. A restarted worker is a new object."""
+
+    rank: int
+    name: str  # the name by which peers pull blocks from it
+    prefill_only: bool
+
+    def submit(self, request: Request) -> None: ...
+
+    def abort(self, request_id: str) -> None: ...
+
+
+class Cluster(Protocol):
+    """What the tracker needs of the cluster. `Supervisor` implements it."""
+
+    @property
+    def has_encoder(self) -> bool:
+        """Whether the model is an encoder-decoder."""
+
+    def ready_workers(self) -> Sequence[Worker]:
+        """The workers that take requests."""
+
+    async def route(
+        self, requests: list[RoutingRequest], unsent: list[str]
+    ) -> Sequence[tuple[Worker, Worker | None] | None]:
+        """For each request, (its worker, a worker to pull its prefix from), or None if it must be routed again.
+
+        `unsent` has the attempt ids from the previous call that were never submitted to a worker.
+        """
+
+
+@dataclass(eq=False)
+class TrackedRequest:
+    """One request's state in the tracker. To the tracker's callers it is only a handle."""
+
+    request: Request  # its `generated` grows as outputs arrive
+    receiver: Receiver
+    attempt_id: str | None = None  # None while it is paused, or waits for a crash diagnosis
+    worker: Worker | None = None  # None until the attempt is routed
+    kv_source: Worker | None = None  # a live worker that it has just left, and that still has its blocks
+    paused: bool = False
+    num_crashes: int = 0  # crashes of its workers since its last output
+
+    @property
+    def is_quarantined(self) -> bool:
+        return len(self.request.generated) < self.request.quarantined_until
+
+
+@dataclass(frozen=True)
+class _Interrupted:
+    """A request as it was when its worker failed, kept until the failure has been diagnosed."""
+
+    tracked: TrackedRequest
+    attempt_id: str | None  # the attempt that ran on the failed worker
+    quarantine_until: int  # where its quarantine ends, if the failure was a crash
+    awaits_diagnosis: bool  # it was already quarantined, so it is not resubmitted before the diagnosis
+
+
+class RequestTracker:
+    """Routes one front end's requests, passes on their outputs, and resubmits them when a worker is lost.
+
+    Pass it to `Supervisor.run`, which calls its `on_...` methods, and await its own `run` on the same event loop.
+    Call every method from that loop.
+    """
+
+    def __init__(self, cluster: Cluster, config: EngineConfig) -> None:
+        self.failure: str | None = None  # once set, the reason why no request is accepted
+        self._cluster = cluster
+        self._can_pull = bool(config.peer_bytes_per_second)
+        self._open: dict[TrackedRequest, None] = {}  # an ordered set, by arrival
+        self._attempts: dict[str, TrackedRequest] = {}  # current attempts, by attempt id
+        self._unrouted: dict[str, TrackedRequest] = {}  # those of them that have no worker yet
+        self._attempt_ids = count()
+        self._num_failovers = 0
+        self._routing_needed = asyncio.Event()
+
+    async def run(self) -> None:
+        """Route requests until cancelled, and then fail those that are still open."""
+        try:
+            await self._route_forever()
+        finally:
+            self.failure = "the engine has stopped"
+            self._fail_all(self.failure)
+
+    def submit(self, request: Request, receiver: Receiver) -> TrackedRequest:
+        """Start a request. It waits for a worker if none is ready."""
+        if self.failure:
+            raise EngineError(self.failure)
+        tracked = TrackedRequest(request, receiver)
+        self._open[tracked] = None
+        self._start_attempt(tracked)
+        return tracked
+
+    def abort(self, tracked: TrackedRequest) -> None:
+        """Close a request without calling its receiver. Does nothing if it is already closed."""
+        self._open.pop(tracked, None)
+        self._withdraw(tracked)
+
+    def pause(self, tracked: TrackedRequest) -> None:
+        """Take a request off its worker until `resume`. Its blocks stay in the prefix cache until they are evicted."""
+        if tracked.attempt_id:
+            self._withdraw(tracked)
+            tracked.paused = True
+
+    def resume(self, tracked: TrackedRequest) -> None:
+        """Submit a paused request again. Does nothing to one that is not paused."""
+        if tracked.paused:
+            tracked.paused = False
+            self._start_attempt(tracked)
+
+    def stats(self) -> dict[str, int]:
+        """The tracker's entries in the public status."""
+        return {"open_requests": len(self._open), "failovers": self._num_failovers}
+
+    # Attempts
+
+    def _start_attempt(self, tracked: TrackedRequest) -> None:
+        """Queue a new attempt for routing, unless the request has been closed."""
+        if tracked in self._open:
+            tracked.attempt_id = str(next(self._attempt_ids))
+            self._attempts[tracked.attempt_id] = self._unrouted[tracked.attempt_id] = tracked
+            self._routing_needed.set()
+
+    def _withdraw(self, tracked: TrackedRequest) -> None:
+        """End the request's current attempt, if it has one. The request stays open."""
+        if tracked.attempt_id:
+            del self._attempts[tracked.attempt_id]
+            self._unrouted.pop(tracked.attempt_id, None)
+            if tracked.worker:
+                tracked.worker.abort(tracked.attempt_id)
+        tracked.attempt_id = tracked.worker = None
+
+    def _migrate(self, tracked: TrackedRequest) -> None:
+        """Move a request off a live worker, from which its next worker may pull its blocks."""
+        tracked.kv_source = tracked.worker if self._can_pull else None
+        self._withdraw(tracked)
+        self._start_attempt(tracked)
+
+    def _fail(self, tracked: TrackedRequest, error: ShoalError) -> None:
+        if tracked in self._open:
+            self.abort(tracked)
+            tracked.receiver(error)
+
+    def _fail_all(self, reason: str) -> None:
+        for tracked in list(self._open):
+            self._fail(tracked, EngineError(reason))
+
+    # Routing
+
+    async def _route_forever(self) -> None:
+        unsent: list[str] = []
+        while True:
+            self._routing_needed.clear()
+            has_workers = bool(self._cluster.ready_workers())
+            batch = dict(islice(self._unrouted.items(), _MAX_REQUESTS_PER_ROUTING_CALL if has_workers else 0))
+            requests = [self._routing_request(attempt_id, tracked) for attempt_id, tracked in batch.items()]
+            targets = await self._cluster.route(requests, unsent)
+            unsent = []
+            for (attempt_id, tracked), target in zip(batch.items(), targets, strict=True):
+                if target and tracked.attempt_id == attempt_id:  # the attempt may have been withdrawn meanwhile
+                    self._dispatch(attempt_id, *target)
+                else:
+                    unsent.append(attempt_id)
+            if not (unsent or (self._unrouted and has_workers)):
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_PING_SECONDS):
+                        await self._routing_needed.wait()
+
+    def _routing_request(self, attempt_id: str, tracked: TrackedRequest) -> RoutingRequest:
+        request = tracked.request
+        # An encoder-decoder model is routed by the encoder's input alone.
+        tokens = request.prompt if self._cluster.has_encoder else request.prompt + request.generated
+        return RoutingRequest(attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source))
+
+    def _dispatch(self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None) -> None:
+        """Submit an attempt to its worker. As a KV source, the worker that it has just left beats the router's."""
+        tracked = self._unrouted.pop(attempt_id)
+        kv_source = tracked.kv_source or routed_kv_source
+        tracked.worker, tracked.kv_source = worker, None
+        name = kv_source.name if kv_source and kv_source is not worker else None
+        worker.submit(replace(tracked.request, id=attempt_id, generated=tracked.request.generated[:], kv_source=name))
+
+    # Notifications from the worker pool
+
+    def on_outputs(self, outputs: list[Output]) -> None:
+        """Pass a worker's outputs to their requests' receivers."""
+        for output in outputs:
+            if (tracked := self._attempts.get(output.request_id)) is None:
+                continue
+            if output.finish_reason:
+                tracked.worker = None  # the worker has dropped the request, and needs no abort
+            if output.error:
+                _log.warning("Request %r %s: %s", tracked.request.id, output.finish_reason, output.error[:200])
+                error_type = RequestError if output.finish_reason == "refused" else GenerationError
+                self._fail(tracked, error_type(output.error))
+                continue
+            assert output.offset == len(tracked.request.generated)
+            tracked.request.generated += output.tokens
+            tracked.num_crashes = 0
+            if output.finish_reason:
+                self.abort(tracked)
+            tracked.receiver(output)
+            if tracked.worker and tracked.worker.prefill_only and self._has_decode_worker():
+                self._migrate(tracked)  # disaggregated prefill: the first token is out
+
+    def _has_decode_worker(self) -> bool:
+        return not all(worker.prefill_only for worker in self._cluster.ready_workers())
+
+    def on_workers_changed(self) -> None:
+        """Route again, because the set of ready workers may have changed."""
+        self._routing_needed.set()
+
+    def on_unavailable(self, reason: str) -> None:
+        """Fail every open request, because no worker can be started. Later requests are still accepted."""
+        self._fail_all(reason)
+
+    def on_worker_lost(self, worker: Worker, diagnosis: asyncio.Future[Failure] | None) -> None:
+        """Resubmit a worker's requests. `diagnosis` is None if the worker was drained, and so is still alive.
+
+        A diagnosis can take seconds, so only the quarantined requests wait for it: one of them may be the cause.
+        """
+        requests = [tracked for tracked in self._open if tracked.worker is worker]
+        if requests:
+            ids = ", ".join(repr(tracked.request.id) for tracked in requests)
+            _log.warning("These requests leave worker %d: %s", worker.rank, ids)
+        if diagnosis is None:
+            for tracked in requests:
+                self._migrate(tracked)
+            return
+        self._num_failovers += len(requests)
+        interrupted = []
+        for tracked in requests:
+            until = len(tracked.request.generated) + _QUARANTINE_TOKENS
+            interrupted.append(_Interrupted(tracked, tracked.attempt_id, until, tracked.is_quarantined))
+            self._withdraw(tracked)
+            if not tracked.is_quarantined:
+                self._start_attempt(tracked)
+        diagnosis.add_done_callback(partial(self._on_diagnosis, interrupted))
+
+    # Quarantine
+
+    def _on_diagnosis(self, interrupted: list[_Interrupted], diagnosis: asyncio.Future[Failure]) -> None:
+        """Fail the request that caused a crash; or, if the crash identifies none, quarantine all that were there."""
+        if diagnosis.cancelled():
+            return
+        failure = diagnosis.result()
+        for each in interrupted:
+            if each.attempt_id == failure.isolated_id:
+                _log.error("Request %r crashed a worker while it ran in isolation", each.tracked.request.id)
+                message = f"this request crashed a worker, even in isolation: {failure.reason}"
+                self._fail(each.tracked, GenerationError(message))
+            elif failure.crashed and failure.isolated_id is None:
+                self._quarantine(each.tracked, each.quarantine_until, failure)
+        for each in interrupted:
+            if each.awaits_diagnosis:
+                self._start_attempt(each.tracked)
+
+    def _quarantine(self, tracked: TrackedRequest, until: int, crash: Failure) -> None:
+        """Have a request run isolated until it has generated `until` tokens, or fail it after too many crashes."""
+        was_quarantined = tracked.is_quarantined
+        tracked.request.quarantined_until = until
+        tracked.num_crashes += 1
+        if tracked.num_crashes == _MAX_CRASHES:
+            self._fail(tracked, GenerationError(f"workers keep crashing before this request runs: {crash.reason}"))
+        elif tracked.worker and tracked.is_quarantined and not was_quarantined:
+            # It was resubmitted before the diagnosis, so its new worker does not know of the quarantine.
+            self._withdraw(tracked)
+            self._start_attempt(tracked)

@@ -1,0 +1,110 @@
+"""Starting a worker group: creating its actors, loading the model on them, and checking that it is the same model."""
+
+import logging
+import secrets
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from shoal._fields import format_size
+from shoal.cluster.messages import NodeInfo, WorkerInfo
+from shoal.cluster.runtime.placement import Placement
+from shoal.cluster.supervision.worker_group import WorkerGroup
+from shoal.cluster.supervision.worker_handle import Shard, WorkerHandle, WorkerState
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError, EngineError, ShoalError
+from shoal.kernels import NO_CPU_KERNELS
+
+_log = logging.getLogger("shoal")
+
+
+def create_shards(placement: Placement, group: WorkerGroup) -> None:
+    """Create the actors of a group's workers. Ray places and starts them in the background."""
+    for ep_rank, worker in enumerate(group.workers):
+        worker.shards += map(Shard, placement.create_actors(group.cleanup, worker.name, ep_rank, len(group.workers)))
+
+
+def start_loading(config: EngineConfig, group: WorkerGroup, shards_per_node: Counter[str]) -> list[Any]:
+    """Tell each shard of a placed group to load the model. Returns the Ray calls, which each give a `WorkerInfo`.
+
+    The shards on a node get equal parts of its cores, and of its free memory as measured before any of them loaded.
+    """
+    host_cache_size = config.kv_cache_config.host_cache_size or 0
+    actors, secret = [shard.actor for shard in group.shards], secrets.token_bytes()
+    calls = []
+    for shard in group.shards:
+        assert shard.node
+        node, num_shards = shard.node, shards_per_node[shard.node.id]
+        if host_cache_size * num_shards >= node.free_memory:
+            raise ConfigError(
+                f"{num_shards} host pool(s) of {format_size(host_cache_size)} exceed the "
+                f"{format_size(node.free_memory)} that node {node.address} can give: set host_cache_size to "
+                f"{format_size(node.free_memory / num_shards / 2)}, say"
+            )
+        threads = config.cpu_threads or max(1, node.cores // num_shards)
+        calls.append(shard.actor.load.remote(threads, node.free_memory // num_shards, actors, secret))
+    return calls
+
+
+def load_workers(config: EngineConfig, groups: Sequence[WorkerGroup]) -> list[WorkerInfo]:
+    """Load the model on all placed groups at once, and block until they are ready. Returns each shard's info."""
+    shards_per_node = Counter(shard.node.id for group in groups for shard in group.shards if shard.node)
+    calls = [call for group in groups for call in start_loading(config, group, shards_per_node)]
+    infos: list[WorkerInfo] = startup_results(calls)
+    group_size = len(infos) // len(groups)
+    for index, group in enumerate(groups):
+        mark_ready(group, infos[index * group_size : (index + 1) * group_size], infos[0])
+    if any(info.kernels == "reference" for info in infos):
+        _log.warning("Using the slow reference ops, without exact mode: %s.", NO_CPU_KERNELS)
+    return infos
+
+
+def mark_ready(group: WorkerGroup, infos: Sequence[WorkerInfo], expected: WorkerInfo) -> None:
+    """Mark a group as ready, given each shard's info. Raises ConfigError if a shard's model is not `expected`."""
+    loaded = list(zip(((worker, shard) for worker in group.workers for shard in worker.shards), infos, strict=True))
+    for (worker, shard), info in loaded:
+        assert shard.node
+        _check_same_model(worker.rank, info, expected, shard.node)
+    for (worker, shard), info in loaded:
+        shard.info = info
+        if shard is worker.shards[0]:
+            _log.info("Worker %s", _describe(worker, info))
+    group.state = WorkerState.READY
+
+
+def _describe(worker: WorkerHandle, info: WorkerInfo) -> str:
+    epoch = f" (epoch {worker.epoch})" if worker.epoch else ""
+    nodes = " and ".join(dict.fromkeys(shard.node.address for shard in worker.shards if shard.node))
+    each = f", each of {len(worker.shards)} shards" if len(worker.shards) > 1 else ""
+    mode = "exact" if info.exact else "not exact"
+    return f"{worker.rank}{epoch} on {nodes}, {info.kernels} kernels, {mode}{each}: {info.plan}"
+
+
+def _check_same_model(rank: int, info: WorkerInfo, expected: WorkerInfo, node: NodeInfo) -> None:
+    if info.weights != expected.weights:
+        raise ConfigError(
+            f"worker {rank} on {node.address} found other weights or another config than the first: "
+            "give every node the same files"
+        )
+    if info.namespace != expected.namespace:
+        raise ConfigError(
+            f"worker {rank} on {node.address} runs {info.kernels} kernels and the first {expected.kernels} ones, and "
+            "only one is exact: install Shoal alike on every node, or turn exact off"
+        )
+
+
+def startup_results(calls: list[Any]) -> list[Any]:
+    """Block for the results of calls to starting actors. A failure is raised as `startup_error` makes it."""
+    try:
+        return list(ray.get(calls))
+    except RayError as error:
+        raise startup_error(error) from None
+
+
+def startup_error(error: RayError) -> ShoalError:
+    """The error to show for a failed start: the actor's own if it raised a ShoalError, or else an EngineError."""
+    cause = getattr(error, "cause", None)
+    return cause if isinstance(cause, ShoalError) else EngineError(f"a worker failed to start: {error}")
