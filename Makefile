@@ -1,30 +1,75 @@
 PYTHON ?= python3
-BIN := .venv/bin
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 
-# Compiling only the modules that get imported halves the installation, but then they must be kept.
+BIN := .venv/bin
+# Two more virtual environments: the lowest supported versions, and the generator of the gRPC stubs.
+LOWEST := .venv/lowest
+PROTO := .venv/proto
+
+# The checkout is tested with one torch; the package accepts others.
+TORCH := torch==2.13.0
+PYTEST := $(BIN)/python -m pytest --numprocesses 2
+
+# Compiling only the modules that get imported halves the installation time, but their bytecode must then be kept.
+INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint proto
+# The tests that depend most on the versions of Ray, transformers, protobuf and llguidance.
+LOWEST_TESTS := \
+	tests/api/test_chat.py \
+	tests/compatibility
+
+.PHONY: demo test test-slow test-all test-lowest lint proto
 
 demo: .venv/installed
 	$(BIN)/shoal generate $(MODEL) "Why do fish swim in shoals?" --max-tokens 120 --temperature 0
 
-test: .venv/installed
-	$(BIN)/python -m pytest --numprocesses 2
+test: .venv/dev-installed
+	$(PYTEST) -m "not slow"
 
-lint: .venv/installed
+test-slow: .venv/dev-installed
+	$(PYTEST) -m slow
+
+test-all: .venv/dev-installed
+	$(PYTEST)
+
+test-lowest: $(LOWEST)/installed
+	$(LOWEST)/bin/python .ci/requirements.py check
+	$(LOWEST)/bin/python -m pytest $(LOWEST_TESTS)
+
+lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
+	$(BIN)/mypy --strict
 
-proto:
-	PATH="$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -I. --python_out=. --mypy_out=. shoal/api/proto/inference.proto
+proto: $(PROTO)/installed
+	PATH="$(PROTO)/bin:$$PATH" python -m grpc_tools.protoc -I. --python_out=. --mypy_out=. shoal/api/proto/inference.proto
 
-# The checkout is tested with one torch; the package accepts others.
 .venv/installed: pyproject.toml setup.py $(wildcard shoal/kernels/cpu/src/*)
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0 --editable ".[dev]"
-	$(BIN)/python -c "import shoal.api.server.serve, shoal.worker.build"
+	$(BIN)/$(INSTALL) $(TORCH) --editable .
+	$(BIN)/python -c "from shoal import Engine; import shoal.worker.build"
+	touch $@
+
+.venv/dev-installed: .venv/installed .ci/requirements.py
+	$(BIN)/python .ci/requirements.py dev >.venv/requirements.txt
+	$(BIN)/$(INSTALL) $(TORCH) --requirement .venv/requirements.txt
+	touch $@
+
+$(LOWEST)/dependencies-installed: pyproject.toml .ci/requirements.py
+	$(PYTHON) -m venv $(LOWEST)
+	$(PYTHON) .ci/requirements.py lowest >$(LOWEST)/requirements.txt
+	$(LOWEST)/bin/$(INSTALL) $(TORCH) --requirement $(LOWEST)/requirements.txt
+	touch $@
+
+# .venv/installed has built the CPU kernels in the source tree, so CC=false skips a second, optional build.
+$(LOWEST)/installed: $(LOWEST)/dependencies-installed .venv/installed
+	CC=false $(LOWEST)/bin/$(INSTALL) --no-deps --editable .
+	touch $@
+
+$(PROTO)/installed: pyproject.toml .ci/requirements.py
+	$(PYTHON) -m venv $(PROTO)
+	$(PYTHON) .ci/requirements.py proto >$(PROTO)/requirements.txt
+	$(PROTO)/bin/$(INSTALL) --requirement $(PROTO)/requirements.txt
 	touch $@

@@ -1,31 +1,32 @@
+"""Fixtures that every test folder may use, and the rule by which pytest-xdist divides the tests.
+
+Slow imports (torch, transformers, Ray, gRPC) are inside the fixtures, so a test that needs none of them starts quickly.
+"""
+
 import os
 import signal
+import sys
 from importlib import import_module
 
 import httpx
 import pytest
-import torch
 from hypothesis import settings
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as kernels are defined
-
-from shoal import Client
-from tests.cluster.supervision.injected.sitecustomize import ALWAYS_DRAFT, always_draft
-from tests.cluster.supervision.streams import with_faults
-from tests.models import REAL_MODEL, save_model
 from tests.processes import Server, wait_until_idle
 
-torch.set_num_threads(1)  # its threads spin, and would slow the processes that tests start
+_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
+# Session fixtures that only provide files. Each pytest process can afford its own, so they tie no tests together.
+_CHEAP_FIXTURES = ("tiny", "real")
+
+if not (any(map(os.path.exists, _GPU_DEVICE_FILES)) and import_module("torch").cuda.is_available()):
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
+
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-httpx._config.DEFAULT_TIMEOUT_CONFIG.read = httpx._config.DEFAULT_TIMEOUT_CONFIG.write = (
-    120  # not 5 s: nothing is timed
-)
+# A busy machine can exceed httpx's default timeout of 5 s, and no test measures time with it.
+httpx._config.DEFAULT_TIMEOUT_CONFIG.read = httpx._config.DEFAULT_TIMEOUT_CONFIG.write = 120
 settings.load_profile("ci")  # no deadlines, and the same examples every time
-
-_SHARING_A_SERVER = ("api", "bench", "monitoring")
 
 
 def pytest_addoption(parser):
@@ -35,23 +36,69 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "sets_speculation: it depends on when drafts are made, so --speculate skips it")
     if config.getoption("--speculate"):
+        from tests.cluster.supervision.injected.sitecustomize import ALWAYS_DRAFT, always_draft
+        from tests.cluster.supervision.streams import with_faults
+
         os.environ.update(with_faults() | {ALWAYS_DRAFT: "1"})
         always_draft(import_module("shoal.worker.build"))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """A folder's tests run in one process, so that they share their servers."""
     for item in items:
         if config.getoption("--speculate") and item.get_closest_marker("sets_speculation"):
             item.add_marker(pytest.mark.skip("it sets speculation itself"))
-        folder = item.path.parent.name
-        item.add_marker(pytest.mark.xdist_group("doors" if folder in _SHARING_A_SERVER else folder))
+    _group_by_shared_fixtures(items)
+
+
+def pytest_collection_finish():
+    _limit_torch_threads()
+
+
+def _group_by_shared_fixtures(items):
+    """Puts tests that share a fixture (a server, Ray, a loaded model) in one xdist group, so that it is set up once.
+
+    Sharing is transitive. xdist hands out the largest groups first, and then balances the ungrouped tests one by one.
+    """
+    merged_into = {}  # a union-find over the fixtures
+
+    def group_of(fixture):
+        while fixture in merged_into:
+            fixture = merged_into[fixture]
+        return fixture
+
+    shared = {item: fixtures for item in items if (fixtures := _shared_fixtures(item))}
+    for fixtures in shared.values():
+        first, *others = sorted(set(map(group_of, fixtures)))
+        merged_into.update(dict.fromkeys(others, first))
+    for item, fixtures in shared.items():
+        item.add_marker(pytest.mark.xdist_group(group_of(fixtures[0])))
+
+
+def _shared_fixtures(item):
+    """Names the test's fixtures that outlive it. Each parameter of a parametrised fixture counts as a fixture."""
+    param_indices = item.callspec.indices if hasattr(item, "callspec") else {}
+    names = []
+    for name, definitions in item._fixtureinfo.name2fixturedefs.items():
+        fixture = definitions[-1]  # the one that overrides the others
+        module = fixture.func.__module__
+        if fixture.scope != "function" and module.startswith("tests.") and name not in _CHEAP_FIXTURES:
+            names.append(f"{module}.{name}" + (f"-{param_indices[name]}" if name in param_indices else ""))
+    return names
+
+
+def _limit_torch_threads():
+    """torch's threads spin while idle, and would slow the processes that tests start."""
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """A small Llama's folder."""
+    """The folder of a small Llama with random weights."""
+    from tests.models import save_model
+
+    _limit_torch_threads()
     folder = tmp_path_factory.mktemp("tiny")
     save_model(folder)
     return folder
@@ -59,15 +106,17 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def real():
-    """The real model's folder."""
+    """The folder of a small pretrained model, which is downloaded on first use."""
     from shoal.worker.loading.checkpoint import Checkpoint
+    from tests.models import REAL_MODEL
 
+    _limit_torch_threads()
     return Checkpoint.pin(REAL_MODEL, None).weight_files()[0].parent
 
 
 @pytest.fixture(scope="session")
 def shared_ray():
-    """While it is held, every Engine in this process uses the same private Ray."""
+    """A private Ray cluster that every Engine in this process uses, instead of starting its own."""
     from shoal.cluster.runtime.ray_session import ray_session
 
     with ray_session():
@@ -83,7 +132,9 @@ def server(tiny):
 
 @pytest.fixture
 def client(server):
-    """Each test must leave the server idle, with no block held."""
+    """A gRPC client of `server`. The test must leave the server idle, with no block in use."""
+    from shoal import Client
+
     with Client(server.address) as connected:
         yield connected
         wait_until_idle(connected)

@@ -1,4 +1,4 @@
-"""Running Shoal as users do, and waiting for what it should do."""
+"""Helpers that run the `shoal` command in a subprocess, and that wait on the status of a Client or an Engine."""
 
 import contextlib
 import os
@@ -16,44 +16,47 @@ SHOAL = str(Path(sys.executable).with_name("shoal"))
 
 
 def wait_for(condition, seconds=120):
-    """The limit only ends a test that would otherwise hang."""
+    """Polls `condition` and returns its first true result. The time limit only ends a test that would hang."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
+        assert time.monotonic() < deadline, f"the condition was still false after {seconds} s"
         time.sleep(0.02)
     return result
 
 
-def fresh_status(door):
-    """A process that a busy machine holds up is asked again."""
+def fresh_status(client):
+    """Returns a status in which no live process is marked stale, as one can be on a busy machine."""
 
     def if_fresh():
-        status = door.status()
+        status = client.status()
         parts = [status["controller"], *status["workers"]]
         return None if any(part["stale"] and part.get("state") != "dead" for part in parts) else status
 
     return wait_for(if_fresh)
 
 
-def total(door, key):
-    return sum(worker.get(key, worker["cache"].get(key)) for worker in fresh_status(door)["workers"])
+def total(client, key):
+    """Sums a key of the workers' status, or of their cache's, over all workers."""
+    return sum(worker.get(key, worker["cache"].get(key)) for worker in fresh_status(client)["workers"])
 
 
-def progress(door):
-    """It grows by at least one for each token of a lone request, guessed or not."""
-    return sum(worker["steps"] + worker["accepted_tokens"] for worker in fresh_status(door)["workers"])
+def progress(client):
+    """Returns a counter that grows by at least one for each token of a lone request, with or without speculation."""
+    return sum(worker["steps"] + worker["accepted_tokens"] for worker in fresh_status(client)["workers"])
 
 
-def wait_until_routable(door):
-    """The controller has heard of every request's end, and so of its blocks."""
-    wait_for(lambda: not fresh_status(door)["controller"]["booked_requests"])
+def wait_until_routable(client):
+    """Waits until the controller knows that every request has finished, and therefore where its blocks are cached."""
+    wait_for(lambda: not fresh_status(client)["controller"]["booked_requests"])
 
 
-def wait_until_idle(door):
-    wait_for(lambda: not any(total(door, key) for key in ("running", "waiting", "used_num_blocks")))
+def wait_until_idle(client):
+    """Waits until no worker has a request, or a block in use."""
+    wait_for(lambda: not any(total(client, key) for key in ("running", "waiting", "used_num_blocks")))
 
 
 def shoal(*arguments, **options):
+    """Runs the `shoal` command to its end, and captures its output."""
     return subprocess.run([SHOAL, *map(str, arguments)], capture_output=True, text=True, **options)
 
 
@@ -64,7 +67,10 @@ def is_alive(process):
 
 
 class Server:
-    """`shoal serve` on free ports, in a process group of its own as under a shell."""
+    """`shoal serve` on free ports, in its own process group as under a shell.
+
+    Entering it waits until it listens, and sets `url` (HTTP) and `address` (gRPC).
+    """
 
     def __init__(self, model, *flags, prefix=(), env=None):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -79,7 +85,7 @@ class Server:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def interrupt(self):
-        """Ctrl-C reaches the whole group."""
+        """Sends SIGINT to the whole process group, as Ctrl-C does."""
         os.killpg(self.process.pid, signal.SIGINT)
 
     def __enter__(self):
