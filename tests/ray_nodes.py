@@ -16,7 +16,7 @@ RAY = str(Path(sys.executable).with_name("ray"))
 
 
 def free_port(in_a_row=1):
-    """Below the range from which the system hands ports out, so that it stays free."""
+    """The first of so many free ports. They lie below the system's ephemeral range, so that they stay free."""
     while True:
         first = 20_000 + secrets.randbelow(10_000)
         with suppress(OSError), ExitStack() as listeners:
@@ -26,7 +26,7 @@ def free_port(in_a_row=1):
 
 
 class RayNodes(ExitStack):
-    """Whatever talks to the cluster needs `env`."""
+    """A Ray cluster whose nodes are killed on exit. Any process that connects to it needs `env` as its environment."""
 
     def __init__(self, head="127.0.0.1"):
         super().__init__()
@@ -49,7 +49,7 @@ class RayNodes(ExitStack):
         return self._start("--head", f"--port={port}", f"--temp-dir={self.home}/t", *flags, **options)
 
     def start_on_loopback(self, *nodes):
-        """`ray start` joins no second node on loopback, but Ray's own test cluster does. The first is the head."""
+        """Start nodes with these options, the first as the head. `ray start` allows only one node on loopback."""
         common = {"object_store_memory": 10**8, "include_dashboard": False}
         head = nodes[0] | common | {"gcs_server_port": int(self.address.split(":")[1]), "temp_dir": f"{self.home}/t"}
         program = f"""

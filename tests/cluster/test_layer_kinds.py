@@ -1,4 +1,4 @@
-"""Routing, events and failover on real workers, where a model has more than one kind of layer."""
+"""Routing, events and failover on real workers, for hybrid and encoder-decoder models, and with `cache_reuse`."""
 
 import os
 import signal
@@ -17,6 +17,8 @@ from tests.models import REAL_T5, WINDOW, save_model
 from tests.processes import Server, progress, wait_for, wait_until_idle
 from tests.worker.driver import random_tokens
 
+pytestmark = pytest.mark.slow
+
 PARAMS = SamplingParams(max_tokens=HELD_AT + 30, seed=3, ignore_eos=True, logprobs=1)
 
 
@@ -33,7 +35,7 @@ def test_a_prompt_finds_its_worker_again_and_outlives_it(tmp_path, family, group
         cold = [client.generate(prompt, PARAMS) for prompt in prompts]
         assert all(worker["requests_served"] for worker in workers(client).values())
         wait_until_idle(client)
-        for prompt, expected in zip(prompts, cold, strict=True):  # in turn, each would meet the other worker
+        for prompt, expected in zip(prompts, cold, strict=True):  # round-robin would pick the other worker
             again = client.generate(prompt, PARAMS)
             assert again.usage.cached_tokens >= 160 and again.choices == expected.choices
         with closing(client.events()) as events:

@@ -1,4 +1,4 @@
-"""Ranks of several processes, and ranks that share their experts, on Ray."""
+"""Tensor parallelism and expert parallelism on Ray: a worker group starts, fails and restarts as one."""
 
 import os
 import signal
@@ -8,18 +8,20 @@ import pytest
 import ray
 
 from shoal import Client, ConfigError, Engine, RequestError, SamplingParams
-from tests.cluster.supervision.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
+from tests.cluster.supervision.streams import unaffected_streams, wait_until_ready, with_faults, workers
 from tests.models import save_model
 from tests.processes import Server, is_alive, total, wait_for, wait_until_idle
 from tests.worker.comparison import largest_error
 from tests.worker.driver import Answer, random_tokens
+
+pytestmark = pytest.mark.slow
 
 PROMPT = random_tokens(200)
 SCORED = SamplingParams(max_tokens=8, temperature=0, logprobs=2, prompt_logprobs=2, ignore_eos=True)
 
 
 def processes(worker):
-    return [psutil.Process(member["pid"]) for member in worker["members"]]
+    return [psutil.Process(shard["pid"]) for shard in worker["members"]]
 
 
 def error(client, reference):
@@ -39,18 +41,18 @@ def test_a_shard_is_killed_or_frozen_and_only_its_rank_restarts(tmp_path):
 
         for epoch, (number, reason) in enumerate([(signal.SIGKILL, "is gone"), (signal.SIGSTOP, "froze")]):
             wait_until_ready(client)
-            team = processes(workers(client)[0])
-            with streams_that_must_not_notice(client):
-                os.kill(team[1].pid, number)
+            group_processes = processes(workers(client)[0])
+            with unaffected_streams(client):
+                os.kill(group_processes[1].pid, number)
                 wait_for(lambda: workers(client)[1]["running"] == 6)
             assert reason in workers(client)[0]["last_failure"]
-            wait_for(lambda team=team: not any(map(is_alive, team)))
+            wait_for(lambda group_processes=group_processes: not any(map(is_alive, group_processes)))
             wait_until_ready(client)
             assert [worker["epoch"] for worker in workers(client).values()] == [epoch + 1, 0]
         wait_until_idle(client)
 
 
-def test_ranks_that_share_experts_step_together_sleep_and_restart_together(tmp_path):
+def test_expert_parallel_workers_step_idle_and_restart_together(tmp_path):
     reference = save_model(tmp_path, "qwen3_moe")
     flags = ("--expert-parallel", "--kv-max-tokens", 4096)
     with Server(tmp_path, *flags, env=with_faults()) as server, Client(server.address) as client:
@@ -62,13 +64,13 @@ def test_ranks_that_share_experts_step_together_sleep_and_restart_together(tmp_p
         with pytest.raises(RequestError, match="fixed at start"):
             client.scale(3)
 
-        team = [process for worker in workers(client).values() for process in processes(worker)]
-        with streams_that_must_not_notice(client):
+        group_processes = [process for worker in workers(client).values() for process in processes(worker)]
+        with unaffected_streams(client):
             wait_for(lambda: client.status()["controller"]["indexed_blocks"])
-            os.kill(team[1].pid, signal.SIGKILL)
+            os.kill(group_processes[1].pid, signal.SIGKILL)
             wait_for(lambda: client.status()["failovers"] == 6)
         assert [worker["epoch"] for worker in workers(client).values()] == [1, 1]
-        assert not any(map(is_alive, team))
+        assert not any(map(is_alive, group_processes))
         wait_until_idle(client)
 
 

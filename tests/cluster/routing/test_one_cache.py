@@ -1,4 +1,4 @@
-"""Two real workers, with small device pools and a host tier: routing, and the events that steer it."""
+"""Two real workers, with small device pools and a host tier: cache-aware routing, and the KV events behind it."""
 
 import json
 import subprocess
@@ -40,6 +40,7 @@ def served(client):
 
 
 def churn(client, seed, count=8):
+    """Run enough long prompts to evict earlier blocks from the device."""
     wait_until_routable(client)
     client.generate_many([random_tokens(900, seed=seed + i) for i in range(count)], BRIEF)
     wait_until_routable(client)
@@ -78,6 +79,7 @@ def test_an_answer_from_the_host_equals_a_cold_one(client, tiny):
     assert restored.logprobs == cold.logprobs == Driver(tiny).ask(prompt, 4, logprobs=1).logprobs
 
 
+@pytest.mark.slow
 def test_an_early_reader_and_a_late_one_rebuild_the_same_index(client, server):
     with closing(client.events()) as events, Client(server.address) as other:
         early = Mirror(events).catch_up(client)
@@ -91,14 +93,15 @@ def test_an_early_reader_and_a_late_one_rebuild_the_same_index(client, server):
                 early.read()
             if early.kinds["created"] > 2:
                 break
-    assert early.kinds["created"] > 2  # it was mended by a snapshot
+    assert early.kinds["created"] > 2  # a gap was filled by a snapshot
     assert min(early.kinds[kind] for kind in ("stored", "removed", "updated")) > 0
     assert all(set(blocks.values()) == {0, 1} for blocks in late.ranks.values())
     indexed = len({block for blocks in late.ranks.values() for block in blocks})
     wait_for(lambda: client.status()["controller"]["indexed_blocks"] == indexed)
 
 
-def test_retention_is_set_on_every_door_and_expires(client, server):
+@pytest.mark.slow
+def test_retention_is_set_through_every_api_and_expires(client, server):
     def retention(priority):
         return {"token_range_retention_configs": [{"token_end": 32, "priority": priority, "duration_ms": 50}]}
 
@@ -119,7 +122,7 @@ def test_retention_is_set_on_every_door_and_expires(client, server):
 
 
 class VllmReader:
-    """Knows only vLLM's format. Like Dynamo and llm-d, it names a block by the tokens that lead to it."""
+    """An event reader that knows only vLLM's format. Like Dynamo and llm-d, it names a block by its token prefix."""
 
     def __init__(self, rank):
         self.rank, self.sequence, self.names, self.held, self.kinds = rank, -1, {}, set(), Counter()
@@ -156,6 +159,7 @@ class VllmReader:
         return count
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_reader_of_vllms_format_follows_the_stream_and_its_replay(client, ports, rank):
     with zmq.Context() as context, context.socket(zmq.SUB) as stream:
@@ -185,13 +189,14 @@ def test_a_reader_of_vllms_format_follows_the_stream_and_its_replay(client, port
     assert {medium for _, medium in late.held} == {"GPU", "CPU"}
 
 
+@pytest.mark.slow
 def test_the_gather_period_decides_how_events_are_batched(client, shared_ray, tiny):
-    def batches(door):
-        with closing(door.events()) as events:
-            mirror = Mirror(events).catch_up(door)
+    def batches(engine):
+        with closing(engine.events()) as events:
+            mirror = Mirror(events).catch_up(engine)
             prompts = [random_tokens(32, seed=500 + i) for i in range(10)]
             for prompt in prompts:
-                door.generate(prompt, SamplingParams(max_tokens=1))
+                engine.generate(prompt, SamplingParams(max_tokens=1))
                 time.sleep(0.03)
             seen = {}
             while len(seen) < len(prompts):

@@ -30,6 +30,7 @@ def test_it_listens_on_loopback_only(server):
     assert [address for address in listeners if not is_loopback(address)] == []
 
 
+@pytest.mark.slow
 def test_it_contacts_nobody_and_leaves_the_home_folder_alone(tiny, tmp_path):
     if not (shutil.which("strace") and shutil.which("unshare")) or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs strace, and the right to make a network namespace")
@@ -44,6 +45,7 @@ def test_it_contacts_nobody_and_leaves_the_home_folder_alone(tiny, tmp_path):
     assert list(home.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_mid_stream_leaves_no_process(tiny):
     with Server(tiny) as server, Client(server.address) as client:
         stream = client.stream("Hello", SamplingParams(n=128, ignore_eos=True))
@@ -56,6 +58,7 @@ def test_ctrl_c_in_mid_stream_leaves_no_process(tiny):
         assert "Traceback" not in server.log
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
 def test_a_start_that_is_cut_short_leaves_no_process(tiny, number):
     server, seen = Server(tiny), set()

@@ -104,6 +104,7 @@ def test_a_trace_as_people_save_it(write):
     assert read_trace(path) == clean
 
 
+@pytest.mark.slow
 def test_the_command(write, tmp_path):
     flags = ["--workers", 4, "--kv-max-tokens", 100_000]
     path = write(*conversations(9, 3))

@@ -7,7 +7,7 @@ from tests.processes import Server, wait_for, wait_until_idle
 
 @pytest.fixture(scope="package")
 def server(tiny):
-    """Two workers that can be told to fail."""
+    """A server with two workers, into which requests can inject faults."""
     limits = ("--worker-timeout", 6, "--max-body-size", "6MiB", "--max-num-batched-tokens", 64)
     with Server(tiny, "--workers", 2, "--kv-max-tokens", 8192, *limits, env=with_faults()) as running:
         yield running
@@ -15,7 +15,7 @@ def server(tiny):
 
 @pytest.fixture
 def client(server):
-    """Each test must leave two ready workers, no block held, and nothing open or booked."""
+    """Each test must leave two ready workers, no block in use, and no request in the front end or the router."""
     with Client(server.address) as connected:
         yield connected
         wait_until_ready(connected)

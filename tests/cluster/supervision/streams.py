@@ -1,4 +1,4 @@
-"""Streams that stand still at awkward places, for a fault to strike there."""
+"""Streams that are held in mid-generation, so that a test can inject a fault at that point."""
 
 import contextlib
 import os
@@ -18,11 +18,13 @@ SCHEMA = {"properties": {"name": {"type": "string", "pattern": "^[a-z]{30}$"}}, 
 
 
 def with_faults(env=os.environ):
+    """The environment for a server whose workers can be asked for the faults in injected/sitecustomize.py."""
     folders = [str(Path(__file__).with_name("injected")), *filter(None, [env.get("PYTHONPATH")])]
     return {**env, "PYTHONPATH": os.pathsep.join(folders)}
 
 
 def workers(client):
+    """Each worker's status, by rank."""
     return {worker["rank"]: worker for worker in fresh_status(client)["workers"]}
 
 
@@ -30,8 +32,11 @@ def wait_until_ready(client, count=2):
     wait_for(lambda: [worker["state"] for worker in workers(client).values()] == ["ready"] * count)
 
 
-def awkward_requests(client):
-    """At token HELD_AT they are inside a JSON object, inside a stop string, and below min_tokens."""
+def stateful_requests(client):
+    """Three requests' parameters, and their undisturbed answers.
+
+    At token HELD_AT, one is inside a JSON object, one is inside a stop string, and one is below min_tokens.
+    """
     plain = SamplingParams(**LETTERS, logit_bias=dict.fromkeys(b"abcdefghijklmnop", 100))
     text = client.generate("Hello", plain).text
     requests = [
@@ -48,15 +53,15 @@ def awkward_requests(client):
 
 @contextlib.contextmanager
 def holding(tokens=HELD_AT):
-    """Requests with this salt stand still after so many tokens, until the block ends."""
+    """Yields a cache salt. Requests with that salt are held after so many tokens, until the context ends."""
     with tempfile.NamedTemporaryFile() as file:
         yield f"hold:{tokens}:{file.name}"
 
 
 @contextlib.contextmanager
-def streams_that_must_not_notice(client):
-    """Each of two workers holds all three streams while the block runs. Then they must equal undisturbed runs."""
-    requests, expected = awkward_requests(client)
+def unaffected_streams(client):
+    """Hold three streams on each of two workers during the context. Afterwards, they must equal undisturbed runs."""
+    requests, expected = stateful_requests(client)
     received = [Choice(0) for _ in range(2 * len(requests))]
 
     def read(whole, params):

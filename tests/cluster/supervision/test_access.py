@@ -41,6 +41,7 @@ def http(server, certificate):
         yield connected
 
 
+@pytest.mark.slow
 def test_every_route_but_health_needs_the_key(http):
     paths = http.get("/openapi.json", headers={"Authorization": "Bearer user-key"}).json()["paths"]
     routes = {(method, path) for path in paths for method in paths[path]}
@@ -53,6 +54,7 @@ def test_every_route_but_health_needs_the_key(http):
     assert http.get("/status", headers={"Authorization": "bearer admin-key"}).status_code == 200
 
 
+@pytest.mark.slow
 def test_every_rpc_but_health_needs_the_key(server, certificate):
     with grpc.secure_channel(server.address, grpc.ssl_channel_credentials(certificate.read_bytes())) as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
@@ -64,6 +66,7 @@ def test_every_rpc_but_health_needs_the_key(server, certificate):
             assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
 
 
+@pytest.mark.slow
 def test_scaling_and_events_need_the_admin_key(server, certificate):
     with Client(server.address, api_key="user-key", tls=certificate) as user:
         assert user.generate("a", SamplingParams(max_tokens=1)).token_ids
@@ -76,14 +79,15 @@ def test_scaling_and_events_need_the_admin_key(server, certificate):
     assert shoal(*command, env=os.environ | {"SHOAL_ADMIN_KEY": "admin-key"}).returncode == 0
 
 
-def test_neither_door_speaks_without_tls(server):
+@pytest.mark.slow
+def test_neither_http_nor_grpc_answers_without_tls(server):
     with Client(server.address, api_key="user-key") as plain, pytest.raises(EngineError):
         plain.status()
     with pytest.raises(httpx.TransportError):
         httpx.get(server.url.replace("https", "http") + "/health")
 
 
-def test_what_is_said_before_the_model_loads(caplog, certificate):
+def test_unsafe_or_bad_access_settings_are_reported_before_the_model_loads(caplog, certificate):
     def check(**settings):
         caplog.clear()
         _check_before_loading(EngineConfig(model="m"), ServerConfig(port=0, grpc_port=0, **settings))
@@ -97,7 +101,8 @@ def test_what_is_said_before_the_model_loads(caplog, certificate):
         check(api_key="my secret")
 
 
-def test_sigterm_drains_for_as_long_as_it_may(server, certificate, http):
+@pytest.mark.slow
+def test_sigterm_drains_requests_until_the_drain_timeout(server, certificate, http):
     processes = server.descendants()
     with Client(server.address, api_key="user-key", tls=certificate) as client, ThreadPoolExecutor(2) as threads:
 

@@ -1,4 +1,4 @@
-"""Dead, frozen and crashing processes, and workers that come and go."""
+"""Failover on a real server: killed, frozen and crashing processes, and workers that are added and drained."""
 
 import os
 import signal
@@ -12,7 +12,7 @@ import pytest
 from shoal import Client, GenerationError, RequestError, SamplingParams
 from tests.cluster.supervision.streams import (
     holding,
-    streams_that_must_not_notice,
+    unaffected_streams,
     wait_until_ready,
     with_faults,
     workers,
@@ -28,13 +28,15 @@ def epochs(client):
     return {rank: worker["epoch"] for rank, worker in workers(client).items()}
 
 
-@pytest.mark.parametrize(("number", "reason"), [(signal.SIGKILL, "is gone"), (signal.SIGSTOP, "froze")])
+@pytest.mark.parametrize(
+    ("number", "reason"), [(signal.SIGKILL, "is gone"), pytest.param(signal.SIGSTOP, "froze", marks=pytest.mark.slow)]
+)
 def test_a_worker_is_killed_or_frozen(client, server, number, reason):
     before, failovers = workers(client), client.status()["failovers"]
     victim = psutil.Process(before[0]["pid"])
     with closing(client.events()) as events:
         mirror = Mirror(events).catch_up(client)
-        with streams_that_must_not_notice(client):
+        with unaffected_streams(client):
             victim.send_signal(number)
             wait_for(lambda: client.status()["workers"][0]["stale"])
             wait_for(lambda: workers(client)[1]["running"] == 6)
@@ -49,6 +51,7 @@ def test_a_worker_is_killed_or_frozen(client, server, number, reason):
     assert_index_is_true(client)
 
 
+@pytest.mark.slow
 @pytest.mark.sets_speculation
 def test_a_worker_that_speculates_is_killed(client, tiny):
     repeats = SamplingParams(max_tokens=120, seed=2, logprobs=1, temperature=8, logit_bias={97: 100, 98: 100})
@@ -61,20 +64,23 @@ def test_a_worker_that_speculates_is_killed(client, tiny):
         with holding(60) as salt:
             answer = thread.submit(drafting.generate, "abba" * 9, replace(repeats, cache_salt=salt))
             wait_for(lambda: progress(drafting) == 60)
-            victim, heir = sorted(workers(drafting).values(), key=lambda worker: -worker["running"])
+            victim, survivor = sorted(workers(drafting).values(), key=lambda worker: -worker["running"])
             os.kill(victim["pid"], signal.SIGKILL)
             wait_for(lambda: drafting.status()["failovers"] == 1)
         assert answer.result().choices == expected.choices
-        assert all(0 < w["accepted_tokens"] < w["drafted_tokens"] for w in (victim, workers(drafting)[heir["rank"]]))
+        assert all(
+            0 < w["accepted_tokens"] < w["drafted_tokens"] for w in (victim, workers(drafting)[survivor["rank"]])
+        )
 
 
+@pytest.mark.slow
 def test_the_controller_is_killed(client):
     prompts = [random_tokens(100, seed=seed) for seed in range(40, 44)]
     client.generate_many(prompts, SamplingParams(**BRIEF))
     before, old = epochs(client), client.status()["controller"]
-    with streams_that_must_not_notice(client):
+    with unaffected_streams(client):
         os.kill(old["pid"], signal.SIGKILL)
-        for prompt in reversed(prompts[1:]):  # these wait for the new one, which must know where their blocks are
+        for prompt in reversed(prompts[1:]):  # these wait for the new one, which must know where tsurvivor blocks are
             assert client.generate(prompt, SamplingParams(**BRIEF)).usage.cached_tokens == 99
         wait_for(lambda: client.status()["controller"]["booked_requests"] == 6)
     new = client.status()["controller"]
@@ -84,42 +90,46 @@ def test_the_controller_is_killed(client):
     assert_index_is_true(client)
 
 
-def test_with_every_worker_killed_requests_wait_and_are_not_blamed(client):
-    with streams_that_must_not_notice(client):
+@pytest.mark.slow
+def test_with_every_worker_killed_requests_wait_and_none_fails(client):
+    with unaffected_streams(client):
         before = epochs(client)
         for worker in workers(client).values():
             os.kill(worker["pid"], signal.SIGKILL)
         wait_for(lambda: all(epoch > before[rank] for rank, epoch in epochs(client).items()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "cause"), [("raise", "MemoryError"), ("segfault", "Segmentation fault")])
-def test_a_request_that_crashes_workers_fails_alone(client, server, fault, cause):
+def test_a_request_that_crashes_workers_is_the_only_one_to_fail(client, server, fault, cause):
     before = sum(epochs(client).values())
-    with streams_that_must_not_notice(client), pytest.raises(GenerationError, match=f"even alone.*{cause}"):
+    with unaffected_streams(client), pytest.raises(GenerationError, match=f"even in isolation.*{cause}"):
         client.generate("a secret", SamplingParams(**BRIEF, cache_salt=fault))
     wait_until_ready(client)
     assert sum(epochs(client).values()) - before in (2, 3)  # a hard crash is recognised only after a while
     assert any(cause in (worker["last_failure"] or "") for worker in workers(client).values())
-    assert "crashed a worker while it ran alone" in server.log
+    assert "crashed a worker while it ran in isolation" in server.log
     assert "a secret" not in server.log
 
 
+@pytest.mark.slow
 def test_a_busy_worker_is_not_taken_for_a_dead_one(client):
     before = epochs(client)
     assert len(client.generate("Hello", SamplingParams(**BRIEF, cache_salt="busy:9")).token_ids) == 6
     assert epochs(client) == before
 
 
-def test_a_nan_fails_its_request_alone(client):
+def test_a_nan_fails_only_its_own_request(client):
     before = epochs(client)
-    with streams_that_must_not_notice(client), pytest.raises(GenerationError, match="NaN"):
+    with unaffected_streams(client), pytest.raises(GenerationError, match="NaN"):
         client.generate("Hello", SamplingParams(**BRIEF, cache_salt="nan"))
     assert epochs(client) == before
 
 
+@pytest.mark.slow
 def test_workers_are_added_and_drained_in_mid_stream(client, server):
     leaving = psutil.Process(workers(client)[0]["pid"])
-    with streams_that_must_not_notice(client):
+    with unaffected_streams(client):
         assert shoal("scale", 1, "--drain", 0, "--address", server.address).returncode == 0
         wait_for(lambda: {rank: worker["running"] for rank, worker in workers(client).items()} == {1: 6})
     wait_for(lambda: not is_alive(leaving))

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 
 def may_create_namespaces():
     probe = "unshare --net ip link add hub type bridge && unshare --net ip link add one type veth peer name two"

@@ -1,4 +1,4 @@
-"""More than a server can take: each excess is refused or held, and the rest go on."""
+"""Overload: a request that exceeds a limit is refused or paused, and the others are unaffected."""
 
 import asyncio
 import json
@@ -10,12 +10,13 @@ import httpx
 import pytest
 
 from shoal import OverloadedError, RequestError, SamplingParams
-from tests.cluster.supervision.streams import holding, streams_that_must_not_notice, workers
+from tests.cluster.supervision.streams import holding, unaffected_streams, workers
 from tests.processes import total, wait_for, wait_until_idle
 
 LIMIT = 2 * 64 + 1024
 
 
+@pytest.mark.slow
 def test_2000_streams_at_once_are_each_served_or_refused(client, server):
     before, outcomes = [worker["pid"] for worker in workers(client).values()], Counter()
 
@@ -47,6 +48,7 @@ def test_2000_streams_at_once_are_each_served_or_refused(client, server):
     assert [worker["pid"] for worker in workers(client).values()] == before
 
 
+@pytest.mark.slow
 def test_a_slow_reader_pauses_its_request_and_loses_nothing(client, server):
     body = {"prompt": "a", "max_tokens": 2000, "ignore_eos": True, "seed": 1, "logprobs": 20, "n": 4}
     expected = client.generate("a", SamplingParams(max_tokens=2000, ignore_eos=True, seed=1, n=4))
@@ -68,7 +70,7 @@ def test_a_slow_reader_pauses_its_request_and_loses_nothing(client, server):
 
 
 def test_huge_prompts_and_bodies_are_refused_beside_live_streams(client, server):
-    with streams_that_must_not_notice(client):
+    with unaffected_streams(client):
         refusal = httpx.post(f"{server.url}/v1/completions", json={"prompt": "a " * 2_500_000})
         assert "5000000 characters, far more than the 2048 tokens" in refusal.json()["error"]["message"]
         with pytest.raises(RequestError, match="characters, far more"):

@@ -1,4 +1,8 @@
+import pytest
+
 from benchmarks import soak
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_short_soak(shared_ray, capsys):

@@ -7,7 +7,7 @@ from contextlib import closing
 import psutil
 
 from shoal import Client
-from tests.cluster.supervision.streams import streams_that_must_not_notice, wait_until_ready, with_faults, workers
+from tests.cluster.supervision.streams import unaffected_streams, wait_until_ready, with_faults, workers
 from tests.mirror import assert_index_is_true
 from tests.processes import Server, fresh_status, is_alive, wait_for
 from tests.ray_nodes import RAY, RayNodes
@@ -19,18 +19,18 @@ def ip(commands, prefix=()):
     subprocess.run([*prefix, "ip", "-batch", "-"], input=commands.replace("; ", "\n"), text=True, check=True)
 
 
-def plug_in(cluster, address):
-    """Returns the prefix that runs a command there."""
-    holder = cluster.enter_context(subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE))
-    cluster.callback(holder.kill)
-    wait_for(lambda: psutil.Process(holder.pid).name() == "cat")
-    inside = ("nsenter", "--target", str(holder.pid), "--net")
-    ip(f"link add to{address[-1]} type veth peer name wire netns {holder.pid}; link set to{address[-1]} master hub up")
+def add_namespace(cluster, address):
+    """Create a network namespace with this address on the bridge. Returns the prefix that runs a command in it."""
+    anchor = cluster.enter_context(subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE))
+    cluster.callback(anchor.kill)
+    wait_for(lambda: psutil.Process(anchor.pid).name() == "cat")
+    inside = ("nsenter", "--target", str(anchor.pid), "--net")
+    ip(f"link add to{address[-1]} type veth peer name wire netns {anchor.pid}; link set to{address[-1]} master hub up")
     ip(f"link set lo up; address add {address}/24 dev wire; link set wire up", inside)
     return inside
 
 
-def places(client):
+def worker_nodes(client):
     return sorted(worker["node"] for worker in workers(client).values())
 
 
@@ -38,14 +38,14 @@ def main(model):
     assert list(psutil.net_if_stats()) == ["lo"] or not any(nic.isup for nic in psutil.net_if_stats().values())
     ip(f"link set lo up; link add hub type bridge; address add {HEAD}/24 dev hub; link set hub up")
     with RayNodes(HEAD) as cluster:
-        insides = [plug_in(cluster, address) for address in NODES]
+        insides = [add_namespace(cluster, address) for address in NODES]
         cluster.env = with_faults(cluster.env) | {"RAY_gcs_rpc_server_reconnect_timeout_s": "20"}
         head = cluster.start_head(f"--node-ip-address={HEAD}", "--num-cpus=0", "--include-dashboard=false")
         for address, inside in zip(NODES, insides, strict=True):
             cluster.add_node(f"--node-ip-address={address}", "--num-cpus=1", prefix=inside)
         flags = ("--ray-address", cluster.address, "--workers", 2, "--worker-timeout", 5, "--kv-max-tokens", 4096)
         with Server(model, *flags, env=cluster.env) as server, closing(Client(server.address)) as client:
-            assert places(client) == list(NODES)
+            assert worker_nodes(client) == list(NODES)
             controllers_stay_beside_the_server(client)
             cut_off_and_return(client)
             drain(cluster, client)
@@ -67,14 +67,14 @@ def controllers_stay_beside_the_server(client):
 def cut_off_and_return(client):
     [lost] = [worker for worker in workers(client).values() if worker["node"] == NODES[0]]
     zombie = psutil.Process(lost["pid"])
-    with streams_that_must_not_notice(client):
+    with unaffected_streams(client):
         ip("link set to2 down")
         wait_for(lambda: workers(client)[1 - lost["rank"]]["running"] == 6)
         assert is_alive(zombie)  # it still holds its three streams, and will go on with them too
         ip("link set to2 up")
     assert "cut off" in workers(client)[lost["rank"]]["last_failure"]
     wait_until_ready(client)
-    assert (places(client), workers(client)[lost["rank"]]["epoch"]) == (list(NODES), 1)
+    assert (worker_nodes(client), workers(client)[lost["rank"]]["epoch"]) == (list(NODES), 1)
     wait_for(lambda: not is_alive(zombie))
     assert_index_is_true(client)
 
@@ -85,7 +85,7 @@ def drain(cluster, client):
     [node_id] = [flag.partition("=")[2] for flag in raylet if flag.startswith("--node_id=")]
     reason = ("--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "test")
     failovers = client.status()["failovers"]
-    with streams_that_must_not_notice(client):
+    with unaffected_streams(client):
         subprocess.run(
             [RAY, "drain-node", "--address", cluster.address, "--node-id", node_id, *reason],
             env=cluster.env,

@@ -1,0 +1,234 @@
+"""The request tracker on a fake cluster: attempts, routing, failover and quarantine, without Ray."""
+
+import asyncio
+import functools
+import subprocess
+import sys
+from dataclasses import dataclass, field
+
+import pytest
+
+from shoal import EngineError, GenerationError, RequestError, SamplingParams
+from shoal.cluster.messages import Failure
+from shoal.cluster.supervision.request_tracker import RequestTracker
+from shoal.config import EngineConfig
+from shoal.request import Output, Request
+
+KILL, CRASH = Failure("it is gone"), Failure("it crashed", crashed=True)
+
+
+@dataclass(eq=False)
+class FakeWorker:
+    rank: int
+    name: str
+    prefill_only: bool = False
+    submitted: asyncio.Queue = field(default_factory=asyncio.Queue)
+    aborted: list = field(default_factory=list)
+
+    def submit(self, request):
+        self.submitted.put_nowait(request)
+
+    def abort(self, request_id):
+        self.aborted.append(request_id)
+
+
+class FakeCluster:
+    """Sends a request to the first worker, or to the last if the request has a KV source."""
+
+    has_encoder = False
+
+    def __init__(self):
+        self.workers = [FakeWorker(0, "first"), FakeWorker(1, "second")]
+        self.routed, self.unsent = [], []
+        self.while_routing = lambda: None
+        self.tracker = RequestTracker(self, EngineConfig(model="m"))
+
+    def ready_workers(self):
+        return self.workers
+
+    async def route(self, requests, unsent):
+        self.routed += requests
+        self.unsent += unsent
+        await asyncio.sleep(0)
+        self.while_routing()
+        return [(self.workers[-1 if request.has_kv_source else 0], None) for request in requests]
+
+    def submit(self):
+        """Returns the tracked request, and the list that receives its outputs and its error."""
+        received = []
+        return self.tracker.submit(Request("r", [1, 2], SamplingParams(), 100, [], 0), received.append), received
+
+    def emit(self, attempt, *tokens, **fields):
+        """Deliver an attempt's first output."""
+        self.tracker.on_outputs([Output(attempt.id, len(attempt.generated), list(tokens), 0, **fields)])
+
+    async def next_attempt(self, index=0):
+        return await self.workers[index].submitted.get()
+
+    def replace_first_worker(self):
+        """Fail the first worker, with a replacement ready at once. Returns the future of the diagnosis."""
+        lost, self.workers[0] = self.workers[0], FakeWorker(0, "replacement")
+        self.tracker.on_worker_lost(lost, diagnosis := asyncio.Future())
+        return diagnosis
+
+
+async def diagnose(diagnosis, failure):
+    """Returns when the tracker has acted on the diagnosis, since a future's callbacks run in order."""
+    diagnosis.add_done_callback((done := asyncio.Future()).set_result)
+    diagnosis.set_result(failure)
+    await done
+
+
+def on_a_fake_cluster(test):
+    """Run an async test, passing it a `FakeCluster` whose tracker is running."""
+
+    async def run():
+        cluster = FakeCluster()
+        async with asyncio.timeout(60), asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(cluster.tracker.run())
+            await test(cluster)
+            running.cancel()
+
+    wrapper = functools.wraps(test)(lambda: asyncio.run(run()))
+    del wrapper.__wrapped__  # or pytest would take `cluster` for a fixture
+    return wrapper
+
+
+def test_the_tracker_does_not_import_ray():
+    program = "import sys, shoal.cluster.supervision.request_tracker; assert 'ray' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@on_a_fake_cluster
+async def test_a_finished_request_is_closed_without_an_abort(cluster):
+    _, received = cluster.submit()
+    attempt = await cluster.next_attempt()
+    assert cluster.tracker.stats() == {"open_requests": 1, "failovers": 0}
+    cluster.emit(attempt, 7, finish_reason="stop")
+    assert [output.tokens for output in received] == [[7]]
+    assert (cluster.tracker.stats()["open_requests"], cluster.workers[0].aborted) == (0, [])
+
+
+@on_a_fake_cluster
+async def test_a_workers_error_ends_the_request_with_the_matching_exception(cluster):
+    for finish_reason, error_type in (("refused", RequestError), ("failed", GenerationError)):
+        _, received = cluster.submit()
+        cluster.emit(await cluster.next_attempt(), finish_reason=finish_reason, error="why")
+        assert [(type(error), str(error)) for error in received] == [(error_type, "why")]
+
+
+@on_a_fake_cluster
+async def test_a_request_that_is_aborted_while_it_is_routed_is_reported_as_unsent(cluster):
+    tracked, _ = cluster.submit()
+    cluster.while_routing = lambda: cluster.routed and cluster.tracker.abort(tracked)
+    while not cluster.unsent:
+        await asyncio.sleep(0)
+    assert cluster.unsent == [request.id for request in cluster.routed]
+    assert cluster.workers[0].submitted.empty()
+
+
+@on_a_fake_cluster
+async def test_a_paused_request_resumes_from_its_tokens_and_its_old_attempt_is_ignored(cluster):
+    tracked, received = cluster.submit()
+    cluster.emit(first := await cluster.next_attempt(), 7)
+    cluster.tracker.pause(tracked)
+    cluster.tracker.on_outputs([Output(first.id, 1, [8], 0)])
+    cluster.tracker.resume(tracked)
+    second = await cluster.next_attempt()
+    assert (cluster.workers[0].aborted, second.generated, len(received)) == ([first.id], [7], 1)
+    assert second.id != first.id and cluster.routed[-1].tokens == [1, 2, 7]
+
+
+@on_a_fake_cluster
+async def test_a_request_leaves_a_prefill_worker_after_its_first_token_and_pulls_from_it(cluster):
+    cluster.workers[0].prefill_only = True
+    cluster.submit()
+    cluster.emit(prefill := await cluster.next_attempt(), 7)
+    decode = await cluster.next_attempt(1)
+    assert (decode.generated, decode.kv_source, cluster.workers[0].aborted) == ([7], "first", [prefill.id])
+
+
+@on_a_fake_cluster
+async def test_a_drained_workers_request_pulls_from_it_and_counts_as_no_failover(cluster):
+    cluster.submit()
+    await cluster.next_attempt()
+    cluster.tracker.on_worker_lost(cluster.workers.pop(0), None)
+    assert (await cluster.next_attempt()).kv_source == "first"
+    assert cluster.tracker.stats()["failovers"] == 0
+
+
+@on_a_fake_cluster
+async def test_a_killed_workers_request_continues_before_the_diagnosis_and_is_not_quarantined(cluster):
+    tracked, _ = cluster.submit()
+    cluster.emit(await cluster.next_attempt(), 7)
+    diagnosis = cluster.replace_first_worker()
+    attempt = await cluster.next_attempt()
+    await diagnose(diagnosis, KILL)
+    assert (attempt.generated, attempt.kv_source, tracked.is_quarantined) == ([7], None, False)
+    assert (cluster.workers[0].aborted, cluster.tracker.stats()["failovers"]) == ([], 1)
+
+
+@on_a_fake_cluster
+async def test_a_crash_quarantines_every_request_and_a_crash_in_isolation_fails_only_one(cluster):
+    (_, guilty), (_, innocent) = cluster.submit(), cluster.submit()
+    await cluster.next_attempt()
+    await diagnose(cluster.replace_first_worker(), CRASH)
+    attempts = [await cluster.next_attempt(), await cluster.next_attempt()]
+    assert [attempt.quarantined_until for attempt in attempts] == [8, 8]
+    await diagnose(cluster.replace_first_worker(), Failure("it crashed", True, isolated_id=attempts[0].id))
+    cluster.emit(await cluster.next_attempt(), 7)
+    assert "even in isolation" in str(*guilty) and [output.tokens for output in innocent] == [[7]]
+    assert cluster.workers[0].submitted.empty()
+
+
+@on_a_fake_cluster
+async def test_repeated_crashes_that_identify_no_request_end_in_an_error(cluster):
+    _, received = cluster.submit()
+    for _ in range(5):
+        assert not received
+        await cluster.next_attempt()
+        await diagnose(cluster.replace_first_worker(), CRASH)
+    assert "workers keep crashing" in str(*received) and not cluster.tracker.stats()["open_requests"]
+
+
+@on_a_fake_cluster
+async def test_a_late_diagnosis_resubmits_a_request_only_if_it_was_not_yet_quarantined(cluster):
+    """A quarantined request keeps its attempt id, which the next crash record may name."""
+    tracked, _ = cluster.submit()
+    diagnoses = []
+    for _ in range(2):
+        await cluster.next_attempt()
+        diagnoses.append(cluster.replace_first_worker())
+    before = await cluster.next_attempt()
+    await diagnose(diagnoses[0], CRASH)
+    after = await cluster.next_attempt()
+    await diagnose(diagnoses[1], CRASH)
+    assert (before.quarantined_until, after.quarantined_until) == (0, 8)
+    assert (cluster.workers[0].aborted, tracked.attempt_id) == ([before.id], after.id)
+
+
+@on_a_fake_cluster
+async def test_when_no_worker_can_start_open_requests_fail_and_later_ones_wait_for_a_worker(cluster):
+    workers, cluster.workers = cluster.workers, []
+    _, received = cluster.submit()
+    cluster.tracker.on_unavailable("no worker is left")
+    assert [(type(error), str(error)) for error in received] == [(EngineError, "no worker is left")]
+    tracked, _ = cluster.submit()
+    cluster.workers = workers
+    cluster.tracker.on_workers_changed()
+    assert (await cluster.next_attempt()).id == tracked.attempt_id
+
+
+def test_a_stopped_tracker_fails_its_requests_and_refuses_new_ones():
+    async def run():
+        cluster = FakeCluster()
+        running = asyncio.create_task(cluster.tracker.run())
+        _, received = cluster.submit()
+        await cluster.next_attempt()
+        running.cancel()
+        await asyncio.wait([running])
+        assert str(*received) == "the engine has stopped"
+        with pytest.raises(EngineError, match="has stopped"):
+            cluster.submit()
+
+    asyncio.run(run())
