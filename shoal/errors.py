@@ -2,7 +2,7 @@
 
 
 class ShoalError(Exception):
-    pass
+    """The base of all of Shoal's errors."""
 
 
 class ConfigError(ShoalError, ValueError):
@@ -10,11 +10,11 @@ class ConfigError(ShoalError, ValueError):
 
 
 class RequestError(ShoalError, ValueError):
-    """One request is refused. No other is affected."""
+    """A request is invalid, and was refused. No other request is affected."""
 
 
 class GenerationError(ShoalError, RuntimeError):
-    """One request failed while it ran: it made the model give NaN, or crashed a worker. No other is affected."""
+    """A request failed while it ran: its logits were NaN, or it crashed a worker. No other request is affected."""
 
 
 class OverloadedError(ShoalError, RuntimeError):
@@ -22,7 +22,7 @@ class OverloadedError(ShoalError, RuntimeError):
 
 
 class AccessError(ShoalError):
-    """The server wants a key, or another one."""
+    """The server needs an API key or an admin key, and the client sent none or a wrong one."""
 
 
 class EngineError(ShoalError, RuntimeError):

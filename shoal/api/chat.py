@@ -1,4 +1,4 @@
-"""A conversation as OpenAI's clients write it, checked and put in the form that chat templates expect."""
+"""`Chat`: a conversation in OpenAI's format, validated and normalised for chat templates."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,18 +9,36 @@ from shoal.errors import RequestError
 from shoal.request import MAX_NESTING, nesting
 
 _MAX_TOOLS = 512
-_CHOICES = ("auto", "none", "required")
+_TOOL_CHOICES = ("auto", "none", "required")
 
 
 @dataclass(frozen=True)
 class Chat:
-    """A prompt of messages, with tools or template options. Without those, the list of messages alone will do."""
+    """A chat prompt with tools or chat template options. Without those, a plain list of messages is a prompt too.
+
+        Chat([{"role": "user", "content": "Is it cold in Oslo?"}], tools=[weather], tool_choice="required")
+
+    Attributes:
+        messages: The conversation, in OpenAI's format. Content is text, or a list of text parts.
+        tools: The functions that the model may call, each as
+            `{"type": "function", "function": {"name": ..., "description": ..., "parameters": <JSON schema>}}`.
+        tool_choice: "auto" lets the model choose, and needs a model whose tool call format is known. "none" reads no
+            calls from the output. "required" forces a call, and `{"function": {"name": ...}}` a call of that function.
+        parallel_tool_calls: Whether one output may hold several calls.
+        add_generation_prompt: Whether to open an assistant message after the last message. By default it does,
+            unless `continue_final_message` is set.
+        continue_final_message: Whether the model continues the last message, and does not answer it.
+        chat_template_kwargs: Further variables for the chat template, such as `enable_thinking`.
+
+    Raises:
+        RequestError: A message, a tool or the tool choice is malformed.
+    """
 
     messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] = ()  # each {"type": "function", "function": {"name", "parameters", ...}}
-    tool_choice: str | Mapping[str, Any] = "auto"  # "none", "required", or {"function": {"name": ...}}
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: str | Mapping[str, Any] = "auto"
     parallel_tool_calls: bool = True
-    add_generation_prompt: bool | None = None  # by default, unless the final message is continued
+    add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -28,34 +46,38 @@ class Chat:
         if not isinstance(self.messages, list | tuple) or not self.messages:
             raise RequestError("messages must be a list of at least one message")
         for name in ("messages", "tools", "chat_template_kwargs"):
-            _check_plain(name, getattr(self, name))
-        object.__setattr__(self, "messages", [_message(i, message) for i, message in enumerate(self.messages)])
+            _validate_json(name, getattr(self, name))
+        object.__setattr__(
+            self, "messages", [_normalise_message(i, message) for i, message in enumerate(self.messages)]
+        )
         if self.add_generation_prompt and self.continue_final_message:
             raise RequestError("continue_final_message and add_generation_prompt exclude each other")
         if len(self.tools) > _MAX_TOOLS:
             raise RequestError(f"there are {len(self.tools)} tools, but at most {_MAX_TOOLS} are allowed")
-        names = [_function(tool, f"tools[{i}]")["name"] for i, tool in enumerate(self.tools)]
+        names = [_read_function(tool, f"tools[{i}]")["name"] for i, tool in enumerate(self.tools)]
         if len(set(names)) < len(names):
             raise RequestError("two tools have the same name")
-        if self.tool_choice not in _CHOICES and self.named_tool not in names:
+        if self.tool_choice not in _TOOL_CHOICES and self.named_tool not in names:
             raise RequestError(f"tool_choice names {self.named_tool!r:.100}, which is not among the tools")
         if self.tool_choice == "required" and not names:
             raise RequestError("tool_choice is required, but there are no tools")
 
     @property
     def named_tool(self) -> str | None:
-        if self.tool_choice in _CHOICES:
+        """The name of the function that `tool_choice` forces, if it names one."""
+        if self.tool_choice in _TOOL_CHOICES:
             return None
         if isinstance(self.tool_choice, str):
-            raise RequestError(f"tool_choice must be {', '.join(_CHOICES)}, or an object that names a function")
-        return str(_function(self.tool_choice, "tool_choice")["name"])
+            raise RequestError(f"tool_choice must be {', '.join(_TOOL_CHOICES)}, or an object that names a function")
+        return str(_read_function(self.tool_choice, "tool_choice")["name"])
 
     @property
     def forces_call(self) -> bool:
+        """Whether the output must be a tool call."""
         return self.tool_choice not in ("auto", "none")
 
 
-def _check_plain(name: str, value: object) -> None:
+def _validate_json(name: str, value: object) -> None:
     if nesting(value) > MAX_NESTING:
         raise RequestError(f"{name} may be nested at most {MAX_NESTING} deep")
     try:
@@ -64,8 +86,9 @@ def _check_plain(name: str, value: object) -> None:
         raise RequestError(f"{name} must hold only JSON values, and text in valid Unicode") from None
 
 
-def _function(holder: Any, where: str) -> Mapping[str, Any]:
-    function = holder.get("function") if isinstance(holder, Mapping) else None
+def _read_function(tool: Any, where: str) -> Mapping[str, Any]:
+    """The validated `function` object of a tool, a tool choice or a tool call. `where` names it in an error."""
+    function = tool.get("function") if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not function.get("name") or not isinstance(function["name"], str):
         raise RequestError(f'{where} must be like {{"type": "function", "function": {{"name": "..."}}}}')
     if not isinstance(function.get("parameters") or {}, Mapping):
@@ -73,14 +96,15 @@ def _function(holder: Any, where: str) -> Mapping[str, Any]:
     return function
 
 
-def _message(index: int, given: Any) -> dict[str, Any]:
+def _normalise_message(index: int, given: Any) -> dict[str, Any]:
+    """A message with its content as one string, and with only the keys that chat templates read."""
     where = f"messages[{index}]"
     if not isinstance(given, Mapping) or not isinstance(role := given.get("role"), str):
         raise RequestError(f"{where} needs a role and content")
     if given.get("content") is None and role != "assistant":
         raise RequestError(f"{where} needs content")
-    # Templates join content to other text, so even a turn of tool calls alone gets some.
-    message: dict[str, Any] = {"role": role, "content": _text(given.get("content"), where)}
+    # Chat templates concatenate the content, so a message of only tool calls gets an empty string, not None.
+    message: dict[str, Any] = {"role": role, "content": _content_text(given.get("content"), where)}
     reasoning = given.get("reasoning_content") or given.get("reasoning")
     extras = {"name": given.get("name"), "tool_call_id": given.get("tool_call_id"), "reasoning_content": reasoning}
     for name, value in extras.items():
@@ -90,11 +114,11 @@ def _message(index: int, given: Any) -> dict[str, Any]:
     if calls := given.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}'s tool_calls must be a list")
-        message["tool_calls"] = [_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
+        message["tool_calls"] = [_normalise_tool_call(call, f"{where}.tool_calls[{i}]") for i, call in enumerate(calls)]
     return message
 
 
-def _text(content: Any, where: str) -> str:
+def _content_text(content: Any, where: str) -> str:
     if isinstance(content, str | None):
         return content or ""
     texts = []
@@ -106,15 +130,15 @@ def _text(content: Any, where: str) -> str:
     return "\n".join(texts)
 
 
-def _call(given: Any, where: str) -> dict[str, Any]:
-    """On the wire the arguments are JSON text, but templates take an object."""
-    function = _function(given, where)
+def _normalise_tool_call(given: Any, where: str) -> dict[str, Any]:
+    """A tool call with its arguments as an object, as chat templates expect. Clients send them as JSON text."""
+    function = _read_function(given, where)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
             arguments = json.loads(arguments)
         except (ValueError, RecursionError):
             raise RequestError(f"{where}'s arguments are not valid JSON") from None
-        _check_plain(f"{where}'s arguments", arguments)
-    called = {"name": function["name"], "arguments": arguments}
-    return {"id": str(given.get("id") or ""), "type": "function", "function": called}
+        _validate_json(f"{where}'s arguments", arguments)
+    normalised = {"name": function["name"], "arguments": arguments}
+    return {"id": str(given.get("id") or ""), "type": "function", "function": normalised}

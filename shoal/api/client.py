@@ -1,4 +1,4 @@
-"""A gRPC client with the same methods as `Engine`. It needs neither Ray nor torch."""
+"""`Client`: a gRPC client with the same methods as `Engine`. It needs neither Ray nor torch."""
 
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -19,7 +19,7 @@ from shoal.config import ServerConfig
 from shoal.errors import AccessError, EngineError, GenerationError, OverloadedError, RequestError
 from shoal.request import SamplingParams
 
-_ERRORS = {
+_ERRORS_BY_CODE = {
     grpc.StatusCode.INVALID_ARGUMENT: RequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: OverloadedError,
     grpc.StatusCode.INTERNAL: GenerationError,
@@ -29,12 +29,22 @@ _ERRORS = {
 
 
 class Client(EngineClient):
-    """Talks to `shoal serve`. A call that takes over `timeout` seconds raises TimeoutError, and is aborted.
+    """A connection to `shoal serve`, with the same methods as `Engine`. Close it, or use it in `with`.
 
-    `api_key` defaults to SHOAL_API_KEY. `tls` is true to trust the usual authorities, or a PEM file to trust instead.
+        with Client("127.0.0.1:50051") as client:
+            print(client.generate([{"role": "user", "content": "Hello"}]).text)
+
+    It connects on the first call. Any thread and any event loop may call the methods.
+
+    Args:
+        address: The server's host and gRPC port.
+        timeout: The seconds that a call may take, after which it is aborted and raises TimeoutError. For a stream,
+            that is the whole stream. `events` has no limit.
+        api_key: The server's API key or admin key. The default is the environment variable SHOAL_API_KEY.
+        tls: True to use TLS and trust the usual certificate authorities, or a PEM file to trust in their place.
     """
 
-    _MOST_AT_ONCE = 512  # which a server's default queue takes
+    _MAX_CONCURRENT_CHOICES = 512  # so that generate_many fits a server's default queue
 
     def __init__(
         self,
@@ -51,7 +61,7 @@ class Client(EngineClient):
         super().__init__(ExitStack())
         self._address = address
         self._timeout = timeout
-        self._channel = self._wait(self._connect())
+        self._channel = self._loop.run(self._connect())
 
     async def _connect(self) -> grpc.aio.Channel:
         options = [("grpc.max_receive_message_length", -1)]
@@ -62,60 +72,61 @@ class Client(EngineClient):
     async def _disconnect(self) -> None:
         await self._channel.close()
 
-    def _call(self, name: str, request: Message, timeout: float | None) -> Any:
+    def _start_rpc(self, name: str, request: Message, timeout: float | None) -> Any:
         method = SERVICE.methods_by_name[name]
-        kind: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
-        reader = GetMessageClass(method.output_type).FromString
-        stub = kind(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, reader)
+        make_stub: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
+        deserialise = GetMessageClass(method.output_type).FromString
+        stub = make_stub(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, deserialise)
         return stub(request, timeout=timeout, metadata=self._metadata)
 
     @contextmanager
-    def _own_errors(self) -> Iterator[None]:
+    def _translate_errors(self) -> Iterator[None]:
+        """Turn a gRPC error into the error that `Engine` would raise."""
         try:
             yield
         except grpc.aio.AioRpcError as error:
-            if "larger than max" in (error.details() or ""):  # which gRPC reports as it does an overload
+            if "larger than max" in (error.details() or ""):  # gRPC gives this the same code as an overload
                 raise RequestError(f"{error.details()}: the server's max_body_size sets that") from None
-            if error.code() in _ERRORS:
-                raise _ERRORS[error.code()](error.details()) from None
+            if error.code() in _ERRORS_BY_CODE:
+                raise _ERRORS_BY_CODE[error.code()](error.details()) from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"{self._address} did not finish within {self._timeout} s") from None
             raise EngineError(f"no answer from Shoal's gRPC port at {self._address}: {error.details()}") from None
 
-    async def _read(self, name: str, request: Message, timeout: float | None) -> AsyncGenerator[Any]:
-        call = self._call(name, request, timeout)
+    async def _read_stream(self, name: str, request: Message, timeout: float | None) -> AsyncGenerator[Any]:
+        rpc = self._start_rpc(name, request, timeout)
         try:
-            with self._own_errors():
-                while (message := await call.read()) is not grpc.aio.EOF:
+            with self._translate_errors():
+                while (message := await rpc.read()) is not grpc.aio.EOF:
                     yield message
         finally:
-            call.cancel()
+            rpc.cancel()
 
-    async def _pieces(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]:
+    async def _stream(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]:
         request = pb.GenerateRequest(**protobufs.prompt_fields(prompt), params=protobufs.write_params(params))
-        async with aclosing(self._read("Generate", request, self._timeout)) as messages:
+        async with aclosing(self._read_stream("Generate", request, self._timeout)) as messages:
             async for message in messages:
-                yield protobufs.read_piece(message)
+                yield protobufs.read_delta(message)
 
     async def _events(self) -> AsyncGenerator[dict[str, Any]]:
-        async with aclosing(self._read("SubscribeKvEvents", pb.SubscribeKvEventsRequest(), None)) as messages:
+        async with aclosing(self._read_stream("SubscribeKvEvents", pb.SubscribeKvEventsRequest(), None)) as messages:
             async for message in messages:
                 yield protobufs.read_event(message)
 
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         request = pb.TokenizeRequest(**protobufs.prompt_fields(prompt))
-        with self._own_errors():
-            return list((await self._call("Tokenize", request, self._timeout)).token_ids)
+        with self._translate_errors():
+            return list((await self._start_rpc("Tokenize", request, self._timeout)).token_ids)
 
     async def _detokenize(self, tokens: Sequence[int]) -> str:
         request = pb.DetokenizeRequest(token_ids=protobufs.prompt_fields(tokens)["token_ids"].ids)
-        with self._own_errors():
-            return str((await self._call("Detokenize", request, self._timeout)).text)
+        with self._translate_errors():
+            return str((await self._start_rpc("Detokenize", request, self._timeout)).text)
 
     async def _scale(self, workers: int, drain: int | None) -> None:
-        with self._own_errors():
-            await self._call("Scale", pb.ScaleRequest(workers=workers, drain_rank=drain), self._timeout)
+        with self._translate_errors():
+            await self._start_rpc("Scale", pb.ScaleRequest(workers=workers, drain_rank=drain), self._timeout)
 
     async def _status(self) -> dict[str, Any]:
-        with self._own_errors():
-            return protobufs.to_dict(await self._call("GetStatus", pb.GetStatusRequest(), self._timeout))
+        with self._translate_errors():
+            return protobufs.to_dict(await self._start_rpc("GetStatus", pb.GetStatusRequest(), self._timeout))

@@ -1,5 +1,7 @@
-"""An engine inside the caller's own program."""
+"""`Engine`: a front end and its cluster, inside the caller's own program."""
 
+import asyncio
+import logging
 import os
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import ExitStack, aclosing
@@ -9,14 +11,28 @@ from shoal.api.engine_client import EngineClient
 from shoal.api.frontend import Frontend
 from shoal.api.results import Choice, Prompt
 from shoal.config import EngineConfig
+from shoal.errors import EngineError
 from shoal.request import SamplingParams
+
+_log = logging.getLogger("shoal")
 
 
 class Engine(EngineClient):
-    """Starts a controller and workers for `model`, a hub id or a folder. Close it, or use it in `with`.
+    """Runs a model for this program, on workers that it starts with Ray. Close it, or use it in `with`.
 
-    The settings are the command line's flags, with underscores. Those of the cache may also be given
-    together, as `kv_cache_config=KvCacheConfig(...)`.
+        with Engine("HuggingFaceTB/SmolLM2-135M-Instruct", workers=2) as engine:
+            print(engine.generate("The capital of France is", SamplingParams(max_tokens=8)).text)
+
+    The constructor blocks until the workers are ready. Any thread and any event loop may call the methods, and
+    concurrent requests are batched together.
+
+    Args:
+        model: A Hugging Face hub id, or a folder.
+        **settings: The engine and cache flags of `shoal serve`, with underscores: `max_model_len=4096`. The cache's
+            may also be given together, as `kv_cache_config=KvCacheConfig(...)`.
+
+    Raises:
+        ConfigError: The engine cannot start with this model, these settings or this cluster.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -24,16 +40,40 @@ class Engine(EngineClient):
         with ExitStack() as cleanup:
             self._frontend = Frontend(cleanup, config)
             super().__init__(cleanup.pop_all())
-        self._running = self._start(self._frontend.supervisor.run())
+        self._crash = self._loop.submit(self._run_frontend())
 
-    async def _pieces(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]:
-        generation = await self._frontend.prepare(prompt, params)
-        async with aclosing(generation.pieces()) as pieces:
-            async for piece in pieces:
-                yield piece
+    async def _run_frontend(self) -> BaseException | None:
+        """Run the front end until the engine closes. If it crashes first, log the exception and return it."""
+        try:
+            await self._frontend.run()
+        except Exception as error:
+            _log.exception("The engine has stopped")
+            cause: BaseException = error
+            while isinstance(cause, BaseExceptionGroup):
+                cause = cause.exceptions[0]
+            return cause
+        return None
 
-    def _events(self) -> AsyncGenerator[dict[str, Any]]:
-        return self._frontend.events()
+    async def _raise_if_crashed(self) -> None:
+        # The front end fails its requests while it unwinds, so the exception itself may be a moment later.
+        if self._frontend.failure and (cause := await asyncio.shield(asyncio.wrap_future(self._crash))):
+            raise EngineError(f"{self._frontend.failure}: {type(cause).__name__}: {cause}") from cause
+
+    async def _stream(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]:
+        stream = await self._frontend.prepare(prompt, params)
+        try:
+            async with aclosing(stream.deltas()) as deltas:
+                async for delta in deltas:
+                    yield delta
+        except EngineError:
+            await self._raise_if_crashed()
+            raise
+
+    async def _events(self) -> AsyncGenerator[dict[str, Any]]:
+        await self._raise_if_crashed()
+        async with aclosing(self._frontend.events()) as events:
+            async for event in events:
+                yield event
 
     async def _tokenize(self, prompt: Prompt) -> list[int]:
         return await self._frontend.tokenize(prompt)
@@ -42,7 +82,9 @@ class Engine(EngineClient):
         return await self._frontend.detokenize(tokens)
 
     async def _scale(self, workers: int, drain: int | None) -> None:
-        self._frontend.supervisor.fleet.scale(workers, drain)
+        await self._raise_if_crashed()
+        self._frontend.supervisor.scale(workers, drain)
 
     async def _status(self) -> dict[str, Any]:
+        await self._raise_if_crashed()
         return await self._frontend.status()

@@ -1,57 +1,132 @@
-"""The Python interface that `Engine` and `Client` share.
-
-Their work happens on an event loop of their own, so any thread and any other loop may call them.
-"""
+"""The Python interface that `Engine` and `Client` share."""
 
 import asyncio
 import atexit
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
-from concurrent.futures import CancelledError, Future
-from contextlib import ExitStack, aclosing, suppress
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from contextlib import ExitStack, aclosing
+from typing import Any, Self
 
+from shoal.api.background_loop import BackgroundLoop
 from shoal.api.results import Choice, Completion, Prompt, collect
-from shoal.errors import EngineError, RequestError
+from shoal.errors import RequestError
 from shoal.request import SamplingParams
 
-T = TypeVar("T")
 _DEFAULTS = SamplingParams()
 
 
-class _Puller(Generic[T]):
-    """Steps a generator on its own loop. Closing waits for a step that is being cancelled."""
-
-    def __init__(self, source: AsyncGenerator[T]) -> None:
-        self._source = source
-        self._busy = asyncio.Lock()
-
-    async def next(self) -> T | None:
-        async with self._busy:
-            return await anext(self._source, None)
-
-    async def close(self) -> None:
-        async with self._busy:
-            await self._source.aclose()
-
-
 class EngineClient(ABC):
-    """Each method that starts with `a` is the async form of the one without."""
+    """The methods of `Engine` and `Client`. Any thread and any event loop may call them.
 
-    _MOST_AT_ONCE = 2**20  # of generate_many's choices
+    A subclass implements the private abstract methods, which all run on one background event loop.
+    """
+
+    _MAX_CONCURRENT_CHOICES = 2**20  # in one call of generate_many
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
-        self._closing = threading.Lock()
-        self._closed = False
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="shoal-door", daemon=True)
-        self._thread.start()
+        self._loop = BackgroundLoop(type(self).__name__)
         atexit.register(self.close)
 
+    def generate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
+        """Generate for one prompt, and return the full result.
+
+        Args:
+            prompt: Text to continue, a list of token ids, a list of chat messages, or a `Chat`. Only messages and
+                a `Chat` go through the model's chat template.
+            params: How to sample, and when to stop.
+
+        Raises:
+            RequestError: The request is invalid: for example, the prompt is too long.
+            GenerationError: The request failed while it ran.
+            OverloadedError: The server's queue is full (`Client` only).
+            EngineError: The engine is closed, has stopped, or cannot be reached.
+        """
+        return self._loop.run(self._complete(prompt, params))
+
+    async def agenerate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
+        """The async form of `generate`. Cancelling it aborts the request."""
+        return await self._loop.arun(self._complete(prompt, params))
+
+    def generate_many(self, prompts: Iterable[Prompt], params: SamplingParams = _DEFAULTS) -> list[Completion]:
+        """Generate for all prompts concurrently, and return the results in the prompts' order.
+
+        If one prompt is refused or fails, the others are aborted, and its error is raised as by `generate`.
+        """
+        return self._loop.run(self._complete_many(list(prompts), params))
+
+    def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Generator[Choice]:
+        """Generate for one prompt, as `generate` does, and yield deltas as the tokens come.
+
+        Each delta holds what is new for the choice that its `index` names. The last delta has the `usage`. The
+        request starts with the iteration, and closing the generator aborts it.
+        """
+        return self._loop.iterate(self._stream(prompt, params))
+
+    def astream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> AsyncGenerator[Choice]:
+        """The async form of `stream`."""
+        return self._loop.aiterate(self._stream(prompt, params))
+
+    def events(self) -> Generator[dict[str, Any]]:
+        """Yield every worker's KV cache events, without end. A worker's events start with a snapshot of its cache."""
+        return self._loop.iterate(self._events())
+
+    def aevents(self) -> AsyncGenerator[dict[str, Any]]:
+        """The async form of `events`."""
+        return self._loop.aiterate(self._events())
+
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """Return the token ids that `generate` would give the model, with special tokens and the chat template."""
+        return self._loop.run(self._tokenize(prompt))
+
+    async def atokenize(self, prompt: Prompt) -> list[int]:
+        """The async form of `tokenize`."""
+        return await self._loop.arun(self._tokenize(prompt))
+
+    def detokenize(self, tokens: Sequence[int]) -> str:
+        """Return the text of these token ids, with their special tokens."""
+        return self._loop.run(self._detokenize(tokens))
+
+    async def adetokenize(self, tokens: Sequence[int]) -> str:
+        """The async form of `detokenize`."""
+        return await self._loop.arun(self._detokenize(tokens))
+
+    def scale(self, workers: int, *, drain: int | None = None) -> None:
+        """Add or drain workers while serving. It returns at once: `status` shows the progress.
+
+        Args:
+            workers: How many workers to have.
+            drain: The rank of a worker that must be among those that leave.
+        """
+        self._loop.run(self._scale(workers, drain))
+
+    async def ascale(self, workers: int, *, drain: int | None = None) -> None:
+        """The async form of `scale`."""
+        await self._loop.arun(self._scale(workers, drain))
+
+    def status(self) -> dict[str, Any]:
+        """Return the state of the controller, the workers and their KV caches, as `shoal status --json` prints it."""
+        return self._loop.run(self._status())
+
+    async def astatus(self) -> dict[str, Any]:
+        """The async form of `status`."""
+        return await self._loop.arun(self._status())
+
+    def close(self) -> None:
+        """Stop an `Engine`'s workers, or disconnect a `Client`. Calls that are still waiting raise EngineError."""
+        if self._loop.refuse_new_work():
+            atexit.unregister(self.close)
+            with self._cleanup:
+                self._loop.stop(self._disconnect)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     @abstractmethod
-    def _pieces(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]: ...
+    def _stream(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]: ...
 
     @abstractmethod
     def _events(self) -> AsyncGenerator[dict[str, Any]]: ...
@@ -69,94 +144,18 @@ class EngineClient(ABC):
     async def _status(self) -> dict[str, Any]: ...
 
     async def _disconnect(self) -> None:  # noqa: B027
-        pass
-
-    def generate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
-        """`prompt` is text to continue, token ids, chat messages, or a `Chat`."""
-        return self._wait(self._complete(prompt, params))
-
-    async def agenerate(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Completion:
-        return await self._await(self._complete(prompt, params))
-
-    def generate_many(self, prompts: Iterable[Prompt], params: SamplingParams = _DEFAULTS) -> list[Completion]:
-        """Run the prompts together. If one is refused, the rest are aborted."""
-        return self._wait(self._complete_many(list(prompts), params))
-
-    def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Generator[Choice]:
-        """The answer piece by piece. Closing the generator aborts the request."""
-        return self._iterate(self._pieces(prompt, params))
-
-    def astream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> AsyncGenerator[Choice]:
-        return self._aiterate(self._pieces(prompt, params))
-
-    def events(self) -> Generator[dict[str, Any]]:
-        """Every rank's KV events, without end. Each rank's start with a snapshot."""
-        return self._iterate(self._events())
-
-    def aevents(self) -> AsyncGenerator[dict[str, Any]]:
-        return self._aiterate(self._events())
-
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._wait(self._tokenize(prompt))
-
-    async def atokenize(self, prompt: Prompt) -> list[int]:
-        return await self._await(self._tokenize(prompt))
-
-    def detokenize(self, tokens: Sequence[int]) -> str:
-        return self._wait(self._detokenize(tokens))
-
-    async def adetokenize(self, tokens: Sequence[int]) -> str:
-        return await self._await(self._detokenize(tokens))
-
-    def scale(self, workers: int, *, drain: int | None = None) -> None:
-        """Have so many workers, of which rank `drain` is not one. It returns at once; the status shows the rest."""
-        self._wait(self._scale(workers, drain))
-
-    async def ascale(self, workers: int, *, drain: int | None = None) -> None:
-        await self._await(self._scale(workers, drain))
-
-    def status(self) -> dict[str, Any]:
-        return self._wait(self._status())
-
-    async def astatus(self) -> dict[str, Any]:
-        return await self._await(self._status())
-
-    def close(self) -> None:
-        """Calls that are still waiting raise EngineError."""
-        with self._closing:
-            if self._closed:
-                return
-            self._closed = True
-        atexit.unregister(self.close)
-        with self._cleanup:
-            asyncio.run_coroutine_threadsafe(self._wind_down(), self._loop).result()
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    async def _wind_down(self) -> None:
-        tasks = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
-        await self._loop.shutdown_asyncgens()
-        await self._disconnect()
+        """Release whatever must be released on the event loop. It runs last, as this object closes."""
 
     async def _complete(self, prompt: Prompt, params: SamplingParams) -> Completion:
-        async with aclosing(self._pieces(prompt, params)) as pieces:
-            return await collect(pieces)
+        async with aclosing(self._stream(prompt, params)) as deltas:
+            return await collect(deltas)
 
     async def _complete_many(self, prompts: list[Prompt], params: SamplingParams) -> list[Completion]:
-        turns = asyncio.Semaphore(self._MOST_AT_ONCE // getattr(params, "n", 1))
+        concurrency = asyncio.Semaphore(self._MAX_CONCURRENT_CHOICES // getattr(params, "n", 1))
 
         async def complete(index: int) -> Completion:
             try:
-                async with turns:
+                async with concurrency:
                     return await self._complete(prompts[index], params)
             except RequestError as error:
                 raise RequestError(f"prompt {index}: {error}") from None
@@ -167,46 +166,3 @@ class EngineClient(ABC):
         finally:
             for task in tasks:
                 task.cancel()
-
-    def _start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        with self._closing:
-            if self._closed:
-                work.close()
-                raise EngineError(f"this {type(self).__name__} is closed")
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
-
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self._start(work)
-        try:
-            return future.result()
-        except CancelledError:
-            raise EngineError(f"this {type(self).__name__} was closed") from None
-        finally:
-            future.cancel()  # after Ctrl-C, the work must not go on
-
-    async def _await(self, work: Coroutine[Any, Any, T]) -> T:
-        try:
-            return await asyncio.wrap_future(self._start(work))
-        except asyncio.CancelledError:
-            caller = asyncio.current_task()
-            if caller and not caller.cancelling():
-                raise EngineError(f"this {type(self).__name__} was closed") from None
-            raise
-
-    def _iterate(self, source: AsyncGenerator[T]) -> Generator[T]:
-        puller = _Puller(source)
-        try:
-            while (item := self._wait(puller.next())) is not None:
-                yield item
-        finally:
-            with suppress(EngineError):
-                self._start(puller.close())
-
-    async def _aiterate(self, source: AsyncGenerator[T]) -> AsyncGenerator[T]:
-        puller = _Puller(source)
-        try:
-            while (item := await self._await(puller.next())) is not None:
-                yield item
-        finally:
-            with suppress(EngineError):
-                self._start(puller.close())

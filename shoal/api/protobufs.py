@@ -1,4 +1,4 @@
-"""Between Shoal's own types and the gRPC messages, in both directions."""
+"""Conversions between Shoal's types and the gRPC messages: `write_*` makes a message, and `read_*` reads one."""
 
 import json
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 
 from shoal.api.chat import Chat
 from shoal.api.proto import inference_pb2 as pb
-from shoal.api.results import NOT_A_PROMPT, Choice, Prompt, ToolCall, Usage, as_chat
+from shoal.api.results import NOT_A_PROMPT, Choice, Prompt, ToolCall, Usage, normalise_prompt
 from shoal.errors import GenerationError, OverloadedError, RequestError, ShoalError
 from shoal.request import Logprob, SamplingParams
 
@@ -25,27 +25,31 @@ STATUS_CODES = {
 
 
 def to_dict(message: Message, *, only_set: bool = False) -> dict[str, Any]:
-    """Unlike protobuf's JSON form, it keeps 64-bit integers as numbers. An unset optional field is None."""
+    """A message as a dict. Unlike protobuf's JSON form, it keeps 64-bit integers as numbers.
 
-    def plain(value: Any) -> Any:
+    An unset optional field is None. With `only_set`, every unset field is left out.
+    """
+
+    def to_python(value: Any) -> Any:
         if isinstance(value, Message):
             return to_dict(value, only_set=only_set)
         if isinstance(value, Mapping):
             return dict(value)
-        return value if isinstance(value, str | int | float) else list(map(plain, value))
+        return value if isinstance(value, str | int | float) else list(map(to_python, value))
 
     if only_set:
-        return {field.name: plain(value) for field, value in message.ListFields()}
+        return {field.name: to_python(value) for field, value in message.ListFields()}
     return {
         field.name: None
         if field.has_presence and not message.HasField(field.name)
-        else plain(getattr(message, field.name))
+        else to_python(getattr(message, field.name))
         for field in message.DESCRIPTOR.fields
     }
 
 
 def prompt_fields(given: Prompt) -> dict[str, Any]:
-    prompt = as_chat(given)
+    """The keyword arguments that put this prompt in a GenerateRequest or a TokenizeRequest."""
+    prompt = normalise_prompt(given)
     try:
         if isinstance(prompt, str):
             return {"text": prompt.encode().decode()}
@@ -72,7 +76,7 @@ def _write_chat(chat: Chat) -> pb.Chat:
     )
 
 
-def _read_object(name: str, text: str) -> dict[str, Any]:
+def _read_json_object(name: str, text: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
@@ -85,12 +89,12 @@ def _read_chat(chat: pb.Chat) -> Chat:
         message["tool_calls"] = [{"id": call["id"], "function": call} for call in message["tool_calls"]]
     return Chat(
         messages,
-        [_read_object("each tool", tool) for tool in chat.tools],
+        [_read_json_object("each tool", tool) for tool in chat.tools],
         {"function": {"name": chat.tool_name}} if chat.tool_name else chat.tool_choice or "auto",
         chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
         chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
         chat.continue_final_message,
-        _read_object("chat_template_kwargs", chat.chat_template_kwargs or "{}"),
+        _read_json_object("chat_template_kwargs", chat.chat_template_kwargs or "{}"),
     )
 
 
@@ -117,31 +121,31 @@ def _read_logprob(entry: pb.Logprob) -> Logprob:
     return Logprob(entry.token_id, entry.logprob, list(zip(entry.top_token_ids, entry.top_logprobs, strict=True)))
 
 
-def write_piece(piece: Choice) -> pb.GenerateResponse:
+def write_delta(delta: Choice) -> pb.GenerateResponse:
     return pb.GenerateResponse(
-        index=piece.index,
-        text=piece.text,
-        token_ids=piece.token_ids,
-        logprobs=map(_write_logprob, piece.logprobs),
-        prompt_logprobs=map(_write_logprob, piece.prompt_logprobs),
-        finish_reason=piece.finish_reason,
-        usage=pb.Usage(**asdict(piece.usage)) if piece.usage else None,
-        reasoning=piece.reasoning,
-        tool_calls=[pb.ToolCall(**asdict(call)) for call in piece.tool_calls],
+        index=delta.index,
+        text=delta.text,
+        token_ids=delta.token_ids,
+        logprobs=map(_write_logprob, delta.logprobs),
+        prompt_logprobs=map(_write_logprob, delta.prompt_logprobs),
+        finish_reason=delta.finish_reason,
+        usage=pb.Usage(**asdict(delta.usage)) if delta.usage else None,
+        reasoning=delta.reasoning,
+        tool_calls=[pb.ToolCall(**asdict(call)) for call in delta.tool_calls],
     )
 
 
-def read_piece(piece: pb.GenerateResponse) -> Choice:
+def read_delta(delta: pb.GenerateResponse) -> Choice:
     return Choice(
-        piece.index,
-        piece.text,
-        list(piece.token_ids),
-        list(map(_read_logprob, piece.logprobs)),
-        list(map(_read_logprob, piece.prompt_logprobs)),
-        piece.finish_reason or None,
-        Usage(**to_dict(piece.usage)) if piece.HasField("usage") else None,
-        piece.reasoning,
-        [ToolCall(call.id, call.name, call.arguments) for call in piece.tool_calls],
+        delta.index,
+        delta.text,
+        list(delta.token_ids),
+        list(map(_read_logprob, delta.logprobs)),
+        list(map(_read_logprob, delta.prompt_logprobs)),
+        delta.finish_reason or None,
+        Usage(**to_dict(delta.usage)) if delta.HasField("usage") else None,
+        delta.reasoning,
+        [ToolCall(call.id, call.name, call.arguments) for call in delta.tool_calls],
     )
 
 

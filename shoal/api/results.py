@@ -1,4 +1,4 @@
-"""What callers get back, whichever door they use."""
+"""The prompt type, and the results that `Engine` and `Client` return."""
 
 from collections.abc import AsyncIterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,47 +7,79 @@ from typing import Any
 from shoal.api.chat import Chat
 from shoal.request import Logprob
 
-# Text to continue, token ids, or chat messages with a role and content.
+# Text to continue, token ids, chat messages with a role and content, or a Chat.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
+NormalisedPrompt = str | Sequence[int] | Chat
 NOT_A_PROMPT = "a prompt must be text, a list of token ids, or a list of chat messages"
 
 
-def as_chat(prompt: Prompt) -> str | Sequence[int] | Chat:
-    """Turns a list of messages into a Chat, and leaves other prompts as they are."""
+def normalise_prompt(prompt: Prompt) -> NormalisedPrompt:
+    """Turn a list of messages into a `Chat`, and leave any other prompt as it is."""
     is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
     return Chat(prompt) if is_chat else prompt  # type: ignore[arg-type, return-value]
 
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
+    """A function call that the model made.
+
+    Attributes:
+        id: The value for `tool_call_id` in the message that returns the function's result.
+        name: The function's name.
+        arguments: The function's arguments, as JSON text.
+    """
+
     id: str
     name: str
-    arguments: str  # JSON
+    arguments: str
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The token counts of one prompt and its choices.
+
+    Attributes:
+        prompt_tokens: The prompt's length.
+        completion_tokens: The tokens generated, summed over all choices.
+        cached_tokens: The prompt tokens that every choice found in the prefix cache.
+        moved_tokens: Further prompt tokens whose KV some choice reused from other positions of a cached text. That
+            reuse is approximate, and is off unless `cache_reuse` is set.
+    """
+
     prompt_tokens: int = 0
-    completion_tokens: int = 0  # over all choices
-    cached_tokens: int = 0  # prompt tokens that no choice had to compute
-    moved_tokens: int = 0  # others, which some choice took from elsewhere in a cached text. That is approximate
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    moved_tokens: int = 0
 
 
 @dataclass(slots=True)
 class Choice:
-    """One answer to a prompt or, in a stream, the next piece of it."""
+    """One of a prompt's `n` outputs. In a stream, it is a delta: only what is new since that output's last delta.
+
+    Attributes:
+        index: Which of the `n` outputs this is, from 0.
+        text: The generated text, without reasoning and tool calls.
+        token_ids: All generated tokens, including a stop token that ended the output.
+        logprobs: One entry for each token id, if `SamplingParams.logprobs` is set.
+        prompt_logprobs: One entry for each prompt token but the first, if `SamplingParams.prompt_logprobs` is set.
+        finish_reason: "stop", "length", "tool_calls" or "abort". None until the output ends.
+        usage: The whole request's token counts. Only the last delta of a stream has them.
+        reasoning: The model's reasoning text, if its format for that is known.
+        tool_calls: The function calls that the model made. A call is never split between deltas.
+    """
 
     index: int
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)  # one for each token id, if asked for
-    prompt_logprobs: list[Logprob] = field(default_factory=list)  # from the prompt's second token
-    finish_reason: str | None = None  # "stop", "length", "tool_calls" or "abort"
-    usage: Usage | None = None  # on the last piece of a stream
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
+    finish_reason: str | None = None
+    usage: Usage | None = None
     reasoning: str = ""
-    tool_calls: list[ToolCall] = field(default_factory=list)  # each comes whole
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def extend(self, piece: "Choice") -> None:
+        """Append `piece`, the next delta of the same output."""
         self.text += piece.text
         self.reasoning += piece.reasoning
         self.tool_calls += piece.tool_calls
@@ -59,7 +91,12 @@ class Choice:
 
 @dataclass(frozen=True)
 class Completion:
-    """A whole answer. Its properties are those of the first choice."""
+    """The full result for one prompt. `text`, `token_ids` and the other properties are those of the first choice.
+
+    Attributes:
+        choices: The prompt's `n` outputs, in order of their index.
+        usage: The token counts.
+    """
 
     choices: list[Choice]
     usage: Usage
@@ -93,10 +130,11 @@ class Completion:
         return self.choices[0].finish_reason
 
 
-async def collect(pieces: AsyncIterable[Choice]) -> Completion:
+async def collect(deltas: AsyncIterable[Choice]) -> Completion:
+    """Read a stream to its end, and join each choice's deltas."""
     choices: dict[int, Choice] = {}
     usage = Usage()
-    async for piece in pieces:
-        choices.setdefault(piece.index, Choice(piece.index)).extend(piece)
-        usage = piece.usage or usage
+    async for delta in deltas:
+        choices.setdefault(delta.index, Choice(delta.index)).extend(delta)
+        usage = delta.usage or usage
     return Completion([choices[index] for index in sorted(choices)], usage)

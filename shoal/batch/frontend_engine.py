@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from shoal.api.frontend import Frontend
-from shoal.api.openai import error_response, prepare_call
+from shoal.api.openai import error_response, prepare_request
 from shoal.batch.dispatcher import PreparedRequest
 from shoal.config import EngineConfig
 from shoal.errors import RequestError, ShoalError
@@ -22,10 +22,10 @@ class FrontendEngine:
         await self._frontend.run()
 
     async def prepare(self, url: str, body: dict[str, Any]) -> PreparedRequest:
-        call = await prepare_call(self._frontend, url, body)
-        if call.streams:
+        handler = await prepare_request(self._frontend, url, body)
+        if handler.is_streaming:
             raise RequestError("a row of a batch cannot be streamed: leave stream out")
-        return PreparedRequest([generation.prompt for generation in call.generations], call.choices, call.whole)
+        return PreparedRequest(handler.prompt_token_ids, handler.num_choices, handler.full_response)
 
     def error_response(self, error: ShoalError) -> tuple[int, dict[str, Any]]:
         return error_response(error)

@@ -1,1 +1,1 @@
-"""What a running server shows of itself: Prometheus metrics and the live page."""
+"""Monitoring: Prometheus metrics, and the live page at /."""

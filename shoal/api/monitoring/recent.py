@@ -1,4 +1,4 @@
-"""The last two minutes, second by second, for the live page. Its size does not depend on the load."""
+"""Statistics of the last two minutes, second by second, for the live page."""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -7,14 +7,14 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 HISTORY_SECONDS = 120
-WINDOW_SECONDS = 60  # what the headline figures cover
+WINDOW_SECONDS = 60  # the span of the percentiles and of the mean hit rate
 _LISTED_REQUESTS = 8
-_BINS_PER_E = 50  # so a percentile is within 1% of a latency that occurred
-_SHORTEST = 1e-6
+_BINS_PER_E = 50  # bins for each factor of e, so a percentile is within 1% of a latency that occurred
+_MIN_SECONDS = 1e-6
 
 
-class Latencies:
-    """Counts in bins of equal ratio. Prometheus's buckets are too coarse to show a figure from."""
+class LatencyHistogram:
+    """Counts latencies in logarithmic bins. Prometheus's buckets are too coarse for showing a percentile."""
 
     __slots__ = ("_bins",)
 
@@ -22,38 +22,42 @@ class Latencies:
         self._bins: dict[int, int] = defaultdict(int)
 
     def add(self, seconds: float) -> None:
-        self._bins[round(_BINS_PER_E * math.log(seconds if seconds > _SHORTEST else _SHORTEST))] += 1
+        self._bins[round(_BINS_PER_E * math.log(seconds if seconds > _MIN_SECONDS else _MIN_SECONDS))] += 1
 
     @staticmethod
-    def percentiles_ms(parts: Sequence["Latencies"], *percents: int) -> list[float | None]:
-        """By nearest rank, over all the parts; None where they are empty."""
+    def percentiles_ms(histograms: Sequence["LatencyHistogram"], *percents: int) -> list[float | None]:
+        """Nearest-rank percentiles of the histograms together, or None for each if they are all empty."""
         bins: Counter[int] = Counter()
-        for part in parts:
-            bins.update(part._bins)
+        for histogram in histograms:
+            bins.update(histogram._bins)
         ordered, total = sorted(bins.items()), bins.total()
 
-        def at(percent: int) -> float | None:
+        def percentile(percent: int) -> float | None:
             seen = 0
             for number, count in ordered:
                 if (seen := seen + count) * 100 >= percent * total:
                     return 1000 * math.exp(number / _BINS_PER_E)
             return None
 
-        return list(map(at, percents))
+        return list(map(percentile, percents))
 
 
 @dataclass(slots=True)
-class Second:
+class SecondStats:
+    """The token counts and latencies of the second that begins at `start`."""
+
     start: int
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    first_token: Latencies = field(default_factory=Latencies)
-    inter_token: Latencies = field(default_factory=Latencies)
+    ttft: LatencyHistogram = field(default_factory=LatencyHistogram)
+    itl: LatencyHistogram = field(default_factory=LatencyHistogram)
 
 
 @dataclass(frozen=True, slots=True)
-class Finished:
+class FinishedRequest:
+    """A row of the live page's table of the latest requests."""
+
     id: str
     reason: str
     prompt_tokens: int
@@ -63,30 +67,37 @@ class Finished:
     total_ms: float
 
 
-def _hit_rate(seconds: Sequence[Second]) -> float | None:
+def _hit_rate(seconds: Sequence[SecondStats]) -> float | None:
     prompt_tokens = sum(second.prompt_tokens for second in seconds)
     return sum(second.cached_tokens for second in seconds) / prompt_tokens if prompt_tokens else None
 
 
-def _latency(parts: Sequence[Latencies]) -> dict[str, Any]:
-    p50, p99 = Latencies.percentiles_ms(parts[-WINDOW_SECONDS - 1 :], 50, 99)
-    return {"p50": p50, "p99": p99, "history": [Latencies.percentiles_ms([part], 50)[0] for part in parts[:-1]]}
+def _latency_summary(histograms: Sequence[LatencyHistogram]) -> dict[str, Any]:
+    p50, p99 = LatencyHistogram.percentiles_ms(histograms[-WINDOW_SECONDS - 1 :], 50, 99)
+    return {
+        "p50": p50,
+        "p99": p99,
+        "history": [LatencyHistogram.percentiles_ms([histogram], 50)[0] for histogram in histograms[:-1]],
+    }
 
 
-class Recent:
+class RecentStats:
+    """A sliding window of `SecondStats`, and the latest requests. Its size does not depend on the load."""
+
     def __init__(self) -> None:
-        self.finished: deque[Finished] = deque(maxlen=_LISTED_REQUESTS)
-        self._seconds = deque([Second(-1)], maxlen=HISTORY_SECONDS + 1)  # only those in which something happened
+        self.finished: deque[FinishedRequest] = deque(maxlen=_LISTED_REQUESTS)
+        self._seconds = deque([SecondStats(-1)], maxlen=HISTORY_SECONDS + 1)  # only those in which something happened
 
-    def at(self, now: float) -> Second:
+    def at(self, now: float) -> SecondStats:
+        """The statistics of the current second, for the caller to add to."""
         if (second := self._seconds[-1]).start != int(now):
-            self._seconds.append(second := Second(int(now)))
+            self._seconds.append(second := SecondStats(int(now)))
         return second
 
     def summary(self, now: float) -> dict[str, Any]:
-        """Histories run from the oldest second to the last whole one. The window includes the current one too."""
+        """The live page's figures. Histories end with the last whole second; percentiles include the current one."""
         known = {second.start: second for second in self._seconds}
-        seconds = [known.get(start) or Second(start) for start in range(int(now) - HISTORY_SECONDS, int(now) + 1)]
+        seconds = [known.get(start) or SecondStats(start) for start in range(int(now) - HISTORY_SECONDS, int(now) + 1)]
         return {
             "window_seconds": WINDOW_SECONDS,
             "generated_tokens": [second.generated_tokens for second in seconds[:-1]],
@@ -95,7 +106,7 @@ class Recent:
                 "mean": _hit_rate(seconds[-WINDOW_SECONDS - 1 :]),
                 "history": [_hit_rate([second]) for second in seconds[:-1]],
             },
-            "first_token_ms": _latency([second.first_token for second in seconds]),
-            "inter_token_ms": _latency([second.inter_token for second in seconds]),
+            "first_token_ms": _latency_summary([second.ttft for second in seconds]),
+            "inter_token_ms": _latency_summary([second.itl for second in seconds]),
             "finished": [asdict(request) for request in reversed(self.finished)],
         }

@@ -1,4 +1,4 @@
-"""/metrics, the live page at /, and what that page loads."""
+"""The monitoring routes: /metrics, the live page at /, and the private routes under /live/ that the page loads."""
 
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
@@ -19,15 +19,19 @@ _FILES = {
     "/live/page.css": ("page.css", "text/css"),
     "/live/icon.svg": ("icon.svg", "image/svg+xml"),
     "/live/common.js": ("common.js", "text/javascript"),
-    "/live/board.js": ("board.js", "text/javascript"),
+    "/live/dashboard.js": ("dashboard.js", "text/javascript"),
     "/live/prompt.js": ("prompt.js", "text/javascript"),
 }
 # With trusted types required and none allowed, a browser refuses to turn any string into markup.
-_POLICY = (
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
 )
-_HEADERS = {"Content-Security-Policy": _POLICY, "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
+_HEADERS = {
+    "Content-Security-Policy": _CONTENT_SECURITY_POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
 
 def _serve_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
@@ -38,7 +42,7 @@ def _serve_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]
     return serve
 
 
-def add_routes(app: FastAPI, frontend: "Frontend") -> None:
+def add_monitoring_routes(app: FastAPI, frontend: "Frontend") -> None:
     @app.get("/metrics")
     async def metrics() -> Response:
         cluster = ClusterMetrics(await frontend.status())

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's form."""
+"""Errors in the OpenAI API's format."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from shoal.errors import AccessError, EngineError, OverloadedError, RequestError
 
 
 class UnknownModelError(RequestError):
-    pass
+    """A request names a model that is not served here."""
 
 
 _STATUSES = {UnknownModelError: 404, RequestError: 400, AccessError: 401, OverloadedError: 429, EngineError: 503}
@@ -20,5 +20,6 @@ def error_body(message: str, status: int) -> dict[str, Any]:
 
 
 def error_response(error: ShoalError) -> tuple[int, dict[str, Any]]:
+    """The HTTP status and the JSON body for an error."""
     status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
     return status, error_body(str(error), status)

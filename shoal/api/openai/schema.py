@@ -1,4 +1,4 @@
-"""The bodies as JSON schemas, for /openapi.json."""
+"""The JSON schemas of the request bodies, for /openapi.json."""
 
 from dataclasses import fields
 from typing import Any
@@ -17,7 +17,7 @@ _BODIES: dict[str, type[Body]] = {
 }
 
 
-def _in_full(body: type[Body]) -> type[Body]:
+def _with_sampling_fields(body: type[Body]) -> type[Body]:
     if not issubclass(body, GenerationBody):
         return body
     sampling: dict[str, Any] = {
@@ -28,9 +28,9 @@ def _in_full(body: type[Body]) -> type[Body]:
     return create_model(body.__name__, __base__=body, **sampling)
 
 
-def describe_bodies(document: dict[str, Any]) -> dict[str, Any]:
-    """The routes read their bodies themselves, so FastAPI does not know them."""
-    models = {path: _in_full(body) for path, body in _BODIES.items()}
+def add_body_schemas(document: dict[str, Any]) -> dict[str, Any]:
+    """Add the request bodies to an OpenAPI document. The routes parse their own bodies, so FastAPI omits them."""
+    models = {path: _with_sampling_fields(body) for path, body in _BODIES.items()}
     references, definitions = models_json_schema(
         [(model, "validation") for model in models.values()], ref_template="#/components/schemas/{model}"
     )

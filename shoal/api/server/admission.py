@@ -1,4 +1,4 @@
-"""A server's bound on its open requests, shared by both doors. Beyond it, a request is refused at once."""
+"""Admission control: one bound on open requests, for the HTTP and gRPC servers together."""
 
 import asyncio
 from collections.abc import Iterator
@@ -10,33 +10,40 @@ from shoal.errors import EngineError, OverloadedError
 
 
 class Admission:
+    """Counts open requests, and refuses those beyond what the workers can run plus `max_queued_requests`."""
+
     def __init__(self, frontend: Frontend, config: ServerConfig) -> None:
-        self.reader_timeout = config.reader_timeout  # or a client that never reads would keep its place for ever
+        self.reader_timeout = config.reader_timeout  # ends a request whose client has stopped reading
         self.draining = False
-        self.idle = asyncio.Event()
+        self.idle = asyncio.Event()  # set while no request is open
         self.idle.set()
         self._frontend = frontend
         self._max_queued = config.max_queued_requests
-        self._open = 0
+        self._num_open = 0
 
     @property
     def ready(self) -> bool:
-        return not self.draining and bool(self._frontend.supervisor.fleet.ready_workers())
+        """Whether the server can take requests, as /ready reports it."""
+        return not self.draining and self._frontend.supervisor.has_ready_worker
+
+    def start_draining(self) -> None:
+        """Refuse all new requests, as the server shuts down."""
+        self.draining = True
 
     @contextmanager
-    def admit(self, choices: int) -> Iterator[None]:
-        """For the whole of a call, from before it is tokenised until its last piece has been sent."""
+    def admit(self, num_choices: int) -> Iterator[None]:
+        """Count a request as open, from tokenisation until its response is sent. Each choice counts as one."""
         if self.draining:
             raise EngineError("this server is shutting down")
         limit = self._frontend.supervisor.capacity + self._max_queued
-        if self._open and self._open + choices > limit:  # a call larger than the limit can still run alone
-            self._frontend.metrics.refuse()
-            raise OverloadedError(f"{self._open} requests are open, and the limit is {limit}: try again later")
-        self._open += choices
+        if self._num_open and self._num_open + num_choices > limit:  # an idle server admits a request of any size
+            self._frontend.metrics.record_refusal()
+            raise OverloadedError(f"{self._num_open} requests are open, and the limit is {limit}: try again later")
+        self._num_open += num_choices
         self.idle.clear()
         try:
             yield
         finally:
-            self._open -= choices
-            if not self._open:
+            self._num_open -= num_choices
+            if not self._num_open:
                 self.idle.set()

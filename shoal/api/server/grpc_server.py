@@ -1,4 +1,4 @@
-"""The gRPC door, with the standard health and reflection services."""
+"""The gRPC server: shoal.v1.Inference, with the standard health and reflection services."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -14,84 +14,89 @@ from grpc_reflection.v1alpha import reflection
 
 from shoal.api import protobufs
 from shoal.api.frontend import Frontend
-from shoal.api.generation import Generation
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE, STATUS_CODES
+from shoal.api.request_stream import RequestStream
 from shoal.api.results import Prompt
-from shoal.api.server.access import is_allowed
 from shoal.api.server.admission import Admission
+from shoal.api.server.auth import is_authorised
 from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-KEEPALIVE_MS = 20_000  # a client that answers no ping for as long again has hung up
+KEEPALIVE_MS = 20_000  # between pings; a client that leaves one unanswered for as long is disconnected
 _ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in ("Scale", "SubscribeKvEvents")]
-_MAX_REQUEST_ID = 128
+_MAX_REQUEST_ID_LENGTH = 128
 
 
 @asynccontextmanager
 async def _errors_as_status(context: Context) -> AsyncIterator[None]:
+    """End the RPC with the status code that belongs to a ShoalError."""
     try:
         yield
     except ShoalError as error:
         code = next(code for kind, code in STATUS_CODES.items() if isinstance(error, kind))
-        await context.abort(code, str(error)[:1000])  # it travels in a header, which has a limit
+        await context.abort(code, str(error)[:1000])  # the message is sent in a header, whose size is limited
 
 
-class _Guard(grpc.aio.ServerInterceptor):
+class _AuthInterceptor(grpc.aio.ServerInterceptor):
+    """Refuses an RPC that lacks the key it needs. Health checks need none."""
+
     def __init__(self, config: ServerConfig) -> None:
         self._config = config
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], details: Any) -> Any:
         header = dict(details.invocation_metadata or ()).get("authorization", "")
         admin = details.method in _ADMIN_METHODS
-        if details.method.startswith(f"/{health.SERVICE_NAME}/") or is_allowed(self._config, header, admin=admin):
+        if details.method.startswith(f"/{health.SERVICE_NAME}/") or is_authorised(self._config, header, admin=admin):
             return await continuation(details)
         key = "admin" if admin and self._config.admin_key else "API"
-        known = self._config.api_key and is_allowed(self._config, header)
+        has_api_key = self._config.api_key and is_authorised(self._config, header)
 
         async def refuse(_: object, context: Context) -> None:
-            code = grpc.StatusCode.PERMISSION_DENIED if known else grpc.StatusCode.UNAUTHENTICATED
+            code = grpc.StatusCode.PERMISSION_DENIED if has_api_key else grpc.StatusCode.UNAUTHENTICATED
             await context.abort(code, f"this needs the server's {key} key, as 'authorization: Bearer KEY'")
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
 
-class _Inference:
+class _InferenceServicer:
+    """The RPCs of shoal.v1.Inference, which inference.proto documents."""
+
     def __init__(self, frontend: Frontend, admission: Admission) -> None:
         self._frontend = frontend
         self._admission = admission
-        self._named: dict[str, Generation] = {}
+        self._streams: dict[str, RequestStream] = {}  # by request_id, for Abort
 
     async def _read_prompt(self, request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
-        return await self._frontend.work_on(request.ByteSize(), partial(protobufs.read_prompt, request))
+        return await self._frontend.process_input(request.ByteSize(), partial(protobufs.read_prompt, request))
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async with _errors_as_status(context):
-            if len(name := request.request_id) > _MAX_REQUEST_ID:
-                raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID} characters")
+            if len(request_id := request.request_id) > _MAX_REQUEST_ID_LENGTH:
+                raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID_LENGTH} characters")
             params = protobufs.read_params(request.params)
             with self._admission.admit(params.n):
-                generation = await self._frontend.prepare(await self._read_prompt(request), params, name)
-                if name in self._named:
+                stream = await self._frontend.prepare(await self._read_prompt(request), params, request_id)
+                if request_id in self._streams:
                     await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
-                if name:
-                    self._named[name] = generation
+                if request_id:
+                    self._streams[request_id] = stream
                 try:
-                    async with aclosing(generation.pieces()) as pieces:
-                        async for piece in pieces:
+                    async with aclosing(stream.deltas()) as deltas:
+                        async for delta in deltas:
                             async with asyncio.timeout(self._admission.reader_timeout):
-                                await context.write(protobufs.write_piece(piece))
+                                await context.write(protobufs.write_delta(delta))
                 except TimeoutError:
                     raise EngineError("this stream was left unread for longer than reader_timeout") from None
                 finally:
-                    self._named.pop(name, None)
+                    self._streams.pop(request_id, None)
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        if generation := self._named.get(request.request_id):
-            generation.abort()
-        return pb.AbortResponse(found=generation is not None)
+        if stream := self._streams.get(request.request_id):
+            stream.abort()
+        return pb.AbortResponse(found=stream is not None)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
@@ -109,7 +114,7 @@ class _Inference:
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.Status:
         async with _errors_as_status(context):
             drain = request.drain_rank if request.HasField("drain_rank") else None
-            self._frontend.supervisor.fleet.scale(request.workers, drain)
+            self._frontend.supervisor.scale(request.workers, drain)
             return pb.Status(**await self._frontend.status())
 
     async def SubscribeKvEvents(self, request: pb.SubscribeKvEventsRequest, context: Context) -> None:
@@ -118,7 +123,21 @@ class _Inference:
                 await context.write(protobufs.write_event(event))
 
 
+def _rpc_handlers(servicer: _InferenceServicer) -> grpc.GenericRpcHandler:
+    """Bind each RPC of the service's descriptor to the servicer's method of the same name."""
+    handlers = {}
+    for method in SERVICE.methods:
+        wrap: Any = (
+            grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
+        )
+        request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+        handlers[method.name] = wrap(getattr(servicer, method.name), request.FromString, response.SerializeToString)
+    return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
+
+
 class GrpcServer:
+    """Serves the front end over gRPC. The constructor binds `address`, and `port` is the port that it got."""
+
     def __init__(self, frontend: Frontend, config: ServerConfig, admission: Admission, address: str) -> None:
         options = {
             "grpc.max_receive_message_length": config.max_body_size,
@@ -130,17 +149,9 @@ class GrpcServer:
             "grpc.server.max_pending_requests": 100_000,
             "grpc.server.max_pending_requests_hard_limit": 100_000,
         }
-        guards = [_Guard(config)] if config.api_key or config.admin_key else []
-        self._server = grpc.aio.server(options=list(options.items()), interceptors=guards)
-        inference = _Inference(frontend, admission)
-        handlers = {}
-        for method in SERVICE.methods:
-            wrap: Any = (
-                grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-            )
-            reader, writer = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-            handlers[method.name] = wrap(getattr(inference, method.name), reader.FromString, writer.SerializeToString)
-        self._server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)])
+        interceptors = [_AuthInterceptor(config)] if config.api_key or config.admin_key else []
+        self._server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
+        self._server.add_generic_rpc_handlers([_rpc_handlers(_InferenceServicer(frontend, admission))])
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
@@ -160,6 +171,7 @@ class GrpcServer:
         await self._server.start()
 
     async def announce_shutdown(self) -> None:
+        """Make health checks report NOT_SERVING, while open RPCs go on."""
         await self._health.enter_graceful_shutdown()
 
     async def stop(self, grace: float) -> None:

@@ -1,4 +1,4 @@
-"""`shoal serve`: the frontend and both network doors, on one event loop."""
+"""`shoal serve`: the front end, the HTTP server and the gRPC server, on one event loop."""
 
 import asyncio
 import contextlib
@@ -23,14 +23,16 @@ from shoal.config import EngineConfig, ServerConfig
 from shoal.errors import ConfigError
 
 _log = logging.getLogger("shoal")
-_FAREWELL_SECONDS = 1  # for the streams that outlast the drain to send their error
-_OPEN_FILES = 65_536
+_SHUTDOWN_GRACE_SECONDS = 1  # for the streams that outlast the drain to send their error
+_MAX_OPEN_FILES = 65_536
 
 
 class _HttpServer(uvicorn.Server):
+    """uvicorn without its signal handlers: `_serve` handles signals, since they stop the gRPC server too."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # they stop both doors, so they are not uvicorn's to handle
+        yield
 
 
 def _listen(host: str, port: int, flag: str) -> socket.socket:
@@ -41,6 +43,7 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
 
 
 def _check_before_loading(engine: EngineConfig, config: ServerConfig) -> None:
+    """Refuse bad ports, certificates and event settings now, before the model takes its time to load."""
     with _listen(config.host, config.port, "--port") as probe, _listen(config.host, config.grpc_port, "--grpc-port"):
         if not config.api_key and not ipaddress.ip_address(probe.getsockname()[0]).is_loopback:
             _log.warning(
@@ -58,18 +61,18 @@ def _check_before_loading(engine: EngineConfig, config: ServerConfig) -> None:
 
 
 def serve(engine: EngineConfig, config: ServerConfig) -> None:
-    """Returns after SIGINT or SIGTERM."""
+    """Start the engine, and serve it until SIGINT or SIGTERM. SIGTERM first lets open requests finish."""
     _check_before_loading(engine, config)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each stream is an open file
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
     with contextlib.ExitStack() as cleanup:
         frontend, publisher = Frontend(cleanup, engine), None
         if config.kv_events_endpoint:
-            ranks = len(frontend.supervisor.fleet.members())
-            publisher = ZmqPublisher(cleanup, config, engine.kv_cache_config, ranks)
+            num_workers = frontend.supervisor.num_workers
+            publisher = ZmqPublisher(cleanup, config, engine.kv_cache_config, num_workers)
         listener = cleanup.enter_context(_listen(config.host, config.port, "--port"))
-        gc.freeze()  # or each full collection walks all that torch and transformers made, while streams wait
+        gc.freeze()  # or each full collection would walk torch's and transformers' objects, while streams wait
         uvloop.run(_serve(frontend, config, listener, publisher))
 
 
@@ -87,28 +90,28 @@ async def _serve(
         log_level="warning",
         ws="none",
         backlog=4096,
-        timeout_graceful_shutdown=_FAREWELL_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_GRACE_SECONDS,
         ssl_certfile=config.ssl_certfile,
         ssl_keyfile=config.ssl_keyfile,
     )
     http_server = _HttpServer(http_config)
     async with asyncio.TaskGroup() as group:
-        engine = [group.create_task(frontend.supervisor.run())]
+        engine_tasks = [group.create_task(frontend.run())]
         if publisher:
-            engine.append(group.create_task(publisher.run(frontend.supervisor.events())))
+            engine_tasks.append(group.create_task(publisher.run(frontend.supervisor.events())))
         group.create_task(http_server.serve([listener]))
         await grpc_server.start()
         url = f"{'https' if config.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
         _log.info("Serving %s: HTTP on %s, gRPC on %s:%d", frontend.model_name, url, host, grpc_server.port)
 
         received = await signals.get()
-        admission.draining = True
+        admission.start_draining()
         await grpc_server.announce_shutdown()
         if received == signal.SIGTERM and not admission.idle.is_set():
             _log.info("Draining for up to %g s", config.drain_timeout)
-            endings = [asyncio.ensure_future(admission.idle.wait()), asyncio.ensure_future(signals.get())]
-            await asyncio.wait(endings, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
-        for task in engine:
-            task.cancel()  # which ends the open streams with an error
+            waiters = [asyncio.ensure_future(admission.idle.wait()), asyncio.ensure_future(signals.get())]
+            await asyncio.wait(waiters, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
+        for task in engine_tasks:
+            task.cancel()  # this ends the open streams with an error
         http_server.should_exit = True
-        await grpc_server.stop(_FAREWELL_SECONDS)
+        await grpc_server.stop(_SHUTDOWN_GRACE_SECONDS)

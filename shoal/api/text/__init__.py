@@ -1,1 +1,1 @@
-"""Text in and out: tokenizer, detokenizer, tool-call parsing and grammars."""
+"""Text in and out: the tokenizer, incremental detokenisation, reasoning and tool call parsers, and grammars."""

@@ -1,4 +1,4 @@
-"""From tokens to an answer's text, as they come."""
+"""Incremental detokenisation, and stop strings."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,9 +6,10 @@ from functools import lru_cache
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-_CONTEXT_TOKENS = 8  # of the prompt, that decide how the first new token is spelt
-# A stream decodes all that it holds again for each token, so a long run of invalid bytes is let go in parts.
-_MOST_HELD, _LONGEST_CHARACTER = 32, 4
+_CONTEXT_TOKENS = 8  # from the prompt's end: they decide, say, whether the first new token has a leading space
+# DecodeStream decodes all pending tokens again for each new one, so a long run of invalid bytes is emitted in parts.
+_MAX_PENDING_TOKENS = 32
+_MAX_CHARACTER_BYTES = 4
 
 
 @lru_cache(maxsize=8)
@@ -17,79 +18,90 @@ def _special_ids(tokenizer: Tokenizer) -> frozenset[int]:
 
 
 class Detokenizer:
-    """Turns tokens into text as they come, holding back the start of a character until it is whole."""
+    """Turns tokens into text as they come, holding back a character's first bytes until it is whole.
+
+    `prompt` is the tokens that the output continues. Without a tokenizer, all text is empty.
+    """
 
     def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], skip_special: bool = True) -> None:
         self._skip_special = skip_special
         self._skipped = _special_ids(tokenizer) if tokenizer and skip_special else frozenset()
         self._tokenizer = tokenizer
         self._stream = DecodeStream(skip_special_tokens=self._skip_special)
-        self._held: list[int] = []
-        self._owed = ""
+        self._pending: list[int] = []  # tokens whose text has not been emitted
+        self._prompt_text = ""
         for token in prompt[-_CONTEXT_TOKENS:]:
             self.add(token)
-        # What the prompt left unspoken will come out with the first new text, and is not part of the answer.
-        self._owed = self._decode(self._held).removesuffix("\ufffd")
+        # The text of the prompt's pending tokens will come out with the first new text, and must be cut from it.
+        self._prompt_text = self._decode(self._pending).removesuffix("\ufffd")
 
     def add(self, token: int) -> str:
+        """Take the next token, and return the text that it completes."""
         if self._tokenizer is None or token in self._skipped:
             return ""
-        self._held.append(token)
+        self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
-        except Exception:  # the bare class, when a new token changes how earlier ones read
+        except Exception:  # tokenizers raises the bare class when a new token changes the text of earlier ones
             self._stream = DecodeStream(skip_special_tokens=self._skip_special)
-            self._stream.step(self._tokenizer, token)  # so that the next token is not spelt as a text's first
-            text = self._decode(self._held)
+            self._stream.step(self._tokenizer, token)  # or the next token would be decoded as a text's first
+            text = self._decode(self._pending)
         if text is not None:
-            return self._speak(text)
-        return self._let_go() if len(self._held) > _MOST_HELD else ""
+            return self._emit(text)
+        return self._emit_invalid_bytes() if len(self._pending) > _MAX_PENDING_TOKENS else ""
 
-    def _let_go(self) -> str:
-        head, tail = self._held[:-_LONGEST_CHARACTER], self._held[-_LONGEST_CHARACTER:]
-        if self._decode(head) + self._decode(tail) != self._decode(self._held):
-            return ""  # that would cut a character
+    def _emit_invalid_bytes(self) -> str:
+        """Emit all pending tokens but the last few, which may yet begin a valid character."""
+        head, tail = self._pending[:-_MAX_CHARACTER_BYTES], self._pending[-_MAX_CHARACTER_BYTES:]
+        if self._decode(head) + self._decode(tail) != self._decode(self._pending):
+            return ""  # the split would fall inside a character
         self._stream = DecodeStream(skip_special_tokens=self._skip_special)
-        return self._speak(self._decode(head)) + "".join(map(self.add, tail))
+        return self._emit(self._decode(head)) + "".join(map(self.add, tail))
 
     def flush(self) -> str:
-        return self._speak(self._decode(self._held))
+        """Return the pending text, at the output's end."""
+        return self._emit(self._decode(self._pending))
 
     def _decode(self, tokens: list[int]) -> str:
         if not (self._tokenizer and tokens):
             return ""
         return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special))
 
-    def _speak(self, text: str) -> str:
-        text = text.removeprefix(self._owed)
-        self._held, self._owed = [], ""
+    def _emit(self, text: str) -> str:
+        text = text.removeprefix(self._prompt_text)
+        self._pending, self._prompt_text = [], ""
         return text
 
 
 class StopStrings:
-    """Passes text on, holding back an ending that may be the start of a stop string."""
+    """Ends streamed text at its first stop string, holding back any suffix that may be the start of one.
+
+    With `keep`, the stop string itself is a part of the text.
+    """
 
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
         self._keep = keep
         self.stopped = False
         self._stops = stops
-        self._held = ""
+        self._pending = ""
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
+        """Take the next text, and return what can be sent. Unless `may_stop`, a stop string is ordinary text."""
         if not self._stops:
             return text
-        seen, text = len(self._held), self._held + text
+        seen, text = len(self._pending), self._pending + text
         found = [(at, len(stop)) for stop in self._stops if (at := text.find(stop, max(0, seen - len(stop) + 1))) >= 0]
         if found and may_stop:
-            self.stopped, self._held = True, ""
+            self.stopped, self._pending = True, ""
             at, length = min(found)
             return text[: at + length * self._keep]
         first = max(0, len(text) - max(map(len, self._stops)) + 1)
         starts = (at for at in range(first, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        keep = next(starts, len(text))
-        self._held = text[keep:]
-        return text[:keep]
+        split = next(starts, len(text))
+        self._pending = text[split:]
+        return text[:split]
 
     def flush(self) -> str:
-        held, self._held = self._held, ""
-        return held
+        """Return the text that was held back, at the output's end."""
+        pending, self._pending = self._pending, ""
+        return pending

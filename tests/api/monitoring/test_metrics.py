@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shoal import SamplingParams
 from shoal.api.monitoring.cluster_metrics import ClusterMetrics
-from shoal.api.monitoring.metrics import Metrics
+from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.request import Output, Request
 from tests.processes import wait_for, wait_until_idle
 from tests.worker.driver import random_tokens
@@ -42,21 +42,21 @@ def rig():
     """Metrics on a clock that the test sets."""
     rig = SimpleNamespace(now=1000.0)
     rig.metrics = Metrics("m", lambda: rig.now)
-    rig.watch = lambda: rig.metrics.watch(Request("r", [7] * 100, SamplingParams(n=2), 50, [], 0))
+    rig.start_request = lambda: RequestMetrics(rig.metrics, Request("r", [7] * 100, SamplingParams(n=2), 50, [], 0))
     rig.scrape = lambda: Scrape(generate_latest(rig.metrics.registry))
     return rig
 
 
 def test_each_phase_of_a_request_is_measured(rig):
-    watch = rig.watch()
+    request = rig.start_request()
     rig.now += 3
-    watch.add(Output("r", 0, [1], 64, queue_seconds=1.0), 1)
+    request.record_output(Output("r", 0, [1], 64, queue_seconds=1.0), 1)
     rig.now += 0.5
-    watch.add(Output("r", 1, [1], 96), 1)  # from another worker, which found more
+    request.record_output(Output("r", 1, [1], 96), 1)  # from another worker, which found more
     rig.now += 1
-    watch.add(Output("r", 2, [1, 1, 1], 96), 2)  # a stop string cut it short
-    watch.finish("stop")
-    rig.metrics.refuse()
+    request.record_output(Output("r", 2, [1, 1, 1], 96), 2)  # a stop string cut it short
+    request.record_finish("stop")
+    rig.metrics.record_refusal()
     read = rig.scrape()
     histograms = {
         "time_to_first_token_seconds": (1, 3),
@@ -84,10 +84,10 @@ def test_each_phase_of_a_request_is_measured(rig):
 
 @pytest.mark.parametrize(("reason", "prompt_tokens"), [("abort", 0), ("error", 0), ("length", 100)])
 def test_a_request_without_tokens_has_no_token_latencies(rig, reason, prompt_tokens):
-    watch = rig.watch()
+    request = rig.start_request()
     if reason != "error":
-        watch.add(Output("r", 0, [], 0, finish_reason=reason), 0)
-    watch.finish(reason)
+        request.record_output(Output("r", 0, [], 0, finish_reason=reason), 0)
+    request.record_finish(reason)
     read = rig.scrape()
     assert read("vllm:request_success_total", finished_reason=reason) == 1
     assert read("vllm:prefix_cache_queries_total") == prompt_tokens
@@ -97,10 +97,10 @@ def test_a_request_without_tokens_has_no_token_latencies(rig, reason, prompt_tok
 
 
 def test_the_page_has_fine_percentiles_and_forgets(rig):
-    watch = rig.watch()
+    request = rig.start_request()
     for gap in [0.3, *(ms / 1000 for ms in range(1, 101))]:
         rig.now += gap
-        watch.add(Output("r", 0, [1], 25), 1)
+        request.record_output(Output("r", 0, [1], 25), 1)
     rig.now += 1
     recent = rig.metrics.summary()
     assert [recent["inter_token_ms"][key] for key in ("p50", "p99")] == pytest.approx([50, 99], rel=0.011)
@@ -133,7 +133,7 @@ def test_only_serving_workers_have_a_load(server):
     assert read.each("shoal:worker_restarts_total") == [0, 2, 0]
 
 
-def test_a_server_counts_what_both_doors_did(server, client):
+def test_a_server_counts_http_and_grpc_requests(server, client):
     before, prompt = scrape(server), random_tokens(100, seed=7001)
     cold = client.generate(prompt, SamplingParams(max_tokens=5, ignore_eos=True, cache_salt="metrics"))
     body = {"prompt": prompt, "max_tokens": 7, "ignore_eos": True, "cache_salt": "metrics"}
@@ -154,7 +154,7 @@ def test_a_server_counts_what_both_doors_did(server, client):
     wait_for(lambda: scrape(server)("shoal:kv_event_lag_seconds") > 0)
 
 
-def test_a_busy_server_shows_its_load_and_a_hang_up(server, client):
+def test_a_busy_server_shows_its_load_and_a_disconnect(server, client):
     def ended(now, reason):
         name = "vllm:request_success_total"
         return now(name, finished_reason=reason) - before(name, finished_reason=reason)
@@ -169,10 +169,10 @@ def test_a_busy_server_shows_its_load_and_a_hang_up(server, client):
     assert 0 < ended(after, "abort") == 100 - ended(after, "length")
 
 
-def test_the_board_asks_only_for_what_is_served(server):
+def test_the_grafana_dashboard_asks_only_for_what_is_served(server):
     served = scrape(server)
-    board = json.loads((ROOT / "deploy/grafana.json").read_text())
-    queries = [target["expr"] for panel in board["panels"] for target in panel.get("targets", ())]
+    dashboard = json.loads((ROOT / "deploy/grafana.json").read_text())
+    queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
     assert len(queries) > 30
     for query in queries:
         selectors = re.findall(r"([\w:]+)\{(.*?)\}", query)
@@ -182,7 +182,7 @@ def test_the_board_asks_only_for_what_is_served(server):
             assert "model_name" in labels and served.each(name, **labels), query
             present = {label for sample in served.samples if sample.name == name for label in sample.labels}
             assert set(re.findall(r"by \((\w+)\)", query)) <= present, query
-    variable = board["templating"]["list"][-1]["query"]
+    variable = dashboard["templating"]["list"][-1]["query"]
     assert served.each(re.fullmatch(r"label_values\((.+), model_name\)", variable)[1], model_name="tiny")
 
 

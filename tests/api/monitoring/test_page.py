@@ -15,7 +15,7 @@ BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "
 pytestmark = pytest.mark.skipif(not BROWSER, reason="needs Chromium")
 
 MARKUP = "<img/src=x/onerror=document.title='hit'><b>&amp;</b>"
-# Playwright turns background networking off. This also leaves the browser no name to connect to.
+# Playwright iterations background networking off. This also leaves the browser no name to connect to.
 LOOPBACK_ONLY = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server", "--disable-quic"]
 expect.set_options(timeout=60_000)  # which only ends a test that would otherwise hang
 
@@ -87,6 +87,7 @@ def test_a_prompt_is_answered_and_the_figures_follow(open_page, server, client):
         page.evaluate("document.body.innerHTML = '<b>'")
 
 
+@pytest.mark.slow
 def test_markup_stays_text_even_without_the_policy(open_page, server):
     page = open_page(bypass_csp=True, viewport={"width": 340, "height": 700})
     send(page, "Hi", structured_outputs={"choice": [MARKUP]}, request_id=MARKUP)
@@ -108,6 +109,7 @@ def test_markup_stays_text_even_without_the_policy(open_page, server):
     assert page.evaluate("document.documentElement.scrollWidth") == 340  # and it fits a narrow window
 
 
+@pytest.mark.slow
 def test_stopping_a_refusal_and_a_lost_server(open_page, client):
     page = open_page()
     page.get_by_label("Tokens").fill("5000")

@@ -1,12 +1,12 @@
-// What the board and the prompt box share. Whatever comes from the server enters the page as text.
+// Helpers for the dashboard and the prompt box. Whatever comes from the server enters the page as text, never as markup.
 
 export const byId = (id) => document.getElementById(id);
 
-// Relative, so that a proxy may add a prefix. It leaves out a password in the page's address, which fetch refuses.
-export const address = (path) => new URL(path, location.origin + location.pathname);
+// A route's URL, relative to the page so that a proxy may add a prefix. It omits any password, which fetch refuses.
+export const urlFor = (path) => new URL(path, location.origin + location.pathname);
 
 export function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text; // or a selection would not outlive a refresh
+  if (element.textContent !== text) element.textContent = text; // rewriting it would clear a selection
 }
 
 export function setAlert(element, text) {
@@ -18,11 +18,11 @@ export const count = (number) => Math.round(number).toLocaleString("en-US");
 
 export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
 
-// A figure and its unit.
+// A duration as [number, unit].
 export function duration(ms) {
   if (ms === null) return ["–", ""];
   if (ms >= 999.5) return [(ms / 1000).toFixed(ms < 99_950 ? 1 : 0), "s"];
   return [ms.toFixed(ms < 9.95 ? 1 : 0), "ms"];
 }
 
-export const spell = (ms) => duration(ms).join(" ").trim();
+export const formatDuration = (ms) => duration(ms).join(" ").trim();

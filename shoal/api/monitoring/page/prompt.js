@@ -1,10 +1,10 @@
-// The box to try a prompt. It is an ordinary client of the OpenAI API.
+// The prompt box, which is an ordinary client of the OpenAI API.
 
-import { address, byId, count, plural, setAlert, setText, spell } from "./common.js";
+import { byId, count, formatDuration, plural, setAlert, setText, urlFor } from "./common.js";
 
 const form = document.querySelector("form");
-let running = null; // the AbortController of the request in flight
-let unshown = null; // text that waits for the next frame
+let running = null; // the AbortController of the running request
+let pendingText = null; // text that waits for the next frame
 
 function send(signal) {
   const [text, chat] = [byId("prompt").value, byId("chat").checked];
@@ -16,7 +16,7 @@ function send(signal) {
     stream_options: { include_usage: true },
   };
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  return fetch(address(chat ? "v1/chat/completions" : "v1/completions"), { ...options, signal });
+  return fetch(urlFor(chat ? "v1/chat/completions" : "v1/completions"), { ...options, signal });
 }
 
 async function* chunks(response) {
@@ -40,25 +40,25 @@ async function* chunks(response) {
   throw new Error("The connection closed before the answer ended.");
 }
 
-// Once a frame: a fast model's chunks come sooner than the page can be laid out.
+// Buffers a chunk's text until the next frame: a fast model's chunks come faster than the page can be laid out.
 function show({ text, delta }) {
-  if (!unshown) requestAnimationFrame(flush);
-  unshown ??= { reasoning: "", answer: "" };
-  unshown.reasoning += delta?.reasoning ?? "";
-  unshown.answer += text ?? delta?.content ?? "";
+  if (!pendingText) requestAnimationFrame(flush);
+  pendingText ??= { reasoning: "", answer: "" };
+  pendingText.reasoning += delta?.reasoning ?? "";
+  pendingText.answer += text ?? delta?.content ?? "";
 }
 
 function flush() {
-  if (!unshown) return;
+  if (!pendingText) return;
   const output = byId("output");
   const following = output.scrollHeight - output.scrollTop - output.clientHeight < 8;
   output.hidden = false;
-  for (const [id, text] of Object.entries(unshown)) if (text) byId(id).append(text);
-  unshown = null;
+  for (const [id, text] of Object.entries(pendingText)) if (text) byId(id).append(text);
+  pendingText = null;
   if (following) output.scrollTop = output.scrollHeight;
 }
 
-async function ask(signal) {
+async function generate(signal) {
   const sent = performance.now();
   let first, last, usage, reason;
   for await (const chunk of chunks(await send(signal))) {
@@ -74,7 +74,7 @@ async function ask(signal) {
   const tokens = usage.completion_tokens;
   const rate = tokens > 1 && last > first ? ` at ${count((1000 * (tokens - 1)) / (last - first))}/s` : "";
   const cached = `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)} cached`;
-  return [plural(tokens, "token") + rate, `first after ${spell(first - sent)}`, cached, reason].join(" · ");
+  return [plural(tokens, "token") + rate, `first after ${formatDuration(first - sent)}`, cached, reason].join(" · ");
 }
 
 function setRunning(controller) {
@@ -92,7 +92,7 @@ form.addEventListener("submit", async (event) => {
   setText(byId("outcome"), "Answering…");
   setRunning(new AbortController());
   try {
-    setText(byId("outcome"), await ask(running.signal));
+    setText(byId("outcome"), await generate(running.signal));
   } catch (error) {
     setText(byId("outcome"), running.signal.aborted ? "Stopped" : "");
     if (!running.signal.aborted) setAlert(byId("failure"), error.message);

@@ -6,12 +6,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
+import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from hypothesis_jsonschema import from_schema
 
 from shoal import SamplingParams
-from tests.api.test_chat import HELLO, TOOLS
+from tests.api.examples import HELLO, TOOLS
 
 ODD = st.sampled_from([float("nan"), float("inf"), -1, 0, 1, 2, 1e-4, 2**63, -(2**70), "", "\ud800", "\0", True])
 JUNK = st.recursive(
@@ -25,7 +26,7 @@ JUNK = st.recursive(
     max_leaves=5,
 )
 CALL = {"id": "1", "type": "function", "function": {"name": "time", "arguments": "{}"}}
-SOUND = {
+VALID = {
     "/v1/completions": {"prompt": ["a", "b"], "max_tokens": 2, "response_format": {"type": "json_object"}},
     "/v1/chat/completions": {
         "messages": [*HELLO, {"role": "assistant", "content": [{"type": "text", "text": "a"}], "tool_calls": [CALL]}],
@@ -48,10 +49,11 @@ def damage(data, value):
     return copy
 
 
+@pytest.mark.slow
 def test_no_body_gives_500_or_disturbs_a_stream(server, client):
     document = httpx.get(f"{server.url}/openapi.json").json()
     fields = {}
-    for path in SOUND:
+    for path in VALID:
         name = document["paths"][path]["post"]["requestBody"]["content"]["application/json"]["schema"]["$ref"]
         properties = document["components"]["schemas"][name.rpartition("/")[2]]["properties"]
         fields[path] = {k: from_schema(v | {"components": document["components"]}) for k, v in properties.items()}
@@ -66,11 +68,11 @@ def test_no_body_gives_500_or_disturbs_a_stream(server, client):
     )
     @given(st.data())
     def fuzz(data):
-        path = data.draw(st.sampled_from([*SOUND, *list(SOUND)[:2] * 2]))
-        body = SOUND[path].copy()
+        path = data.draw(st.sampled_from([*VALID, *list(VALID)[:2] * 2]))
+        body = VALID[path].copy()
         for name in data.draw(st.lists(st.sampled_from(list(fields[path])), max_size=3)):
             body[name] = data.draw(fields[path][name] | ODD | JUNK)
-        if "max_tokens" in SOUND[path] and body["max_tokens"] is None:
+        if "max_tokens" in VALID[path] and body["max_tokens"] is None:
             body["max_tokens"] = 2  # only to keep it quick
         if not data.draw(st.integers(0, 2)):
             body = damage(data, body)
@@ -86,7 +88,7 @@ def test_no_body_gives_500_or_disturbs_a_stream(server, client):
     def stream_meanwhile():
         answers = []
         while not done.is_set():
-            answers.append([score for piece in client.stream("Hello", params) for score in piece.logprobs])
+            answers.append([score for delta in client.stream("Hello", params) for score in delta.logprobs])
         return answers
 
     with httpx.Client(base_url=server.url, timeout=60) as http, ThreadPoolExecutor(1) as thread:
@@ -96,5 +98,5 @@ def test_no_body_gives_500_or_disturbs_a_stream(server, client):
         finally:
             done.set()
     assert streams.result() == [expected] * max(1, len(streams.result()))
-    assert all(statuses[path, status] > 2 for path in SOUND for status in (200, 400)), statuses
+    assert all(statuses[path, status] > 2 for path in VALID for status in (200, 400)), statuses
     assert "Traceback" not in server.log

@@ -1,4 +1,4 @@
-"""Who may call: keys in an Authorization header, for both doors."""
+"""Authentication by API key and admin key, for both the HTTP and the gRPC server."""
 
 import base64
 import secrets
@@ -6,8 +6,8 @@ import secrets
 from shoal.config import ServerConfig
 
 
-def _presented(header: str) -> bytes:
-    """`Bearer KEY`; or, as a browser sends it, `Basic` with the key for a password."""
+def _key_from_header(header: str) -> bytes:
+    """The key in an Authorization header: `Bearer KEY` or, as a browser sends it, the password of `Basic`."""
     scheme, _, value = header.strip().partition(" ")
     if scheme.lower() == "basic":
         try:
@@ -17,10 +17,13 @@ def _presented(header: str) -> bytes:
     return value.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
 
 
-def is_allowed(config: ServerConfig, header: str, *, admin: bool = False) -> bool:
-    """The admin key opens everything. Without one, the API key does."""
+def is_authorised(config: ServerConfig, header: str, *, admin: bool = False) -> bool:
+    """Whether an Authorization header permits a request, or with `admin` an administrative one.
+
+    The admin key permits both. If the server has no admin key, the API key does.
+    """
     needed = (admin and config.admin_key) or config.api_key
     if not needed:
         return True
-    presented = _presented(header)
+    presented = _key_from_header(header)
     return any(secrets.compare_digest(presented, key.encode()) for key in (needed, config.admin_key) if key)

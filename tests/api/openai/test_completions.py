@@ -1,20 +1,15 @@
-"""/v1/completions and the small routes, through the official client where it has a word for them."""
-
-import json
-import socket
+"""/v1/completions on a real server, through the official client where it can make the request."""
 
 import httpx
 import pytest
 
 from shoal import SamplingParams
-from tests.api.test_grpc import ENDLESS, finishes_early
-from tests.processes import total, wait_for
 from tests.worker.driver import random_tokens
 
 GREEDY = {"model": "tiny", "max_tokens": 12, "temperature": 0, "extra_body": {"ignore_eos": True}}
 
 
-def test_the_answer_is_the_same_on_both_doors(api, client):
+def test_the_output_is_the_same_over_http_and_grpc(api, client):
     expected = client.generate("Hello", SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=2))
     for prompt in ("Hello", client.tokenize("Hello")):
         answer = api.completions.create(prompt=prompt, logprobs=2, **GREEDY)
@@ -52,7 +47,7 @@ def test_echo_with_no_tokens_scores_the_prompt(api, client):
     assert choice.logprobs.token_logprobs == [None, *(entry.logprob for entry in expected)]
 
 
-def test_a_salt_holds_across_doors(api, client):
+def test_a_salt_holds_across_http_and_grpc(api, client):
     prompt = random_tokens(70, seed=22)
     client.generate(prompt, SamplingParams(max_tokens=1, cache_salt="A"))
     answers = [api.completions.create(model="tiny", prompt=prompt, extra_body={"cache_salt": s}) for s in "BA"]
@@ -90,27 +85,3 @@ def test_a_bad_body_gets_openais_error(server, body, status, message):
     response = httpx.post(f"{server.url}/v1/completions", content=body, headers={"content-type": "application/json"})
     assert response.status_code == status
     assert message in response.json()["error"]["message"]
-
-
-@pytest.mark.parametrize("stream", [True, False])
-def test_hanging_up_aborts(server, client, stream):
-    def hang_up():
-        body = json.dumps({"prompt": "Hello", "stream": stream} | ENDLESS)
-        head = (
-            f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
-        )
-        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port)) as connection:
-            connection.sendall(f"{head}\r\n\r\n{body}".encode())
-            wait_for(lambda: total(client, "running"))
-
-    finishes_early(client, hang_up)
-
-
-def test_models_health_and_status(api, server, client):
-    assert [(model.id, model.max_model_len) for model in api.models.list()] == [("tiny", 2048)]
-    assert httpx.get(f"{server.url}/health").status_code == 200
-    status = httpx.get(f"{server.url}/status").json()
-    [worker], [other_door] = status["workers"], client.status()["workers"]
-    assert (worker["rank"], worker["state"], worker["kernels"], worker["exact"]) == (0, "ready", "cpu", True)
-    assert (worker.keys(), worker["cache"]) == (other_door.keys(), other_door["cache"])
-    assert {worker["pid"], status["controller"]["pid"]} < {process.pid for process in server.descendants()}

@@ -1,6 +1,6 @@
-// Asks for the server's state once a second, and shows it.
+// The dashboard: polls the server's state once a second, and shows it.
 
-import { address, byId, count, duration, plural, setAlert, setText, spell } from "./common.js";
+import { byId, count, duration, formatDuration, plural, setAlert, setText, urlFor } from "./common.js";
 
 const PERIOD_MS = 1000;
 const TIMEOUT_MS = 10_000;
@@ -8,21 +8,21 @@ const RATE_SECONDS = 5;
 const [WIDTH, HEIGHT, MARGIN] = [240, 48, 3];
 
 const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
-const percent = (share) => (100 * share).toFixed(0);
+const percent = (fraction) => (100 * fraction).toFixed(0);
 
 function fill(root, texts) {
   for (const [name, text] of Object.entries(texts)) setText(root.querySelector(`[data-text="${name}"]`), text);
 }
 
-// One child for each item. The children are kept, so that bars move and do not jump.
-function showEach(parent, template, items, show) {
+// Gives `parent` one child for each item. Existing children are reused, so that their bars animate.
+function renderList(parent, template, items, show) {
   while (parent.children.length > items.length) parent.lastElementChild.remove();
   while (parent.children.length < items.length) parent.append(template.content.firstElementChild.cloneNode(true));
   items.forEach((item, index) => show(parent.children[index], item));
 }
 
-// A second without a value is null, and the line passes over it.
-function draw(tile, history, top = Math.max(...history) || 1) {
+// Draws `history`, one value a second, in a tile. The line skips seconds whose value is null.
+function drawSparkline(tile, history, top = Math.max(...history) || 1) {
   const x = (index) => ((index * WIDTH) / (history.length - 1)).toFixed(1);
   const y = (value) => (HEIGHT - MARGIN - ((HEIGHT - 2 * MARGIN) * value) / top).toFixed(1);
   const points = history.flatMap((value, index) => (value === null ? [] : [[x(index), y(value)]]));
@@ -33,8 +33,8 @@ function draw(tile, history, top = Math.max(...history) || 1) {
 
 function showLatency(tile, { p50, p99, history }, idle) {
   const [value, unit] = duration(p50);
-  fill(tile, { value, unit, note: p50 === null ? idle : `median; p99 ${spell(p99)}` });
-  draw(tile, history);
+  fill(tile, { value, unit, note: p50 === null ? idle : `median; p99 ${formatDuration(p99)}` });
+  drawSparkline(tile, history);
 }
 
 function showRecent(recent) {
@@ -43,19 +43,19 @@ function showRecent(recent) {
   const rates = smooth(recent.generated_tokens);
   const note = `and ${count(smooth(recent.prompt_tokens).at(-1))} prompt tokens/s`;
   fill(byId("throughput"), { value: count(rates.at(-1)), unit: "tokens/s", note });
-  draw(byId("throughput"), rates);
+  drawSparkline(byId("throughput"), rates);
 
   const hits = recent.hit_rate;
   const known = { value: percent(hits.mean), unit: "%", note: `of prompt tokens, last ${recent.window_seconds} s` };
   fill(byId("hit-rate"), hits.mean === null ? { value: "–", unit: "", note: idle } : known);
-  draw(byId("hit-rate"), hits.history, 1);
+  drawSparkline(byId("hit-rate"), hits.history, 1);
 
   showLatency(byId("first-token"), recent.first_token_ms, idle);
   showLatency(byId("inter-token"), recent.inter_token_ms, idle);
 
   byId("no-requests").hidden = recent.finished.length > 0;
   byId("request-table").hidden = !recent.finished.length;
-  showEach(document.querySelector("tbody"), byId("request"), recent.finished, showRequest);
+  renderList(document.querySelector("tbody"), byId("request"), recent.finished, showRequest);
 }
 
 function showRequest(row, request) {
@@ -66,8 +66,8 @@ function showRequest(row, request) {
     prompt: count(request.prompt_tokens),
     cached: count(request.cached_tokens),
     output: count(request.generated_tokens),
-    first: spell(request.first_token_ms),
-    total: spell(request.total_ms),
+    first: formatDuration(request.first_token_ms),
+    total: formatDuration(request.total_ms),
     reason: request.reason,
   });
 }
@@ -81,12 +81,12 @@ function showWorker(card, worker) {
   fill(card, {
     name: `Worker ${worker.rank}`,
     state: worker.state,
-    place: [worker.node, kernels, restarts].filter(Boolean).join(" · "),
+    details: [worker.node, kernels, restarts].filter(Boolean).join(" · "),
     running: count(worker.running),
     waiting: count(worker.waiting),
     served: count(worker.requests_served),
     hits: cache.reused_blocks + cache.missed_blocks ? `${percent(cache.cache_hit_rate)}%` : "–",
-    lag: spell(worker.event_lag_ms || null),
+    lag: formatDuration(worker.event_lag_ms || null),
     routing: `The router expected ${predicted} cached tokens here; ${actual} were found.`,
   });
   const bars = {
@@ -94,9 +94,9 @@ function showWorker(card, worker) {
     host: [cache.host_used_num_blocks, cache.host_max_num_blocks, "blocks stored"],
     cached: [cache.cached_num_blocks, cache.max_num_blocks + cache.host_max_num_blocks, "in any tier"],
   };
-  for (const [name, [used, room, what]] of Object.entries(bars)) {
-    card.querySelector(`.${name} i`).style.width = `${room ? (100 * used) / room : 0}%`;
-    fill(card, { [name]: room ? `${count(used)} / ${count(room)} ${what}` : "none" });
+  for (const [name, [used, capacity, what]] of Object.entries(bars)) {
+    card.querySelector(`.${name} i`).style.width = `${capacity ? (100 * used) / capacity : 0}%`;
+    fill(card, { [name]: capacity ? `${count(used)} / ${count(capacity)} ${what}` : "none" });
   }
   setAlert(card.querySelector(".alert"), worker.last_failure && `Last failure: ${worker.last_failure}`);
 }
@@ -112,10 +112,10 @@ function showStatus(status) {
   ];
   document.title = `Shoal · ${status.model}`;
   fill(byId("about"), { model: status.model, facts: facts.filter(Boolean).join(" · ") });
-  showEach(byId("workers"), byId("worker"), status.workers, showWorker);
+  renderList(byId("workers"), byId("worker"), status.workers, showWorker);
 }
 
-function showLink(state, problem) {
+function showConnection(state, problem) {
   setText(byId("link"), state);
   byId("link").dataset.state = document.body.dataset.link = state;
   setAlert(byId("problem"), problem);
@@ -124,15 +124,15 @@ function showLink(state, problem) {
 async function refresh() {
   let state;
   try {
-    const response = await fetch(address("live/state"), { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const response = await fetch(urlFor("live/state"), { signal: AbortSignal.timeout(TIMEOUT_MS) });
     if (!response.ok) throw new Error(`HTTP ${response.status}`);
     state = await response.json();
   } catch (error) {
-    return showLink("offline", `The server does not answer (${error.message}). These are its last figures.`);
+    return showConnection("offline", `The server does not answer (${error.message}). These are its last figures.`);
   }
   showRecent(state.recent);
   showStatus(state.status);
-  showLink("live");
+  showConnection("live");
 }
 
 async function poll() {

@@ -1,0 +1,101 @@
+"""A running prompt: its choices' requests go to the cluster, and their outputs come back as one stream of deltas."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Sequence
+from functools import partial
+
+from shoal.api.monitoring.metrics import Metrics, RequestMetrics
+from shoal.api.output_processor import OutputProcessor
+from shoal.api.results import Choice, Usage
+from shoal.cluster.supervision.request_tracker import RequestTracker, TrackedRequest
+from shoal.errors import GenerationError, ShoalError
+from shoal.request import Output
+
+_log = logging.getLogger("shoal")
+_MAX_UNREAD_TOKENS = 256  # for each choice
+
+
+class RequestStream:
+    """The `n` choices of one prompt. Iterating `deltas` submits them, and closing that generator aborts them.
+
+    It applies backpressure: when the reader falls too far behind, the requests pause until it has caught up.
+    """
+
+    def __init__(self, tracker: RequestTracker, metrics: Metrics, choices: Sequence[OutputProcessor]) -> None:
+        self.prompt_token_ids = choices[0].request.prompt
+        self._tracker = tracker
+        self._metrics = metrics
+        self._choices = choices
+        self._unfinished: dict[int, tuple[TrackedRequest, RequestMetrics]] = {}  # by choice index
+        self._queue: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
+        self._unread_tokens = 0  # in the queue, where a delta may hold any number
+        self._paused = False
+
+    @property
+    def usage(self) -> Usage:
+        """The token counts so far."""
+        return Usage(
+            prompt_tokens=len(self.prompt_token_ids),
+            completion_tokens=sum(choice.num_output_tokens for choice in self._choices),
+            cached_tokens=min(choice.cached_tokens for choice in self._choices),
+            moved_tokens=max(choice.moved_tokens for choice in self._choices),
+        )
+
+    async def deltas(self) -> AsyncGenerator[Choice]:
+        """Submit the requests, and yield all choices' deltas as they come. The last delta has the usage."""
+        try:
+            for index, choice in enumerate(self._choices):
+                tracked = self._tracker.submit(choice.request, partial(self._on_output, index))
+                self._unfinished[index] = tracked, RequestMetrics(self._metrics, choice.request)
+            while True:
+                if self._paused and self._queue.empty():
+                    self._paused = False
+                    for tracked, _ in self._unfinished.values():
+                        self._tracker.resume(tracked)
+                delta = await self._queue.get()
+                if isinstance(delta, ShoalError):
+                    raise delta
+                self._unread_tokens -= len(delta.token_ids)
+                yield delta
+                if delta.usage:
+                    return
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """End every unfinished choice, with the finish reason "abort"."""
+        for index in list(self._unfinished):
+            choice = self._choices[index]
+            last = Output(choice.request.id, choice.num_output_tokens, [], choice.cached_tokens, finish_reason="abort")
+            self._on_output(index, last)
+
+    def _on_output(self, index: int, output: Output | ShoalError) -> None:
+        tracked, request_metrics = self._unfinished[index]
+        if isinstance(output, ShoalError):
+            return self._fail(index, output)
+        try:
+            delta = self._choices[index].process(output)
+        except Exception as error:  # it must not reach the caller, which delivers every request's outputs
+            _log.exception("Request %r failed", self._choices[index].request.id)
+            return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
+        request_metrics.record_output(output, len(delta.token_ids))
+        if delta.finish_reason:
+            self._tracker.abort(tracked)  # the worker does not know of stop strings
+            del self._unfinished[index]
+            request_metrics.record_finish("stop" if delta.finish_reason == "tool_calls" else delta.finish_reason)
+        if not self._unfinished:
+            delta.usage = self.usage
+        self._queue.put_nowait(delta)
+        # This delta is counted afterwards, since the reader has had no chance to read it.
+        if self._unread_tokens > _MAX_UNREAD_TOKENS * len(self._choices):
+            self._paused = True
+            for each, _ in self._unfinished.values():
+                self._tracker.pause(each)
+        self._unread_tokens += len(delta.token_ids)
+
+    def _fail(self, index: int, error: ShoalError) -> None:
+        tracked, request_metrics = self._unfinished.pop(index)
+        self._tracker.abort(tracked)
+        request_metrics.record_finish("error")
+        self._queue.put_nowait(error)

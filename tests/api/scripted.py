@@ -1,0 +1,87 @@
+"""A real front end whose cluster is a script, for outputs that a model with random weights never writes."""
+
+import asyncio
+import math
+from contextlib import ExitStack
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import transformers
+from packaging.version import Version
+
+from shoal.api import frontend as frontend_module
+from shoal.api.openai import prepare_request
+from shoal.config import EngineConfig
+from shoal.request import Logprob, Output
+from tests.api.examples import HELLO
+from tests.models import EOS, VOCABULARY, save_model
+
+CHAT_TEMPLATE = (
+    "{{ tools | tojson }}{% for m in messages %}{{ m.role + ': ' + m.content }}"
+    "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"
+    "<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}"
+)
+
+
+def needs_parser(version="5.13"):
+    is_older = Version(transformers.__version__) < Version(version)
+    return pytest.mark.skipif(is_older, reason=f"needs the response parser of transformers {version}")
+
+
+class ScriptedCluster:
+    """Stands in for both the supervisor and the request tracker. Every request generates `script`, byte by byte."""
+
+    max_model_len = 4096
+    capacity = 1
+    model = SimpleNamespace(vocabulary=VOCABULARY, eos_ids=[EOS], has_encoder=False)
+    script = ""
+
+    def submit(self, request, receiver):
+        tokens = [*self.script.encode(), EOS][: request.max_tokens]
+        tracked, loop = SimpleNamespace(open=True), asyncio.get_running_loop()
+        is_late = request.id.endswith(("/0", "/1"))  # so that a third choice begins before the first two
+        send = partial(loop.call_soon, loop.call_soon) if is_late else loop.call_soon
+        for offset, token in enumerate(tokens):
+            reason = "stop" if token == EOS else "length" if offset + 1 == len(tokens) else None
+            output = Output(request.id, offset, [token], 0, [Logprob(token, -math.inf, [])], finish_reason=reason)
+            send(lambda output=output: tracked.open and receiver(output))
+        return tracked
+
+    def abort(self, tracked):
+        tracked.open = False
+
+
+def save_chat_model(folder, family):
+    """A small model whose chat template has tools and reasoning, in Qwen's markup."""
+    save_model(folder, family)
+    (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE)
+    return folder
+
+
+def scripted_frontend(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(frontend_module, "Supervisor", lambda *_: ScriptedCluster())
+        patch.setattr(frontend_module, "RequestTracker", lambda cluster, _: cluster)
+        return frontend_module.Frontend(ExitStack(), EngineConfig(model=str(folder)))
+
+
+def chat_response(frontend, script, **body):
+    """(reasoning, content, tool calls, finish reason) when the model writes `script`. A stream must give the same."""
+
+    def read(choices, key):
+        parts = [choice[key] for choice in choices]
+        texts = ["".join(part.get(name) or "" for part in parts) for name in ("reasoning", "content")]
+        calls = [tuple(call["function"].values()) for part in parts for call in part.get("tool_calls", ())]
+        return *texts, calls, choices[-1]["finish_reason"]
+
+    async def ask(stream):
+        handler = await prepare_request(frontend, "/v1/chat/completions", {"messages": HELLO, "stream": stream} | body)
+        if stream:
+            return read([chunk["choices"][0] async for chunk in handler.stream_chunks()], "delta")
+        return read((await handler.full_response())["choices"], "message")
+
+    frontend.supervisor.script = script
+    full = asyncio.run(ask(False))
+    assert full == asyncio.run(ask(True))
+    return full

@@ -1,0 +1,22 @@
+"""The front end's input processing, with scripted workers."""
+
+import asyncio
+
+
+def test_a_second_turn_gives_the_template_text_and_objects(frontend):
+    call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [{"role": "developer", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
+    tokens = asyncio.run(frontend.tokenize(messages))
+    assert "system: Hiassistant: Oslo" in frontend.tokenizer.decode(tokens)
+
+
+def test_the_event_loop_goes_on_while_a_long_prompt_is_tokenised(frontend):
+    async def count_iterations():
+        tokenising, iterations = asyncio.create_task(frontend.tokenize("a " * 500_000)), 0
+        while not tokenising.done():
+            iterations += 1
+            await asyncio.sleep(0)
+        return iterations, len(tokenising.result())
+
+    iterations, tokens = asyncio.run(count_iterations())
+    assert iterations > 1000 and tokens == 1_000_001
