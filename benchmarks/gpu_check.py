@@ -33,8 +33,8 @@ from shoal.worker.loading.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
-class Shape:
-    """A model, under transformers' names."""
+class ModelShape:
+    """A model's config, under transformers' names. `extra` has the keys of its own family."""
 
     num_hidden_layers: int
     hidden_size: int
@@ -44,12 +44,12 @@ class Shape:
     head_dim: int
     vocab_size: int
     model_type: str = "llama"
-    more: Mapping[str, object] = field(default_factory=dict)
+    extra: Mapping[str, object] = field(default_factory=dict)
 
 
-LLAMA_8B = Shape(32, 4096, 14336, 32, 8, 128, 128256)
-SMALL = Shape(2, 1024, 2048, 32, 8, 128, 8192)  # the same heads, so that their kernels are compiled once
-TOY = Shape(2, 64, 96, 4, 2, 16, 512)
+LLAMA_8B = ModelShape(32, 4096, 14336, 32, 8, 128, 128256)
+SMALL = ModelShape(2, 1024, 2048, 32, 8, 128, 8192)  # the same heads, so that their kernels are compiled once
+TOY = ModelShape(2, 64, 96, 4, 2, 16, 512)
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _FAMILIES: dict[str, dict[str, object]] = {  # one for each kind of layer
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 40},
@@ -69,46 +69,49 @@ _EXACT_GRAPHS = [(False, True), (False, False), (True, True), (True, False)]
 
 
 @dataclass
-class Answer:
+class Result:
+    """What a request generated."""
+
     tokens: list[int] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)  # the prompt's first, if they were asked for
     cached_tokens: int = field(default=0, compare=False)
 
 
-def make_worker(ops: Ops, shape: Shape, **settings: object) -> Worker:
-    """Its dummy weights are the same for any ops of one device and type."""
+def make_worker(ops: Ops, shape: ModelShape, **settings: object) -> Worker:
+    """Build a worker with dummy weights, which are the same for any ops of one device and type."""
     if ops.device.type == "cuda":  # an earlier worker's memory must count as free
         gc.collect()
         torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
-        described = {"max_position_embeddings": 8192, **vars(shape), **shape.more}
-        del described["more"]
+        described = {"max_position_embeddings": 8192, **vars(shape), **shape.extra}
+        del described["extra"]
         Path(folder, "config.json").write_text(json.dumps(described))
         config = EngineConfig.from_dict({"model": folder, "load_format": "dummy", **settings})
         return build_worker(config, Checkpoint.pin(folder, None), ops.device, ops=ops)
 
 
-def make_request(shape: Shape, seed: int, length: int, max_tokens: int, params: SamplingParams) -> Request:
+def make_request(shape: ModelShape, seed: int, length: int, max_tokens: int, params: SamplingParams) -> Request:
     prompt = random.Random(seed).choices(range(shape.vocab_size), k=length)
     return Request(str(seed), prompt, params, max_tokens, [], seed)
 
 
-def run(worker: Worker, requests: Sequence[Request]) -> list[Answer]:
-    answers = {request.id: Answer() for request in requests}
+def run(worker: Worker, requests: Sequence[Request]) -> list[Result]:
+    """Run the requests together, to their ends."""
+    results = {request.id: Result() for request in requests}
     for request in requests:
         worker.core.scheduler.add(request)
     while not worker.core.idle:
         for output in worker.core.step():
-            answer = answers[output.request_id]
-            answer.tokens += output.tokens
-            answer.logprobs += output.prompt_logprobs + output.logprobs
-            answer.cached_tokens = output.cached_tokens
-    return list(answers.values())
+            result = results[output.request_id]
+            result.tokens += output.tokens
+            result.logprobs += output.prompt_logprobs + output.logprobs
+            result.cached_tokens = output.cached_tokens
+    return list(results.values())
 
 
-def _require(condition: object, complaint: str) -> None:
+def _require(condition: object, message: str) -> None:
     if not condition:
-        raise AssertionError(complaint)
+        raise AssertionError(message)
 
 
 def _require_close(error: float, dtype: torch.dtype) -> None:
@@ -116,66 +119,67 @@ def _require_close(error: float, dtype: torch.dtype) -> None:
     print(f"logprobs within {error:.2g} of the reference: ok")
 
 
-def _run_in_a_crowd(ops: Ops, shape: Shape, graphs: bool) -> tuple[list[Request], list[Answer]]:
-    """Mixed steps, chunks, padded replays, preemption and a hit in the host tier."""
-    kinds = [
+def _run_under_pressure(ops: Ops, shape: ModelShape, graphs: bool) -> tuple[list[Request], list[Result]]:
+    """Run a batch that causes mixed steps, chunked prefill, padded graphs, preemption and a host tier hit."""
+    samplings = [
         SamplingParams(temperature=0, logprobs=1),
         SamplingParams(temperature=0.8, top_k=50, top_p=0.9, frequency_penalty=0.5, logprobs=1),
         SamplingParams(temperature=0, logprobs=1, prompt_logprobs=1),
     ]
     lengths = [600, 1, 31, 32, 33, 70, 5, 260, 2, 17, 90]
-    crowd = [make_request(shape, i, length, 40 - i, kinds[i % 3]) for i, length in enumerate(lengths)]
-    evictor = make_request(shape, len(crowd), 1000, 2, kinds[0])
+    batch = [make_request(shape, i, length, 40 - i, samplings[i % 3]) for i, length in enumerate(lengths)]
+    evictor = make_request(shape, len(batch), 1000, 2, samplings[0])
     limits = {"kv_max_tokens": 1024, "host_cache_size": "64MiB", "max_num_seqs": 16, "max_num_batched_tokens": 200}
     worker = make_worker(ops, shape, enforce_eager=not graphs, **limits)
-    answers = run(worker, crowd) + run(worker, [evictor]) + run(worker, crowd[:1])
+    results = run(worker, batch) + run(worker, [evictor]) + run(worker, batch[:1])
 
     stats = worker.core.scheduler.cache.stats()
     _require(worker.core.scheduler.preemptions, "no request was preempted")
-    _require(stats["onboarded_blocks"] and answers[-1].cached_tokens == lengths[0] - 1, "the host tier gave no hit")
+    _require(stats["onboarded_blocks"] and results[-1].cached_tokens == lengths[0] - 1, "the host tier gave no hit")
     _require(not stats["used_num_blocks"], "blocks are still held")
-    return [*crowd, evictor, crowd[0]], answers
+    return [*batch, evictor, batch[0]], results
 
 
-def _error(reference: Worker, request: Request, answer: Answer) -> float:
-    """The reference scores the answer's own tokens, so a near tie cannot set the two texts apart."""
-    _require(len(answer.tokens) == request.max_tokens, f"request {request.id} has {len(answer.tokens)} tokens")
-    scoring = Request("", request.prompt + answer.tokens, SamplingParams(prompt_logprobs=1), 0, [], 0)
+def _error(reference: Worker, request: Request, result: Result) -> float:
+    """The largest logprob error. The reference scores the result's own tokens, so a near tie does no harm."""
+    _require(len(result.tokens) == request.max_tokens, f"request {request.id} has {len(result.tokens)} tokens")
+    scoring = Request("", request.prompt + result.tokens, SamplingParams(prompt_logprobs=1), 0, [], 0)
     expected = run(reference, [scoring])[0].logprobs
-    pairs = zip(answer.logprobs, expected[-len(answer.logprobs) :], strict=True)
+    pairs = zip(result.logprobs, expected[-len(result.logprobs) :], strict=True)
     errors = [ours.logprob - theirs.logprob for ours, theirs in pairs]
     if request.params.temperature == 0:  # the chosen token and the reference's best may each be off
-        errors += [(theirs.top[0][1] - theirs.logprob) / 2 for theirs in expected[-len(answer.tokens) :]]
+        errors += [(theirs.top[0][1] - theirs.logprob) / 2 for theirs in expected[-len(result.tokens) :]]
     return torch.tensor(errors).abs().max().item()  # which, unlike Python's max, keeps a NaN
 
 
-def check_worker(ops: Ops, shape: Shape, graphs: bool) -> None:
-    requests, answers = _run_in_a_crowd(ops, shape, graphs)
+def check_worker(ops: Ops, shape: ModelShape, graphs: bool) -> None:
+    """Check a worker's logprobs against the reference and, in exact mode, against each request run alone."""
+    requests, results = _run_under_pressure(ops, shape, graphs)
     plain = {"kv_max_tokens": 2048, "max_num_seqs": 16, "max_num_batched_tokens": 1024, "enable_block_reuse": False}
     reference = make_worker(ReferenceOps(ops.device, ops.dtype), shape, **plain)
-    errors = [_error(reference, *pair) for pair in zip(requests, answers, strict=True)]
+    errors = [_error(reference, *pair) for pair in zip(requests, results, strict=True)]
     _require_close(torch.tensor(errors).max().item(), ops.dtype)
     if ops.exact:
         alone = make_worker(ops, shape, enforce_eager=True, **plain)
-        for request, answer in zip(requests, answers, strict=True):
-            _require(run(alone, [request]) == [answer], f"request {request.id} has other bits when it runs alone")
+        for request, result in zip(requests, results, strict=True):
+            _require(run(alone, [request]) == [result], f"request {request.id} has other bits when it runs alone")
         print("bit-equal to each request alone, cold and without graphs: ok")
 
 
-def check_family(ops: Ops, shape: Shape) -> None:
-    """In float32, where no rounding sends a token to another expert than the reference's."""
+def check_family(ops: Ops, shape: ModelShape) -> None:
+    """Check a model family. It runs in float32, where no rounding routes a token to another expert."""
     greedy = SamplingParams(temperature=0, logprobs=1)
-    crowd = [make_request(shape, i, length, 12 - i, greedy) for i, length in enumerate([300, 1, 33, 70, 5])]
+    batch = [make_request(shape, i, length, 12 - i, greedy) for i, length in enumerate([300, 1, 33, 70, 5])]
     limits = {"kv_max_tokens": 4096, "max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": 200}
-    expected = run(make_worker(ReferenceOps(ops.device, ops.dtype), shape, **limits), crowd)
+    expected = run(make_worker(ReferenceOps(ops.device, ops.dtype), shape, **limits), batch)
     worker = make_worker(ops, shape, **limits)
-    answers = run(worker, crowd)
-    _require([x.tokens for x in answers] == [x.tokens for x in expected], "the tokens are not the reference's")
-    ours, theirs = (torch.tensor([x.logprob for one in each for x in one.logprobs]) for each in (answers, expected))
+    results = run(worker, batch)
+    _require([x.tokens for x in results] == [x.tokens for x in expected], "the tokens are not the reference's")
+    ours, theirs = (torch.tensor([x.logprob for one in each for x in one.logprobs]) for each in (results, expected))
     _require_close((ours - theirs).abs().max().item(), ops.dtype)
-    again = [run(worker, [request])[0] for request in crowd]
+    again = [run(worker, [request])[0] for request in batch]
     _require(again[0].cached_tokens, "the cache gave no hit")
-    _require(again == answers, "a request has other bits when it runs alone and cached")
+    _require(again == results, "a request has other bits when it runs alone and cached")
     print("bit-equal to each request alone and cached: ok")
 
 
@@ -188,8 +192,8 @@ def _best_seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def time_host_copies(ops: Ops, shape: Shape, blocks: int) -> None:
-    """Scattered blocks through the worker's own transfers, beside one contiguous copy of as many bytes."""
+def time_host_copies(ops: Ops, shape: ModelShape, blocks: int) -> None:
+    """Time the offload and onboard of scattered blocks, beside one contiguous copy of as many bytes."""
     block_bytes = shape.num_hidden_layers * 2 * shape.num_key_value_heads * 32 * shape.head_dim * ops.dtype.itemsize
     store, on_gpu = BlockStorage(ops, block_bytes, blocks, blocks), ops.device.type == "cuda"
     original = store.device.random_().clone()
@@ -211,8 +215,8 @@ def time_host_copies(ops: Ops, shape: Shape, blocks: int) -> None:
     assert_equal("blocks after a round trip", store.device, original)
 
 
-def time_worker(ops: Ops, shape: Shape, graphs: bool, scale: int) -> None:
-    """`scale` divides the workloads. Each runs twice, and the first time compiles what it needs."""
+def time_worker(ops: Ops, shape: ModelShape, graphs: bool, scale: int) -> None:
+    """Time three workloads, with their sizes divided by `scale`. Each runs twice: the first run compiles."""
     worker = make_worker(ops, shape, enforce_eager=not graphs, enable_block_reuse=False, kv_max_tokens=1 << 17)
     print(worker.plan)
     for name, *sizes in (("single", 1, 16, 128), ("prefill", 8, 4096, 1), ("batch", 256, 128, 128)):
@@ -227,6 +231,7 @@ def time_worker(ops: Ops, shape: Shape, graphs: bool, scale: int) -> None:
 
 
 def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
+    """The title of each check or timing for this device, and a function that runs it."""
     toy = device.type == "cpu"
     small, large = (TOY, TOY) if toy else (SMALL, LLAMA_8B)
 
@@ -246,8 +251,8 @@ def sections(device: torch.device) -> Iterator[tuple[str, Callable[[], None]]]:
     for exact, graphs in _EXACT_GRAPHS[2:] if toy else _EXACT_GRAPHS:  # the CPU kernels have only one mode
         yield section("worker", torch.bfloat16, exact, check_worker, shape=small, graphs=graphs)
     yield section("worker", torch.float32, True, check_worker, shape=small, graphs=True)
-    for family, more in _FAMILIES.items():
-        shape = replace(TOY, model_type=family, more=more)
+    for family, extra in _FAMILIES.items():
+        shape = replace(TOY, model_type=family, extra=extra)
         yield section(f"families, {family}", torch.float32, True, check_family, shape=shape)
     for exact in (False, True):
         yield section("kernel-speed", torch.bfloat16, exact, time_kernels, toy=toy)

@@ -6,16 +6,19 @@ from functools import partial
 from shoal.kernels.ops import SEGMENT, Ops
 
 from .attention import (
-    Heads,
-    Latents,
-    Layer,
+    AttentionCase,
+    AttentionLayer,
+    MlaDecodeInputs,
     check_attention,
     check_exact_attention,
     check_mla_decode,
     check_mla_replay,
+    check_plans,
     check_replay,
     check_shift,
 )
+from .delta_net import DeltaNetCase, DeltaNetLayer, check_delta_net
+from .loading import check_load_matrix, check_load_stack
 from .rows import (
     check_embed,
     check_experts,
@@ -29,15 +32,14 @@ from .rows import (
 )
 from .shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
 from .speed import time_kernels
-from .states import Delta, LinearLayer, check_delta_net
 from .tools import assert_close, assert_equal, integers, noise, weights
 
 __all__ = [
-    "Delta",
-    "Heads",
-    "Latents",
-    "Layer",
-    "LinearLayer",
+    "AttentionCase",
+    "AttentionLayer",
+    "DeltaNetCase",
+    "DeltaNetLayer",
+    "MlaDecodeInputs",
     "assert_close",
     "assert_equal",
     "check_kernels",
@@ -54,17 +56,24 @@ def _toy_checks(ops: Ops) -> list[partial[None]]:
         partial(check_embed, ops, 50, 72),
         partial(check_norm, ops, 5, 72),
         partial(check_linear, ops, 70, 72, 88, True),
-        partial(check_attention, ops, Heads(32, 3, 2, normed=True), [(0, 23), (SEGMENT + 9, 1), (20, 5)]),
-        partial(check_replay, ops, Heads(32, 3, 2, normed=True), [40, 3]),
+        partial(check_attention, ops, AttentionCase(32, 3, 2, normed=True), [(0, 23), (SEGMENT + 9, 1), (20, 5)]),
+        partial(check_replay, ops, AttentionCase(32, 3, 2, normed=True), [40, 3]),
+        partial(check_load_matrix, ops, 24, 88, True),
         partial(check_logsumexp, ops, 4, 1003),
         partial(check_sample, ops, 7, 1003),
-        *[partial(check_exact_attention, ops, Heads(32, 2, 1), SEGMENT + 12)] * ops.exact,
+        *[partial(check_exact_attention, ops, AttentionCase(32, 2, 1), SEGMENT + 12)] * ops.exact,
     ]
 
 
 def _full_checks(ops: Ops) -> list[partial[None]]:
-    llama = Heads(128, 4, 8)
-    shapes = [llama, Heads(64, 3, 3, 2), Heads(80, 1, 4, 64), Heads(96, 7, 2, 4, True), Heads(256, 8, 1, 256)]
+    llama = AttentionCase(128, 4, 8)
+    shapes = [
+        llama,
+        AttentionCase(64, 3, 3, 2),
+        AttentionCase(80, 1, 4, 64),
+        AttentionCase(96, 7, 2, 4, True),
+        AttentionCase(256, 8, 1, 256),
+    ]
     chunks = [(0, 700), (4999, 1), (0, 1), (SEGMENT - 1, 1), (1000, 130), (SEGMENT, 2)]
     return [
         partial(check_embed, ops, 32000, 4096),
@@ -75,29 +84,34 @@ def _full_checks(ops: Ops) -> list[partial[None]]:
         *[partial(check_attention, ops, llama, chunks, 2**31)] * (ops.device.type == "cuda"),
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
         partial(check_replay, ops, llama, [5000, 3, SEGMENT + 1]),
+        partial(check_load_matrix, ops, 1001, 584, True),
         partial(check_logsumexp, ops, 9, 128256),
-        *[partial(check_sample, ops, 84, vocabulary) for vocabulary in (50257, 128256)],
+        *[partial(check_sample, ops, 84, vocab_size) for vocab_size in (50257, 128256)],
     ]
 
 
-def _toy_kinds(ops: Ops) -> list[partial[None]]:
+def _toy_layer_kind_checks(ops: Ops) -> list[partial[None]]:
     chunks = [(0, 3), (90, 1), (30, 5)]
     return [
         partial(check_in_place, ops, 3, 72),
         partial(check_linear, ops, 5, 24, 88, True, "gelu", 32),
         partial(check_head_linear, ops, 3, 2, 24, 16, 8),
+        partial(check_load_stack, ops, 24, 32, 16),
         partial(check_route, ops, 4, 12, 3, 3, 2),
         partial(check_experts, ops, 3, 4, 2, 32, 16),
         *[partial(check_attention, ops, heads, chunks) for heads in (TOY_FP8, TOY_LATENT)],
-        partial(check_attention, ops, Heads(16, 1, 1, rotary_dim=0, reach=4, cross=True), [(20, 5), (1, 1)]),
+        partial(
+            check_attention, ops, AttentionCase(16, 1, 1, rotary_dim=0, max_distance=4, cross=True), [(20, 5), (1, 1)]
+        ),
+        partial(check_plans, ops, [TOY_FP8, TOY_LATENT], [(30, 1)]),
         partial(check_shift, ops, TOY_NVFP4, 12),
         partial(check_mla_decode, ops, 16, [70, 2]),
         partial(check_delta_net, ops, TOY_DELTA, 8),
     ]
 
 
-def _full_kinds(ops: Ops) -> list[partial[None]]:
-    t5, on_gpu = Heads(64, 1, 6, rotary_dim=0, reach=128, cross=True), ops.device.type == "cuda"
+def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
+    t5, on_gpu = AttentionCase(64, 1, 6, rotary_dim=0, max_distance=128, cross=True), ops.device.type == "cuda"
     shapes = [WINDOWED, FP8, NVFP4, LATENT, replace(LATENT, group=128), replace(LATENT, encoding="fp8"), t5]
     chunks = [(0, 300), (2999, 1), (0, 1), (SEGMENT - 1, 1), (1500, 130)]
     return [
@@ -105,11 +119,13 @@ def _full_kinds(ops: Ops) -> list[partial[None]]:
         partial(check_linear, ops, 5, 512, 1024, False, "relu"),
         partial(check_linear, ops, 600, 2048, 4096, False, "gelu", 128),
         partial(check_head_linear, ops, 300, 16, 512, 128, 64),
+        partial(check_load_stack, ops, 512, 128, 128),
         *[partial(check_route, ops, 300, *sizes) for sizes in ((256, 8, 8, 2), (160, 6, 8, 1), (128, 8))],
         *[partial(check_experts, ops, 300, 128, 8, 2048, 768, block) for block in (0, 128)],
         *[partial(check_attention, ops, heads, chunks) for heads in shapes],
         *[partial(check_attention, ops, heads, chunks, 2**31) for heads in (FP8, LATENT) if on_gpu],
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
+        partial(check_plans, ops, [WINDOWED, FP8, LATENT, t5], chunks),
         *[partial(check_shift, ops, heads, 100) for heads in (WINDOWED, NVFP4, LATENT)],
         *[partial(check_mla_decode, ops, heads, [5000, 3, 0, SEGMENT + 1]) for heads in (16, 128)],
         *[partial(check_mla_replay, ops, 16, [5000, 3, 0, SEGMENT + 1])] * on_gpu,
@@ -126,10 +142,10 @@ def _run(checks: list[partial[None]]) -> None:
 
 
 def check_kernels(ops: Ops, toy: bool) -> None:
-    """The ops that every model needs."""
+    """Check the ops that every model needs. `toy` takes sizes that suit a CPU or an interpreter."""
     _run(_toy_checks(ops) if toy else _full_checks(ops))
 
 
 def check_layer_kinds(ops: Ops, toy: bool) -> None:
-    """Those for windows, latents, experts, linear state, cross-attention, encoded blocks and FP8 weights."""
-    _run(_toy_kinds(ops) if toy else _full_kinds(ops))
+    """Check the ops for sliding windows, MLA, MoE, delta nets, cross-attention, quantised blocks and FP8 weights."""
+    _run(_toy_layer_kind_checks(ops) if toy else _full_layer_kind_checks(ops))

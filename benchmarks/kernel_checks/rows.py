@@ -1,4 +1,4 @@
-"""Checks of the ops that take each row on its own."""
+"""Checks of the ops that use no cache, and so compute each row on its own."""
 
 import math
 from functools import partial
@@ -10,15 +10,15 @@ from torch import Tensor
 from shoal.kernels.ops import Activation, Fp8Weight, Ops, Routing, SamplingBatch
 from shoal.kernels.reference import ReferenceOps
 
-from .tools import assert_close, assert_equal, check_rows_alone, integers, nans, noise, weights
+from .tools import assert_close, assert_equal, check_batch_invariance, integers, nans, noise, weights
 
 
-def check_embed(ops: Ops, vocabulary: int, width: int) -> None:
-    weight = noise(ops, vocabulary, width, seed=0, dtype=ops.dtype)
-    tokens, out = integers(ops, [vocabulary - 1, 0, 17, 17, vocabulary // 2]), nans(ops, 5, width)
+def check_embed(ops: Ops, vocab_size: int, width: int) -> None:
+    weight = noise(ops, vocab_size, width, seed=0, dtype=ops.dtype)
+    tokens, out = integers(ops, [vocab_size - 1, 0, 17, 17, vocab_size // 2]), nans(ops, 5, width)
     ops.embed(tokens, ops.pack(weight), out)
     assert_equal("embed", out, weight[tokens].float())
-    scaled = weights(ops, vocabulary, width, seed=0, block=32)
+    scaled = weights(ops, vocab_size, width, seed=0, fp8_block=32)
     assert isinstance(scaled, Fp8Weight)
     ops.embed(tokens, ops.pack(scaled), out, 2.5)
     assert_close("scaled embed", out, 2.5 * scaled.dequantize()[tokens], ops.dtype)
@@ -38,10 +38,11 @@ def check_norm(ops: Ops, rows: int, width: int) -> None:
     for delta in (None, noise(ops, rows, width, seed=2, dtype=ops.activation_dtype)):
         out = run(ops, delta, slice(None))
         assert_close("norm", out, run(ReferenceOps(ops.device, ops.dtype), delta, slice(None)), out.dtype)
-        check_rows_alone(ops, "norm", partial(run, ops, delta), out)
+        check_batch_invariance(ops, "norm", partial(run, ops, delta), out)
 
 
 def check_in_place(ops: Ops, rows: int, width: int) -> None:
+    """Check `rms_norm` and `sigmoid_gate`."""
     x, gate = noise(ops, 2, rows, width, seed=0, dtype=ops.activation_dtype)
     weight = noise(ops, width, seed=1)
 
@@ -56,14 +57,20 @@ def check_in_place(ops: Ops, rows: int, width: int) -> None:
     for what, gates in (("rms_norm", None), ("gate", 4 * gate), ("one gate a row", gate[:, :1])):
         out = run(ops, gates, slice(None))
         assert_close(what, out, run(ReferenceOps(ops.device, ops.dtype), gates, slice(None)), out.dtype)
-        check_rows_alone(ops, what, partial(run, ops, gates), out)
+        check_batch_invariance(ops, what, partial(run, ops, gates), out)
 
 
 def check_linear(
-    ops: Ops, rows: int, outputs: int, inputs: int, biased: bool, activation: Activation | None = None, block: int = 0
+    ops: Ops,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    biased: bool,
+    activation: Activation | None = None,
+    fp8_block: int = 0,
 ) -> None:
     x = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
-    weight = weights(ops, 2 * outputs, inputs, seed=1, block=block)
+    weight = weights(ops, 2 * outputs, inputs, seed=1, fp8_block=fp8_block)
     bias = noise(ops, 2 * outputs, seed=2, dtype=ops.dtype) if biased else None
 
     def run(backend: Ops, gated: bool, dtype: torch.dtype, part: slice) -> Tensor:
@@ -77,12 +84,14 @@ def check_linear(
         what, out = f"{'gated_' * gated}linear to {dtype}", run(ops, gated, dtype, slice(None))
         expected = run(ReferenceOps(ops.device, torch.float64), gated, torch.float32, slice(None))
         assert_close(what, out, expected, ops.dtype)
-        check_rows_alone(ops, what, partial(run, ops, gated, dtype), out)
+        check_batch_invariance(ops, what, partial(run, ops, gated, dtype), out)
 
 
-def check_head_linear(ops: Ops, rows: int, heads: int, outputs: int, inputs: int, extra: int, block: int = 0) -> None:
+def check_head_linear(
+    ops: Ops, rows: int, heads: int, outputs: int, inputs: int, extra: int, fp8_block: int = 0
+) -> None:
     x = noise(ops, rows, heads * (inputs + extra), seed=0, dtype=ops.dtype)
-    matrices = [weights(ops, outputs, inputs, seed=2 * head + 1, block=block) for head in range(heads)]
+    matrices = [weights(ops, outputs, inputs, seed=2 * head + 1, fp8_block=fp8_block) for head in range(heads)]
 
     def run(backend: Ops, part: slice) -> Tensor:
         out = nans(ops, len(x[part]), heads * (outputs + extra), dtype=backend.activation_dtype)
@@ -91,56 +100,63 @@ def check_head_linear(ops: Ops, rows: int, heads: int, outputs: int, inputs: int
 
     out = run(ops, slice(None))
     assert_close("head_linear", out, run(ReferenceOps(ops.device, torch.float64), slice(None)), ops.dtype)
-    check_rows_alone(ops, "head_linear", partial(run, ops), out)
+    check_batch_invariance(ops, "head_linear", partial(run, ops), out)
 
 
-def check_route(ops: Ops, rows: int, experts: int, chosen: int, groups: int = 1, group_best: int = 1) -> None:
-    """With the best two of a group it is DeepSeek V3's routing; with the best one V2's, or without groups Qwen's."""
+def check_route(ops: Ops, rows: int, experts: int, top_k: int, groups: int = 1, group_best: int = 1) -> None:
+    """Check DeepSeek V3's routing if `group_best` is 2. Otherwise it is V2's, or without groups Qwen's."""
     logits = 2 * noise(ops, rows, experts, seed=0)
     logits[::2] = logits[::2].round()  # ties, among experts and among groups
     bias = noise(ops, experts, seed=1).round() / 8 if group_best == 2 else None
     routing = Routing(group_best == 2, bias, groups, -(-groups // 2), group_best, groups == 1 or group_best == 2, 2.5)
 
     def run(backend: Ops, part: slice) -> Tensor:
-        shares = nans(ops, len(logits[part]), chosen)
-        numbers = torch.full_like(shares, -1, dtype=torch.int32)
-        backend.route(logits[part], routing, numbers, shares)
-        return torch.stack((numbers, shares), dim=1)
+        topk_weights = nans(ops, len(logits[part]), top_k)
+        topk_ids = torch.full_like(topk_weights, -1, dtype=torch.int32)
+        backend.route(logits[part], routing, topk_ids, topk_weights)
+        return torch.stack((topk_ids, topk_weights), dim=1)
 
     out, expected = (run(backend, slice(None)) for backend in (ops, ReferenceOps(ops.device, ops.dtype)))
     assert_equal("experts", out[:, 0], expected[:, 0])
-    assert_close("their weights", out[:, 1], expected[:, 1], torch.float32)
-    check_rows_alone(ops, "route", partial(run, ops), out)
+    assert_close("routing weights", out[:, 1], expected[:, 1], torch.float32)
+    check_batch_invariance(ops, "route", partial(run, ops), out)
     logits[0], logits[1], logits[2, 1::2] = math.nan, -math.inf, math.nan  # as a padding row's may be
-    numbers = run(ops, slice(3))[:, 0]
-    if numbers.min() < 0 or numbers.max() >= experts or (numbers.diff() <= 0).any():
-        raise AssertionError(f"logits that are not finite chose {numbers.tolist()}")
+    topk_ids = run(ops, slice(3))[:, 0]
+    if topk_ids.min() < 0 or topk_ids.max() >= experts or (topk_ids.diff() <= 0).any():
+        raise AssertionError(f"logits that are not finite chose {topk_ids.tolist()}")
 
 
-def check_experts(ops: Ops, rows: int, experts: int, chosen: int, width: int, inner: int, block: int = 0) -> None:
-    """Every row takes the last expert, and none takes the second."""
+def check_experts(
+    ops: Ops, rows: int, experts: int, top_k: int, width: int, intermediate_size: int, fp8_block: int = 0
+) -> None:
+    """Check the fused MoE. Every row takes the last expert, and none takes the second."""
     x, before = noise(ops, 2, rows, width, seed=0, dtype=ops.dtype)
-    merits = noise(ops, rows, experts, seed=1)
-    merits[:, -1], merits[:, 1] = math.inf, -math.inf
-    numbers, shares = merits.topk(chosen).indices.sort().values.int(), noise(ops, rows, chosen, seed=2).sigmoid()
-    gate_ups = [weights(ops, 2 * inner, width, seed=4 * expert + 3, block=block) for expert in range(experts)]
-    downs = [weights(ops, width, inner, seed=4 * expert + 5, block=block) for expert in range(experts)]
+    scores = noise(ops, rows, experts, seed=1)
+    scores[:, -1], scores[:, 1] = math.inf, -math.inf
+    topk_ids, topk_weights = scores.topk(top_k).indices.sort().values.int(), noise(ops, rows, top_k, seed=2).sigmoid()
+    gate_ups = [
+        weights(ops, 2 * intermediate_size, width, seed=4 * expert + 3, fp8_block=fp8_block)
+        for expert in range(experts)
+    ]
+    downs = [
+        weights(ops, width, intermediate_size, seed=4 * expert + 5, fp8_block=fp8_block) for expert in range(experts)
+    ]
     reference = ReferenceOps(ops.device, torch.float32)
     stacks = {backend: (backend.stack(gate_ups, gated=True), backend.stack(downs)) for backend in (ops, reference)}
 
     def run(backend: Ops, add: bool, part: slice) -> Tensor:
         out: Tensor = before[part].to(backend.activation_dtype, copy=True).mul_(1 if add else math.nan)
-        backend.experts(x[part].to(out.dtype), numbers[part], shares[part], *stacks[backend], out, add=add)
+        backend.experts(x[part].to(out.dtype), topk_ids[part], topk_weights[part], *stacks[backend], out, add=add)
         return out
 
     for add in (True, False):
         out = run(ops, add, slice(None))
         assert_close("experts", out, run(reference, add, slice(None)), ops.dtype)
-    check_rows_alone(ops, "experts", partial(run, ops, False), out)
+    check_batch_invariance(ops, "experts", partial(run, ops, False), out)
 
 
-def check_logsumexp(ops: Ops, rows: int, vocabulary: int) -> None:
-    logits = 4 * noise(ops, rows, vocabulary, seed=0)
+def check_logsumexp(ops: Ops, rows: int, vocab_size: int) -> None:
+    logits = 4 * noise(ops, rows, vocab_size, seed=0)
     logits[0] += 200  # whose exponential overflows
     logits[1, :-3] = -math.inf
 
@@ -151,21 +167,21 @@ def check_logsumexp(ops: Ops, rows: int, vocabulary: int) -> None:
 
     out = run(slice(None))
     assert_close("logsumexp", out[:, None], logits.logsumexp(-1, keepdim=True), torch.float32)
-    check_rows_alone(ops, "logsumexp", run, out)
+    check_batch_invariance(ops, "logsumexp", run, out)
 
 
-def check_sample(ops: Ops, rows: int, vocabulary: int) -> None:
-    logits = 2 * noise(ops, rows, vocabulary, seed=0)
+def check_sample(ops: Ops, rows: int, vocab_size: int) -> None:
+    logits = 2 * noise(ops, rows, vocab_size, seed=0)
     logits[::3] = logits[::3].round()  # ties, at the top and at every threshold
     logits[::4, ::2] = -math.inf
     settings = [  # temperature, top_k, top_p, min_p
-        (0, vocabulary, 1, 0),
-        (1, vocabulary, 1, 0),
+        (0, vocab_size, 1, 0),
+        (1, vocab_size, 1, 0),
         (2, 5, 1, 0),
-        (1.5, vocabulary, 0.3, 0),
-        (2, vocabulary, 1, 0.5),
+        (1.5, vocab_size, 0.3, 0),
+        (2, vocab_size, 1, 0.5),
         (3, 40, 0.4, 0.1),
-        (1e-4, vocabulary - 1, 0.9, 0),
+        (1e-4, vocab_size - 1, 0.9, 0),
     ]
     temperature, top_k, top_p, min_p = torch.tensor(list(islice(cycle(settings), rows))).T.to(ops.device)
     keys = (noise(ops, rows, seed=1).double() * 2**60).long() + torch.arange(rows, device=ops.device)
@@ -178,4 +194,4 @@ def check_sample(ops: Ops, rows: int, vocabulary: int) -> None:
 
     out = run(ops, slice(None))
     assert_equal("tokens", out, run(ReferenceOps(ops.device, ops.dtype), slice(None)))
-    check_rows_alone(ops, "tokens", partial(run, ops), out)
+    check_batch_invariance(ops, "tokens", partial(run, ops), out)

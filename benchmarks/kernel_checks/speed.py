@@ -1,4 +1,4 @@
-"""Times a backend's ops, beside PyTorch's or as a share of a plain copy's bandwidth."""
+"""Times a backend's ops, beside PyTorch's or as a fraction of a plain copy's bandwidth."""
 
 import time
 from collections.abc import Callable
@@ -10,14 +10,14 @@ import torch.nn.functional as F
 
 from shoal.kernels.ops import Ops, Routing
 
-from .attention import Heads, Layer
+from .attention import AttentionCase, AttentionLayer
+from .delta_net import DeltaNetCase, DeltaNetLayer
 from .shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
-from .states import Delta, LinearLayer
 from .tools import make_batch, noise, weights
 
 
 def _seconds(ops: Ops, run: Callable[[], object]) -> float:
-    """The best time for one call. On a GPU the calls are replayed, so that Python's share is left out."""
+    """The best time for one call. On a GPU the calls are replayed, so that Python's time is left out."""
     if ops.device.type != "cuda":
         calls, rounds, repeat = 1, 2, run
     else:
@@ -42,16 +42,17 @@ def _report(ops: Ops, what: str, amount: float, unit: str, ours: float, theirs: 
     print(f"{what}: {ops.name} {amount / ours:.4g} {unit}, torch {amount / theirs:.4g} {unit}", flush=True)
 
 
-def _attention_seconds(ops: Ops, heads: Heads, sequences: int, context: int, new: int) -> float:
-    layer = Layer(ops, heads, [context] * sequences)
-    for seat in range(sequences):
-        layer.store([(seat, 0, context)])
-    qkv, batch = layer.store([(seat, context - new, context) for seat in range(sequences)])
+def _attention_seconds(ops: Ops, heads: AttentionCase, sequences: int, context: int, new: int) -> float:
+    layer = AttentionLayer(ops, heads, [context] * sequences)
+    for req_index in range(sequences):
+        layer.store([(req_index, 0, context)])
+    qkv, batch = layer.store([(req_index, context - new, context) for req_index in range(sequences)])
     out = ops.empty((len(qkv), layer.out_width), qkv.dtype)
-    return _seconds(ops, lambda: layer.attend(qkv, batch, layer.blocks, out))
+    plan = layer.plan(batch, layer.kv_cache)  # left out of the time, since all layers use it
+    return _seconds(ops, lambda: layer.attend(plan, qkv, layer.kv_cache, out))
 
 
-def _time_attention(ops: Ops, heads: Heads, sequences: int, context: int, decode: bool) -> None:
+def _time_attention(ops: Ops, heads: AttentionCase, sequences: int, context: int, decode: bool) -> None:
     ours = _attention_seconds(ops, heads, sequences, context, 1 if decode else context)
     # PyTorch gets dense keys. In decode, a group passes as rows of one head, which reads each key once.
     query_heads, rows = (heads.kv_heads, heads.group) if decode else (heads.kv_heads * heads.group, context)
@@ -65,23 +66,23 @@ def _time_attention(ops: Ops, heads: Heads, sequences: int, context: int, decode
         _report(ops, f"prefill attention, {sequences} x {context}", work, "TFLOP/s", ours, theirs)
 
 
-def _time_linear(ops: Ops, rows: int, outputs: int, inputs: int, copies: int, block: int = 0) -> None:
-    """Going round several copies of the weights keeps them out of the cache, as in a model."""
+def _time_linear(ops: Ops, rows: int, outputs: int, inputs: int, copies: int, fp8_block: int = 0) -> None:
+    """Time a matmul. Cycling through several copies of the weights keeps them out of the cache, as in a model."""
     dense = [noise(ops, outputs, inputs, seed=seed, dtype=ops.dtype) for seed in range(copies)]
-    packed = [weights(ops, outputs, inputs, seed, block) for seed in range(copies)] if block else dense
-    matrices, turns = cycle([ops.pack(weight) for weight in packed]), cycle(dense)
+    packed = [weights(ops, outputs, inputs, seed, fp8_block) for seed in range(copies)] if fp8_block else dense
+    matrices, dense_copies = cycle([ops.pack(weight) for weight in packed]), cycle(dense)
     x = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
     activations, out = x.to(ops.activation_dtype), ops.empty((rows, outputs), ops.activation_dtype)
     ours = _seconds(ops, lambda: ops.linear(activations, next(matrices), out))
-    theirs = _seconds(ops, lambda: F.linear(x, next(turns)))
+    theirs = _seconds(ops, lambda: F.linear(x, next(dense_copies)))
     flops = 2 * rows * outputs * inputs
     amount, unit = (dense[0].nbytes / 1e9, "GB/s") if rows <= 64 else (flops / 1e12, "TFLOP/s")
-    kind = "FP8 matmul, counted as 16-bit" if block else "matmul"
+    kind = "FP8 matmul, counted as 16-bit" if fp8_block else "matmul"
     _report(ops, f"{kind}, {rows} x {inputs} -> {outputs}", amount, unit, ours, theirs)
 
 
-class _Streams:
-    """Times the ops that memory should limit, and prints each one's share of a plain copy's bandwidth."""
+class _BandwidthTimer:
+    """Times the memory-bound ops, and prints each one's bandwidth as a fraction of a plain copy's."""
 
     def __init__(self, ops: Ops, toy: bool) -> None:
         self._ops = ops
@@ -93,26 +94,27 @@ class _Streams:
         speed = size / seconds
         print(f"{what}: {seconds * 1e6:.4g} us, {speed / 1e9:.4g} GB/s, {speed / self._copy:.0%} of a copy", flush=True)
 
-    def decode(self, heads: Heads, sequences: int, context: int) -> None:
+    def decode(self, heads: AttentionCase, sequences: int, context: int) -> None:
         seen = context if heads.window is None else min(context, heads.window + heads.sinks)
-        token = Layer(self._ops, heads, [1]).blocks.data[0, :, :, 0].nbytes
+        token = AttentionLayer(self._ops, heads, [1]).kv_cache.data[0, :, :, 0].nbytes
         seconds = _attention_seconds(self._ops, heads, sequences, context, 1)
         self._report(
             f"{'MLA ' * heads.latent}decode {heads}, {sequences} x {context}", sequences * seen * token, seconds
         )
 
-    def blocks(self, heads: Heads, tokens: int) -> None:
-        """Writing them, and shifting them."""
-        ops, layer = self._ops, Layer(self._ops, heads, [tokens, tokens])
+    def store_and_shift(self, heads: AttentionCase, tokens: int) -> None:
+        ops, layer = self._ops, AttentionLayer(self._ops, heads, [tokens, tokens])
         qkv, batch = layer.inputs[0].to(ops.activation_dtype), make_batch(ops, [(0, 0, tokens)], 0)
         self._report(
             f"rotate and store {heads}, {tokens}", 2 * qkv.nbytes, _seconds(ops, lambda: layer.write(qkv, batch))
         )
-        at, block = batch.positions, heads.tokens_per_block
-        sources, destinations = layer.blocks.table[:, at // block] * block + at % block
+        at, size = batch.positions, heads.tokens_per_block
+        sources, destinations = layer.kv_cache.table[:, at // size] * size + at % size
         assert layer.rotary is not None
-        turn, size = layer.rotary[1], 2 * tokens * layer.blocks.data[0, :, :, 0].nbytes
-        self._report("shift them", size, _seconds(ops, lambda: ops.shift(layer.blocks, sources, destinations, turn)))
+        cos_sin, moved = layer.rotary[1], 2 * tokens * layer.kv_cache.data[0, :, :, 0].nbytes
+        self._report(
+            "shift them", moved, _seconds(ops, lambda: ops.shift(layer.kv_cache, sources, destinations, cos_sin))
+        )
 
     def rowwise(self, rows: int, width: int) -> None:
         ops = self._ops
@@ -129,26 +131,26 @@ class _Streams:
             f"head_linear, {rows} x {heads} heads", size, _seconds(ops, lambda: ops.head_linear(x, stack, out))
         )
 
-    def experts(self, rows: int, experts: int, chosen: int, width: int, inner: int, block: int) -> None:
+    def experts(self, rows: int, experts: int, top_k: int, width: int, intermediate_size: int, fp8_block: int) -> None:
         ops = self._ops
-        gate_up = ops.stack([weights(ops, 2 * inner, width, 0, block)] * experts, gated=True)
-        down = ops.stack([weights(ops, width, inner, 2, block)] * experts)
+        gate_up = ops.stack([weights(ops, 2 * intermediate_size, width, 0, fp8_block)] * experts, gated=True)
+        down = ops.stack([weights(ops, width, intermediate_size, 2, fp8_block)] * experts)
         x, out = noise(ops, 2, rows, width, seed=4, dtype=ops.activation_dtype)
-        logits, shares = noise(ops, rows, experts, seed=5), noise(ops, rows, chosen, seed=6)
-        numbers = shares.int()
+        logits, topk_weights = noise(ops, rows, experts, seed=5), noise(ops, rows, top_k, seed=6)
+        topk_ids = topk_weights.int()
 
         def run() -> None:
-            ops.route(logits, Routing(normalise=True), numbers, shares)
-            ops.experts(x, numbers, shares, gate_up, down, out, add=False)
+            ops.route(logits, Routing(normalise=True), topk_ids, topk_weights)
+            ops.experts(x, topk_ids, topk_weights, gate_up, down, out, add=False)
 
         seconds = _seconds(ops, run)
-        size = (gate_up.data.nbytes + down.data.nbytes) * len(numbers.unique()) // experts
-        self._report(f"{chosen} of {experts} {'FP8 ' * bool(block)}experts, {rows} rows", size, seconds)
+        size = (gate_up.data.nbytes + down.data.nbytes) * len(topk_ids.unique()) // experts
+        self._report(f"{top_k} of {experts} {'FP8 ' * bool(fp8_block)}experts, {rows} rows", size, seconds)
 
-    def delta_net(self, delta: Delta, sequences: int, tokens: int) -> None:
-        ops, layer = self._ops, LinearLayer(self._ops, delta, [1 + tokens] * sequences)
-        layer.step([(seat, 0, 1) for seat in range(sequences)])
-        spans = [(seat, 1, 1 + tokens) for seat in range(sequences)]
+    def delta_net(self, delta: DeltaNetCase, sequences: int, tokens: int) -> None:
+        ops, layer = self._ops, DeltaNetLayer(self._ops, delta, [1 + tokens] * sequences)
+        layer.step([(req_index, 0, 1) for req_index in range(sequences)])
+        spans = [(req_index, 1, 1 + tokens) for req_index in range(sequences)]
         projected, batch = layer.rows(spans), make_batch(ops, spans, 0)
         out = ops.empty((len(projected), layer.width), projected.dtype)
         seconds = _seconds(ops, lambda: ops.delta_net(projected, layer.rule, batch, layer.states, out))
@@ -157,9 +159,9 @@ class _Streams:
 
 
 def time_kernels(ops: Ops, toy: bool) -> None:
-    """At the shapes of Llama 8B, DeepSeek's latents, Qwen3 30B's experts and Qwen3-Next's linear layers."""
-    streams = _Streams(ops, toy)
-    heads = Heads(32, 2, 1) if toy else Heads(128, 4, 8)
+    """Time the ops at the shapes of Llama 8B, DeepSeek's MLA, Qwen3 30B's MoE and Qwen3-Next's delta nets."""
+    timer = _BandwidthTimer(ops, toy)
+    heads = AttentionCase(32, 2, 1) if toy else AttentionCase(128, 4, 8)
     for sequences, context in [(2, 64)] if toy else [(1, 65536), (32, 8192), (256, 1024)]:
         _time_attention(ops, heads, sequences, context, decode=True)
     for sequences, context in [(1, 64)] if toy else [(8, 1024), (1, 8192)]:
@@ -168,20 +170,20 @@ def time_kernels(ops: Ops, toy: bool) -> None:
         for rows in (1, 65) if toy else (1, 64, 256, 4096):
             _time_linear(ops, rows, outputs, inputs, copies=5)
     for rows in (1,) if toy else (1, 4096):
-        _time_linear(ops, rows, outputs, inputs, copies=5, block=128)
+        _time_linear(ops, rows, outputs, inputs, copies=5, fp8_block=128)
 
     latent = replace(TOY_LATENT if toy else LATENT, group=16)
     sequences, context = (2, 64) if toy else (32, 8192)
     for each in (latent, replace(latent, group=128), *((TOY_FP8, TOY_NVFP4) if toy else (FP8, NVFP4, WINDOWED))):
-        streams.decode(each, sequences, context)
-    streams.decode(latent, 1, 16 * context)
+        timer.decode(each, sequences, context)
+    timer.decode(latent, 1, 16 * context)
     seconds = _attention_seconds(ops, latent, 1, context, context)
     print(f"MLA prefill, 1 x {context}: {context**2 * latent.group * 2 * latent.head_dim / seconds / 1e12:.4g} TFLOP/s")
     for each in (heads, latent):
-        streams.blocks(each, context)
-    streams.rowwise(context, 64 if toy else 4096)
-    streams.head_linear(sequences, *((2, 32, 16, 16) if toy else (16, 512, 128, 64)))
-    for rows, block in [(2, 0)] if toy else [(1, 0), (64, 0), (4096, 0), (64, 128)]:
-        streams.experts(rows, *((4, 2, 32, 32) if toy else (128, 8, 2048, 768)), block)
+        timer.store_and_shift(each, context)
+    timer.rowwise(context, 64 if toy else 4096)
+    timer.head_linear(sequences, *((2, 32, 16, 16) if toy else (16, 512, 128, 64)))
+    for rows, fp8_block in [(2, 0)] if toy else [(1, 0), (64, 0), (4096, 0), (64, 128)]:
+        timer.experts(rows, *((4, 2, 32, 32) if toy else (128, 8, 2048, 768)), fp8_block)
     for sequences, tokens in [(2, 4)] if toy else [(256, 1), (1, 4096)]:
-        streams.delta_net(TOY_DELTA if toy else DELTA, sequences, tokens)
+        timer.delta_net(TOY_DELTA if toy else DELTA, sequences, tokens)

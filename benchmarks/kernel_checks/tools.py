@@ -1,4 +1,4 @@
-"""Inputs and comparisons that all the checks share."""
+"""Inputs and comparisons that all the checks use."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.kernels.ops import ForwardBatch, Fp8Weight, Ops
 
-Span = tuple[int, int, int]  # seat, first position, end
+Span = tuple[int, int, int]  # the rows of one sequence: request index, first position, end
 
 
 def noise(ops: Ops, *shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -25,13 +25,13 @@ def nans(ops: Ops, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return ops.empty(shape, dtype).fill_(math.nan)
 
 
-def weights(ops: Ops, outputs: int, inputs: int, seed: int, block: int = 0) -> Tensor | Fp8Weight:
-    """Of a size that keeps their inputs' size. With a block, they are FP8 and no two of their scales are alike."""
+def weights(ops: Ops, outputs: int, inputs: int, seed: int, fp8_block: int = 0) -> Tensor | Fp8Weight:
+    """Random weights that preserve their inputs' magnitude. With `fp8_block` they are FP8, with unequal scales."""
     values = noise(ops, outputs, inputs, seed=seed)
-    if not block:
+    if not fp8_block:
         return (values / math.sqrt(inputs)).to(ops.dtype)
-    scales = (noise(ops, outputs, -(-inputs // block), seed=seed + 1) / 2).exp() / (64 * math.sqrt(inputs))
-    return Fp8Weight((64 * values).clamp(-448, 448).to(torch.float8_e4m3fn), scales, block)
+    scales = (noise(ops, outputs, -(-inputs // fp8_block), seed=seed + 1) / 2).exp() / (64 * math.sqrt(inputs))
+    return Fp8Weight((64 * values).clamp(-448, 448).to(torch.float8_e4m3fn), scales, fp8_block)
 
 
 def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> ForwardBatch:
@@ -59,7 +59,8 @@ def assert_equal(what: str, actual: Tensor, expected: Tensor) -> None:
         raise AssertionError(f"{what}: {(actual != expected).sum()} of {expected.numel()} values differ")
 
 
-def check_rows_alone(ops: Ops, what: str, run: Callable[[slice], Tensor], together: Tensor) -> None:
+def check_batch_invariance(ops: Ops, what: str, run: Callable[[slice], Tensor], together: Tensor) -> None:
+    """On an exact backend, check that `run` gives some slices of the rows the bits that they have in `together`."""
     if ops.exact:
         rows = len(together)
         for part in (slice(0, 1), slice(rows - 1, rows), slice(1, rows // 8 + 3), slice(rows // 2, rows)):

@@ -1,6 +1,6 @@
-"""Each op three times: a PyTorch reference, Triton for GPUs, and vectorised C for CPUs.
+"""The kernels: one op interface, implemented in PyTorch (the reference), in C for CPUs and in Triton for GPUs.
 
-`mla_decode` loads on first use, so that importing this package does not import torch.
+Only `mla_decode` is public. It loads on first use, so that importing this package does not import torch.
 """
 
 from importlib import import_module

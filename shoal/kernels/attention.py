@@ -10,16 +10,13 @@ step in a subclass of `AttentionPlan`, and construct the backend in the `Ops` cl
 blocks in the layout in which that class's `rotate_and_store` writes them.
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from shoal.kernels.ops import ForwardBatch, PagedKvCache
+from shoal.kernels.types import ForwardBatch, PagedKvCache
 
 
 class PlanKey(NamedTuple):

@@ -1,167 +1,59 @@
-"""The ops that models and the sampler are written in.
+"""The op interface, in which models and the sampler are written. Each backend implements it for one kind of device.
 
-Every op writes into a tensor that its caller owns and reads lengths from tensors, so a whole step can be
-recorded once and replayed. Two-dimensional arguments are contiguous unless their comment says otherwise.
+Every op writes into a tensor that its caller owns and reads lengths from tensors, so a whole step can be captured
+once and replayed. A row is one token. Two-dimensional arguments are contiguous unless their comment says otherwise.
 
-An *exact* backend gives each row the same bits whatever else is in the batch, and however the row's
-sequence was cut into steps or blocks.
+An *exact* (batch-invariant) backend gives each row the same bits whatever else is in the batch, and however the
+row's sequence was cut into steps or blocks.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal.kernels.attention import AttentionBackend
+from shoal.kernels.types import (
+    NVFP4_GROUP,
+    Activation,
+    DeltaRule,
+    ForwardBatch,
+    Fp8Weight,
+    HeadNorm,
+    Matrix,
+    PagedKvCache,
+    RecurrentStateCache,
+    Routing,
+    SamplingBatch,
+    head_width,
+)
 
-# Raise this whenever a change alters the bits that any backend writes into a block: it is part of every key.
+__all__ = [
+    "NUMERICS_VERSION",
+    "NVFP4_GROUP",
+    "SEGMENT",
+    "Activation",
+    "DeltaRule",
+    "ForwardBatch",
+    "Fp8Weight",
+    "HeadNorm",
+    "Matrix",
+    "Ops",
+    "PagedKvCache",
+    "RecurrentStateCache",
+    "Routing",
+    "SamplingBatch",
+    "head_width",
+]
+
+# Raise this whenever a change alters the bits that any backend writes into a block: it is part of every block hash.
 NUMERICS_VERSION = 1
 
-# Exact attention cuts a context at multiples of this position, reduces each segment on its own, and merges
-# the results from left to right. So segments may be computed apart, or once for all who share them.
+# Exact attention cuts a context into *segments* at multiples of this position, reduces each segment on its own, and
+# merges the results from left to right. So the bits are the same whether segments are computed together or apart.
 SEGMENT = 256
-
-NVFP4_GROUP = 16  # values that share one scale
-
-Activation = Literal["silu", "gelu", "relu"]  # gelu is the tanh form
-
-
-@dataclass(frozen=True)
-class Fp8Weight:
-    """FP8 weights. Each value stands for itself times the scale of its run of `block` inputs."""
-
-    values: Tensor  # [outputs, inputs] float8_e4m3fn
-    scales: Tensor  # [outputs, ceil(inputs / block)] float32
-    block: int  # a multiple of 16, or all of the inputs
-
-    def dequantize(self) -> Tensor:
-        return self.values.float() * self.scales.repeat_interleave(self.block, 1)[:, : self.values.shape[1]]
-
-
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weights, in a layout that only the backend which packed them knows."""
-
-    data: Tensor
-    bias: Tensor | None
-    outputs: int  # of the op: for a gated matrix, half of the stacked rows
-    inputs: int
-    activation: Activation | None = None  # of the outputs, or of a gated matrix's gate
-    scales: Tensor | None = None  # where a backend keeps FP8 weights as they are
-    block: int = 0
-    gated: bool = False
-    count: int | None = None  # of the matrices in a stack, which lie along the first axis of `data` and `scales`
-
-    @property
-    def rows(self) -> int:
-        """The weight's rows as a checkpoint has them: for a gated matrix, the gate's and then the up projection's."""
-        return 2 * self.outputs if self.gated else self.outputs
-
-
-@dataclass(frozen=True)
-class ForwardBatch:
-    """Where each row of a step belongs. One sequence's rows are adjacent, at consecutive positions.
-
-    Padding rows come last, each as a sequence of its own, with seat -1 and position 0. They write no block,
-    and what ops leave in their outputs is unspecified.
-    """
-
-    positions: Tensor  # [rows] int32
-    req_indices: Tensor  # [rows] int32: the sequence's row in the block table
-    query_start_loc: Tensor  # [sequences + 1] int32: the running total of rows
-    max_query_len: int  # the most rows that any sequence has; 1 in a decode step
-
-
-@dataclass(frozen=True)
-class PagedKvCache:
-    """One layer's view of the KV pool. Unwritten positions may hold anything, NaN included.
-
-    The order within one [tokens_per_block, width] tile is the backend's own. Encoded blocks are uint8, and their
-    width is `head_width`: see `reference.encode`. Latent blocks have one half and one head.
-
-    A query at position p sees the keys up to p. With a window, it sees the last `window` of those and the first
-    `sinks`; the table's entry for a block that no row of a sequence sees is some slot that may hold anything.
-    With `lengths` it sees that many keys, wherever it stands.
-    """
-
-    data: Tensor  # [slots, 2 (K, V), kv_heads, tokens_per_block, width]; only the first axis is strided
-    table: Tensor  # [seats, blocks] int32: slots. Entries past a sequence's end are arbitrary
-    encoding: str = "auto"  # or "fp8" or "nvfp4"
-    scales: tuple[float, float] = (1.0, 1.0)  # by which encoded keys and values were divided
-    window: int | None = None
-    sinks: int = 0
-    lengths: Tensor | None = None  # [seats] int32
-
-    @property
-    def is_latent(self) -> bool:
-        return self.data.shape[1] == 1
-
-    @property
-    def head_dim(self) -> int:
-        width = self.data.shape[-1]
-        return width * NVFP4_GROUP // (NVFP4_GROUP // 2 + 1) if self.encoding == "nvfp4" else width
-
-
-def head_width(head_dim: int, encoding: str) -> int:
-    """The length of a block's last axis. NVFP4 takes half a byte for each value, and one for each scale."""
-    return head_dim // 2 + head_dim // NVFP4_GROUP if encoding == "nvfp4" else head_dim
-
-
-@dataclass(frozen=True)
-class RecurrentStateCache:
-    """One linear layer's view of the state pool. Only the first axes are strided; the order within is the backend's."""
-
-    convolution: Tensor  # [slots, kernel - 1, channels], of the weights' type: the latest inputs
-    recurrent: Tensor  # [slots, value_heads, key_dim, value_dim] float32
-    table: Tensor  # [seats, 1] int32: slots
-
-
-@dataclass(frozen=True)
-class DeltaRule:
-    """A gated delta net's small weights, all float32."""
-
-    convolution: Tensor  # [kernel, channels], the last row for the newest token
-    decay_rate: Tensor  # [value_heads], negative
-    decay_bias: Tensor  # [value_heads]
-    norm: Tensor  # [value_dim]
-    eps: float
-    key_heads: int
-
-
-@dataclass(frozen=True)
-class Routing:
-    """How a row's experts are chosen. Of equal scores, the lower number wins."""
-
-    sigmoid: bool = False  # else the scores are a softmax
-    bias: Tensor | None = None  # [experts] float32, added to the scores for the choice alone
-    groups: int = 1  # runs of experts, of which only the best `kept_groups` take part
-    kept_groups: int = 1
-    group_best: int = 1  # a group is as good as the sum of its best 1 or 2
-    normalise: bool = False  # make the chosen scores sum to 1
-    scale: float = 1.0
-
-
-@dataclass(frozen=True)
-class HeadNorm:
-    """An RMS norm over each query and key head, applied before the rotation."""
-
-    query: Tensor  # [head_dim] float32
-    key: Tensor  # [head_dim] float32
-    eps: float
-
-
-@dataclass(frozen=True)
-class SamplingBatch:
-    """How to choose one token from each row of logits. Every field is [rows]."""
-
-    temperature: Tensor  # float32; 0 takes the first largest logit
-    top_k: Tensor  # int32, 1 to the vocabulary's size
-    top_p: Tensor  # float32; 1 keeps all
-    min_p: Tensor  # float32; 0 keeps all
-    noise_key: Tensor  # int64: see `reference.exponential_noise`
 
 
 def _describe(weight: Tensor | Fp8Weight) -> tuple[int, int, int | None]:
@@ -171,20 +63,22 @@ def _describe(weight: Tensor | Fp8Weight) -> tuple[int, int, int | None]:
 
 
 class Ops(ABC):
+    """A backend: the kernels for one device and weight type, and the layout in which they keep weights."""
+
     name: str  # "reference", "cpu" or "triton"
     exact: bool
     attention_backend: AttentionBackend[Any]
     keeps_fp8 = False  # FP8 weights stay 8-bit in memory, and are not dequantised as they load
-    captures_cheaply = False  # so that even a step which never comes again is faster captured
+    captures_cheaply = False  # capturing and replaying a step once is faster than calling its ops one by one
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of weights and blocks
-        self.build = f"torch {torch.__version__}"  # with the name, all that decides how its sums round
+        self.dtype = dtype  # of weights and unquantised blocks
+        self.build = f"torch {torch.__version__}"  # backends with the same name and build round their sums alike
         self.activation_dtype = dtype  # of everything between ops, except the residual and the logits
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Memory for something large and long-lived. The KV pool must come from here."""
+        """Allocate something large and long-lived. The KV pool must come from here: kernels may read past its end."""
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     def allocate_matrix(
@@ -278,7 +172,7 @@ class Ops(ABC):
             self.load_matrix(stack, weight, index=index)
         return stack
 
-    # A matrix is row-major, unless a backend overrides these four methods.
+    # A matrix is row-major, unless a backend overrides these four methods. `destination` is one matrix, not a stack.
 
     def _allocate_weight(
         self, stack: tuple[int, ...], outputs: int, inputs: int, gated: bool, dtype: torch.dtype
@@ -295,19 +189,19 @@ class Ops(ABC):
         destination[first_row : first_row + len(bias)].copy_(bias)
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
-        """The ascending row counts worth capturing for decode steps, ending at `max_rows`; or none."""
+        """The row counts for which decode steps are worth capturing, ascending to `max_rows`; or none."""
         return ()
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        """Return a function that repeats the ops which `run` calls, on the same memory.
+        """Return a function that replays the ops which `run` calls, on the same memory: on a GPU, a CUDA graph.
 
-        `run` calls nothing but ops. It may or may not be executed during the capture.
+        `run` calls nothing but ops and the attention backend. It may or may not be executed during the capture.
         """
         return run
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
-        """out [rows, inputs] float32 = the table's rows at tokens [rows] int32, times the scale."""
+        """Embedding lookup: out [rows, inputs] float32 = the table's rows at tokens [rows] int32, times the scale."""
 
     @abstractmethod
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -331,32 +225,44 @@ class Ops(ABC):
 
     @abstractmethod
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
-        """Each head of x [rows, heads * (inputs + extra)] times its own matrix; its extra values pass as they are.
+        """A matmul for each head, as in MLA: x [rows, heads * (inputs + extra)] by a stack of `heads` matrices.
 
-        out is [rows, heads * (outputs + extra)], and `len(stack.data)` is the number of heads.
+        out is [rows, heads * (outputs + extra)]. Each head's last `extra` values are copied through unchanged.
         """
 
     @abstractmethod
-    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None:
-        """From logits [rows, experts] float32, each row's experts in rising order, and their weights.
+    def route(self, logits: Tensor, routing: Routing, topk_ids: Tensor, topk_weights: Tensor) -> None:
+        """MoE routing: from logits [rows, experts] float32, each row's top-k experts by rising id, and their weights.
 
-        chosen is [rows, k] int32, and holds k different experts whatever the logits are; weights is float32.
+        topk_ids is [rows, k] int32, with k different experts whatever the logits are. topk_weights is float32.
         """
 
     @abstractmethod
     def experts(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, out: Tensor, *, add: bool
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        out: Tensor,
+        *,
+        add: bool,
     ) -> None:
-        """out (+)= the weighted sum of down(gate_up(x)) over each row's experts, summed in their order in float32."""
+        """Fused MoE: out = the weighted sum of down(gate_up(x)) over each row's experts, plus the old out if `add`.
+
+        The matrices are stacks. A row's terms are summed in float32, in the order of its topk_ids.
+        """
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
     ) -> None:
-        """Rotate the queries in place, and write rotated keys and the values to their blocks.
+        """Apply QK norm and RoPE, to the queries in place and to the keys, and write the keys and values to the cache.
 
-        qkv is [rows, (heads + 2 * kv_heads) * head_dim], and may have no query heads. rotary is [positions, turning]
-        float32: cosines, then sines. A head's first `rotary_dim` elements turn, element i with i + turning / 2.
+        qkv is [rows, (num_heads + 2 * kv_heads) * head_dim], and may have no query heads. rotary is
+        [positions, rotary_dim] float32: cosines, then sines. A head's first `rotary_dim` elements are rotated,
+        element i with element i + rotary_dim / 2.
         """
 
     def attention(
@@ -364,13 +270,13 @@ class Ops(ABC):
         qkv: Tensor,
         scale: float,
         batch: ForwardBatch,
-        blocks: PagedKvCache,
+        kv_cache: PagedKvCache,
         out: Tensor,
         bias: Tensor | None = None,
     ) -> None:
         """Plan and run one layer's attention."""
-        plan = self.attention_backend.plan(batch, blocks, num_heads=out.shape[1] // blocks.head_dim)
-        self.attention_backend.run(plan, qkv, blocks, out, scale=scale, bias=bias)
+        plan = self.attention_backend.plan(batch, kv_cache, num_heads=out.shape[1] // kv_cache.head_dim)
+        self.attention_backend.run(plan, qkv, kv_cache, out, scale=scale, bias=bias)
 
     @abstractmethod
     def rotate_and_store_latent(
@@ -381,46 +287,48 @@ class Ops(ABC):
         norm: Tensor,
         eps: float,
         batch: ForwardBatch,
-        blocks: PagedKvCache,
+        kv_cache: PagedKvCache,
     ) -> None:
-        """Rotate the end of each head of queries [rows, heads * (rank + turning)] in place, and store the latents.
+        """`rotate_and_store` for MLA, where only the last `rotary_dim` values of a query head or latent are rotated.
 
-        Of latents [rows, rank + turning], the start gets an RMS norm by norm [rank], and the end is rotated.
+        queries is [rows, num_heads * (latent_dim + rotary_dim)], and is rotated in place. latents is
+        [rows, latent_dim + rotary_dim]; its first part is stored after an RMS norm with the weight norm [latent_dim].
         """
 
     def latent_attention(
-        self, queries: Tensor, scale: float, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor
+        self, queries: Tensor, scale: float, batch: ForwardBatch, kv_cache: PagedKvCache, out: Tensor
     ) -> None:
         """Plan and run one layer's latent attention."""
-        num_heads = queries.shape[1] // blocks.head_dim
-        plan = self.attention_backend.plan(batch, blocks, num_heads=num_heads, value_dim=out.shape[1] // num_heads)
-        self.attention_backend.run_latent(plan, queries, blocks, out, scale=scale)
+        num_heads = queries.shape[1] // kv_cache.head_dim
+        plan = self.attention_backend.plan(batch, kv_cache, num_heads=num_heads, value_dim=out.shape[1] // num_heads)
+        self.attention_backend.run_latent(plan, queries, kv_cache, out, scale=scale)
 
     @abstractmethod
-    def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
-        """Copy tokens, and rotate their keys on by turn [turning] float32: cosines, then sines.
+    def shift(self, kv_cache: PagedKvCache, sources: Tensor, destinations: Tensor, cos_sin: Tensor) -> None:
+        """Copy cached tokens to other positions, rotating their keys by cos_sin [rotary_dim]: cosines, then sines.
 
-        sources and destinations are [tokens] int32, each slot * tokens_per_block + offset, and none is in both.
+        sources and destinations are [tokens] int32, each block_id * tokens_per_block + offset, and none is in both.
         """
 
     @abstractmethod
     def delta_net(
         self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
-        """A gated delta net from its convolution to its gated norm, token by token: see the reference.
+        """A gated delta net (linear attention) from its convolution to its gated norm: see the reference.
 
-        A row of `projected` is the channels (queries, keys, values), then the output's gate, then for each value
-        head its strength, then its decay. out is [rows, value_heads * value_dim]. At position 0 the state is zero,
-        whatever its slot holds.
+        A row of `projected` is the convolution's channels (queries, keys, values), then the output's gate, then each
+        value head's beta, then each one's decay. out is [rows, value_heads * value_dim]. At position 0 the state is
+        zero, whatever its block holds.
         """
 
     @abstractmethod
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
-        """out [rows] = log(sum(exp(logits [rows, vocabulary]))), all float32."""
+        """out [rows] = log(sum(exp(logits [rows, vocab_size]))), all float32."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
         """out [rows] int32 = a token for each row of float32 logits, always within the vocabulary.
 
-        top-k, then top-p over what is left, then min-p; each keeps ties. A logit of -inf is never chosen.
+        The filters are top-k, then top-p over what is left, then min-p; each keeps ties.
+        A logit of -inf is never chosen.
         """

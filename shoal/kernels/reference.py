@@ -1,4 +1,4 @@
-"""Plain PyTorch ops: the definition that the other backends are tested against, and their stand-in."""
+"""The reference backend, in plain PyTorch. The other backends are tested against it, and it runs where they cannot."""
 
 from collections.abc import Callable
 from functools import partial
@@ -40,13 +40,13 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-def exponential_noise(noise_key: Tensor, vocabulary: int) -> Tensor:
-    """[rows, vocabulary] draws from Exp(1), each a pure function of its row's key and its token id.
+def exponential_noise(noise_key: Tensor, vocab_size: int) -> Tensor:
+    """[rows, vocab_size] draws from Exp(1), each a pure function of its row's key and its token id.
 
     The token with the largest probability / noise is a fair sample, and it stays the winner when other
     tokens are filtered out or added.
     """
-    tokens = torch.arange(vocabulary, device=noise_key.device)
+    tokens = torch.arange(vocab_size, device=noise_key.device)
     low, high = noise_key[:, None] & _LOW_32, noise_key[:, None] >> 32 & _LOW_32
     bits = _mix(_mix(tokens ^ low) + high & _LOW_32)
     # Small noise lets unlikely tokens win, so that is the end which must keep its precision.
@@ -55,69 +55,79 @@ def exponential_noise(noise_key: Tensor, vocabulary: int) -> Tensor:
 
 
 def encode(x: Tensor, encoding: str, scale: float) -> Tensor:
-    """float32 [..., head_dim] as bytes. Values are rounded to the nearest, ties to even, and clamped; NaN stays NaN.
+    """Quantise float32 [..., head_dim] to bytes. Values round to the nearest, ties to even, and are clamped.
 
-    FP8 is E4M3. NVFP4 is E2M1 codes, two to a byte, then an E4M3 scale for each group: its largest size over 6.
+    FP8 is E4M3. NVFP4 is E2M1 codes, two to a byte, then an E4M3 scale for each group: its largest magnitude over 6.
+    NaN stays NaN in both.
     """
     x = x / scale
     if encoding == "fp8":
         return x.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
     groups = x.unflatten(-1, (-1, NVFP4_GROUP))
-    steps = encode(groups.abs().amax(-1), "fp8", _E2M1[-1])
-    sizes = (groups.abs() / steps.view(torch.float8_e4m3fn).float()[..., None]).nan_to_num(0)
+    group_scales = encode(groups.abs().amax(-1), "fp8", _E2M1[-1])
+    magnitudes = (groups.abs() / group_scales.view(torch.float8_e4m3fn).float()[..., None]).nan_to_num(0)
     edges = [(low + high) / 2 for low, high in pairwise(_E2M1)]
-    codes = torch.stack([sizes >= edge if i % 2 else sizes > edge for i, edge in enumerate(edges)]).sum(0)
+    codes = torch.stack([magnitudes >= edge if i % 2 else magnitudes > edge for i, edge in enumerate(edges)]).sum(0)
     codes = (codes + 8 * (groups < 0)).flatten(-2).to(torch.uint8)
-    return torch.cat((codes[..., ::2] | codes[..., 1::2] << 4, steps), dim=-1)
+    return torch.cat((codes[..., ::2] | codes[..., 1::2] << 4, group_scales), dim=-1)
 
 
 def decode(data: Tensor, encoding: str, scale: float) -> Tensor:
+    """Dequantise the bytes that `encode` gave to float32."""
     if encoding == "fp8":
         return data.view(torch.float8_e4m3fn).float() * scale
-    pairs, steps = data.tensor_split([-data.shape[-1] // (NVFP4_GROUP // 2 + 1)], dim=-1)
+    pairs, group_scales = data.tensor_split([-data.shape[-1] // (NVFP4_GROUP // 2 + 1)], dim=-1)
     values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=data.device)
     codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2).long()
-    return values[codes] * steps.view(torch.float8_e4m3fn).float().repeat_interleave(NVFP4_GROUP, -1) * scale
+    return values[codes] * group_scales.view(torch.float8_e4m3fn).float().repeat_interleave(NVFP4_GROUP, -1) * scale
 
 
-def _write(blocks: PagedKvCache, half: int, slots: Tensor, offsets: Tensor, x: Tensor) -> None:
-    """x is [tokens, kv_heads, head_dim] float32."""
-    stored = x.to(blocks.data.dtype) if blocks.encoding == "auto" else encode(x, blocks.encoding, blocks.scales[half])
-    blocks.data[slots, half, :, offsets] = stored
+def _write(kv_cache: PagedKvCache, half: int, block_ids: Tensor, offsets: Tensor, x: Tensor) -> None:
+    """Store x [tokens, kv_heads, head_dim] float32 as keys (half 0) or values (half 1)."""
+    stored = (
+        x.to(kv_cache.data.dtype)
+        if kv_cache.encoding == "auto"
+        else encode(x, kv_cache.encoding, kv_cache.scales[half])
+    )
+    kv_cache.data[block_ids, half, :, offsets] = stored
 
 
-def _read(blocks: PagedKvCache, half: int, slots: Tensor, offsets: Tensor) -> Tensor:
-    stored = blocks.data[slots, half, :, offsets]
-    return stored.float() if blocks.encoding == "auto" else decode(stored, blocks.encoding, blocks.scales[half])
+def _read(kv_cache: PagedKvCache, half: int, block_ids: Tensor, offsets: Tensor) -> Tensor:
+    """Load keys (half 0) or values (half 1) as [tokens, kv_heads, head_dim] float32."""
+    stored = kv_cache.data[block_ids, half, :, offsets]
+    return stored.float() if kv_cache.encoding == "auto" else decode(stored, kv_cache.encoding, kv_cache.scales[half])
 
 
-def _store(batch: ForwardBatch, blocks: PagedKvCache, *halves: Tensor) -> None:
-    real, tokens_per_block = batch.req_indices >= 0, blocks.data.shape[3]
-    positions = batch.positions[real]
-    slots = blocks.table[batch.req_indices[real], positions // tokens_per_block]
+def _store(batch: ForwardBatch, kv_cache: PagedKvCache, *halves: Tensor) -> None:
+    """Write each row's key and value, or its latent, at the row's position. Padding rows are skipped."""
+    valid, tokens_per_block = batch.req_indices >= 0, kv_cache.data.shape[3]
+    positions = batch.positions[valid]
+    block_ids = kv_cache.table[batch.req_indices[valid], positions // tokens_per_block]
     for half, x in enumerate(halves):
-        _write(blocks, half, slots, positions % tokens_per_block, x[real])
+        _write(kv_cache, half, block_ids, positions % tokens_per_block, x[valid])
 
 
 def _rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def _rotate(x: Tensor, turns: Tensor, *, at_end: bool = False) -> Tensor:
-    rotary_dim = turns.shape[-1]
+def _rotate(x: Tensor, cos_sin: Tensor, *, at_end: bool = False) -> Tensor:
+    """Apply RoPE to the first `rotary_dim` values of each head, or to the last."""
+    rotary_dim = cos_sin.shape[-1]
     start = x.shape[-1] - rotary_dim if at_end else 0
     before, first, second, after = x.tensor_split((start, start + rotary_dim // 2, start + rotary_dim), dim=-1)
-    cos, sin = turns.chunk(2, dim=-1)
+    cos, sin = cos_sin.chunk(2, dim=-1)
     return torch.cat((before, first * cos - second * sin, second * cos + first * sin, after), dim=-1)
 
 
 def _sequences(batch: ForwardBatch) -> list[tuple[int, slice]]:
-    """Each one's seat and rows, without the padding."""
-    seats = batch.req_indices.tolist()
-    return [(seats[a], slice(a, b)) for a, b in pairwise(batch.query_start_loc.tolist()) if seats[a] >= 0]
+    """The request index and the rows of each sequence in the batch, without the padding."""
+    req_indices = batch.req_indices.tolist()
+    return [(req_indices[a], slice(a, b)) for a, b in pairwise(batch.query_start_loc.tolist()) if req_indices[a] >= 0]
 
 
-def _best(scores: Tensor, count: int) -> Tensor:
+def _top_indices(scores: Tensor, count: int) -> Tensor:
+    """The indices of the `count` highest scores. Of equal scores, the first wins."""
     return scores.sort(dim=-1, descending=True, stable=True).indices[..., :count]
 
 
@@ -128,33 +138,43 @@ class ReferenceAttention(AttentionBackend[AttentionPlan]):
         return AttentionPlan(batch, key)
 
     def _run(
-        self, plan: AttentionPlan, queries: Tensor, blocks: PagedKvCache, out: Tensor, scale: float, bias: Tensor | None
+        self,
+        plan: AttentionPlan,
+        queries: Tensor,
+        kv_cache: PagedKvCache,
+        out: Tensor,
+        scale: float,
+        bias: Tensor | None,
     ) -> None:
-        _, halves, _, tokens_per_block, _ = blocks.data.shape
+        tokens_per_block = kv_cache.data.shape[3]
         batch, queries = (
             plan.batch,
-            queries[:, : plan.key.num_heads * blocks.head_dim].unflatten(1, (-1, blocks.head_dim)),
+            queries[:, : plan.key.num_heads * kv_cache.head_dim].unflatten(1, (-1, kv_cache.head_dim)),
         )
-        for seat, rows in _sequences(batch):
-            own = batch.positions[rows, None]
-            context = torch.arange(int(own[-1] + 1 if blocks.lengths is None else blocks.lengths[seat])).to(own.device)
-            visible = (context <= own) | (blocks.lengths is not None)
-            if blocks.window is not None:
-                visible &= (context > own - blocks.window) | (context < blocks.sinks)
+        for req_index, rows in _sequences(batch):
+            own = batch.positions[rows, None]  # the queries' positions
+            context = torch.arange(int(own[-1] + 1 if kv_cache.lengths is None else kv_cache.lengths[req_index])).to(
+                own.device
+            )
+            visible = (context <= own) | (kv_cache.lengths is not None)
+            if kv_cache.window is not None:
+                visible &= (context > own - kv_cache.window) | (context < kv_cache.sinks)
             context, visible = context[visible.any(0)], visible[:, visible.any(0)]
             mask = torch.zeros_like(visible, dtype=torch.float32).masked_fill(~visible, -torch.inf)
             if bias is not None:
-                reach = bias.shape[1] // 2
-                mask = mask + bias[:, reach + (context - own).clamp(-reach, reach)]
-            places = blocks.table[seat, context // tokens_per_block], context % tokens_per_block
-            key = _read(blocks, 0, *places)
-            value = _read(blocks, 1, *places) if halves == 2 else key[..., : plan.key.value_dim]
+                max_distance = bias.shape[1] // 2
+                mask = mask + bias[:, max_distance + (context - own).clamp(-max_distance, max_distance)]
+            locations = kv_cache.table[req_index, context // tokens_per_block], context % tokens_per_block
+            key = _read(kv_cache, 0, *locations)
+            value = key[..., : plan.key.value_dim] if kv_cache.is_latent else _read(kv_cache, 1, *locations)
             query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
             attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
             out[rows] = attended[0].transpose(0, 1).flatten(1)
 
 
 class ReferenceOps(Ops):
+    """The ops in plain PyTorch, on any device. They are slow, not exact, and read tensors on the host."""
+
     name = "reference"
     exact = False
     attention_backend = ReferenceAttention()
@@ -184,41 +204,54 @@ class ReferenceOps(Ops):
         own, extra = x.unflatten(1, (len(stack.data), -1)).tensor_split([stack.inputs], dim=-1)
         out.copy_(torch.cat((torch.einsum("rhi,hoi->rho", own, stack.data), extra), dim=-1).flatten(1))
 
-    def route(self, logits: Tensor, routing: Routing, chosen: Tensor, weights: Tensor) -> None:
+    def route(self, logits: Tensor, routing: Routing, topk_ids: Tensor, topk_weights: Tensor) -> None:
         scores = logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
-        merit = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
-        kept = _best(merit.topk(routing.group_best).values.sum(-1), routing.kept_groups)
-        left_out = torch.ones_like(merit[..., 0], dtype=torch.bool).scatter_(1, kept, False)
-        best = _best(merit.masked_fill(left_out[..., None], -torch.inf).flatten(1), chosen.shape[1]).sort().values
-        shares = scores.gather(1, best)
-        chosen.copy_(best)
-        weights.copy_(
-            (shares / (shares.sum(-1, keepdim=True) + 1e-20) if routing.normalise else shares) * routing.scale
+        priorities = (scores if routing.bias is None else scores + routing.bias).unflatten(1, (routing.groups, -1))
+        kept = _top_indices(priorities.topk(routing.group_best).values.sum(-1), routing.kept_groups)
+        masked = torch.ones_like(priorities[..., 0], dtype=torch.bool).scatter_(1, kept, False)
+        best = (
+            _top_indices(priorities.masked_fill(masked[..., None], -torch.inf).flatten(1), topk_ids.shape[1])
+            .sort()
+            .values
+        )
+        chosen_scores = scores.gather(1, best)
+        topk_ids.copy_(best)
+        topk_weights.copy_(
+            (chosen_scores / (chosen_scores.sum(-1, keepdim=True) + 1e-20) if routing.normalise else chosen_scores)
+            * routing.scale
         )
 
     def experts(
-        self, x: Tensor, chosen: Tensor, weights: Tensor, gate_up: Matrix, down: Matrix, out: Tensor, *, add: bool
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        gate_up: Matrix,
+        down: Matrix,
+        out: Tensor,
+        *,
+        add: bool,
     ) -> None:
         total = torch.zeros_like(out, dtype=torch.float32)
-        for expert in chosen.unique().tolist():
-            rows, places = (chosen == expert).nonzero(as_tuple=True)
+        for expert in topk_ids.unique().tolist():
+            rows, ks = (topk_ids == expert).nonzero(as_tuple=True)
             gate, up = F.linear(x[rows], gate_up.data[expert]).float().chunk(2, dim=-1)
             update = F.linear((_ACTIVATIONS[gate_up.activation](gate) * up).to(x.dtype), down.data[expert])
-            total[rows] += update * weights[rows, places, None]
+            total[rows] += update * topk_weights[rows, ks, None]
         out.copy_(total + out if add else total)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, blocks: PagedKvCache
+        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
     ) -> None:
-        kv_heads = blocks.data.shape[2]
-        heads = qkv.unflatten(1, (-1, blocks.head_dim))
+        kv_heads = kv_cache.data.shape[2]
+        heads = qkv.unflatten(1, (-1, kv_cache.head_dim))
         query, key, value = heads.float().tensor_split((-2 * kv_heads, -kv_heads), dim=1)
         if norm is not None:
             query, key = _rms_norm(query, norm.query, norm.eps), _rms_norm(key, norm.key, norm.eps)
         if rotary is not None:
             query, key = (_rotate(x, rotary[batch.positions, None]) for x in (query, key))
         heads[:, : -2 * kv_heads] = query
-        _store(batch, blocks, key, value)
+        _store(batch, kv_cache, key, value)
 
     def rotate_and_store_latent(
         self,
@@ -228,58 +261,62 @@ class ReferenceOps(Ops):
         norm: Tensor,
         eps: float,
         batch: ForwardBatch,
-        blocks: PagedKvCache,
+        kv_cache: PagedKvCache,
     ) -> None:
-        turns, heads = rotary[batch.positions, None], queries.unflatten(1, (-1, blocks.head_dim))
-        heads.copy_(_rotate(heads.float(), turns, at_end=True))
+        cos_sin, heads = rotary[batch.positions, None], queries.unflatten(1, (-1, kv_cache.head_dim))
+        heads.copy_(_rotate(heads.float(), cos_sin, at_end=True))
         start, end = latents[:, None].float().tensor_split([len(norm)], dim=-1)
-        _store(batch, blocks, torch.cat((_rms_norm(start, norm, eps), _rotate(end, turns)), dim=-1))
+        _store(batch, kv_cache, torch.cat((_rms_norm(start, norm, eps), _rotate(end, cos_sin)), dim=-1))
 
-    def shift(self, blocks: PagedKvCache, sources: Tensor, destinations: Tensor, turn: Tensor) -> None:
-        _, halves, _, size, _ = blocks.data.shape
-        old, new = ((places // size, places % size) for places in (sources, destinations))
-        _write(blocks, 0, *new, _rotate(_read(blocks, 0, *old), turn, at_end=halves == 1))
-        blocks.data[new[0], 1:, :, new[1]] = blocks.data[old[0], 1:, :, old[1]]
+    def shift(self, kv_cache: PagedKvCache, sources: Tensor, destinations: Tensor, cos_sin: Tensor) -> None:
+        size = kv_cache.data.shape[3]
+        old, new = ((tokens // size, tokens % size) for tokens in (sources, destinations))
+        _write(kv_cache, 0, *new, _rotate(_read(kv_cache, 0, *old), cos_sin, at_end=kv_cache.is_latent))
+        kv_cache.data[new[0], 1:, :, new[1]] = kv_cache.data[old[0], 1:, :, old[1]]
 
     def delta_net(
         self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
         _, heads, key_dim, value_dim = states.recurrent.shape
         keys, channels = rule.key_heads * key_dim, rule.convolution.shape[1]
-        for seat, rows in _sequences(batch):
-            past, state = (pool[int(states.table[seat, 0])] for pool in (states.convolution, states.recurrent))
+        for req_index, rows in _sequences(batch):
+            conv_state, state = (
+                pool[int(states.table[req_index, 0])] for pool in (states.convolution, states.recurrent)
+            )
             if batch.positions[rows.start] == 0:
-                past.zero_(), state.zero_()
-            fresh, gate, strength, decay = projected[rows].split([channels, heads * value_dim, heads, heads], dim=1)
-            # Rounded as the slot holds them, so that it cannot matter where a step ends.
-            inputs = torch.cat((past, fresh.to(past.dtype)))
-            past.copy_(inputs[len(fresh) :])
+                conv_state.zero_(), state.zero_()
+            new_inputs, gate, beta, raw_decay = projected[rows].split(
+                [channels, heads * value_dim, heads, heads], dim=1
+            )
+            # Rounded as the state stores them, so that the bits do not depend on where a step ends.
+            inputs = torch.cat((conv_state, new_inputs.to(conv_state.dtype)))
+            conv_state.copy_(inputs[len(new_inputs) :])
             mixed = F.silu((inputs.float().unfold(0, len(rule.convolution), 1) * rule.convolution.T).sum(-1))
             query, key, value = mixed.tensor_split((keys, 2 * keys), dim=1)
             query, key = (x.unflatten(1, (-1, key_dim)) for x in (query, key))
             query, key = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (query, key))
             query, key = (x.repeat_interleave(heads // rule.key_heads, 1)[..., None] for x in (query, key))
-            value, strength = value.unflatten(1, (heads, -1)), strength.float().sigmoid()[..., None]
-            kept = (rule.decay_rate * F.softplus(decay + rule.decay_bias)).exp()[..., None, None]
-            answers = torch.empty_like(value)
-            for t in range(len(fresh)):
-                state *= kept[t]
-                state += key[t] * ((value[t] - (state * key[t]).sum(1)) * strength[t])[:, None]
-                answers[t] = (state * query[t]).sum(1) * key_dim**-0.5
-            out[rows] = _rms_norm(answers, rule.norm, rule.eps).flatten(1) * F.silu(gate.float())
+            value, beta = value.unflatten(1, (heads, -1)), beta.float().sigmoid()[..., None]
+            decay = (rule.decay_rate * F.softplus(raw_decay + rule.decay_bias)).exp()[..., None, None]
+            outputs = torch.empty_like(value)
+            for t in range(len(new_inputs)):
+                state *= decay[t]
+                state += key[t] * ((value[t] - (state * key[t]).sum(1)) * beta[t])[:, None]
+                outputs[t] = (state * query[t]).sum(1) * key_dim**-0.5
+            out[rows] = _rms_norm(outputs, rule.norm, rule.eps).flatten(1) * F.silu(gate.float())
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         torch.logsumexp(logits, dim=-1, out=out)
 
-    def sample(self, logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
-        greedy = draw.temperature == 0
-        temperature = draw.temperature.masked_fill(greedy, 1)[:, None]
+    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+        greedy = params.temperature == 0
+        temperature = params.temperature.masked_fill(greedy, 1)[:, None]
         weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
         ranked, order = logits.sort(dim=-1, descending=True)
-        floor = ranked.gather(1, draw.top_k[:, None].long() - 1)
-        mass = (weights.gather(1, order) * (ranked >= floor)).double().cumsum(-1)
-        needed = (mass < draw.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
-        floor = torch.where(draw.top_p[:, None] < 1, ranked.gather(1, needed), floor)
-        kept = (logits >= floor) & (weights >= draw.min_p[:, None])
-        race = weights * kept / exponential_noise(draw.noise_key, logits.shape[1])
-        out.copy_(torch.where(greedy, logits.argmax(-1), race.argmax(-1)))
+        threshold = ranked.gather(1, params.top_k[:, None].long() - 1)
+        mass = (weights.gather(1, order) * (ranked >= threshold)).double().cumsum(-1)
+        needed = (mass < params.top_p[:, None] * mass[:, -1:]).sum(-1, keepdim=True)
+        threshold = torch.where(params.top_p[:, None] < 1, ranked.gather(1, needed), threshold)
+        kept = (logits >= threshold) & (weights >= params.min_p[:, None])
+        ratios = weights * kept / exponential_noise(params.noise_key, logits.shape[1])
+        out.copy_(torch.where(greedy, logits.argmax(-1), ratios.argmax(-1)))

@@ -1,4 +1,4 @@
-"""Which backend runs on a device."""
+"""Choosing the backend for a device."""
 
 import torch
 
@@ -10,6 +10,7 @@ from shoal.kernels.reference import ReferenceOps
 
 
 def select_ops(device: torch.device, dtype: torch.dtype, exact: bool | None, threads: int) -> Ops:
+    """The fastest backend that runs there. `exact=None` means exact on the CPU kernels, and not exact elsewhere."""
     if device.type == "cuda":
         from shoal.kernels.gpu import TritonOps
 

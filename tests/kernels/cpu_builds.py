@@ -2,7 +2,6 @@
 
 import ast
 import ctypes
-import math
 import mmap
 import os
 import platform
@@ -18,7 +17,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.kernels.cpu import Core, CpuOps, available_cores
+from shoal.kernels.cpu import Core, available_cores
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
@@ -31,7 +30,7 @@ _GUARD = 0xFF  # NaN in every float type
 
 
 def _setup_flags(name):
-    """Read, not imported, since setuptools need not be installed."""
+    """A list of flags from setup.py, which is read and not imported, since setuptools need not be installed."""
     for statement in ast.parse((ROOT / "setup.py").read_text()).body:
         if isinstance(statement, ast.Assign) and ast.unparse(statement.targets[0]) == name:
             return ast.literal_eval(statement.value)
@@ -51,7 +50,7 @@ def _compile(compiler, output, *arguments):
 
 
 def emulated_avx512(folder, *, bf16):
-    """It checks the logic at 16 lanes, but not the real instructions or what the optimiser does with them."""
+    """The AVX-512 build, on AVX2. It checks the logic at 16 lanes, but not the real instructions or the optimiser."""
     _require("gcc")
     if "avx2" not in [core.name for core in available_cores()]:
         pytest.skip(f"AVX-512 is emulated on AVX2, which this {platform.machine()} has no build for")
@@ -145,12 +144,3 @@ class RemoteCore:
             guards = torch.cat((self._memory[start - _GUARD_BYTES : start], self._memory[end : end + _GUARD_BYTES]))
             assert (guards == _GUARD).all(), "the core wrote outside a tensor"
         self._used = used
-
-
-class RemoteOps(CpuOps):
-    def __init__(self, core, dtype, threads):
-        super().__init__(core, dtype, threads)
-        self._allocate = core.allocate
-
-    def empty(self, shape, dtype):
-        return self._allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(*shape)

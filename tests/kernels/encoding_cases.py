@@ -1,4 +1,4 @@
-"""The values that are hardest to encode, for any backend."""
+"""The values that are hardest to quantise, for any backend."""
 
 import math
 
@@ -21,8 +21,8 @@ def check_stored_values(ops, encoding, scale):
     x = torch.cat((x, -x, torch.where(torch.arange(32) == 3, math.nan, 1)[None])) * scale
 
     data = ops.empty((len(x), 2, 1, 1, head_width(32, encoding)), torch.uint8).zero_()
-    blocks = PagedKvCache(data, checks.integers(ops, range(len(x)))[None], encoding, (scale, scale))
-    ops.rotate_and_store(x.repeat(1, 2).to(ops.device), None, None, make_batch(ops, [(0, 0, len(x))], 0), blocks)
+    kv_cache = PagedKvCache(data, checks.integers(ops, range(len(x)))[None], encoding, (scale, scale))
+    ops.rotate_and_store(x.repeat(1, 2).to(ops.device), None, None, make_batch(ops, [(0, 0, len(x))], 0), kv_cache)
     expected = reference.decode(reference.encode(x, encoding, scale), encoding, scale)
     for half in data.cpu().unbind(1):  # with one token to a block, the order of its bytes is the reference's
         torch.testing.assert_close(

@@ -22,7 +22,7 @@ from triton.backends.compiler import GPUTarget
 
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
-from shoal.kernels.gpu.tiles import Chip, Family
+from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.kernels.ops import (
     DeltaRule,
     ForwardBatch,
@@ -36,9 +36,9 @@ from shoal.kernels.ops import (
 )
 
 TARGETS = {
-    "sm_80": (GPUTarget("cuda", 80, 32), Chip(Family.AMPERE, 108)),
-    "sm_90": (GPUTarget("cuda", 90, 32), Chip(Family.HOPPER, 132)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), Chip(Family.ROCM, 304)),
+    "sm_80": (GPUTarget("cuda", 80, 32), GpuInfo(GpuArch.AMPERE, 108)),
+    "sm_90": (GPUTarget("cuda", 90, 32), GpuInfo(GpuArch.HOPPER, 132)),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), GpuInfo(GpuArch.ROCM, 304)),
 }
 
 
@@ -65,8 +65,8 @@ def batches():
         yield ForwardBatch(integers(rows + 1)[1:], integers(rows), integers(sequences + 1), max_query_len), rows
 
 
-def large_blocks(ops, halves, kv_heads, head_dim, variants):
-    """As large as a real pool, and never touched: AMD addresses a buffer under 2 GiB in another way."""
+def large_cache(ops, halves, kv_heads, head_dim, variants):
+    """A cache as large as a real pool, and never touched: AMD addresses a buffer under 2 GiB in another way."""
     encoding = next((name for name in ("fp8", "nvfp4") if name in variants), "auto")
     shape = halves, kv_heads, 16, head_width(head_dim, encoding)
     pool = ops.empty((2**31 // math.prod(shape) + 1, *shape), ops.dtype if encoding == "auto" else torch.uint8)
@@ -77,33 +77,38 @@ def large_blocks(ops, halves, kv_heads, head_dim, variants):
 def launch_attention(ops, shape, *variants):
     head_dim, group = map(int, shape.split("x"))
     kv_heads = 8
-    blocks = large_blocks(ops, 2, kv_heads, head_dim, variants)
+    kv_cache = large_cache(ops, 2, kv_heads, head_dim, variants)
     norm = HeadNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6) if group % 2 else None
     bias = torch.empty(group * kv_heads, 257) if "bias" in variants else None
     rotary = None if "bias" in variants else torch.empty(8, head_dim)
     for batch, rows in batches():
-        blocks = replace(blocks, table=integers(256, rows))
+        kv_cache = replace(kv_cache, table=integers(256, rows))
         qkv = ops.empty((rows, (group + 2) * kv_heads * head_dim), ops.dtype)
-        ops.rotate_and_store(qkv, rotary, norm, batch, blocks)
-        ops.attention(qkv, 0.1, batch, blocks, ops.empty((rows, group * kv_heads * head_dim), ops.dtype), bias)
+        ops.rotate_and_store(qkv, rotary, norm, batch, kv_cache)
+        out = ops.empty((rows, group * kv_heads * head_dim), ops.dtype)
+        plan = ops.attention_backend.plan(batch, kv_cache, num_heads=group * kv_heads)
+        ops.attention_backend.run(plan, qkv, kv_cache, out, scale=0.1, bias=bias)
 
 
 def launch_latent(ops, heads, *variants):
-    heads, blocks = int(heads), large_blocks(ops, 1, 1, 576, variants)
+    heads, kv_cache = int(heads), large_cache(ops, 1, 1, 576, variants)
     for batch, rows in batches():
         queries, latents, out = (ops.empty((rows, width), ops.dtype) for width in (heads * 576, 576, heads * 512))
         if "decode" not in variants:
-            ops.rotate_and_store_latent(queries, latents, torch.empty(8, 64), torch.empty(512), 1e-6, batch, blocks)
-            ops.latent_attention(queries, 0.1, batch, blocks, out)
-        else:  # the public function's
+            ops.rotate_and_store_latent(queries, latents, torch.empty(8, 64), torch.empty(512), 1e-6, batch, kv_cache)
+            plan = ops.attention_backend.plan(batch, kv_cache, num_heads=heads, value_dim=512)
+            ops.attention_backend.run_latent(plan, queries, kv_cache, out, scale=0.1)
+        else:  # as `mla_decode` launches it
             queries, out, splits = queries.view(rows, heads, -1), out.view(rows, heads, -1), (rows, integers(rows + 1))
-            decode_latents(queries, blocks.data[:, 0, 0], blocks.table, batch.req_indices, 0.1, splits, out, ops._chip)
+            decode_latents(
+                queries, kv_cache.data[:, 0, 0], kv_cache.table, batch.req_indices, 0.1, splits, out, ops._gpu
+            )
 
 
 def launch_shift(ops, *variants):
-    blocks = large_blocks(ops, 2, 8, 128, variants)
+    kv_cache = large_cache(ops, 2, 8, 128, variants)
     for tokens in (1, 16, 17):
-        ops.shift(blocks, integers(tokens), integers(tokens), torch.empty(128))
+        ops.shift(kv_cache, integers(tokens), integers(tokens), torch.empty(128))
 
 
 def launch_matmul(ops):
@@ -140,19 +145,19 @@ def launch_experts(ops, row_counts, block="0"):
     gate_up = ops.stack([weights(ops, 512, 512, int(block))] * 32, gated=True)
     down = ops.stack([weights(ops, 512, 256, int(block))] * 32)
     for rows in map(int, row_counts.split(",")):
-        x, chosen, shares = ops.empty((rows, 512), ops.dtype), integers(rows, 8), torch.empty(rows, 8)
-        ops.route(torch.empty(rows, 256), Routing(True, torch.empty(256), 8, 4, 2, True, 2.5), chosen, shares)
-        ops.experts(x, chosen, shares, gate_up, down, x, add=True)
+        x, topk_ids, topk_weights = ops.empty((rows, 512), ops.dtype), integers(rows, 8), torch.empty(rows, 8)
+        ops.route(torch.empty(rows, 256), Routing(True, torch.empty(256), 8, 4, 2, True, 2.5), topk_ids, topk_weights)
+        ops.experts(x, topk_ids, topk_weights, gate_up, down, x, add=True)
 
 
 def launch_delta(ops):
     rule = DeltaRule(torch.empty(4, 8192), torch.empty(32), torch.empty(32), torch.empty(128), 1e-6, 16)
     pool = ops.empty((1024, 1 << 22), torch.uint8)
-    pasts = pool.view(ops.dtype)[:, : 3 * 8192].unflatten(1, (3, -1))
+    conv_states = pool.view(ops.dtype)[:, : 3 * 8192].unflatten(1, (3, -1))
     recurrent = pool.view(torch.float32)[:, 1 << 19 :].unflatten(1, (32, 128, 128))
     for batch, rows in batches():
         projected, out = (ops.empty((rows, width), ops.dtype) for width in (8192 + 4096 + 64, 4096))
-        ops.delta_net(projected, rule, batch, RecurrentStateCache(pasts, recurrent, integers(256, 1)), out)
+        ops.delta_net(projected, rule, batch, RecurrentStateCache(conv_states, recurrent, integers(256, 1)), out)
 
 
 def launch_rowwise(ops):
@@ -235,10 +240,10 @@ def main(*cases):
     }
     for case in cases:
         target_name, dtype, mode, name, *shape = case.split(":")
-        target, chip = TARGETS[target_name]
+        target, gpu = TARGETS[target_name]
         triton.runtime.driver.set_active(AbsentDriver(target))
         launched.clear()
-        ops = TritonOps(torch.device("cpu"), getattr(torch, dtype), exact=mode == "exact", chip=chip)
+        ops = TritonOps(torch.device("cpu"), getattr(torch, dtype), exact=mode == "exact", gpu=gpu)
         launchers[name](ops, *shape)
         for kernel in launched.values():
             print(json.dumps({"target": target_name, "case": case.partition(":")[2], **report(kernel)}), flush=True)

@@ -1,4 +1,4 @@
-"""Windows, cross-attention, encoded blocks, latents, experts and linear state, in every build of the C core."""
+"""Sliding windows, cross-attention, quantised blocks, MLA, MoE and delta nets, in every build of the C core."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import Delta, Heads, Layer, LinearLayer
+from benchmarks.kernel_checks import AttentionCase, AttentionLayer, DeltaNetCase, DeltaNetLayer
 from shoal.kernels.ops import SEGMENT
 from tests.kernels.encoding_cases import check_stored_values
 from tests.kernels.layer_cases import ATTENTION_KINDS, DELTA, LATENT, WINDOWED
@@ -19,13 +19,13 @@ def test_norm_and_gate_in_place(ops):
 
 
 def test_activations_and_fp8_weights(ops):
-    for activation, block in [("gelu", 0), ("relu", 0), (None, 128), (None, 200)]:
-        checks.check_linear(ops, 3, 20, 200, True, activation, block)
+    for activation, fp8_block in [("gelu", 0), ("relu", 0), (None, 128), (None, 200)]:
+        checks.check_linear(ops, 3, 20, 200, True, activation, fp8_block)
 
 
 def test_head_linear(ops):
     checks.check_head_linear(ops, 7, heads=2, outputs=24, inputs=15, extra=8)
-    checks.check_head_linear(ops, 3, heads=3, outputs=40, inputs=32, extra=0, block=16)
+    checks.check_head_linear(ops, 3, heads=3, outputs=40, inputs=32, extra=0, fp8_block=16)
 
 
 def test_routing(ops):
@@ -34,9 +34,9 @@ def test_routing(ops):
 
 
 def test_experts(ops):
-    checks.check_experts(ops, 101, experts=3, chosen=2, width=24, inner=8)  # more rows than one task takes
-    checks.check_experts(ops, 1, experts=9, chosen=3, width=33, inner=17)
-    checks.check_experts(ops, 5, experts=4, chosen=2, width=64, inner=32, block=16)
+    checks.check_experts(ops, 101, experts=3, top_k=2, width=24, intermediate_size=8)  # more rows than one task takes
+    checks.check_experts(ops, 1, experts=9, top_k=3, width=33, intermediate_size=17)
+    checks.check_experts(ops, 5, experts=4, top_k=2, width=64, intermediate_size=32, fp8_block=16)
 
 
 @pytest.mark.parametrize("sinks", [0, 3])
@@ -46,12 +46,14 @@ def test_a_window_in_prefill_and_decode(ops, sinks):
     checks.check_attention(ops, replace(WINDOWED, sinks=sinks), chunks)
 
 
-@pytest.mark.parametrize("heads", [*ATTENTION_KINDS, Heads(24, 2, 2, tokens_per_block=4, encoding="fp8")], ids=str)
-def test_kinds_of_attention(ops, heads):
+@pytest.mark.parametrize(
+    "heads", [*ATTENTION_KINDS, AttentionCase(24, 2, 2, tokens_per_block=4, encoding="fp8")], ids=str
+)
+def test_attention_variants(ops, heads):
     checks.check_attention(ops, heads, [(62, 3), (3, 1)])
 
 
-@pytest.mark.parametrize("heads", [WINDOWED, LATENT, Heads(16, 1, 1, encoding="nvfp4")], ids=str)
+@pytest.mark.parametrize("heads", [WINDOWED, LATENT, AttentionCase(16, 1, 1, encoding="nvfp4")], ids=str)
 def test_chunks_and_decode_give_the_bits_of_one_prefill(ops, heads):
     checks.check_exact_attention(ops, heads, SEGMENT + 12)
 
@@ -63,8 +65,8 @@ def test_offsets_pass_two_to_the_31(ops, heads):
 
 def test_shift(ops):
     for heads in (
-        Heads(24, 1, 2, 4, rotary_dim=8),
-        Heads(32, 1, 1, 4, encoding="nvfp4"),
+        AttentionCase(24, 1, 2, 4, rotary_dim=8),
+        AttentionCase(32, 1, 1, 4, encoding="nvfp4"),
         replace(LATENT, encoding="fp8"),
     ):
         checks.check_shift(ops, heads, 9)
@@ -78,17 +80,17 @@ def test_blocks_hold_the_references_values(make_ops, encoding):
 
 @pytest.mark.parametrize("encoding", ["fp8", "nvfp4"])
 def test_a_nan_that_is_stored_reaches_the_output(ops, encoding):
-    layer = Layer(ops, Heads(16, 1, 1, encoding=encoding), [3])
+    layer = AttentionLayer(ops, AttentionCase(16, 1, 1, encoding=encoding), [3])
     layer.inputs[0][0, -1] = math.nan
     assert layer.step([(0, 0, 3)])[-1].isnan().any()
 
 
 def test_delta_net(ops):
     checks.check_delta_net(ops, DELTA, 9, offset=2**32)
-    checks.check_delta_net(ops, Delta(2, 32, 4, 48), 12)
+    checks.check_delta_net(ops, DeltaNetCase(2, 32, 4, 48), 12)
 
 
 def test_padding_alone_writes_no_latent_and_no_state(ops):
-    for layer in (Layer(ops, LATENT, [1]), LinearLayer(ops, DELTA, [1])):
+    for layer in (AttentionLayer(ops, LATENT, [1]), DeltaNetLayer(ops, DELTA, [1])):
         layer.step([], padding=2)
         assert (layer.memory.view(torch.uint8) == 0xFF).all()

@@ -1,6 +1,6 @@
 """Every build of the C core against the reference. The checks also compare bits, since the core is exact.
 
-Every case of attention has NaN in unwritten memory, wild block-table entries and padding rows: see `checks.Layer`.
+Every case of attention has NaN in unwritten memory, invalid block ids and padding rows: see `checks.AttentionLayer`.
 """
 
 import dataclasses
@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import Heads, Layer
+from benchmarks.kernel_checks import AttentionCase, AttentionLayer
 from shoal.kernels.cpu import available_cores
 from shoal.kernels.ops import SEGMENT
 from shoal.kernels.reference import ReferenceOps
 from tests.kernels import sampling_cases
 from tests.kernels.sampling_cases import sample
 
-SMALL = Heads(head_dim=16, group=2, kv_heads=1)
+SMALL = AttentionCase(head_dim=16, group=2, kv_heads=1)
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def test_this_processor_has_a_build():
 
 def test_embed(ops):
     for width in (1, 71, 128):
-        checks.check_embed(ops, vocabulary=131, width=width)
+        checks.check_embed(ops, vocab_size=131, width=width)
 
 
 def test_add_rms_norm(ops):
@@ -43,25 +43,31 @@ def test_add_rms_norm(ops):
 def test_linear(ops):
     checks.check_linear(ops, rows=101, outputs=37, inputs=25, biased=True)  # more rows than one task takes
     checks.check_linear(ops, rows=13, outputs=64, inputs=128, biased=False)
-    checks.check_linear(ops, rows=13, outputs=1100, inputs=75, biased=True)  # alone, a row takes panels in turns
+    checks.check_linear(ops, rows=13, outputs=1100, inputs=75, biased=True)  # one row alone takes the interleaved GEMV
     for rows in range(1, 8):  # every height of tile
         checks.check_linear(ops, rows, outputs=5, inputs=rows, biased=True)
 
 
+def test_new_weights_load_in_place(ops):
+    for gated in (False, True):
+        checks.check_load_matrix(ops, outputs=301, inputs=25, gated=gated)  # several panels, and half a pair of inputs
+    checks.check_load_stack(ops, outputs=70, inputs=32, fp8_block=16)
+
+
 def test_a_mixed_step_across_a_segment_edge(ops):
     chunks = [(0, 1), (SEGMENT - 7, 13), (SEGMENT - 1, 1), (0, 9)]
-    checks.check_attention(ops, Heads(16, 2, 2, normed=True), chunks)
+    checks.check_attention(ops, AttentionCase(16, 2, 2, normed=True), chunks)
 
 
 @pytest.mark.parametrize(
     "heads",
     [
-        Heads(64, 3, 2, tokens_per_block=2),
-        Heads(80, 7, 1, tokens_per_block=4, normed=True),
-        Heads(96, 3, 1, tokens_per_block=8),
-        Heads(576, 1, 1, tokens_per_block=32),
-        Heads(6, 1, 3, tokens_per_block=4096),
-        Heads(2, 97, 1),  # more heads in a group than one task takes queries
+        AttentionCase(64, 3, 2, tokens_per_block=2),
+        AttentionCase(80, 7, 1, tokens_per_block=4, normed=True),
+        AttentionCase(96, 3, 1, tokens_per_block=8),
+        AttentionCase(576, 1, 1, tokens_per_block=32),
+        AttentionCase(6, 1, 3, tokens_per_block=4096),
+        AttentionCase(2, 97, 1),  # more heads in a group than one task takes queries
     ],
     ids=str,
 )
@@ -76,13 +82,13 @@ def test_offsets_pass_two_to_the_31_and_32(ops):
 
 
 def test_a_step_of_padding_alone_writes_nothing(ops):
-    layer = Layer(ops, SMALL, [1])
+    layer = AttentionLayer(ops, SMALL, [1])
     layer.step([], padding=3)
     assert layer.memory.isnan().all()
 
 
 def test_chunks_and_decode_give_the_bits_of_one_prefill(ops):
-    checks.check_exact_attention(ops, Heads(10, 1, 1, normed=True), SEGMENT + 12)
+    checks.check_exact_attention(ops, AttentionCase(10, 1, 1, normed=True), SEGMENT + 12)
 
 
 def test_neither_the_block_size_nor_the_thread_count_changes_a_bit(make_ops, dtype):
@@ -90,7 +96,7 @@ def test_neither_the_block_size_nor_the_thread_count_changes_a_bit(make_ops, dty
 
     def last_rows(threads, tokens_per_block):
         heads = dataclasses.replace(SMALL, tokens_per_block=tokens_per_block)
-        layer = Layer(make_ops(dtype, threads), heads, [length])
+        layer = AttentionLayer(make_ops(dtype, threads), heads, [length])
         layer.store([(0, 0, length)])
         return layer.step([(0, length - 7, length)])
 
@@ -99,13 +105,13 @@ def test_neither_the_block_size_nor_the_thread_count_changes_a_bit(make_ops, dty
         assert torch.equal(last_rows(3, 2**power), expected), f"blocks of {2**power} tokens"
 
 
-def test_a_recorded_program_follows_its_inputs(ops):
+def test_a_captured_program_follows_its_inputs(ops):
     checks.check_replay(ops, SMALL, [SEGMENT + 5, 3, 40])
 
 
 def test_logsumexp(sampler):
-    for vocabulary in (3, 64, 9001):
-        checks.check_logsumexp(sampler, rows=4, vocabulary=vocabulary)
+    for vocab_size in (3, 64, 9001):
+        checks.check_logsumexp(sampler, rows=4, vocab_size=vocab_size)
 
 
 def test_logsumexp_of_nothing_is_minus_infinity(sampler):
@@ -115,8 +121,8 @@ def test_logsumexp_of_nothing_is_minus_infinity(sampler):
 
 
 def test_sampling(sampler):
-    for vocabulary in (41, 9001):
-        checks.check_sample(sampler, rows=14, vocabulary=vocabulary)
+    for vocab_size in (41, 9001):
+        checks.check_sample(sampler, rows=14, vocab_size=vocab_size)
 
 
 def test_filters_keep_exactly_the_right_tokens(sampler):
@@ -145,7 +151,7 @@ def test_tokens_are_drawn_as_often_as_their_weights_say(make_ops, settings, weig
     draws, logits = 8000, torch.tensor([8, 1, 0, 16, 4, 2]).log()
     keys = torch.randint(-(2**63), 2**63 - 1, (draws,), generator=torch.Generator().manual_seed(0))
     tokens = sample(make_ops(torch.float32, 3), logits, keys, **settings)
-    counts, shares = torch.tensor(tokens).bincount(minlength=len(logits)), torch.tensor(weights) / sum(weights)
-    deviations = (draws * shares * (1 - shares)).sqrt()  # zero for a token that must never come
-    assert ((counts - draws * shares).abs() <= 4 * deviations).all(), counts
+    counts, expected = torch.tensor(tokens).bincount(minlength=len(logits)), torch.tensor(weights) / sum(weights)
+    deviations = (draws * expected * (1 - expected)).sqrt()  # zero for a token that must never come
+    assert ((counts - draws * expected).abs() <= 4 * deviations).all(), counts
     assert tokens == sample(ReferenceOps(torch.device("cpu"), torch.float32), logits, keys, **settings)

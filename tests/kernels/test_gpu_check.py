@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from shoal.kernels.reference import ReferenceOps
+from tests.kernels.wrong_ops import with_wrong_scale
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 ON_A_BARE_HOST = """
@@ -25,6 +25,7 @@ def gpu_check(monkeypatch):
     return gpu_check
 
 
+@pytest.mark.slow
 def test_it_passes_on_a_cpu_without_the_serving_libraries():
     command = [sys.executable, "-c", ON_A_BARE_HOST, "--device", "cpu"]
     result = subprocess.run(command, cwd=BENCHMARKS, capture_output=True, text=True)
@@ -33,13 +34,10 @@ def test_it_passes_on_a_cpu_without_the_serving_libraries():
         assert said in result.stdout
 
 
+@pytest.mark.slow
 def test_a_slightly_wrong_attention_fails_the_worker_check(gpu_check):
-    class Blunt(ReferenceOps):
-        def attention(self, qkv, scale, batch, blocks, out):
-            super().attention(qkv, 0.9 * scale, batch, blocks, out)
-
     with pytest.raises(AssertionError, match="a logprob is off by"):
-        gpu_check.check_worker(Blunt(torch.device("cpu"), torch.bfloat16), gpu_check.TOY, graphs=False)
+        gpu_check.check_worker(with_wrong_scale(torch.device("cpu"), 0.9), gpu_check.TOY, graphs=False)
 
 
 def test_a_failed_section_is_named_and_the_rest_still_run(gpu_check, monkeypatch, capsys):

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("triton")
-pytestmark = pytest.mark.timeout(900)  # the first test waits for all the compiling
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first test waits for all the compiling
 
 # sm_80 has more, but its tiles also serve sm_86, sm_89 and sm_120.
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
@@ -32,7 +32,7 @@ _EVERYWHERE = [
 ]
 _FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul"]
 # They divide the variants of those kernels too.
-_ENCODED = {
+_QUANTISED = {
     "sm_80": "bfloat16:fast:attention:128x4:nvfp4",
     "sm_90": "bfloat16:exact:attention:128x4:fp8:window",
     "gfx942": "bfloat16:fast:latent:16:fp8",
@@ -42,7 +42,7 @@ _OWN = {
     "sm_90": ["bfloat16:exact:attention:128x4", "bfloat16:fast:attention:128x4", "bfloat16:fast:latent:128:decode"],
     "gfx942": ["bfloat16:exact:attention:96x3:bias:cross", "bfloat16:fast:attention:80x7", *_FLOAT32],
 }
-CASES = {target: [*_EVERYWHERE, *_OWN[target], _ENCODED[target]] for target in SHARED_BYTES}
+CASES = {target: [*_EVERYWHERE, *_OWN[target], _QUANTISED[target]] for target in SHARED_BYTES}
 MATRIX_KERNELS = {"_prefill", "_attend_splits", "_matmul", "_grouped_matmul"}
 
 
@@ -82,12 +82,12 @@ def test_shared_memory_fits(target, kernels):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target]] == []
 
 
-def test_nothing_spills_with_plain_blocks(target, kernels):
-    assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["case"] != _ENCODED[target]] == []
+def test_nothing_spills_with_unquantised_blocks(target, kernels):
+    assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["case"] != _QUANTISED[target]] == []
 
 
-def test_encoded_blocks_spill_no_more_than_the_manual_says(target, kernels):
-    assert max(kernel["spilled_bytes"] for kernel in select(kernels, _ENCODED[target])) <= 64
+def test_quantised_blocks_spill_no_more_than_the_manual_says(target, kernels):
+    assert max(kernel["spilled_bytes"] for kernel in select(kernels, _QUANTISED[target])) <= 64
 
 
 def test_weights_blocks_and_logits_are_read_16_bytes_at_a_time(kernels):

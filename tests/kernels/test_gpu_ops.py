@@ -1,13 +1,14 @@
-"""The Triton ops other than attention and sampling. In exact mode the checks also compare bits."""
+"""The Triton ops other than attention and sampling. Exact mode also compares bits: see gpu_backend.py."""
 
 import pytest
 import torch
 
 from benchmarks import kernel_checks as checks
-from shoal.kernels.reference import ReferenceOps
 from tests.kernels.gpu_backend import DEVICE, each_dtype, triton_ops
+from tests.kernels.wrong_ops import with_wrong_scale
 
 
+@pytest.mark.slow
 def test_the_toy_checks_pass_in_bfloat16(capsys):
     checks.check_kernels(triton_ops(torch.bfloat16), toy=True)
     lines = capsys.readouterr().out.splitlines()
@@ -16,17 +17,13 @@ def test_the_toy_checks_pass_in_bfloat16(capsys):
 
 
 def test_the_checks_catch_an_attention_that_is_slightly_wrong():
-    class Blunt(ReferenceOps):
-        def attention(self, qkv, scale, batch, blocks, out, bias):
-            super().attention(qkv, 0.95 * scale, batch, blocks, out, bias)
-
     with pytest.raises(AssertionError, match="mixed step"):
-        checks.check_kernels(Blunt(DEVICE, torch.bfloat16), toy=True)
+        checks.check_kernels(with_wrong_scale(DEVICE, 0.95), toy=True)
 
 
 @each_dtype
 def test_embed(dtype):
-    checks.check_embed(triton_ops(dtype), vocabulary=40, width=1100)
+    checks.check_embed(triton_ops(dtype), vocab_size=40, width=1100)
 
 
 @each_dtype
@@ -41,17 +38,19 @@ def test_linear(dtype, exact, outputs, inputs, biased):
     checks.check_linear(triton_ops(dtype, exact=exact), 35, outputs, inputs, biased)
 
 
+@pytest.mark.slow
 def test_a_row_is_the_same_in_the_largest_and_the_smallest_tile():
+    """In the interpreter this checks only the tiles' indexing, since the products there are float64."""
     # Over a thousand rows take the largest tile, and a second band of them; one row takes the smallest.
     checks.check_linear(triton_ops(), rows=1100, outputs=16, inputs=72, biased=True)
 
 
-def test_a_gated_matmul_larger_than_the_scratch_memory_takes_turns():
+def test_a_gated_matmul_larger_than_the_scratch_memory_runs_in_chunks():
     checks.check_linear(triton_ops(exact=False, scratch_bytes=1024), 11, outputs=64, inputs=32, biased=True)
 
 
 @pytest.mark.parametrize("max_rows", [1, 3, 8, 100, 256, 1000])
-def test_replay_sizes_ascend_to_the_limit_and_waste_little(max_rows):
+def test_capture_sizes_ascend_to_the_limit_and_waste_little(max_rows):
     ops = triton_ops()
     ops.device = torch.device("cuda")
     sizes = list(ops.capture_sizes(max_rows))
@@ -61,7 +60,7 @@ def test_replay_sizes_ascend_to_the_limit_and_waste_little(max_rows):
         assert min(size for size in sizes if size >= rows) <= max(rows + 7, 1.25 * rows)
 
 
-def test_the_interpreter_has_nothing_to_replay():
+def test_the_interpreter_has_nothing_to_capture():
     ops = triton_ops()
     ops.device = torch.device("cpu")
     assert not ops.capture_sizes(256)

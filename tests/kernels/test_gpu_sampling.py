@@ -15,8 +15,8 @@ from tests.kernels.sampling_cases import sample
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
-def test_logsumexp_over_several_blocks():
-    checks.check_logsumexp(triton_ops(), rows=4, vocabulary=9001)
+def test_logsumexp_over_several_tiles():
+    checks.check_logsumexp(triton_ops(), rows=4, vocab_size=9001)
 
 
 def test_logsumexp_of_nothing_is_minus_infinity():
@@ -25,11 +25,11 @@ def test_logsumexp_of_nothing_is_minus_infinity():
     assert out.item() == -math.inf
 
 
-def test_sampling_over_several_blocks():
-    checks.check_sample(triton_ops(), rows=7, vocabulary=9001)
+def test_sampling_over_several_tiles():
+    checks.check_sample(triton_ops(), rows=7, vocab_size=9001)
 
 
-def test_greedy_takes_the_first_of_equal_logits_in_any_block():
+def test_greedy_takes_the_first_of_equal_logits_in_any_tile():
     logits = torch.zeros(9001)
     logits[[4200, 8192, 8296]] = 1
     assert sample(triton_ops(), logits, [0], temperature=0) == [4200]
@@ -43,10 +43,10 @@ def test_filters_keep_exactly_these_tokens(settings, kept):
 def test_the_smallest_noise_keeps_its_precision():
     keys = torch.arange(1 << 20) * 0x1234567890B
     noise = torch.cat([exponential_noise(part, 2) for part in keys.split(1 << 16)])
-    luckiest = noise[:, 1].argmin()
-    even = (noise[luckiest, 1] / noise[luckiest, 0]).log().item()  # the logit at which the two tokens tie
+    smallest = noise[:, 1].argmin()
+    even = (noise[smallest, 1] / noise[smallest, 0]).log().item()  # the logit at which the two tokens tie
     assert even < -10
-    ops, key = triton_ops(), [keys[luckiest].item()]
+    ops, key = triton_ops(), [keys[smallest].item()]
     assert sample(ops, [0, even + 1e-4], key) == [1]
     assert sample(ops, [0, even - 1e-4], key) == [0]
 

@@ -1,4 +1,4 @@
-"""The CPU backend: a small C core, built for each instruction set and chosen where it runs."""
+"""The CPU backend. Its kernels are a small C library, the *core*, which is built once for each instruction set."""
 
 from shoal.kernels.cpu.backend import CpuOps
 from shoal.kernels.cpu.core import Core, available_cores

@@ -1,4 +1,4 @@
-"""Finding the builds of the C core that this processor can run, and handing them programs."""
+"""Loading the builds of the C core that this processor can run, and running programs on them."""
 
 import ctypes
 import struct
@@ -12,7 +12,9 @@ _FASTEST_FIRST = ("avx512bf16", "avx512", "avx2", "neon")
 _WORDS_PER_OP = 32
 
 
-class Kind(IntEnum):
+class Opcode(IntEnum):
+    """The ops of the C core, in the order of `OPS` in core.c."""
+
     EMBED = 0
     ADD_RMS_NORM = 1
     RMS_NORM = 2
@@ -28,7 +30,7 @@ class Kind(IntEnum):
     SHIFT = 12
     DELTA_NET = 13
     LOGSUMEXP = 14
-    BRAID = 15
+    INTERLEAVED_GEMV = 15
     ATTENTION = 16
     SAMPLE = 17
 
@@ -37,38 +39,40 @@ Argument = Tensor | int | float | None
 
 
 class Program:
-    """Ops as core.c reads them. It keeps alive the tensors whose addresses it holds."""
+    """A list of ops, in the form that core.c reads. It keeps alive the tensors whose addresses it holds."""
 
     def __init__(self) -> None:
         self.code = bytearray()
         self.length = 0
         self.tensors: list[Tensor] = []
 
-    def append(self, kind: Kind, *arguments: Argument) -> None:
+    def append(self, opcode: Opcode, *arguments: Argument) -> None:
         self.tensors += [x for x in arguments if isinstance(x, Tensor)]
         words = [x.data_ptr() if isinstance(x, Tensor) else x or 0 for x in arguments]
         layout = "".join("d" if isinstance(x, float) else "q" for x in arguments)
-        self.code += struct.pack("q" + layout, kind, *words).ljust(8 * _WORDS_PER_OP, b"\0")
+        self.code += struct.pack("q" + layout, opcode, *words).ljust(8 * _WORDS_PER_OP, b"\0")
         self.length += 1
 
 
 class Core:
+    """One build of the C core, for one instruction set."""
+
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
         self.name = name
         self.panel: int = library.shoal_panel()  # columns in a panel of packed weights
-        self.bf16_dot = bool(library.shoal_bf16_dot())
+        self.bf16_dot = bool(library.shoal_bf16_dot())  # it multiplies bfloat16 without converting it to float32
         self._run = library.shoal_run
         self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)
 
     def run(self, program: Program, threads: int) -> None:
-        """Other Python threads run meanwhile."""
+        """Run a program to its end. The GIL is released meanwhile."""
         if self._run(bytes(program.code), program.length, threads):
             raise MemoryError("the CPU kernels could not allocate their counters")
 
 
 @cache
 def available_cores() -> tuple[Core, ...]:
-    """Fastest first; none if Shoal was installed without a C compiler, or the processor is too old."""
+    """The builds that run here, fastest first: none without a C compiler at install time, or on an old processor."""
     libraries = (
         (name, ctypes.CDLL(str(path)))
         for name in _FASTEST_FIRST

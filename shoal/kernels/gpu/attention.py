@@ -9,7 +9,7 @@ from shoal.kernels.attention import AttentionBackend, AttentionPlan, PlanKey
 from shoal.kernels.gpu.decode import DecodeAttention, SplitTable
 from shoal.kernels.gpu.prefill import prefill
 from shoal.kernels.gpu.softmax import AttentionCall, AttentionShape
-from shoal.kernels.gpu.tiles import Chip
+from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import ForwardBatch, PagedKvCache
 
 
@@ -24,11 +24,11 @@ class TritonAttentionPlan(AttentionPlan):
 class TritonAttention(AttentionBackend[TritonAttentionPlan]):
     """Attention by Shoal's Triton kernels. `scratch` is used only within a `run`, so other ops may use it too."""
 
-    def __init__(self, chip: Chip, dtype: torch.dtype, scratch: Tensor, *, exact: bool) -> None:
-        self._chip = chip
+    def __init__(self, gpu: GpuInfo, dtype: torch.dtype, scratch: Tensor, *, exact: bool) -> None:
+        self._gpu = gpu
         self._dtype = dtype
         self._exact = exact
-        self._decode = DecodeAttention(chip, scratch, exact=exact)
+        self._decode = DecodeAttention(gpu, scratch, exact=exact)
 
     def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> TritonAttentionPlan:
         shape = AttentionShape.of(kv_cache, self._dtype, key.num_heads, key.value_dim)
@@ -52,6 +52,6 @@ class TritonAttention(AttentionBackend[TritonAttentionPlan]):
         call = AttentionCall(plan.shape, queries, scale, kv_cache, out, bias)
         with torch.cuda.device(kv_cache.data.get_device()):
             if plan.batch.max_query_len > 1:
-                prefill(self._chip, call, plan.batch, exact=self._exact)
+                prefill(self._gpu, call, plan.batch, exact=self._exact)
             for split_table in plan.split_tables:
                 self._decode.run(call, plan.batch.positions, split_table)

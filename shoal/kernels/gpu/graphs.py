@@ -9,6 +9,8 @@ import torch
 
 @dataclass(frozen=True)
 class Replay:
+    """A captured CUDA graph, which is replayed by calling it."""
+
     graph: torch.cuda.CUDAGraph
     owners: object  # a graph holds bare addresses, so this keeps the memory behind them alive
 
@@ -16,14 +18,15 @@ class Replay:
         self.graph.replay()
 
 
-class GraphRunner:
+class GraphCapturer:
     """Captures graphs that share one memory pool, on the current device."""
 
     def __init__(self) -> None:
-        self._stream: torch.cuda.Stream | None = None  # a pool's blocks are reused only within one stream
+        self._stream: torch.cuda.Stream | None = None  # a pool's memory is reused only within one stream
         self._pool_owner: torch.cuda.CUDAGraph | None = None  # a pool cannot outlive its last graph
 
-    def record(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+    def capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
+        """Execute `run` once as a warm-up, then capture it."""
         if self._stream is None:
             self._stream = torch.cuda.Stream()
         # Compiling a kernel, loading it and making this stream's BLAS workspace cannot be captured.

@@ -1,4 +1,4 @@
-"""Attention for the sequences that have several rows in a step.
+"""Prefill attention, for the sequences that have several rows in a step.
 
 A tile's rows are consecutive (token, query head) pairs of one sequence and one KV head. So each key is read
 once for its whole group of query heads, and a group of any size fills the tile.
@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from shoal.kernels.gpu.softmax import UNSPECIALISED, AttentionCall, attend, normalise
-from shoal.kernels.gpu.tiles import Chip
+from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import ForwardBatch
 
 _SEARCH_WIDTH = tl.constexpr(256)
@@ -16,55 +16,56 @@ _SEARCH_WIDTH = tl.constexpr(256)
 
 @triton.jit
 def _first_tile(first_row: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """Allowing each sequence one spare tile numbers the tiles without a running sum."""
+    """The index of a sequence's first tile. Allowing each sequence one spare tile avoids a running sum."""
     return first_row * GROUP // ROWS + sequence
 
 
 @triton.jit
-def _owner(
+def _sequence_of_tile(
     tile: tl.tensor, query_start_loc: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
 ) -> tl.tensor:
-    """The last sequence that starts at or before this tile."""
+    """The sequence that a tile belongs to: the last one whose first tile is not after it."""
     started = 0
     for first in range(0, sequences, _SEARCH_WIDTH):
         candidates = first + tl.arange(0, _SEARCH_WIDTH)
-        real = candidates < sequences
-        first_rows = tl.load(query_start_loc + candidates, mask=real, other=0)
-        started += tl.sum((real & (_first_tile(first_rows, candidates, GROUP, ROWS) <= tile)).to(tl.int32))
+        valid = candidates < sequences
+        first_rows = tl.load(query_start_loc + candidates, mask=valid, other=0)
+        started += tl.sum((valid & (_first_tile(first_rows, candidates, GROUP, ROWS) <= tile)).to(tl.int32))
     return started - 1
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "seats", "query_start_loc"])
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "req_indices", "query_start_loc"])
 def _prefill(
     out: tl.tensor,
     value_scale: tl.tensor,
     positions: tl.tensor,
-    seats: tl.tensor,
+    req_indices: tl.tensor,
     query_start_loc: tl.tensor,
     sequences: tl.tensor,
     queries: tl.tensor,
     query_stride: tl.tensor,
     scale: tl.tensor,
     pool: tl.tensor,
-    slot_stride: tl.tensor,
+    block_stride: tl.tensor,
     table: tl.tensor,
     table_stride: tl.tensor,
     lengths: tl.tensor | None,
     window: tl.tensor | None,
     sinks: tl.tensor,
     bias: tl.tensor | None,
-    reach: tl.tensor,
+    max_distance: tl.tensor,
     LAYOUT: tl.constexpr,
     HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     EXACT: tl.constexpr,
 ) -> None:
+    """One program computes one tile for one KV head."""
     GROUP: tl.constexpr = HEADS.group
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // LAYOUT.kv_heads, program % LAYOUT.kv_heads
-    sequence = _owner(tile, query_start_loc, sequences, GROUP, ROWS)
+    sequence = _sequence_of_tile(tile, query_start_loc, sequences, GROUP, ROWS)
     first_row = tl.load(query_start_loc + sequence)
     length = tl.load(query_start_loc + sequence + 1) - first_row
     first_pair = (tile - _first_tile(first_row, sequence, GROUP, ROWS)) * ROWS
@@ -74,11 +75,11 @@ def _prefill(
     pairs = first_pair + tl.arange(0, ROWS)[:, None]
     tokens, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
     rows = (first_row + tokens).to(tl.int64)
-    seat, cached = tl.load(seats + first_row).to(tl.int64), tl.load(positions + first_row)
+    req_index, cached = tl.load(req_indices + first_row).to(tl.int64), tl.load(positions + first_row)
     if lengths is None:
         end = cached + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, length)
     else:
-        end = tl.load(lengths + seat)
+        end = tl.load(lengths + req_index)
     _, total, weighted = attend(
         queries + rows * query_stride,
         heads,
@@ -88,13 +89,13 @@ def _prefill(
         tl.full((), 0, tl.int32),
         end,
         scale,
-        pool + kv_head * LAYOUT.sheet,
-        slot_stride,
-        table + seat * table_stride,
+        pool + kv_head * LAYOUT.head_tile_size,
+        block_stride,
+        table + req_index * table_stride,
         window,
         sinks,
         bias,
-        reach,
+        max_distance,
         lengths is None,
         LAYOUT,
         HEADS,
@@ -106,9 +107,10 @@ def _prefill(
     tl.store(own_out, normalise(total, weighted, value_scale), mask=(tokens < length) & (dims < HEADS.value_dim))
 
 
-def prefill(chip: Chip, call: AttentionCall, batch: ForwardBatch, *, exact: bool) -> None:
+def prefill(gpu: GpuInfo, call: AttentionCall, batch: ForwardBatch, *, exact: bool) -> None:
+    """Launch attention for the sequences that have several rows. It leaves the other rows of the output alone."""
     sequences = batch.query_start_loc.shape[0] - 1
-    tile = call.shape.tile(chip.family, decode=False, exact=exact)
+    tile = call.shape.tile(gpu.arch, decode=False, exact=exact)
     tiles = call.out.shape[0] * call.shape.heads.group // tile.rows + sequences
     _prefill[(tiles * call.shape.layout.kv_heads,)](
         call.out,
@@ -121,5 +123,5 @@ def prefill(chip: Chip, call: AttentionCall, batch: ForwardBatch, *, exact: bool
         ROWS=tile.rows,
         KEYS=tile.columns,
         EXACT=exact,
-        **tile.options(chip.family),
+        **tile.options(gpu.arch),
     )

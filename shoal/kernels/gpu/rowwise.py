@@ -1,4 +1,4 @@
-"""The small ops between the matmuls. Their tiles ignore the batch, so they are exact in either mode."""
+"""Embedding, RMS norm and sigmoid gate. Their tiles do not depend on the batch, so they are always exact."""
 
 import triton
 import triton.language as tl
@@ -8,7 +8,7 @@ from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
 from shoal.kernels.gpu.weights import dequantize
 from shoal.kernels.ops import Matrix
 
-_BLOCK = tl.constexpr(1024)
+_TILE = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -16,25 +16,25 @@ def _embed(
     tokens: tl.tensor,
     table: tl.tensor,
     scales: tl.tensor | None,
-    vocabulary: tl.tensor,
+    vocab_size: tl.tensor,
     scale: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
     SCALE_BLOCK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
-    token, real = tl.load(tokens + row).to(tl.int64), column < width
-    embedding = tl.load(table + token * width + column, mask=real)
+    column = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
+    token, valid = tl.load(tokens + row).to(tl.int64), column < width
+    embedding = tl.load(table + token * width + column, mask=valid)
     if scales is not None:
-        own_scales = tl.load(scales + column // SCALE_BLOCK * vocabulary + token, mask=real)
+        own_scales = tl.load(scales + column // SCALE_BLOCK * vocab_size + token, mask=valid)
         embedding = dequantize(embedding, own_scales, tl.float32)
-    tl.store(out + row * width + column, embedding.to(tl.float32) * scale, mask=real)
+    tl.store(out + row * width + column, embedding.to(tl.float32) * scale, mask=valid)
 
 
 def embed(tokens: Tensor, table: Matrix, out: Tensor, scale: float) -> None:
     rows, width = out.shape
-    _embed[(rows, ceil_div(width, _BLOCK.value))](
+    _embed[(rows, ceil_div(width, _TILE.value))](
         tokens,
         table.data,
         table.scales,
@@ -55,37 +55,37 @@ def _add_rms_norm(
     eps: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
-    BLOCK: tl.constexpr,
+    WIDTH: tl.constexpr,
 ) -> None:
-    column = tl.arange(0, BLOCK)
-    offsets, real = tl.program_id(0).to(tl.int64) * width + column, column < width
-    x = tl.load(residual + offsets, mask=real, other=0.0).to(tl.float32)
-    gain = tl.load(weight + column, mask=real, other=0.0)
+    column = tl.arange(0, WIDTH)
+    offsets, valid = tl.program_id(0).to(tl.int64) * width + column, column < width
+    x = tl.load(residual + offsets, mask=valid, other=0.0).to(tl.float32)
+    gain = tl.load(weight + column, mask=valid, other=0.0)
     if delta is not None:
-        x += tl.load(delta + offsets, mask=real, other=0.0).to(tl.float32)
-        tl.store(residual + offsets, x, mask=real)
-    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / width + eps) * gain, mask=real)
+        x += tl.load(delta + offsets, mask=valid, other=0.0).to(tl.float32)
+        tl.store(residual + offsets, x, mask=valid)
+    tl.store(out + offsets, x * tl.rsqrt(tl.sum(x * x) / width + eps) * gain, mask=valid)
 
 
 def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
     rows, width = residual.shape
-    block = power_of_two(width)
+    padded = power_of_two(width)
     # The update is in place, so no two warps may be given the same element: keep them few for a short row.
-    warps = min(max(block // 512, 1), 16)
-    _add_rms_norm[(rows,)](residual, delta, weight, eps, out, width, BLOCK=block, **options(warps))
+    warps = min(max(padded // 512, 1), 16)
+    _add_rms_norm[(rows,)](residual, delta, weight, eps, out, width, WIDTH=padded, **options(warps))
 
 
 @triton.jit
 def _sigmoid_gate(x: tl.tensor, gate: tl.tensor, width: tl.tensor, SHARED: tl.constexpr) -> None:
     row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
-    offsets, real = row * width + column, column < width
-    gates = tl.load(gate + row) if SHARED else tl.load(gate + offsets, mask=real, other=0.0)
-    values = tl.load(x + offsets, mask=real, other=0.0).to(tl.float32)
-    tl.store(x + offsets, values / (1 + tl.exp(-gates.to(tl.float32))), mask=real)
+    column = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
+    offsets, valid = row * width + column, column < width
+    gates = tl.load(gate + row) if SHARED else tl.load(gate + offsets, mask=valid, other=0.0)
+    values = tl.load(x + offsets, mask=valid, other=0.0).to(tl.float32)
+    tl.store(x + offsets, values / (1 + tl.exp(-gates.to(tl.float32))), mask=valid)
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> None:
     rows, width = x.shape
-    grid = rows, ceil_div(width, _BLOCK.value)
+    grid = rows, ceil_div(width, _TILE.value)
     _sigmoid_gate[grid](x, gate, width, SHARED=gate.shape[1] == 1, **options(warps=2))

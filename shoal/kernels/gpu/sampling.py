@@ -1,6 +1,6 @@
-"""Ops over the vocabulary. One program streams through one row of logits, as often as it needs to.
+"""Sampling and logsumexp. One program streams through one row of logits, a tile at a time, as often as it needs to.
 
-Each pass keeps one running result for every lane of a block, and reduces across lanes only at its end.
+Each pass keeps one running result for every lane of the tile, and reduces across lanes only at its end.
 """
 
 import triton
@@ -10,30 +10,30 @@ from torch import Tensor
 from shoal.kernels.gpu.tiles import options
 from shoal.kernels.ops import SamplingBatch
 
-_BLOCK = tl.constexpr(4096)
+_TILE = tl.constexpr(4096)
 _WARPS = 16
 _INFINITY = tl.constexpr(float("inf"))
 
 
 @triton.jit
-def _load_block(row: tl.tensor, start: tl.tensor, vocabulary: tl.tensor) -> tl.tensor:
-    tokens = start + tl.arange(0, _BLOCK)
-    return tl.load(row + tokens, mask=tokens < vocabulary, other=-_INFINITY)
+def _load_tile(row: tl.tensor, start: tl.tensor, vocab_size: tl.tensor) -> tl.tensor:
+    tokens = start + tl.arange(0, _TILE)
+    return tl.load(row + tokens, mask=tokens < vocab_size, other=-_INFINITY)
 
 
 @triton.jit
 def _winner(scores: tl.tensor, starts: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The best of the lanes' scores and its first token, given the block in which each lane found its own."""
+    """The best of the lanes' scores and its first token, given where the tile of each lane's best starts."""
     best = tl.max(scores)
-    return best, tl.min(tl.where(scores == best, starts + tl.arange(0, _BLOCK), 2**31 - 1))
+    return best, tl.min(tl.where(scores == best, starts + tl.arange(0, _TILE), 2**31 - 1))
 
 
 @triton.jit
-def _largest(row: tl.tensor, vocabulary: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _largest(row: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The largest logit and its first token. A NaN never wins, and token 0 does if nothing else can."""
-    peaks, starts = tl.full((_BLOCK,), -_INFINITY, tl.float32), tl.full((_BLOCK,), 0, tl.int32)
-    for start in range(0, vocabulary, _BLOCK):
-        logits = _load_block(row, start, vocabulary)
+    peaks, starts = tl.full((_TILE,), -_INFINITY, tl.float32), tl.full((_TILE,), 0, tl.int32)
+    for start in range(0, vocab_size, _TILE):
+        logits = _load_tile(row, start, vocab_size)
         starts = tl.where(logits > peaks, start, starts)
         peaks = tl.where(logits > peaks, logits, peaks)
     peak, token = _winner(peaks, starts)
@@ -47,51 +47,53 @@ def _weights(logits: tl.tensor, peak: tl.tensor, temperature: tl.tensor) -> tl.t
 
 @triton.jit
 def _mass_from(
-    floor: tl.tensor, row: tl.tensor, vocabulary: tl.tensor, peak: tl.tensor, temperature: tl.tensor
+    threshold: tl.tensor, row: tl.tensor, vocab_size: tl.tensor, peak: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    mass = tl.full((_BLOCK,), 0, tl.float32)
-    for start in range(0, vocabulary, _BLOCK):
-        logits = _load_block(row, start, vocabulary)
-        mass += tl.where(logits >= floor, _weights(logits, peak, temperature), 0.0)
+    """The total weight of the logits at or above the threshold."""
+    mass = tl.full((_TILE,), 0, tl.float32)
+    for start in range(0, vocab_size, _TILE):
+        logits = _load_tile(row, start, vocab_size)
+        mass += tl.where(logits >= threshold, _weights(logits, peak, temperature), 0.0)
     return tl.sum(mass)
 
 
 @triton.jit
-def _raise_floor(
-    floor: tl.tensor,
+def _raise_threshold(
+    threshold: tl.tensor,
     needed: tl.tensor,
     row: tl.tensor,
-    vocabulary: tl.tensor,
+    vocab_size: tl.tensor,
     peak: tl.tensor,
     temperature: tl.tensor,
     BY_MASS: tl.constexpr,
 ) -> tl.tensor:
-    """The highest floor, from `floor` up, that keeps the `needed` number of tokens, or mass.
+    """The highest threshold, from `threshold` up, that keeps the `needed` number of tokens, or the `needed` mass.
 
-    A bisection whose bounds move to the nearest logit beyond the midpoint. Every pass rules out at least one
+    It is a bisection whose bounds move to the nearest logit beyond the midpoint. Every pass rules out at least one
     value, so it ends on any input, and it ends as soon as the answer is apart from its neighbours.
     """
-    ceiling = peak
-    while floor < ceiling:
-        middle = 0.5 * floor + 0.5 * ceiling
-        middle = tl.where((floor <= middle) & (middle < ceiling), middle, floor)  # rounded up, or NaN
-        kept = tl.full((_BLOCK,), 0, tl.float32)
-        least_above = tl.full((_BLOCK,), _INFINITY, tl.float32)
-        most_below = tl.full((_BLOCK,), -_INFINITY, tl.float32)
-        for start in range(0, vocabulary, _BLOCK):
-            logits = _load_block(row, start, vocabulary)
+    upper = peak
+    while threshold < upper:
+        middle = 0.5 * threshold + 0.5 * upper
+        middle = tl.where((threshold <= middle) & (middle < upper), middle, threshold)  # rounded up, or NaN
+        kept = tl.full((_TILE,), 0, tl.float32)
+        least_above = tl.full((_TILE,), _INFINITY, tl.float32)
+        most_below = tl.full((_TILE,), -_INFINITY, tl.float32)
+        for start in range(0, vocab_size, _TILE):
+            logits = _load_tile(row, start, vocab_size)
             kept += tl.where(logits > middle, _weights(logits, peak, temperature) if BY_MASS else 1.0, 0.0)
             least_above = tl.where(logits > middle, tl.minimum(least_above, logits), least_above)
             most_below = tl.where(logits <= middle, tl.maximum(most_below, logits), most_below)
         if tl.sum(kept) >= needed:
-            floor = tl.min(least_above)
+            threshold = tl.min(least_above)
         else:
-            ceiling = tl.max(most_below)
-    return floor
+            upper = tl.max(most_below)
+    return threshold
 
 
 @triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
     x = (x ^ (x >> 13)) * 0xC2B2AE35
     return x ^ (x >> 16)
@@ -102,7 +104,7 @@ def _exponential_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     """`reference.exponential_noise`, in wrapping 32-bit arithmetic."""
     bits = _mix(_mix(tokens.to(tl.uint32) ^ key.to(tl.uint32)) + (key >> 32).to(tl.uint32))
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # Triton has no portable log1p. Scaling by the share of `uniform` that survived rounding is as precise.
+    # Triton has no portable log1p. Scaling by the fraction of `uniform` that survived rounding is as precise.
     rest = 1 - uniform
     return tl.where(rest == 1, uniform, -tl.log(rest) * (uniform / tl.maximum(1 - rest, 2.0**-24)))
 
@@ -110,7 +112,7 @@ def _exponential_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
 @triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "noise_keys", "out"])
 def _sample(
     all_logits: tl.tensor,
-    vocabulary: tl.tensor,
+    vocab_size: tl.tensor,
     temperatures: tl.tensor,
     top_ks: tl.tensor,
     top_ps: tl.tensor,
@@ -118,46 +120,47 @@ def _sample(
     noise_keys: tl.tensor,
     out: tl.tensor,
 ) -> None:
+    """One program samples one row: of the tokens that pass the filters, the largest weight / noise wins."""
     index = tl.program_id(0)
-    row = all_logits + index.to(tl.int64) * vocabulary
+    row = all_logits + index.to(tl.int64) * vocab_size
     temperature = tl.load(temperatures + index)
-    peak, token = _largest(row, vocabulary)
+    peak, token = _largest(row, vocab_size)
     if temperature > 0:
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
-        floor = tl.full((), -_INFINITY, tl.float32)
-        if top_k < vocabulary:
-            floor = _raise_floor(floor, top_k.to(tl.float32), row, vocabulary, peak, temperature, False)
+        threshold = tl.full((), -_INFINITY, tl.float32)
+        if top_k < vocab_size:
+            threshold = _raise_threshold(threshold, top_k.to(tl.float32), row, vocab_size, peak, temperature, False)
         if top_p < 1:
-            needed = top_p * _mass_from(floor, row, vocabulary, peak, temperature)
-            floor = _raise_floor(floor, needed, row, vocabulary, peak, temperature, True)
+            needed = top_p * _mass_from(threshold, row, vocab_size, peak, temperature)
+            threshold = _raise_threshold(threshold, needed, row, vocab_size, peak, temperature, True)
 
         min_p, key = tl.load(min_ps + index), tl.load(noise_keys + index)
-        leaders, starts = tl.full((_BLOCK,), 0, tl.float32), tl.full((_BLOCK,), 0, tl.int32)
-        for start in range(0, vocabulary, _BLOCK):
-            logits = _load_block(row, start, vocabulary)
+        best_ratios, starts = tl.full((_TILE,), 0, tl.float32), tl.full((_TILE,), 0, tl.int32)
+        for start in range(0, vocab_size, _TILE):
+            logits = _load_tile(row, start, vocab_size)
             weights = _weights(logits, peak, temperature)
-            race = weights / _exponential_noise(key, start + tl.arange(0, _BLOCK))
-            leads = (logits >= floor) & (weights >= min_p) & (race > leaders)
-            leaders, starts = tl.where(leads, race, leaders), tl.where(leads, start, starts)
-        best, drawn = _winner(leaders, starts)
+            ratios = weights / _exponential_noise(key, start + tl.arange(0, _TILE))
+            leads = (logits >= threshold) & (weights >= min_p) & (ratios > best_ratios)
+            best_ratios, starts = tl.where(leads, ratios, best_ratios), tl.where(leads, start, starts)
+        best, drawn = _winner(best_ratios, starts)
         token = tl.where(best > 0, drawn, token)  # no token has a weight if the peak is infinite
     tl.store(out + index, token)
 
 
-def sample(logits: Tensor, draw: SamplingBatch, out: Tensor) -> None:
-    rows, vocabulary = logits.shape
-    settings = draw.temperature, draw.top_k, draw.top_p, draw.min_p, draw.noise_key
-    _sample[(rows,)](logits, vocabulary, *settings, out, **options(_WARPS))
+def sample(logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+    rows, vocab_size = logits.shape
+    settings = params.temperature, params.top_k, params.top_p, params.min_p, params.noise_key
+    _sample[(rows,)](logits, vocab_size, *settings, out, **options(_WARPS))
 
 
 @triton.jit(do_not_specialize=["out"])
-def _logsumexp(all_logits: tl.tensor, vocabulary: tl.tensor, out: tl.tensor) -> None:
-    row = all_logits + tl.program_id(0).to(tl.int64) * vocabulary
-    peak, _ = _largest(row, vocabulary)
+def _logsumexp(all_logits: tl.tensor, vocab_size: tl.tensor, out: tl.tensor) -> None:
+    row = all_logits + tl.program_id(0).to(tl.int64) * vocab_size
+    peak, _ = _largest(row, vocab_size)
     peak = tl.where(tl.abs(peak) == _INFINITY, 0.0, peak)
-    tl.store(out + tl.program_id(0), peak + tl.log(_mass_from(-_INFINITY, row, vocabulary, peak, 1.0)))
+    tl.store(out + tl.program_id(0), peak + tl.log(_mass_from(-_INFINITY, row, vocab_size, peak, 1.0)))
 
 
 def logsumexp(logits: Tensor, out: Tensor) -> None:
-    rows, vocabulary = logits.shape
-    _logsumexp[(rows,)](logits, vocabulary, out, **options(_WARPS))
+    rows, vocab_size = logits.shape
+    _logsumexp[(rows,)](logits, vocab_size, out, **options(_WARPS))

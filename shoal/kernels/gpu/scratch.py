@@ -1,4 +1,4 @@
-"""Dividing the scratch memory among the tensors that pass between an op's kernels."""
+"""Splitting the scratch memory into the tensors that pass between an op's kernels."""
 
 import torch
 from torch import Tensor
@@ -8,8 +8,8 @@ from shoal.errors import ConfigError
 _ALIGNMENT = 64
 
 
-def divide(scratch: Tensor, *parts: tuple[int, torch.dtype]) -> list[Tensor]:
-    """A [rows, width] tensor for each (width, type), with as many rows as fit. A larger step takes turns."""
+def split_scratch(scratch: Tensor, *parts: tuple[int, torch.dtype]) -> list[Tensor]:
+    """A [rows, width] tensor for each (width, type), with as many rows as fit. A larger step must run in chunks."""
     row_bytes = sum(width * dtype.itemsize for width, dtype in parts)
     rows = (scratch.shape[0] - _ALIGNMENT * len(parts)) // row_bytes
     if rows < 1:

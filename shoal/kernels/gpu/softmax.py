@@ -1,4 +1,4 @@
-"""The arithmetic of attention, which prefill and decode share.
+"""The arithmetic of attention (online softmax), which prefill and decode share.
 
 Attention over some of the keys is a *partial*: for each query,
 
@@ -10,8 +10,8 @@ The empty partial is (EMPTY_PEAK, 0, 0). Merging it, or visiting keys that are a
 exactly 1 and adds exactly 0. So a query is unaffected by how far the other queries of its tile reach, and
 keys that have left the window may be skipped or visited alike.
 
-A latent is one key for all heads, and its start is also the value. So it is read once, in two parts that are each
-a power of two wide: 512 values that serve both products, and a tail of 64 that only adds to the scores.
+An MLA latent is one key for all heads, and its start is also the value. So it is read once, in two parts that are
+each a power of two wide: 512 values that serve both products, and a tail of 64 that only adds to the scores.
 """
 
 import math
@@ -23,50 +23,60 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels import ops
-from shoal.kernels.gpu.blocks import Layout, block_scales, padded, read
 from shoal.kernels.gpu.dot import dot
-from shoal.kernels.gpu.tiles import Family, Tile, attention_tile, latent_tile
+from shoal.kernels.gpu.kv_cache import BlockLayout, kv_scales, padded, read
+from shoal.kernels.gpu.tiles import GpuArch, Tile, attention_tile, latent_tile
 
 SEGMENT = tl.constexpr(ops.SEGMENT)
 EMPTY_PEAK = tl.constexpr(-1e30)  # finite, because the difference of two infinite peaks is NaN
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # Arguments that vary from call to call, and whose alignment is of no use.
-UNSPECIALISED = ("positions", "sequences", "table", "table_stride", "lengths", "window", "sinks", "bias", "reach")
+UNSPECIALISED = (
+    "positions",
+    "sequences",
+    "table",
+    "table_stride",
+    "lengths",
+    "window",
+    "sinks",
+    "bias",
+    "max_distance",
+)
 
 
 @dataclass(frozen=True)
-class Heads:
-    """The queries' and the output's sizes, as kernels know them at compile time."""
+class HeadShape:
+    """The sizes of a layer's query heads and output heads, which kernels know at compile time."""
 
     group: int  # query heads for each KV head
     value_dim: int
     dims: int  # value_dim, padded for a tile
-    tail: int  # what is left of a key after those, padded likewise; or 0
+    tail: int  # the rest of a key after its first `dims` values, padded likewise; or 0
 
 
 @dataclass(frozen=True)
 class AttentionShape:
     """The sizes and types of an attention layer, which choose its kernels and their tiles."""
 
-    layout: Layout
-    heads: Heads
+    layout: BlockLayout
+    heads: HeadShape
     dtype: torch.dtype  # of the queries
 
     @staticmethod
-    def of(blocks: ops.PagedKvCache, dtype: torch.dtype, num_heads: int, value_dim: int) -> "AttentionShape":
-        layout, dims = Layout.of(blocks), padded(value_dim)
+    def of(kv_cache: ops.PagedKvCache, dtype: torch.dtype, num_heads: int, value_dim: int) -> "AttentionShape":
+        layout, dims = BlockLayout.of(kv_cache), padded(value_dim)
         tail = padded(layout.head_dim - dims) if layout.head_dim > dims else 0
-        return AttentionShape(layout, Heads(num_heads // layout.kv_heads, value_dim, dims, tail), dtype)
+        return AttentionShape(layout, HeadShape(num_heads // layout.kv_heads, value_dim, dims, tail), dtype)
 
     @property
     def num_heads(self) -> int:
         return self.layout.kv_heads * self.heads.group
 
-    def tile(self, family: Family, *, decode: bool, exact: bool) -> Tile:
-        dtype, heads, encoded = self.dtype, self.heads, self.layout.encoding != "auto"
+    def tile(self, arch: GpuArch, *, decode: bool, exact: bool) -> Tile:
+        dtype, heads = self.dtype, self.heads
         if self.layout.latent:
-            return latent_tile(family, dtype, heads.value_dim, heads.group, encoded, decode=decode, exact=exact)
-        return attention_tile(family, dtype, heads.value_dim, encoded, decode=decode, exact=exact)
+            return latent_tile(arch, dtype, heads.value_dim, heads.group, decode=decode, exact=exact)
+        return attention_tile(arch, dtype, heads.value_dim, decode=decode, exact=exact)
 
 
 @dataclass(frozen=True)
@@ -76,30 +86,30 @@ class AttentionCall:
     shape: AttentionShape
     queries: Tensor
     scale: float
-    blocks: ops.PagedKvCache
+    kv_cache: ops.PagedKvCache
     out: Tensor
     bias: Tensor | None = None
 
     @property
     def value_scale(self) -> float:
-        return block_scales(self.blocks)[1]
+        return kv_scales(self.kv_cache)[1]
 
     def arguments(self) -> dict[str, object]:
-        """What prefill's and decode's kernels both take."""
-        blocks = self.blocks
+        """The keyword arguments that the prefill kernel and the decode kernel both take."""
+        kv_cache = self.kv_cache
         return {
             "queries": self.queries,
             "query_stride": self.queries.stride(0),
-            "scale": self.scale * block_scales(blocks)[0] * _LOG2_E.value,
-            "pool": blocks.data,
-            "slot_stride": blocks.data.stride(0),
-            "table": blocks.table,
-            "table_stride": blocks.table.stride(0),
-            "lengths": blocks.lengths,
-            "window": blocks.window,
-            "sinks": blocks.sinks,
+            "scale": self.scale * kv_scales(kv_cache)[0] * _LOG2_E.value,
+            "pool": kv_cache.data,
+            "block_stride": kv_cache.data.stride(0),
+            "table": kv_cache.table,
+            "table_stride": kv_cache.table.stride(0),
+            "lengths": kv_cache.lengths,
+            "window": kv_cache.window,
+            "sinks": kv_cache.sinks,
             "bias": self.bias,
-            "reach": 0 if self.bias is None else self.bias.shape[1] // 2,
+            "max_distance": 0 if self.bias is None else self.bias.shape[1] // 2,
             "LAYOUT": self.shape.layout,
             "HEADS": self.shape.heads,
         }
@@ -114,44 +124,44 @@ def merge(
     next_total: tl.tensor,
     next_weighted: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Join two partials. It is elementwise, so its bits do not depend on the shapes it is given."""
+    """Merge two partials. It is elementwise, so its bits do not depend on the shapes it is given."""
     joint_peak = tl.maximum(peak, next_peak)
-    share, next_share = tl.exp2(peak - joint_peak), tl.exp2(next_peak - joint_peak)
-    total = total * share + next_total * next_share
-    return joint_peak, total, weighted * share + next_weighted * next_share
+    rescale, next_rescale = tl.exp2(peak - joint_peak), tl.exp2(next_peak - joint_peak)
+    total = total * rescale + next_total * next_rescale
+    return joint_peak, total, weighted * rescale + next_weighted * next_rescale
 
 
 @triton.jit
 def normalise(total: tl.tensor, weighted: tl.tensor, value_scale: tl.tensor) -> tl.tensor:
-    """The empty partial gives zeros."""
+    """Attention's output, from the partial over all of the keys. The empty partial gives zeros."""
     return weighted * (value_scale / tl.where(total == 0, 1.0, total))
 
 
 @triton.jit
 def _load_queries(
-    queries: tl.tensor, real: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD_DIM: tl.constexpr
+    queries: tl.tensor, valid: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> tl.tensor:
     dims = FIRST + tl.arange(0, COUNT)[None, :]
-    return tl.load(queries + dims, mask=real & (dims < HEAD_DIM), other=0.0)
+    return tl.load(queries + dims, mask=valid & (dims < HEAD_DIM), other=0.0)
 
 
 @triton.jit
 def attend(
     queries: tl.tensor,  # [ROWS, 1]: points to each one's row
     heads: tl.tensor,  # [ROWS, 1]
-    real: tl.tensor,  # [ROWS, 1]
+    valid: tl.tensor,  # [ROWS, 1]
     positions: tl.tensor,  # [ROWS, 1], rising by at most 1 from row to row
     first_position: tl.tensor,
     begin: tl.tensor,  # a multiple of KEYS, and of SEGMENT if EXACT
-    end: tl.tensor,  # nothing is read for keys from here on, not even their slots
+    end: tl.tensor,  # nothing is read for keys from here on, not even their block ids
     scale: tl.tensor,  # positive, and multiplied by log2(e)
-    pool: tl.tensor,  # points to this KV head's keys in slot 0
-    slot_stride: tl.tensor,
+    pool: tl.tensor,  # points to this KV head's keys in block 0
+    block_stride: tl.tensor,
     block_table: tl.tensor,  # points to this sequence's row
     window: tl.tensor | None,
     sinks: tl.tensor,
     bias: tl.tensor | None,
-    reach: tl.tensor,
+    max_distance: tl.tensor,
     CAUSAL: tl.constexpr,
     LAYOUT: tl.constexpr,
     HEADS: tl.constexpr,
@@ -161,12 +171,12 @@ def attend(
     """The partial of keys `begin` to `end`, as [ROWS, 1], [ROWS, 1] and [ROWS, HEADS.dims]. Values lack their scale."""
     tl.static_assert(SEGMENT % KEYS == 0)
     ROWS: tl.constexpr = heads.shape[0]
-    fronts = _load_queries(queries + heads * LAYOUT.head_dim, real, 0, HEADS.dims, LAYOUT.head_dim)
+    query_tile = _load_queries(queries + heads * LAYOUT.head_dim, valid, 0, HEADS.dims, LAYOUT.head_dim)
     if HEADS.tail > 0:
-        tails = _load_queries(queries + heads * LAYOUT.head_dim, real, HEADS.dims, HEADS.tail, LAYOUT.head_dim)
+        query_tails = _load_queries(queries + heads * LAYOUT.head_dim, valid, HEADS.dims, HEADS.tail, LAYOUT.head_dim)
     empty_peak = tl.full((ROWS, 1), EMPTY_PEAK, tl.float32)
     peak = empty_peak
-    total, weighted = tl.full((ROWS, 1), 0, tl.float32), tl.full(fronts.shape, 0, tl.float32)
+    total, weighted = tl.full((ROWS, 1), 0, tl.float32), tl.full(query_tile.shape, 0, tl.float32)
     past_peak, past_total, past_weighted = peak, total, weighted  # of the segments before the current one
     segment = begin // SEGMENT
 
@@ -187,14 +197,17 @@ def attend(
         if window is not None:
             written &= (tokens >= window_start) | (tokens < sinks)
             partly_seen |= start < first_position + ROWS - window
-        slots = tl.load(block_table + tokens // LAYOUT.block, mask=written, other=0)
-        sheets, offsets = (pool + slots.to(tl.int64) * slot_stride)[:, None], (tokens % LAYOUT.block)[:, None]
-        keys = read(sheets, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(fronts.dtype)
+        block_ids = tl.load(block_table + tokens // LAYOUT.block_tokens, mask=written, other=0)
+        head_tiles, offsets = (
+            (pool + block_ids.to(tl.int64) * block_stride)[:, None],
+            (tokens % LAYOUT.block_tokens)[:, None],
+        )
+        keys = read(head_tiles, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(query_tile.dtype)
         if LAYOUT.latent:
             values = keys
         else:
-            value_sheets = sheets + LAYOUT.kv_heads * LAYOUT.sheet
-            values = read(value_sheets, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(fronts.dtype)
+            value_tiles = head_tiles + LAYOUT.kv_heads * LAYOUT.head_tile_size
+            values = read(value_tiles, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(query_tile.dtype)
 
         # The mask is what the product is added to. A branch on the scores would hide from the compiler that
         # one product feeds the other, and it would then pass the weights through shared memory.
@@ -205,27 +218,27 @@ def attend(
                 seen &= (tokens[None, :] > positions - window) | (tokens[None, :] < sinks)
             scores = tl.where(seen, scores, float("-inf"))
         if bias is not None:
-            distances = tl.minimum(tl.maximum(tokens[None, :] - positions, -reach), reach)
-            biases = tl.load(bias + heads * (2 * reach + 1) + reach + distances, mask=real, other=0.0)
+            distances = tl.minimum(tl.maximum(tokens[None, :] - positions, -max_distance), max_distance)
+            biases = tl.load(bias + heads * (2 * max_distance + 1) + max_distance + distances, mask=valid, other=0.0)
             scores += biases * (_LOG2_E / scale)
         if HEADS.tail > 0:
-            key_tails = read(sheets, offsets, written[:, None], HEADS.dims, HEADS.tail, LAYOUT).to(fronts.dtype)
-            scores = dot(tails, tl.trans(key_tails), scores)
-        scores = dot(fronts, tl.trans(keys), scores)
+            key_tails = read(head_tiles, offsets, written[:, None], HEADS.dims, HEADS.tail, LAYOUT).to(query_tile.dtype)
+            scores = dot(query_tails, tl.trans(key_tails), scores)
+        scores = dot(query_tile, tl.trans(keys), scores)
 
         # One flat loop, not one for each segment, keeps the pipeline of loads full. Close a segment here and
         # not at the loop's end: Hopper is still computing `weighted` there, and would serialise its products.
         if EXACT and start // SEGMENT.value != segment:
             past_peak, past_total, past_weighted = merge(past_peak, past_total, past_weighted, peak, total, weighted)
-            peak = empty_peak  # enough to start afresh, since the old sums now get a share of 0
+            peak = empty_peak  # enough to start afresh, since the old sums now are rescaled by 0
         segment = tl.cast(start // SEGMENT.value, tl.int32)
 
         new_peak = tl.maximum(peak, tl.max(scores, 1, keep_dims=True) * scale)
         weights = tl.exp2(tl.fma(scores, scale, -new_peak))
-        share = tl.exp2(peak - new_peak)
+        rescale = tl.exp2(peak - new_peak)
         peak = new_peak
-        total = total * share + tl.sum(weights, 1, keep_dims=True)
-        weighted = dot(weights.to(values.dtype), values, weighted * share)
+        total = total * rescale + tl.sum(weights, 1, keep_dims=True)
+        weighted = dot(weights.to(values.dtype), values, weighted * rescale)
 
     if EXACT:
         peak, total, weighted = merge(past_peak, past_total, past_weighted, peak, total, weighted)

@@ -1,4 +1,4 @@
-"""Tile shapes and compiler options for each family of GPUs. Nothing is tuned at run time."""
+"""Tile shapes and compiler options for each GPU architecture. Nothing is tuned at run time."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -10,52 +10,60 @@ import triton
 from shoal.errors import ConfigError
 
 
-class Family(Enum):
+class GpuArch(Enum):
+    """The GPU architectures that have their own tiles."""
+
     HOPPER = "hopper"  # 227 KiB of shared memory; its fast matrix instruction needs 64 rows
     AMPERE = "ampere"  # and every other NVIDIA GPU since: tiles fit the least of them, 99 KiB
     ROCM = "rocm"  # 64 KiB
 
 
 @dataclass(frozen=True)
-class Chip:
-    family: Family
-    processors: int
+class GpuInfo:
+    """What the choice of tiles and grids needs to know about a GPU."""
+
+    arch: GpuArch
+    num_sms: int  # streaming multiprocessors, or on AMD compute units
 
     @staticmethod
-    def of(device: torch.device) -> "Chip":
+    def of(device: torch.device) -> "GpuInfo":
+        """Describe a device, or raise ConfigError if the Triton kernels cannot run on it."""
         if device.type != "cuda":
             if not triton.knobs.runtime.interpret:
                 raise ConfigError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1 to run on {device}.")
-            return Chip(Family.HOPPER, processors=2)  # the interpreter runs programs one by one
+            return GpuInfo(GpuArch.HOPPER, num_sms=2)  # the interpreter runs programs one by one
         properties = torch.cuda.get_device_properties(device)
         if torch.version.hip:
-            return Chip(Family.ROCM, properties.multi_processor_count)
+            return GpuInfo(GpuArch.ROCM, properties.multi_processor_count)
         if properties.major < 8:
             raise ConfigError(
                 f"The Triton kernels need compute capability 8.0 or later (A100, RTX 30, L4, H100), "
                 f"and {properties.name} has {properties.major}.{properties.minor}."
             )
-        family = Family.HOPPER if properties.major == 9 else Family.AMPERE
-        return Chip(family, properties.multi_processor_count)
+        arch = GpuArch.HOPPER if properties.major == 9 else GpuArch.AMPERE
+        return GpuInfo(arch, properties.multi_processor_count)
 
 
 def options(warps: int) -> dict[str, int]:
+    """The compiler options that every launch has."""
     # Left free, the compiler would choose for each kernel which multiplies to fuse with an add.
     return {"num_warps": warps, "enable_fp_fusion": False}
 
 
 @dataclass(frozen=True)
 class Tile:
+    """The part of an op that one Triton program computes, and the options with which it is compiled."""
+
     rows: int
     columns: int  # of a matmul's output, or keys in attention
     warps: int
     stages: int
     registers: int = 0  # that a thread may use. Left to itself, NVIDIA's assembler spills a few to fit one more program
 
-    def options(self, family: Family) -> dict[str, int]:
+    def options(self, arch: GpuArch) -> dict[str, int]:
         # AMD's compiler would pick a matrix instruction to suit the tile, and each sums in its own order.
         limit = {"maxnreg": self.registers} if self.registers else {}
-        own = {"matrix_instr_nonkdim": 16} if family is Family.ROCM else limit
+        own = {"matrix_instr_nonkdim": 16} if arch is GpuArch.ROCM else limit
         return {**options(self.warps), "num_stages": self.stages, **own}
 
 
@@ -67,11 +75,11 @@ def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
-# Largest first. A family's tiles all compile to one matrix instruction, so the choice changes no bits.
+# Largest first. An architecture's tiles all compile to one matrix instruction, so the choice changes no bits.
 _MATMUL_TILES = {
-    Family.HOPPER: (Tile(128, 256, 8, 4), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
-    Family.AMPERE: (Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(16, 32, 2, 8)),
-    Family.ROCM: (Tile(128, 128, 8, 2), Tile(64, 64, 4, 2), Tile(16, 32, 2, 2)),
+    GpuArch.HOPPER: (Tile(128, 256, 8, 4), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
+    GpuArch.AMPERE: (Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(16, 32, 2, 8)),
+    GpuArch.ROCM: (Tile(128, 128, 8, 2), Tile(64, 64, 4, 2), Tile(16, 32, 2, 2)),
 }
 _FLOAT32_MATMUL_TILE = Tile(32, 64, 4, 2)
 
@@ -81,20 +89,22 @@ def matmul_depth(dtype: torch.dtype) -> int:
     return 32 if dtype == torch.float32 else 64
 
 
-def matmul_tile(chip: Chip, dtype: torch.dtype, rows: int, columns: int, *, matrices: int, scaled: bool) -> Tile:
-    """The largest tile that is not mostly padding and still gives most processors some work."""
+def matmul_tile(gpu: GpuInfo, dtype: torch.dtype, rows: int, columns: int, *, matrices: int) -> Tile:
+    """The largest tile that is not mostly padding and still gives most SMs some work."""
     if dtype == torch.float32:
         return _FLOAT32_MATMUL_TILE
-    *larger, smallest = _MATMUL_TILES[chip.family]
+    *larger, smallest = _MATMUL_TILES[gpu.arch]
     for tile in larger:
         programs = matrices * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        if tile.rows <= max(power_of_two(rows), smallest.rows) and 4 * programs >= 3 * chip.processors:
+        if tile.rows <= max(power_of_two(rows), smallest.rows) and 4 * programs >= 3 * gpu.num_sms:
             return tile
     return smallest
 
 
 @dataclass(frozen=True)
 class _AttentionTiles:
+    """The attention tiles for one architecture and head size."""
+
     prefill: Tile
     decode: Tile
     exact: Tile  # for both phases: the order of a sum along a tile's row depends on the tile's shape
@@ -102,49 +112,49 @@ class _AttentionTiles:
 
 # By the widest head that they serve. The pipeline spends half of its stages on the block table.
 _ATTENTION_TILES = {
-    (Family.HOPPER, 128): _AttentionTiles(Tile(128, 64, 8, 5), Tile(16, 64, 4, 5), Tile(64, 64, 4, 5)),
-    (Family.HOPPER, 256): _AttentionTiles(Tile(128, 32, 8, 5), Tile(16, 32, 4, 5), Tile(32, 32, 8, 5)),
-    (Family.AMPERE, 128): _AttentionTiles(Tile(128, 32, 8, 5), Tile(16, 64, 4, 5), Tile(32, 64, 4, 5)),
-    (Family.AMPERE, 256): _AttentionTiles(Tile(64, 32, 8, 3), Tile(16, 32, 4, 5), Tile(32, 32, 8, 5)),
-    (Family.ROCM, 128): _AttentionTiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1), Tile(64, 64, 4, 1)),
-    (Family.ROCM, 256): _AttentionTiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1), Tile(64, 32, 4, 1)),
+    (GpuArch.HOPPER, 128): _AttentionTiles(Tile(128, 64, 8, 5), Tile(16, 64, 4, 5), Tile(64, 64, 4, 5)),
+    (GpuArch.HOPPER, 256): _AttentionTiles(Tile(128, 32, 8, 5), Tile(16, 32, 4, 5), Tile(32, 32, 8, 5)),
+    (GpuArch.AMPERE, 128): _AttentionTiles(Tile(128, 32, 8, 5), Tile(16, 64, 4, 5), Tile(32, 64, 4, 5)),
+    (GpuArch.AMPERE, 256): _AttentionTiles(Tile(64, 32, 8, 3), Tile(16, 32, 4, 5), Tile(32, 32, 8, 5)),
+    (GpuArch.ROCM, 128): _AttentionTiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1), Tile(64, 64, 4, 1)),
+    (GpuArch.ROCM, 256): _AttentionTiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1), Tile(64, 32, 4, 1)),
 }
 _FLOAT32_ATTENTION_TILE = Tile(16, 16, 4, 1, registers=255)
-WIDEST_HEAD = 256
+MAX_HEAD_DIM = 256
 
 
-# For a rank of 512. The sums of the 64 rows that Hopper's fast instruction needs would not fit the registers.
+# For a latent_dim of 512. Sums for the 64 rows that Hopper's fast instruction needs would not fit the registers.
 _LATENT_TILES = {
-    Family.HOPPER: _AttentionTiles(Tile(32, 32, 8, 5), Tile(16, 32, 4, 5), Tile(16, 32, 8, 5)),
-    Family.AMPERE: _AttentionTiles(Tile(32, 32, 8, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 3)),
-    Family.ROCM: _AttentionTiles(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(16, 32, 4, 1)),
+    GpuArch.HOPPER: _AttentionTiles(Tile(32, 32, 8, 5), Tile(16, 32, 4, 5), Tile(16, 32, 8, 5)),
+    GpuArch.AMPERE: _AttentionTiles(Tile(32, 32, 8, 3), Tile(16, 32, 4, 3), Tile(16, 32, 8, 3)),
+    GpuArch.ROCM: _AttentionTiles(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(16, 32, 4, 1)),
 }
-WIDEST_RANK = 512
+MAX_LATENT_DIM = 512
 
 
 @cache
-def attention_tile(
-    family: Family, dtype: torch.dtype, head_dim: int, encoded: bool, *, decode: bool, exact: bool
-) -> Tile:
-    if head_dim > WIDEST_HEAD:
-        raise ConfigError(f"The Triton kernels take heads of up to {WIDEST_HEAD} values, not {head_dim}.")
+def attention_tile(arch: GpuArch, dtype: torch.dtype, head_dim: int, *, decode: bool, exact: bool) -> Tile:
+    """The tile for attention over keys and values."""
+    if head_dim > MAX_HEAD_DIM:
+        raise ConfigError(f"The Triton kernels take heads of up to {MAX_HEAD_DIM} values, not {head_dim}.")
     if dtype == torch.float32:
         return _FLOAT32_ATTENTION_TILE
-    tiles = _ATTENTION_TILES[family, max(128, power_of_two(head_dim))]
+    tiles = _ATTENTION_TILES[arch, max(128, power_of_two(head_dim))]
     if exact:
         return tiles.exact
     return tiles.decode if decode else tiles.prefill
 
 
 @cache
-def latent_tile(
-    family: Family, dtype: torch.dtype, rank: int, heads: int, encoded: bool, *, decode: bool, exact: bool
-) -> Tile:
-    if rank > WIDEST_RANK:
-        raise ConfigError(f"The Triton kernels take latents of a rank up to {WIDEST_RANK}, not {rank}.")
+def latent_tile(arch: GpuArch, dtype: torch.dtype, latent_dim: int, heads: int, *, decode: bool, exact: bool) -> Tile:
+    """The tile for latent attention (MLA)."""
+    if latent_dim > MAX_LATENT_DIM:
+        raise ConfigError(
+            f"The Triton kernels take latents with a kv_lora_rank of up to {MAX_LATENT_DIM}, not {latent_dim}."
+        )
     if dtype == torch.float32:
         return _FLOAT32_ATTENTION_TILE
-    tiles = _LATENT_TILES[family]
+    tiles = _LATENT_TILES[arch]
     if exact:
         return tiles.exact
     return tiles.decode if decode and heads <= tiles.decode.rows else tiles.prefill

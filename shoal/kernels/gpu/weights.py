@@ -1,6 +1,6 @@
-"""FP8 weights, which stay 8-bit in memory and are widened in registers.
+"""FP8 weights, which stay 8-bit in memory and are dequantised in registers.
 
-Their `Matrix.data` is uint8, and `Matrix.scales` is [blocks, rows], so that a tile's scales are adjacent.
+Their `Matrix.data` is uint8, and `Matrix.scales` is [scale blocks, rows], so that a tile's scales are adjacent.
 """
 
 import triton
@@ -11,5 +11,5 @@ from shoal.kernels.gpu.encoding import decode_fp8
 
 @triton.jit
 def dequantize(codes: tl.tensor, scales: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The bits that the weights would have if they had been widened when they were loaded."""
+    """FP8 weights as DTYPE, with the bits that they would have had if they were dequantised at load time."""
     return (decode_fp8(codes).to(tl.float32) * scales).to(DTYPE)

@@ -1,8 +1,9 @@
-// Runs a program, which is a list of ops, on a team of threads. Built once for each instruction set.
+// The CPU kernels' entry point: runs a program, which is a list of ops, on a thread pool. It is built once for each
+// instruction set.
 //
-// An op is a set of tasks whose results do not depend on who runs them. Each thread works through its own
-// share and then steals, and an op ends when its tasks are done, not when every thread has arrived. So a
-// thread that the system has put aside between tasks holds nobody up.
+// An op is a set of tasks whose results do not depend on which thread runs them. Each thread works through its own
+// range of tasks and then steals from the others'. An op ends when its tasks are done, not when every thread has
+// arrived, so a thread that the system has descheduled between tasks delays no other.
 #include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
@@ -17,11 +18,11 @@
 #include "sample.h"
 
 #define SPINS_BEFORE_YIELD 200
-#define AWAKE_NS 300000  // helpers stay awake for this long after a program: about the gap between steps
+#define AWAKE_NS 300000  // the pool spins for this long after a program: about the gap between steps
 #define STACK_BYTES (8 << 20)
 
-// Each kind of op, in the order of core.py: its function, its arguments `x`, and its number of tasks. That number
-// follows from the arguments alone, since a late thread may ask for it when memory has moved on.
+// Each op, in the order of `Opcode` in core.py: its function, the type of its arguments `x`, and its number of tasks.
+// That number must follow from the arguments alone: a late thread may ask for it after later ops have changed memory.
 #define OPS(OP)                                                      \
     OP(embed, Embed, x->rows)                                        \
     OP(add_rms_norm, AddRmsNorm, x->rows)                            \
@@ -38,51 +39,52 @@
     OP(shift, Shift, x->tokens)                                      \
     OP(delta_net, DeltaNet, x->sequences * x->key_heads)             \
     OP(logsumexp, LogSumExp, x->rows)                                \
-    OP(braid, Braid, braid_tasks(x))
-// These come next. They have scratch memory for each thread, so their functions also take its number.
+    OP(interleaved_gemv, InterleavedGemv, interleaved_tasks(x))
+// The last opcodes. These ops have scratch memory for each thread, so their functions also take the thread's index.
 #define OPS_WITH_SCRATCH(OP)                     \
     OP(attention, Attention, attention_tasks(x)) \
     OP(sample, Sample, x->rows)
 
-#define KIND(name, Arguments, tasks) KIND_##name,
-enum { OPS(KIND) OPS_WITH_SCRATCH(KIND) };
+#define OPCODE(name, Arguments, tasks) OPCODE_##name,
+enum { OPS(OPCODE) OPS_WITH_SCRATCH(OPCODE) };
 
-// Python writes these as 8-byte words, in the order of the fields.
+// One op of a program. Python writes it as 8-byte words, in the order of the fields.
 typedef struct {
-    i64 kind, arguments[31];
+    i64 opcode, arguments[31];
 } Op;
 
 static i64 count_tasks(const Op *op) {
 #define COUNT(name, Arguments, tasks)                                                \
-    case KIND_##name: {                                                              \
+    case OPCODE_##name: {                                                            \
         const Arguments *x = (const Arguments *)op->arguments;                       \
         _Static_assert(sizeof *x <= sizeof op->arguments, "an op needs more words"); \
         return tasks;                                                                \
     }
-    switch (op->kind) { OPS(COUNT) OPS_WITH_SCRATCH(COUNT) }
+    switch (op->opcode) { OPS(COUNT) OPS_WITH_SCRATCH(COUNT) }
     return 0;
 }
 
 static void run_task(const Op *op, i64 task, i64 thread) {
-#define RUN(name, Arguments, tasks) case KIND_##name: name((const Arguments *)op->arguments, task); break;
-#define RUN_ON(name, Arguments, tasks) case KIND_##name: name((const Arguments *)op->arguments, task, thread); break;
-    switch (op->kind) { OPS(RUN) OPS_WITH_SCRATCH(RUN_ON) }
+#define RUN(name, Arguments, tasks) case OPCODE_##name: name((const Arguments *)op->arguments, task); break;
+#define RUN_ON(name, Arguments, tasks) case OPCODE_##name: name((const Arguments *)op->arguments, task, thread); break;
+    switch (op->opcode) { OPS(RUN) OPS_WITH_SCRATCH(RUN_ON) }
 }
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic i64 value;
 } Counter;
 
+// The thread pool, and the program that it is running. The caller of shoal_run is thread 0.
 static struct {
     pthread_mutex_t caller, sleep;
     pthread_cond_t wake;
-    i64 helpers, serial;
+    i64 background, serial;
     const Op *ops;
     i64 op_count, threads;
-    Counter *counters;  // for each op: the tasks claimed from each thread's share, then the tasks done
+    Counter *counters;  // for each op: the tasks claimed from each thread's range, then the tasks done
     Counter open;       // the running program's serial number, or 0
-    Counter inside;     // helpers that may be looking at the program
-} team = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+    Counter inside;     // background threads that may be looking at the program
+} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 static void wait_for(Counter *counter, i64 value) {
     for (i64 spins = 0; counter->value != value; spins++) {
@@ -91,17 +93,19 @@ static void wait_for(Counter *counter, i64 value) {
     }
 }
 
+// One thread's part in running the program.
 static void work(i64 thread) {
-    const i64 threads = team.threads;
-    for (i64 i = 0; i < team.op_count; i++) {
-        const Op *op = team.ops + i;
-        Counter *claimed = team.counters + i * (threads + 1), *done = claimed + threads;
+    const i64 threads = pool.threads;
+    for (i64 i = 0; i < pool.op_count; i++) {
+        const Op *op = pool.ops + i;
+        Counter *claimed = pool.counters + i * (threads + 1), *done = claimed + threads;
         const i64 tasks = count_tasks(op);
         i64 finished = 0;
-        for (i64 turn = 0; turn < threads; turn++) {
-            const i64 owner = (thread + turn) % threads;
-            const i64 first = CEIL_DIV(tasks * owner, threads), share = CEIL_DIV(tasks * (owner + 1), threads) - first;
-            for (i64 task; claimed[owner].value < share && (task = claimed[owner].value++) < share; finished++)
+        for (i64 attempt = 0; attempt < threads; attempt++) {
+            const i64 owner = (thread + attempt) % threads;
+            const i64 first = CEIL_DIV(tasks * owner, threads);
+            const i64 count = CEIL_DIV(tasks * (owner + 1), threads) - first;
+            for (i64 task; claimed[owner].value < count && (task = claimed[owner].value++) < count; finished++)
                 run_task(op, first + task, thread);
         }
         if (finished) done->value += finished;
@@ -115,47 +119,47 @@ static i64 now_ns(void) {
     return time.tv_sec * 1000000000ll + time.tv_nsec;
 }
 
-static void *help(void *thread) {
+static void *background_loop(void *thread) {
     for (i64 seen = 0, serial;;) {
-#define IDLE (!(serial = team.open.value) || serial == seen)
+#define IDLE (!(serial = pool.open.value) || serial == seen)
         for (i64 until = now_ns() + AWAKE_NS; IDLE && now_ns() < until;) sched_yield();
         if (IDLE) {
-            pthread_mutex_lock(&team.sleep);
-            while (IDLE) pthread_cond_wait(&team.wake, &team.sleep);
-            pthread_mutex_unlock(&team.sleep);
+            pthread_mutex_lock(&pool.sleep);
+            while (IDLE) pthread_cond_wait(&pool.wake, &pool.sleep);
+            pthread_mutex_unlock(&pool.sleep);
         }
         seen = serial;
-        team.inside.value++;
-        if (team.open.value == serial && (i64)thread < team.threads) work((i64)thread);
-        team.inside.value--;
+        pool.inside.value++;
+        if (pool.open.value == serial && (i64)thread < pool.threads) work((i64)thread);
+        pool.inside.value--;
     }
     return NULL;
 }
 
-// Returns 0, or -1 when out of memory. If a helper cannot be started, the others steal its share.
+// Runs a program. Returns 0, or -1 when out of memory. If a thread cannot be started, the others steal its tasks.
 int shoal_run(const Op *ops, i64 op_count, i64 threads) {
     const size_t bytes = op_count * (threads + 1) * sizeof(Counter);
     Counter *counters = aligned_alloc(CACHE_LINE, bytes);
     if (!counters) return -1;
-    pthread_mutex_lock(&team.caller);
-    while (team.helpers < threads - 1) {
-        pthread_t helper;
+    pthread_mutex_lock(&pool.caller);
+    while (pool.background < threads - 1) {
+        pthread_t handle;
         pthread_attr_t options;
         pthread_attr_init(&options);
         pthread_attr_setstacksize(&options, STACK_BYTES);
-        pthread_create(&helper, &options, help, (void *)++team.helpers);
+        pthread_create(&handle, &options, background_loop, (void *)++pool.background);
         pthread_attr_destroy(&options);
     }
-    team.ops = ops, team.op_count = op_count, team.threads = threads;
-    team.counters = memset(counters, 0, bytes);
-    pthread_mutex_lock(&team.sleep);
-    team.open.value = ++team.serial;
-    pthread_mutex_unlock(&team.sleep);
-    pthread_cond_broadcast(&team.wake);
+    pool.ops = ops, pool.op_count = op_count, pool.threads = threads;
+    pool.counters = memset(counters, 0, bytes);
+    pthread_mutex_lock(&pool.sleep);
+    pool.open.value = ++pool.serial;
+    pthread_mutex_unlock(&pool.sleep);
+    pthread_cond_broadcast(&pool.wake);
     work(0);
-    team.open.value = 0;
-    wait_for(&team.inside, 0);
-    pthread_mutex_unlock(&team.caller);
+    pool.open.value = 0;
+    wait_for(&pool.inside, 0);
+    pthread_mutex_unlock(&pool.caller);
     free(counters);
     return 0;
 }
@@ -163,7 +167,7 @@ int shoal_run(const Op *ops, i64 op_count, i64 threads) {
 int shoal_panel(void) { return PANEL; }
 int shoal_bf16_dot(void) { return BF16_DOT; }
 
-// Whether this processor can run this build. It alone must be safe to call on any.
+// Whether this processor can run this build. Unlike the rest, this function is safe to call on any processor.
 #if defined(__aarch64__)
 int shoal_supported(void) { return 1; }
 #else

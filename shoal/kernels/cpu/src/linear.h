@@ -6,7 +6,7 @@
 
 // A task is one panel times this many rows: few enough that they stay in the L2 cache across panels.
 #define ROWS_PER_TASK 96
-#define FEW_ROWS 3      // with no more than these, a layer waits for memory. As in backend.py
+#define FEW_ROWS 3      // with no more rows than this, a layer is memory-bound. As in backend.py
 #define SHORT_LEAD 768  // how many bytes ahead such a layer prefetches
 
 typedef struct {
@@ -14,12 +14,12 @@ typedef struct {
     const float *bias;  // in the panels' column order, or null
     char *out;
     i64 type, out_type, gated, activation, rows, outputs, inputs;
-    i64 x_stride, out_stride;  // in bytes
-    const int32_t *sources;    // each row's place in x, or null where that is its own
+    i64 x_stride, out_stride;    // in bytes
+    const int32_t *source_rows;  // for each output row, its row of x; or null for the same row
 } Linear;
 
 INLINE i64 panel_bytes(Type type, i64 inputs) {
-    return CEIL_DIV(inputs, depth_per_turn(type)) * PANEL * column_bytes(type);
+    return CEIL_DIV(inputs, depth_per_step(type)) * PANEL * column_bytes(type);
 }
 
 INLINE i64 panel_count(const Linear *op) { return CEIL_DIV(op->outputs << op->gated, PANEL); }
@@ -29,7 +29,8 @@ static i64 linear_tasks(const Linear *op) { return panel_count(op) * CEIL_DIV(op
 INLINE void linear_tile(int rows, Type type, const Linear *op, i64 row, i64 panel, Prefetch *ahead, Tile results) {
     const char *left[TILE_ROWS], *right[TILE_VECS];
     const i64 inputs = op->inputs;
-    UNROLLED (int r = 0; r < rows; r++) left[r] = op->x + (op->sources ? op->sources[row + r] : row + r) * op->x_stride;
+    UNROLLED (int r = 0; r < rows; r++)
+        left[r] = op->x + (op->source_rows ? op->source_rows[row + r] : row + r) * op->x_stride;
     UNROLLED (int c = 0; c < TILE_VECS; c++)
         right[c] = op->weights + panel * panel_bytes(type, inputs) + c * LANES * column_bytes(type);
     Tile sums;  // apart from the results, which are indexed at run time and so cannot live in registers
@@ -87,55 +88,60 @@ static void linear(const Linear *op, i64 task) {
     linear_panel(op, task % panels, row, MIN(ROWS_PER_TASK, op->rows - row));
 }
 
-// For few rows, on cores that read faster from several places at once than from one: a task takes turns among
-// `strands` panels that lie far apart. Each output is still summed in the same order.
-#define MOST_STRANDS 4  // as in backend.py
-#define STRAND_BYTES 512
+// Interleaved GEMV, for few rows on cores that read faster from several addresses at once than from one. A task
+// alternates among `streams` panels that lie far apart. Each output is summed in the same order as in `linear`.
+#define MAX_STREAMS 4     // as in backend.py
+#define STREAM_BYTES 512  // read from one panel before the task moves to the next
 
 typedef struct {
     Linear linear;
-    i64 strands;
-} Braid;
+    i64 streams;
+} InterleavedGemv;
 
-static i64 braid_tasks(const Braid *op) { return CEIL_DIV(panel_count(&op->linear), op->strands); }
+static i64 interleaved_tasks(const InterleavedGemv *op) {
+    return CEIL_DIV(panel_count(&op->linear), op->streams);
+}
 
-INLINE void braid_tile(int rows, Type type, const Linear *op, i64 first, i64 spacing) {
+INLINE void interleaved_tile(int rows, Type type, const Linear *op, i64 first, i64 spacing) {
     const i64 panels = panel_count(op), inputs = op->inputs, stride = PANEL * column_bytes(type);
-    const i64 bytes = panel_bytes(type, inputs), depth = CEIL_DIV(STRAND_BYTES, stride) * depth_per_turn(type);
+    const i64 bytes = panel_bytes(type, inputs), depth = CEIL_DIV(STREAM_BYTES, stride) * depth_per_step(type);
     const char *left[TILE_ROWS], *right[TILE_VECS];
     UNROLLED (int r = 0; r < rows; r++) left[r] = op->x + r * op->x_stride;
-    Tile results[MOST_STRANDS];
-    ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++)
+    Tile results[MAX_STREAMS];
+    ROLLED (i64 panel = first, stream = 0; panel < panels; panel += spacing, stream++)
         UNROLLED (int c = 0; c < TILE_VECS; c++) {
             vec bias = op->bias ? load(op->bias + panel * PANEL + c * LANES) : splat(0);
-            UNROLLED (int r = 0; r < rows; r++) results[strand][r][c] = bias;
+            UNROLLED (int r = 0; r < rows; r++) results[stream][r][c] = bias;
         }
     for (i64 k = 0; k < inputs; k += depth)
-        ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++) {
-            const char *weights = op->weights + panel * bytes + k / depth_per_turn(type) * stride;
+        ROLLED (i64 panel = first, stream = 0; panel < panels; panel += spacing, stream++) {
+            const char *weights = op->weights + panel * bytes + k / depth_per_step(type) * stride;
             Prefetch ahead = {weights + SHORT_LEAD, stride};
             Tile sums;
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
                 right[c] = weights + c * LANES * column_bytes(type);
-                UNROLLED (int r = 0; r < rows; r++) sums[r][c] = results[strand][r][c];
+                UNROLLED (int r = 0; r < rows; r++) sums[r][c] = results[stream][r][c];
             }
             multiply(rows, type, sums, left, k, MIN(k + depth, inputs), right, stride, &ahead);
             UNROLLED (int c = 0; c < TILE_VECS; c++)
-                UNROLLED (int r = 0; r < rows; r++) results[strand][r][c] = sums[r][c];
+                UNROLLED (int r = 0; r < rows; r++) results[stream][r][c] = sums[r][c];
         }
-    ROLLED (i64 panel = first, strand = 0; panel < panels; panel += spacing, strand++)
-        store_tile(op, 0, rows, panel, results[strand]);
+    ROLLED (i64 panel = first, stream = 0; panel < panels; panel += spacing, stream++)
+        store_tile(op, 0, rows, panel, results[stream]);
 }
 
-INLINE void braid_typed(Type type, const Braid *op, i64 task) {
+INLINE void interleaved_typed(Type type, const InterleavedGemv *op, i64 task) {
     UNROLLED (int rows = 1; rows <= FEW_ROWS; rows++)
-        if (rows == op->linear.rows) braid_tile(rows, type, &op->linear, task, braid_tasks(op));
+        if (rows == op->linear.rows) interleaved_tile(rows, type, &op->linear, task, interleaved_tasks(op));
 }
 
-OUTLINE void braid(const Braid *op, i64 task) { WITH_TYPE(op->linear.type, braid_typed, op, task); }
+OUTLINE void interleaved_gemv(const InterleavedGemv *op, i64 task) {
+    WITH_TYPE(op->linear.type, interleaved_typed, op, task);
+}
 
+// A batched matmul with one matrix for each head. The `extra` values after each head's inputs are copied through.
 typedef struct {
-    Linear first;  // the first head's
+    Linear first;  // the first head's matmul
     i64 heads, extra;
 } HeadLinear;
 
@@ -153,7 +159,7 @@ OUTLINE void head_linear(const HeadLinear *op, i64 task) {
 
 typedef struct {
     const int32_t *tokens;
-    const char *weights;  // packed like any other, so a tied output layer shares them
+    const char *weights;  // packed like a linear layer's, so that a tied LM head can use the same memory
     float *out;
     i64 type, rows, inputs;
     double scale;

@@ -1,6 +1,6 @@
-// The little that differs between instruction sets. All else is written over `vec`.
+// SIMD primitives. What differs between instruction sets is here; the kernels are written over the type `vec`.
 //
-// The build turns contraction off, so a multiply-add fuses only where `fused` asks. That is what keeps
+// The build turns contraction off, so a multiply and an add are fused only by a call to `fused`. That keeps
 // differently unrolled copies of one loop bit-equal.
 #pragma once
 #include <math.h>
@@ -96,7 +96,7 @@ INLINE ivec lane_ids(void) {
     return (ivec)load(ids);
 }
 
-// The next vector of an array with `left` values to go. Nothing past its end is read.
+// Load a vector from an array that has `left` values to go. Lanes past its end get `fill`, and are not read.
 INLINE vec load_rest(const float *p, i64 left, float fill) {
     if (left >= LANES) return load(p);
     vec v = splat(fill);
@@ -120,7 +120,7 @@ INLINE float lane_max(vec v) {
     return v[0];
 }
 
-// The next vector, with NaN as -inf: instruction sets differ on the maximum of a NaN.
+// Load a vector as `load_rest` does, with NaN as -inf: instruction sets differ on the maximum of a NaN.
 INLINE vec load_ordered(const float *x, i64 left) {
     const vec v = load_rest(x, left, -INFINITY);
     return choose(v == v, v, splat(-INFINITY));
@@ -132,7 +132,7 @@ static float largest(const float *x, i64 count) {
     return lane_max(peaks);
 }
 
-// Swap the two off-diagonal quarters of the square, then those of each quarter, and so on.
+// Transpose a LANES x LANES square: swap its two off-diagonal quarters, then those of each quarter, and so on.
 INLINE void transpose(vec rows[LANES]) {
     UNROLLED (int distance = LANES / 2; distance; distance /= 2)
         UNROLLED (int pair = 0; pair < LANES / 2; pair++) {
@@ -175,7 +175,7 @@ INLINE uint16_t to_bf16(float x) {
     return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// A whole vector of the weights' type, wherever the array ends: for memory that ends in slack.
+// Load a whole vector of that type as float32. It may read past the array, so the memory must end in padding.
 INLINE vec load_typed(Type type, const void *p) {
     return type == F32 ? load(p) : type == F16 ? load_f16(p) : (vec)(load_u16(p) << 16);
 }
@@ -201,7 +201,7 @@ INLINE void store_activations(Type type, void *p, vec v, i64 left) {
     else memcpy(p, &v, left * 4);
 }
 
-// Load them again; lanes past the end are 0.
+// Load min(left, LANES) activations as float32. The other lanes are 0.
 INLINE vec load_activations(Type type, const void *p, i64 left) {
 #if BF16_DOT
     if (type == BF16) {
@@ -212,7 +212,7 @@ INLINE vec load_activations(Type type, const void *p, i64 left) {
     return load_rest(p, left, 0);
 }
 
-// Between activations and float32 of the same length, whose array has room for LANES more.
+// These two convert `count` activations to and from a float32 array `x`, which has room for LANES more values.
 OUTLINE void read_activations(Type type, const char *source, i64 count, float *x) {
     for (i64 i = 0; i < count; i += LANES) store(x + i, load_activations(type, source + i * size_of(type), count - i));
 }
@@ -224,12 +224,12 @@ OUTLINE void write_activations(Type type, char *out, i64 count, const float *x) 
 // Call `body(constant, ...)` with a run-time value turned into a compile-time one, to be specialised on.
 #define WITH_TYPE(type, body, ...) \
     ((type) == BF16 ? body(BF16, __VA_ARGS__) : (type) == F16 ? body(F16, __VA_ARGS__) : body(F32, __VA_ARGS__))
-#define WITH_ROWS(rows, body, ...)                 \
-    switch (rows) {                                \
-    case 1: body(1, __VA_ARGS__); break;           \
-    case 2: body(2, __VA_ARGS__); break;           \
-    case 3: body(3, __VA_ARGS__); break;           \
-    case 4: body(4, __VA_ARGS__); break;           \
-    case 5: body(5, __VA_ARGS__); break;           \
-    default: body(TILE_ROWS, __VA_ARGS__); break;  \
+#define WITH_ROWS(rows, body, ...)                \
+    switch (rows) {                               \
+    case 1: body(1, __VA_ARGS__); break;          \
+    case 2: body(2, __VA_ARGS__); break;          \
+    case 3: body(3, __VA_ARGS__); break;          \
+    case 4: body(4, __VA_ARGS__); break;          \
+    case 5: body(5, __VA_ARGS__); break;          \
+    default: body(TILE_ROWS, __VA_ARGS__); break; \
     }

@@ -1,7 +1,8 @@
-// The one multiply loop, shared by linear layers and by both products of attention.
+// The matmul microkernel, which serves linear layers and both products of attention.
 //
 // Columns lie across the lanes, so each output is summed by one lane of one accumulator, over the depth in
-// rising order. No horizontal sum is taken, and no output can notice its neighbours: this is exact mode.
+// rising order. No horizontal sum is taken, and no output depends on the tile's other rows.
+// That is what makes the CPU kernels exact (batch-invariant).
 //
 // The right-hand side is stored as [depth][columns], and in bfloat16 as [depth / 2][columns][2].
 #pragma once
@@ -12,14 +13,14 @@
 
 typedef vec Tile[TILE_ROWS][TILE_VECS];
 
-// Memory to pull into the cache meanwhile: so many bytes in each turn of the loop, up to as many as a turn reads.
-// The line at `next` is asked for even if that is none, since a branch would cost more.
+// Memory to prefetch during a multiply: `bytes` in each step of the loop, up to as many as a step reads.
+// The line at `next` is requested even if `bytes` is 0, since a branch would cost more.
 typedef struct {
     const char *next;
     i64 bytes;
 } Prefetch;
 
-INLINE i64 depth_per_turn(Type type) { return type == BF16 ? 2 : 1; }
+INLINE i64 depth_per_step(Type type) { return type == BF16 ? 2 : 1; }
 INLINE i64 column_bytes(Type type) { return type == F16 ? 2 : 4; }
 
 // Where element (k, column) lies in a right-hand side of that width.
@@ -39,9 +40,9 @@ INLINE void add_outer(int rows, Tile sums, const char *const left[], i64 k, cons
     }
 }
 
-// One turn. `lone` says that a pair's second half was never written, and so may be NaN.
-INLINE void turn(int rows, Type type, Tile sums, const char *const left[], i64 k, const char *const right[],
-                 i64 offset, int lone) {
+// One step over the depth. `lone` says that a bfloat16 pair's second half was never written, and so may be NaN.
+INLINE void multiply_step(int rows, Type type, Tile sums, const char *const left[], i64 k,
+                          const char *const right[], i64 offset, int lone) {
     vec b[TILE_VECS], half[TILE_VECS];
     UNROLLED (int c = 0; c < TILE_VECS; c++)
         b[c] = type == F16 ? load_f16(right[c] + offset) : load(right[c] + offset);
@@ -66,18 +67,18 @@ INLINE void turn(int rows, Type type, Tile sums, const char *const left[], i64 k
 #endif
 }
 
-// sums[r][c] += left[r][start : end] . right[c][0 : end - start], where right[c] advances `stride` bytes a turn.
+// sums[r][c] += left[r][start : end] . right[c][0 : end - start], where right[c] advances `stride` bytes a step.
 INLINE void multiply(int rows, Type type, Tile sums, const char *const left[], i64 start, i64 end,
                      const char *const right[], i64 stride, Prefetch *ahead) {
     i64 k = start, offset = 0;
     const char *next = ahead->next;
     const i64 bytes = ahead->bytes;
-    for (; k + depth_per_turn(type) <= end; k += depth_per_turn(type), offset += stride) {
+    for (; k + depth_per_step(type) <= end; k += depth_per_step(type), offset += stride) {
         UNROLLED (int at = 0; at < PANEL * column_bytes(type); at += CACHE_LINE)
             if (!at || at < bytes) __builtin_prefetch(next + at, 0, 2);
         next += bytes;
-        turn(rows, type, sums, left, k, right, offset, 0);
+        multiply_step(rows, type, sums, left, k, right, offset, 0);
     }
-    if (type == BF16 && k < end) turn(rows, type, sums, left, k, right, offset, 1);
+    if (type == BF16 && k < end) multiply_step(rows, type, sums, left, k, right, offset, 1);
     ahead->next = next;
 }

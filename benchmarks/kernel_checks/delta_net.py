@@ -1,4 +1,4 @@
-"""Checks of linear attention, which keeps a state and no blocks."""
+"""Checks of the gated delta net (linear attention), which keeps a state for each request and no keys or values."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,9 @@ from .tools import Span, assert_close, assert_equal, integers, make_batch, nans,
 
 
 @dataclass(frozen=True)
-class Delta:
+class DeltaNetCase:
+    """The shape of a gated delta net under test."""
+
     key_heads: int
     key_dim: int
     value_heads: int
@@ -22,15 +24,15 @@ class Delta:
     kernel: int = 4
 
 
-class LinearLayer:
-    """One gated delta net with a sequence in every seat. Slots start as NaN, and lie beyond `offset` unused bytes."""
+class DeltaNetLayer:
+    """A gated delta net with a random sequence of each length. States start as NaN, beyond `offset` unused bytes."""
 
-    def __init__(self, ops: Ops, delta: Delta, lengths: Sequence[int], offset: int = 0) -> None:
+    def __init__(self, ops: Ops, delta: DeltaNetCase, lengths: Sequence[int], offset: int = 0) -> None:
         self.ops, self.width, heads = ops, delta.value_heads * delta.value_dim, delta.value_heads
         channels = 2 * delta.key_heads * delta.key_dim + self.width
         self.inputs = [
-            noise(ops, length, channels + self.width + 2 * heads, seed=seat, dtype=ops.dtype)
-            for seat, length in enumerate(lengths)
+            noise(ops, length, channels + self.width + 2 * heads, seed=req_index, dtype=ops.dtype)
+            for req_index, length in enumerate(lengths)
         ]
         rate, bias = noise(ops, 2, heads, seed=1)
         convolution, norm = noise(ops, delta.kernel, channels, seed=2) / 2, 1 + noise(ops, delta.value_dim, seed=3) / 4
@@ -38,9 +40,9 @@ class LinearLayer:
 
         past_bytes, state_bytes = (delta.kernel - 1) * channels * ops.dtype.itemsize, 4 * self.width * delta.key_dim
         state_start = past_bytes + -past_bytes % 64
-        slot_bytes = state_start + state_bytes + -state_bytes % 64
-        unused = offset // slot_bytes
-        pool = ops.empty((unused + len(lengths) + 2, slot_bytes), torch.uint8)
+        block_bytes = state_start + state_bytes + -state_bytes % 64
+        unused = offset // block_bytes
+        pool = ops.empty((unused + len(lengths) + 2, block_bytes), torch.uint8)
         self.memory = pool[unused:].fill_(0xFF)
         self.states = RecurrentStateCache(
             pool[:, :past_bytes].view(ops.dtype).unflatten(1, (-1, channels)),
@@ -49,7 +51,9 @@ class LinearLayer:
         )
 
     def rows(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
-        rows = [self.inputs[seat][first:end] for seat, first, end in spans] + [self.inputs[0][:1] * math.nan] * padding
+        rows = [self.inputs[req_index][first:end] for req_index, first, end in spans] + [
+            self.inputs[0][:1] * math.nan
+        ] * padding
         return torch.cat(rows).to(self.ops.activation_dtype)
 
     def step(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
@@ -59,9 +63,9 @@ class LinearLayer:
         return out[: len(out) - padding]
 
 
-def check_delta_net(ops: Ops, delta: Delta, length: int, offset: int = 0) -> None:
-    """Chunks shorter and longer than the convolution, in company and with padding, against one whole step."""
-    layer, lengths = LinearLayer(ops, delta, [length, 3], offset), [length, 3]
+def check_delta_net(ops: Ops, delta: DeltaNetCase, length: int, offset: int = 0) -> None:
+    """Compare one whole step with chunks shorter and longer than the convolution, in a batch and with padding."""
+    layer, lengths = DeltaNetLayer(ops, delta, [length, 3], offset), [length, 3]
     steps = [
         [(0, 0, 1), (1, 0, 2)],
         [(1, 2, 3), (0, 1, 3)],
@@ -71,12 +75,12 @@ def check_delta_net(ops: Ops, delta: Delta, length: int, offset: int = 0) -> Non
     outputs: list[list[Tensor]] = [[], []]
     for index, spans in enumerate(steps):
         parts = layer.step(spans, padding=index % 2).split([end - first for _, first, end in spans])
-        for (seat, _, _), part in zip(spans, parts, strict=True):
-            outputs[seat].append(part)
+        for (req_index, _, _), part in zip(spans, parts, strict=True):
+            outputs[req_index].append(part)
     out, whole = torch.cat(outputs[0] + outputs[1]), [(0, 0, length), (1, 0, 3)]
-    expected = LinearLayer(ReferenceOps(ops.device, ops.dtype), delta, lengths).step(whole)
+    expected = DeltaNetLayer(ReferenceOps(ops.device, ops.dtype), delta, lengths).step(whole)
     assert_close("delta_net", out, expected, ops.dtype)
     if (layer.memory[[0, -1]] != 0xFF).any():
-        raise AssertionError("a slot that no sequence holds was written")
+        raise AssertionError("a block that no sequence holds was written")
     if ops.exact:  # over the states that the chunks left
         assert_equal("delta_net in one step", layer.step(whole), out)

@@ -1,0 +1,153 @@
+"""The plain data that ops take: weights, batch metadata and views of the caches. Import it from `ops`."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+NVFP4_GROUP = 16  # how many NVFP4 values have one scale
+
+Activation = Literal["silu", "gelu", "relu"]  # gelu is the tanh approximation
+
+
+@dataclass(frozen=True)
+class Fp8Weight:
+    """FP8 weights as a checkpoint gives them. In each row, every *scale block* of `block` inputs has one scale."""
+
+    values: Tensor  # [outputs, inputs] float8_e4m3fn
+    scales: Tensor  # [outputs, ceil(inputs / block)] float32
+    block: int  # a multiple of 16, or all of the inputs
+
+    def dequantize(self) -> Tensor:
+        return self.values.float() * self.scales.repeat_interleave(self.block, 1)[:, : self.values.shape[1]]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, packed in a layout that only the backend which allocated them knows."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int  # of the op: for a gated matrix, half of `rows`
+    inputs: int
+    activation: Activation | None = None  # applied to the outputs, or to a gated matrix's gate
+    scales: Tensor | None = None  # [scale blocks, rows] float32, if `data` holds FP8 weights (as uint8)
+    block: int = 0  # how many inputs a scale block has
+    gated: bool = False  # it holds the gate and up projections of a gated MLP
+    count: int | None = None  # of the matrices in a stack, which lie along an added first axis of `data` and `scales`
+
+    @property
+    def rows(self) -> int:
+        """The weight's rows as a checkpoint has them: for a gated matrix, the gate's and then the up projection's."""
+        return 2 * self.outputs if self.gated else self.outputs
+
+
+@dataclass(frozen=True)
+class ForwardBatch:
+    """The layout of a forward pass: for each row (token), its request and its position.
+
+    One sequence's rows are adjacent, at consecutive positions. Padding rows come last, each as a sequence of its own,
+    with request index -1 and position 0. They write no block, and what ops leave in their outputs is unspecified.
+    """
+
+    positions: Tensor  # [rows] int32
+    req_indices: Tensor  # [rows] int32: the request's row in the block table
+    query_start_loc: Tensor  # [sequences + 1] int32: sequence i has the rows from entry i to entry i + 1
+    max_query_len: int  # the most rows that any sequence has; 1 in a decode step
+
+
+@dataclass(frozen=True)
+class PagedKvCache:
+    """One attention layer's view of the KV pool. Unwritten positions may hold anything, NaN included.
+
+    A block has two *halves*, keys and values. A block of latents (MLA) has one half and one head. The order within
+    one head's [tokens_per_block, width] tile is the backend's own. Quantised blocks are uint8, and their width is
+    `head_width`: see `reference.encode`.
+
+    Which keys a query at position p sees:
+
+        by default      those up to p
+        with `window`   the last `window` of those, and the first `sinks`
+        with `lengths`  the first lengths[req_index], whatever p is (encoders and cross-attention)
+
+    Where no row of a sequence sees a block, its entry in the block table is a valid block id with any content.
+    """
+
+    data: Tensor  # [blocks, halves, kv_heads, tokens_per_block, width]; only the first axis is strided
+    table: Tensor  # the block table, [max_num_seqs, blocks] int32. Entries past a sequence's end are arbitrary
+    encoding: str = "auto"  # the weights' type; or quantised, "fp8" or "nvfp4"
+    scales: tuple[float, float] = (1.0, 1.0)  # by which keys and values are divided before they are quantised
+    window: int | None = None
+    sinks: int = 0
+    lengths: Tensor | None = None  # [max_num_seqs] int32
+
+    @property
+    def is_latent(self) -> bool:
+        return self.data.shape[1] == 1
+
+    @property
+    def head_dim(self) -> int:
+        width = self.data.shape[-1]
+        return width * NVFP4_GROUP // (NVFP4_GROUP // 2 + 1) if self.encoding == "nvfp4" else width
+
+
+def head_width(head_dim: int, encoding: str) -> int:
+    """The length of a block's last axis. NVFP4 takes half a byte for each value, and one for each scale."""
+    return head_dim // 2 + head_dim // NVFP4_GROUP if encoding == "nvfp4" else head_dim
+
+
+@dataclass(frozen=True)
+class RecurrentStateCache:
+    """One linear-attention layer's view of the state pool, in which a block holds a request's whole state.
+
+    Only the first axes are strided. The order within a state is the backend's own.
+    """
+
+    convolution: Tensor  # [blocks, kernel - 1, channels], of the weights' type: the convolution's latest inputs
+    recurrent: Tensor  # [blocks, value_heads, key_dim, value_dim] float32
+    table: Tensor  # the block table, [max_num_seqs, 1] int32
+
+
+@dataclass(frozen=True)
+class DeltaRule:
+    """A gated delta net's weights other than its projections, all float32."""
+
+    convolution: Tensor  # [kernel, channels], the last row for the newest token
+    decay_rate: Tensor  # [value_heads], negative: -exp(A_log)
+    decay_bias: Tensor  # [value_heads]: dt_bias
+    norm: Tensor  # [value_dim]
+    eps: float
+    key_heads: int
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How an MoE router chooses a row's top-k experts. Of experts with equal scores, the lower id wins."""
+
+    sigmoid: bool = False  # the scores are the logits' sigmoids, and not their softmax
+    bias: Tensor | None = None  # [experts] float32, added to the scores for the choice but not for the weights
+    groups: int = 1  # the experts form this many equal groups, of which only the best `kept_groups` take part
+    kept_groups: int = 1
+    group_best: int = 1  # a group's score is the sum of this many of its best experts' scores: 1 or 2
+    normalise: bool = False  # make the chosen experts' weights sum to 1
+    scale: float = 1.0  # by which the weights are multiplied last
+
+
+@dataclass(frozen=True)
+class HeadNorm:
+    """The weights of QK norm: an RMS norm over each query head and key head, applied before RoPE."""
+
+    query: Tensor  # [head_dim] float32
+    key: Tensor  # [head_dim] float32
+    eps: float
+
+
+@dataclass(frozen=True)
+class SamplingBatch:
+    """The sampling parameters for each row of logits. Every field is [rows]."""
+
+    temperature: Tensor  # float32; 0 is greedy, and takes the first largest logit
+    top_k: Tensor  # int32, 1 to vocab_size
+    top_p: Tensor  # float32; 1 keeps all
+    min_p: Tensor  # float32; 0 keeps all
+    noise_key: Tensor  # int64, the seed of this row's draw: see `reference.exponential_noise`
