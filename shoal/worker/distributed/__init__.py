@@ -1,1 +1,1 @@
-"""One model over several processes. The model files know nothing of it: they are given a smaller shape."""
+"""One model over several processes: process groups and their collectives, and how the processes step together."""

@@ -1,4 +1,4 @@
-"""Collectives, through torch.distributed: NCCL for tensors on a GPU, and Gloo for all else."""
+"""Process groups and their collectives, through torch.distributed: NCCL for GPU tensors, and Gloo for all else."""
 
 import hmac
 import pickle
@@ -10,25 +10,30 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
 
+from shoal.worker.distributed import torch_internals
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
+from shoal.worker.distributed.torch_internals import Store
 
-_FOR_EVER = timedelta(days=3650)  # an idle process waits in a receive. Hangs are the supervisor's to find
+_NO_TIMEOUT = timedelta(days=3650)  # an idle process waits in a receive, and the supervisor detects hangs
 _SIGNATURE_BYTES = 32
 
 
 class ProcessLostError(Exception):
-    """Another process has gone, through no fault of this one."""
+    """A collective or a message failed because of another process in the group."""
 
 
 class RendezvousStore(Store):
-    """Where processes find each other. torch's own store would open a port, and look names up in the DNS."""
+    """The key-value store through which processes exchange their addresses, built on two callbacks.
+
+    torch's TCPStore would open a port and look names up in the DNS. `read(key, wait)` returns the key's value; if
+    there is none yet, it waits for one or returns None.
+    """
 
     def __init__(self, post: Callable[[str, bytes], object], read: Callable[[str, bool], bytes | None]) -> None:
         super().__init__()
         self._post = post
-        self._read = read  # told whether to wait
+        self._read = read
 
     def set(self, key: str, value: str | bytes) -> None:
         self._post(key, value.encode() if isinstance(value, str) else value)
@@ -46,96 +51,107 @@ class RendezvousStore(Store):
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every process in it makes the same calls in the same order."""
+    """A group of processes, all of which must call the same collectives in the same order.
 
-    index: int = 0
+    The default is a group of one, in which `gather`, `all_reduce` and `broadcast` communicate nothing.
+    """
+
+    rank: int = 0
     size: int = 1
-    _host: Any = None
-    _gpu: Any = None
-    _secret: bytes = b""
+    _gloo: Any = None
+    _nccl: Any = None
+    _secret: bytes = b""  # signs pickled messages
 
-    def _run(self, name: str, *arguments: Any) -> None:
-        first = arguments[0][0] if isinstance(arguments[0], list) else arguments[0]
+    def _run(self, x: Tensor, start: Callable[[Any], Any]) -> None:
+        """Start an operation on the backend that serves x's device, and wait for it."""
         try:
-            getattr(self._gpu if first.is_cuda else self._host, name)(*arguments).wait()
+            start(self._nccl if x.is_cuda else self._gloo).wait()
         except RuntimeError as error:
-            if first.is_cuda and not isinstance(error, dist.DistError):
+            if x.is_cuda and not isinstance(error, dist.DistError):
                 raise
             raise ProcessLostError(str(error)) from error
 
     def gather(self, x: Tensor) -> Tensor:
-        """[size, *x.shape]"""
+        """All-gather: every process gets all processes' x, as [size, *x.shape]."""
         if self.size == 1:
             return x[None]
         out = x.new_empty(self.size * x.numel())
-        self._run("_allgather_base", out, x.flatten())
+        self._run(x, lambda backend: torch_internals.all_gather_into_tensor(backend, out, x.flatten()))
         return out.view(self.size, *x.shape)
 
-    def sum(self, x: Tensor, *, in_order: bool) -> None:
-        """In place. An all-reduce is faster, but its order depends on the tensor's size."""
-        if not in_order:
-            return self._run("allreduce", [x])
+    def all_reduce(self, x: Tensor, *, in_rank_order: bool) -> None:
+        """Replace x by its sum over all processes.
+
+        The backend's all-reduce is faster, but its order of summation depends on the tensor's size. Exact mode needs
+        `in_rank_order`, which gathers the terms and adds them in float32.
+        """
+        if self.size == 1:
+            return
+        if not in_rank_order:
+            return self._run(x, lambda backend: backend.allreduce([x]))
         first, *rest = self.gather(x)
         total = first.float()
-        for part in rest:
-            total += part
+        for term in rest:
+            total += term
         x.copy_(total)
 
     def broadcast(self, x: Tensor) -> None:
-        """From the first."""
-        self._run("broadcast", [x])
+        """Replace x by rank 0's."""
+        if self.size > 1:
+            self._run(x, lambda backend: backend.broadcast([x]))
 
-    def exchange(self, x: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
-        """So many of its rows go to each process, and so many come from each."""
-        out = x.new_empty((sum(received), *x.shape[1:]))
-        self._run("alltoall_base", out, x, received, sent)
+    def all_to_all(self, x: Tensor, send_sizes: Sequence[int], receive_sizes: Sequence[int]) -> Tensor:
+        """Send `send_sizes[r]` of x's rows to each rank r in turn, and return the rows received, in rank order."""
+        out = x.new_empty((sum(receive_sizes), *x.shape[1:]))
+        self._run(x, lambda backend: backend.alltoall_base(out, x, receive_sizes, send_sizes))
         return out
 
     def send(self, message: object, to: int) -> None:
-        """Signed, since anyone who can reach a node could have answered Gloo's port first."""
+        """Send a pickled object to one rank. It is signed, since anyone on the network could connect to Gloo's port."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         signed = torch.frombuffer(bytearray(hmac.digest(self._secret, data, "sha256") + data), dtype=torch.uint8)
-        for part in (torch.tensor([len(signed)]), signed):
-            self._run("send", [part], to, 0)
+        length = torch.tensor([len(signed)])
+        self._run(length, lambda backend: backend.send([length], to, 0))
+        self._run(signed, lambda backend: backend.send([signed], to, 0))
 
     def receive(self, sender: int) -> Any:
-        self._run("recv", [length := torch.zeros(1, dtype=torch.int64)], sender, 0)
-        self._run("recv", [signed := torch.empty(int(length), dtype=torch.uint8)], sender, 0)
+        """Wait for the next object that a rank sends. It is unpickled only if its signature is right."""
+        length = torch.zeros(1, dtype=torch.int64)
+        self._run(length, lambda backend: backend.recv([length], sender, 0))
+        signed = torch.empty(int(length), dtype=torch.uint8)
+        self._run(signed, lambda backend: backend.recv([signed], sender, 0))
         signature, data = signed.numpy().data[:_SIGNATURE_BYTES], signed.numpy().data[_SIGNATURE_BYTES:]
         if not hmac.compare_digest(signature, hmac.digest(self._secret, data, "sha256")):
-            raise ProcessLostError("a message was not signed by a partner")
+            raise ProcessLostError("a message was not signed by a process of this group")
         return pickle.loads(data)
 
 
 @dataclass(frozen=True)
 class ProcessGroups:
+    """One process's coordinates, and the two groups that it belongs to."""
+
     parallel: ParallelConfig = SINGLE_PROCESS
-    tp: ProcessGroup = ProcessGroup()  # its rank's processes
-    ep: ProcessGroup = ProcessGroup()  # the same shard of every rank that holds some of the experts
-    wake_ranks: Callable[[int], object] = lambda _: None  # has the others call `Lockstep.call` with that number
+    tp: ProcessGroup = ProcessGroup()  # the shards of its worker
+    ep: ProcessGroup = ProcessGroup()  # the shard with its tp_rank in every worker that holds some of the experts
+    wake_ranks: Callable[[int], object] = lambda _: None  # wakes those workers' `Lockstep` for the vote of that number
 
 
 NO_GROUPS = ProcessGroups()
 
 
 def init_groups(
-    parallel: ParallelConfig, board: Store, address: str, device: torch.device, secret: bytes
+    parallel: ParallelConfig, store: Store, address: str, device: torch.device, secret: bytes
 ) -> tuple[ProcessGroup, ProcessGroup]:
-    """Its shards and its ranks. It waits for them all, and listens on that address alone."""
-    backends: Any = dist  # its stubs leave out the options
-    wire = backends.ProcessGroupGloo.create_device(hostname=address)
+    """Join this process's TP group and EP group, listening on `address` alone. Blocks until all members have joined."""
+    gloo_device = torch_internals.gloo_device(address)
 
-    def join(name: str, index: int, size: int) -> ProcessGroup:
+    def join(name: str, rank: int, size: int) -> ProcessGroup:
         if size == 1:
             return ProcessGroup()
-        options, gpu = backends.ProcessGroupGloo._Options(), None
-        options._devices, options._timeout, options._threads = [wire], _FOR_EVER, 1
-        host = backends.ProcessGroupGloo(PrefixStore(f"{name}/host", board), index, size, options)
-        if device.type == "cuda":
-            options = backends.ProcessGroupNCCL.Options()
-            options._timeout = _FOR_EVER
-            gpu = backends.ProcessGroupNCCL(PrefixStore(f"{name}/gpu", board), index, size, options)
-        return ProcessGroup(index, size, host, gpu, secret)
+        gloo = torch_internals.gloo_backend(store, f"{name}/gloo", rank, size, _NO_TIMEOUT, gloo_device)
+        on_gpu = device.type == "cuda"
+        nccl = torch_internals.nccl_backend(store, f"{name}/nccl", rank, size, _NO_TIMEOUT) if on_gpu else None
+        return ProcessGroup(rank, size, gloo, nccl, secret)
 
-    shards = join(f"rank {parallel.ep_rank}", parallel.tp_rank, parallel.tp_size)
-    return shards, join(f"shard {parallel.tp_rank}", parallel.ep_rank, parallel.ep_size)
+    tp = join(f"tp {parallel.ep_rank}", parallel.tp_rank, parallel.tp_size)
+    return tp, join(f"ep {parallel.tp_rank}", parallel.ep_rank, parallel.ep_size)

@@ -1,1 +1,1 @@
-"""Execution: runs a scheduled step on the device."""
+"""Execution: carries out the scheduler's steps on a device, from staging their inputs to sampling their tokens."""

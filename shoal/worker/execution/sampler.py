@@ -1,11 +1,10 @@
-"""From logits to tokens and logprobs.
+"""The sampler: from logits to tokens and logprobs.
 
-A choice depends on (request, tokens so far) alone. Noise is keyed by the seed and the position, and the
-penalties are recounted from the tokens, so there is no state to lose when a request is preempted or moved.
+A sampled token depends only on the request and its tokens so far. The noise is keyed by the seed and the position, and
+penalties are recounted from the tokens, so there is no state to lose when a request is preempted or fails over.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import numpy.typing as npt
@@ -13,10 +12,14 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.ops import Ops, SamplingBatch
-from shoal.request import MAX_LOGPROBS, Logprob, Request
+from shoal.request import MAX_LOGPROBS, Request, SamplingParams
+from shoal.worker.distributed.groups import ProcessGroup
+from shoal.worker.execution.outputs import LogprobTensors
 from shoal.worker.execution.staging import download, upload
 
-_GREEDY_BELOW = 1e-5  # dividing by less could overflow, and could not change the choice
+_MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow, and could not change the token
+
+_Row = tuple[int, int, int]  # a row of the logits, its req_index, and the position that it samples
 
 
 def _noise_keys(seeds: npt.NDArray[np.uint64], positions: npt.NDArray[np.uint64]) -> npt.NDArray[np.int64]:
@@ -27,113 +30,115 @@ def _noise_keys(seeds: npt.NDArray[np.uint64], positions: npt.NDArray[np.uint64]
     return np.asarray(x ^ (x >> np.uint64(31))).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class Scores:
-    """Logprobs on their way to the host, a row for each position."""
-
-    tokens: Tensor
-    logprobs: Tensor
-    top_tokens: Tensor
-    top_logprobs: Tensor
-
-    def row(self, row: int, top: int) -> Logprob:
-        likeliest = zip(self.top_tokens[row, :top].tolist(), self.top_logprobs[row, :top].tolist(), strict=True)
-        return Logprob(int(self.tokens[row]), float(self.logprobs[row]), list(likeliest))
+def _has_penalty(params: SamplingParams) -> bool:
+    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
 
 class Sampler:
-    def __init__(self, ops: Ops, history: Tensor, vocabulary: int) -> None:
+    """Applies logit bias, `min_tokens`, penalties and grammar masks, in that order, and then samples.
+
+    `token_ids` is the request table's [max_num_seqs, max_model_len] tensor, from which penalties are counted.
+    """
+
+    def __init__(self, ops: Ops, tp_group: ProcessGroup, token_ids: Tensor, vocab_size: int) -> None:
         self._ops = ops
-        self._history = history  # [seats, positions]: every seated request's tokens
-        self._vocabulary = vocabulary
-        self._shapes = np.zeros((3, len(history)), np.float32)  # temperature, top_p, min_p
-        self._top_k = np.zeros(len(history), np.int32)
-        self._seeds = np.zeros(len(history), np.uint64)
-        self._adjusted: dict[int, Request] = {}  # the seats whose logits need more than the draw
+        self._tp_group = tp_group
+        self._token_ids = token_ids
+        self._vocab_size = vocab_size
+        # By req_index.
+        self._float_params = np.zeros((3, len(token_ids)), np.float32)  # temperature, top_p, min_p
+        self._top_k = np.zeros(len(token_ids), np.int32)
+        self._seeds = np.zeros(len(token_ids), np.uint64)
+        self._processed: dict[int, Request] = {}  # the requests with a logit bias, min_tokens or a penalty
 
     def add_request(self, req_index: int, request: Request) -> None:
         params = request.params
-        temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0
-        self._shapes[:, req_index] = temperature, params.top_p, params.min_p
-        self._top_k[req_index] = params.top_k if 0 < params.top_k < self._vocabulary else self._vocabulary
+        temperature = params.temperature if params.temperature >= _MIN_TEMPERATURE else 0
+        self._float_params[:, req_index] = temperature, params.top_p, params.min_p
+        self._top_k[req_index] = params.top_k if 0 < params.top_k < self._vocab_size else self._vocab_size
         self._seeds[req_index] = request.seed
-        self._adjusted.pop(req_index, None)
-        if params.logit_bias or params.min_tokens or self._has_penalty(request):
-            self._adjusted[req_index] = request
+        self._processed.pop(req_index, None)
+        if params.logit_bias or params.min_tokens or _has_penalty(params):
+            self._processed[req_index] = request
 
-    @staticmethod
-    def _has_penalty(request: Request) -> bool:
-        params = request.params
-        return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
-
-    def choose(
-        self, logits: Tensor, seats: Sequence[int], positions: Sequence[int], masks: Mapping[int, bytes]
+    def sample(
+        self, logits: Tensor, req_indices: Sequence[int], positions: Sequence[int], bitmasks: Mapping[int, bytes]
     ) -> Tensor:
-        """The token at each seat's position, as int32. The logits are changed in place."""
-        device = self._ops.device
-        if self._adjusted:
-            places = enumerate(zip(seats, positions, strict=True))
-            self._adjust(
-                logits, [(row, req_index, at) for row, (req_index, at) in places if req_index in self._adjusted]
-            )
-        if masks:
-            self._mask(logits, {row: masks[req_index] for row, req_index in enumerate(seats) if req_index in masks})
-        index = np.array(seats)
-        temperature, top_p, min_p = upload(self._shapes[:, index], np.float32, device)
-        keys = upload(_noise_keys(self._seeds[index], np.array(positions, np.uint64)), np.int64, device)
-        tokens = torch.empty(len(seats), dtype=torch.int32, device=device)
-        draw = SamplingBatch(temperature, upload(self._top_k[index], np.int32, device), top_p, min_p, keys)
-        self._ops.sample(logits, draw, tokens)
-        return tokens
+        """Sample an int32 token from each row of the logits, which are changed in place. `bitmasks` is by req_index.
 
-    def _mask(self, logits: Tensor, masks: dict[int, bytes]) -> None:
-        """By row. The bits are unpacked on the device, to which an eighth as much then travels."""
-        packed = np.array([np.frombuffer(mask, np.uint8) for mask in masks.values()])
+        Only shard 0 samples, and broadcasts its tokens: shards on different hardware might not sample alike.
+        """
+        device = self._ops.device
+        if self._processed:
+            rows = enumerate(zip(req_indices, positions, strict=True))
+            self._process_logits(
+                logits, [(row, req, position) for row, (req, position) in rows if req in self._processed]
+            )
+        if bitmasks:
+            self._apply_bitmasks(logits, {row: bitmasks[req] for row, req in enumerate(req_indices) if req in bitmasks})
+        token_ids = torch.empty(len(req_indices), dtype=torch.int32, device=device)
+        if self._tp_group.rank == 0:
+            index = np.array(req_indices)
+            temperature, top_p, min_p = upload(self._float_params[:, index], np.float32, device)
+            top_k = upload(self._top_k[index], np.int32, device)
+            keys = upload(_noise_keys(self._seeds[index], np.array(positions, np.uint64)), np.int64, device)
+            self._ops.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, keys), token_ids)
+        self._tp_group.broadcast(token_ids)
+        return token_ids
+
+    def _apply_bitmasks(self, logits: Tensor, bitmasks: dict[int, bytes]) -> None:
+        """Forbid the tokens whose bit is 0 in their row's grammar bitmask. The bits are unpacked on the device."""
+        packed = np.array([np.frombuffer(bitmask, np.uint8) for bitmask in bitmasks.values()])
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
         allowed = (upload(packed, np.uint8, logits.device)[:, :, None] >> shifts & 1).flatten(1)
-        rows = upload(list(masks), np.int64, logits.device)
-        logits[rows] = logits[rows].masked_fill_(allowed[:, : self._vocabulary] == 0, -np.inf)
+        rows = upload(list(bitmasks), np.int64, logits.device)
+        logits[rows] = logits[rows].masked_fill_(allowed[:, : self._vocab_size] == 0, -np.inf)
 
-    def _adjust(self, logits: Tensor, places: list[tuple[int, int, int]]) -> None:
-        """Each place is (row, seat, position). Bias comes first, then the penalties."""
-        changes: dict[int, float] = {}  # by index into the flattened logits
+    def _process_logits(self, logits: Tensor, rows: list[_Row]) -> None:
+        """Apply logit bias and `min_tokens` to those rows, and then the penalties."""
+        biases: dict[int, float] = {}  # by index into the flattened logits
         penalised = []
-        for row, req_index, position in places:
-            request, first = self._adjusted[req_index], row * self._vocabulary
-            changes |= {first + token: bias for token, bias in (request.params.logit_bias or {}).items()}
-            if position - len(request.prompt) < request.params.min_tokens and not request.grammar:  # else its mask does
-                changes |= {first + token: -np.inf for token in request.stop_ids}
-            if self._has_penalty(request):
+        for row, req_index, position in rows:
+            request, offset = self._processed[req_index], row * self._vocab_size
+            biases |= {offset + token: bias for token, bias in (request.params.logit_bias or {}).items()}
+            # With a grammar, its bitmask enforces min_tokens.
+            if position - len(request.prompt) < request.params.min_tokens and not request.grammar:
+                biases |= {offset + token: -np.inf for token in request.stop_ids}
+            if _has_penalty(request.params):
                 penalised.append((row, req_index, position))
-        if changes:
-            index = upload(list(changes), np.int64, logits.device)
-            logits.view(-1).index_add_(0, index, upload(list(changes.values()), np.float32, logits.device))
+        if biases:
+            index = upload(list(biases), np.int64, logits.device)
+            logits.view(-1).index_add_(0, index, upload(list(biases.values()), np.float32, logits.device))
         if penalised:
-            self._penalise(logits, penalised)
+            self._apply_penalties(logits, penalised)
 
-    def _penalise(self, logits: Tensor, places: list[tuple[int, int, int]]) -> None:
-        device, requests = logits.device, [self._adjusted[req_index] for _, req_index, _ in places]
-        whole = [(*place, len(request.prompt)) for place, request in zip(places, requests, strict=True)]
-        rows, seats, lengths, prompt_lengths = upload(np.transpose(whole), np.int64, device)
-        weights = [
+    def _apply_penalties(self, logits: Tensor, rows: list[_Row]) -> None:
+        """The repetition penalty counts the prompt and the output; frequency and presence count only the output."""
+        device, requests = logits.device, [self._processed[req_index] for _, req_index, _ in rows]
+        columns = np.transpose([(*row, len(request.prompt)) for row, request in zip(rows, requests, strict=True)])
+        row_index, req_indices, seq_lens, prompt_lens = upload(columns, np.int64, device)
+        penalties = [
             (r.params.repetition_penalty, r.params.frequency_penalty, r.params.presence_penalty) for r in requests
         ]
-        repetition, frequency, presence = upload(np.transpose(weights), np.float32, device)[:, :, None]
+        repetition, frequency, presence = upload(np.transpose(penalties), np.float32, device)[:, :, None]
 
-        longest = max(position for _, _, position in places)
-        tokens = self._history[seats, :longest].long()
-        known = torch.arange(longest, device=device) < lengths[:, None]
-        generated = known & (torch.arange(longest, device=device) >= prompt_lengths[:, None])
-        chosen = logits[rows]
-        seen = torch.zeros_like(chosen).scatter_add_(1, tokens, known.float()) > 0
-        counts = torch.zeros_like(chosen).scatter_add_(1, tokens, generated.float())
-        chosen = torch.where(seen, torch.where(chosen > 0, chosen / repetition, chosen * repetition), chosen)
-        logits[rows] = chosen - frequency * counts - presence * (counts > 0)
+        max_seq_len = max(position for _, _, position in rows)
+        token_ids = self._token_ids[req_indices, :max_seq_len].long()
+        in_sequence = torch.arange(max_seq_len, device=device) < seq_lens[:, None]
+        in_output = in_sequence & (torch.arange(max_seq_len, device=device) >= prompt_lens[:, None])
+        x = logits[row_index]
+        seen = torch.zeros_like(x).scatter_add_(1, token_ids, in_sequence.float()) > 0
+        counts = torch.zeros_like(x).scatter_add_(1, token_ids, in_output.float())
+        x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
+        logits[row_index] = x - frequency * counts - presence * (counts > 0)
 
-    def score(self, logits: Tensor, tokens: Tensor) -> Scores:
-        """Always the same number of alternatives, since the order of ties could depend on that number."""
+    def logprobs(self, logits: Tensor, token_ids: Tensor) -> LogprobTensors:
+        """Compute each row's logprob of its token and of the likeliest ones, and start their copy to the host.
+
+        It always takes MAX_LOGPROBS alternatives, because the order of ties could depend on how many are taken.
+        """
         normaliser = torch.empty(len(logits), dtype=torch.float32, device=logits.device)
         self._ops.logsumexp(logits, normaliser)
-        top, top_tokens = logits.topk(min(MAX_LOGPROBS, self._vocabulary))
-        logprobs = logits.gather(1, tokens[:, None].long())[:, 0] - normaliser
-        return Scores(*map(download, (tokens.clone(), logprobs, top_tokens, top - normaliser[:, None])))
+        top, top_token_ids = logits.topk(min(MAX_LOGPROBS, self._vocab_size))
+        logprobs = logits.gather(1, token_ids[:, None].long())[:, 0] - normaliser
+        return LogprobTensors(*map(download, (token_ids.clone(), logprobs, top_token_ids, top - normaliser[:, None])))

@@ -1,10 +1,9 @@
-"""Sets up one process's model runner: loads the model, profiles its memory, and allocates the KV pools."""
+"""Sets up one process's model runner: loads the model, profiles its memory, and allocates the KV cache."""
 
 import json
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 
@@ -14,13 +13,11 @@ from shoal.errors import ConfigError
 from shoal.kernels.ops import Ops
 from shoal.request import Request, SamplingParams
 from shoal.worker.distributed.groups import ProcessGroups
-from shoal.worker.distributed.ops import ShardedOps
-from shoal.worker.distributed.parallel_config import SINGLE_PROCESS
 from shoal.worker.execution.block_storage import BlockStorage
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, read_json
-from shoal.worker.loading.load import load_model
-from shoal.worker.loading.weights import DummyWeights, StoredWeights
+from shoal.worker.loading.load import build_model
+from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights
 from shoal.worker.memory.plan import MemoryPlan, free_host_memory
 from shoal.worker.memory.sizing import Sizing
 from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step
@@ -33,10 +30,11 @@ class LoadedModel:
     runner: ModelRunner
     ops: Ops
     plan: MemoryPlan
-    weights_fingerprint: bytes  # of the config and the weight files
+    weights_fingerprint: bytes  # a hash of the config and the weight files
 
 
 def open_device(name: str) -> torch.device:
+    """The torch device of that name. Raises ConfigError if it is a GPU that this build of torch cannot use."""
     if name == "cuda" and not torch.cuda.is_available():
         raise ConfigError("Ray found a GPU, but this torch cannot use it: install a GPU build, or set device to cpu")
     return torch.device(name)
@@ -50,55 +48,56 @@ def set_up_runner(
     host_memory: int | None,
     groups: ProcessGroups,
 ) -> LoadedModel:
-    spec, device, parallel, shards = sizing.spec, ops.device, groups.parallel, groups.tp
-    folder, cache_config = checkpoint.folder(), config.kv_cache_config
-    ops = ops if parallel == SINGLE_PROCESS else cast(Ops, ShardedOps(ops, groups))
+    """Load this process's shard of the model, and give it a KV cache. All processes of the groups must call it.
 
-    def plan_with(free: int) -> MemoryPlan:
-        return sizing.plan(int(shards.gather(torch.tensor([free])).min()))  # a slot's number means the same to all
+    On a CPU the memory plan is arithmetic, and is made before any weights are fetched. On a GPU it is made from what a
+    profile run leaves free. `host_memory` is this process's share of its node's, or None for all that is free.
+    """
 
-    left = sizing.left_of(free_memory(device, host_memory))
-    plan = plan_with(left) if sizing.on_cpu else None  # which may refuse, before any weights are fetched
+    def plan_memory(free_bytes: int) -> MemoryPlan:
+        # The shards share one block table, so all plan for the one with the least memory.
+        return sizing.plan(int(groups.tp.gather(torch.tensor([free_bytes])).min()))
+
+    estimated_free = sizing.left_of(free_memory(ops.device, host_memory))  # refuses weights that cannot fit
+    plan = plan_memory(estimated_free) if sizing.on_cpu else None
 
     files = [] if config.load_format == "dummy" else checkpoint.weight_files()
-    source = StoredWeights(files) if files else DummyWeights(device, ops.dtype)
+    source = SafetensorsWeights(files) if files else DummyWeights(ops.device, ops.dtype)
     with ThreadPoolExecutor(1) as thread:
-        content = thread.submit(fingerprint, files)
-        model = load_model(spec, source, ops, sizing.max_len, sizing.rows, parallel)
-    runner = ModelRunner(model, ops, sizing, cache_config.tokens_per_block)
+        files_hash = thread.submit(fingerprint, files)
+        model = build_model(sizing.spec, ops, sizing.max_len, sizing.rows, groups)
+        model.load_weights(source)
+    runner = ModelRunner(model, ops, sizing, config.kv_cache_config.tokens_per_block, groups)
     if plan is None:
         torch.cuda.empty_cache()
-        profile_run(runner, sizing)  # torch keeps what that took, so it does not count as free
-        plan = plan_with(free_memory(device, None))
+        profile_run(runner, sizing)  # torch's allocator keeps the memory that it took, so that does not count as free
+        plan = plan_memory(free_memory(ops.device, None))
     pools = zip(plan.block_bytes, plan.groups, strict=True)
-    stores = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]
-    runner.attach(stores, replay=not config.enforce_eager)
+    storages = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]
+    runner.initialize_kv_cache(storages, use_graphs=not config.enforce_eager)
 
-    weights = digest(json.dumps(read_json(folder / "config.json"), sort_keys=True).encode(), content.result())
-    return LoadedModel(runner, ops, plan, weights)
+    config_json = json.dumps(read_json(checkpoint.folder() / "config.json"), sort_keys=True).encode()
+    return LoadedModel(runner, ops, plan, digest(config_json, files_hash.result()))
 
 
 def free_memory(device: torch.device, host_memory: int | None) -> int:
+    """The bytes that this process may still take on the device. On a CPU that is `host_memory`, if it is given."""
     return (host_memory or free_host_memory()) if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
 def profile_run(runner: ModelRunner, sizing: Sizing) -> None:
-    """Run the greediest steps once, all on one block. That also compiles the kernels."""
-    seats, budget = min(sizing.max_num_seqs, sizing.max_num_batched_tokens), sizing.max_num_batched_tokens
+    """Run the steps that need the most memory, once each and all on block 0. This also compiles the kernels."""
+    max_num_tokens, end = sizing.max_num_batched_tokens, sizing.max_len - 1
+    req_indices = range(min(sizing.max_num_seqs, max_num_tokens))
     params = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
     request = Request("", [0], params, 1, [], 0)
-    joins = [NewRequest(req_index, request, array("i", [0])) for req_index in range(seats)]
-    end = sizing.max_len - 1
-    if sizing.spec.decoder_start is not None:
-        runner.launch(
-            Step(
-                encoder_inputs=[
-                    EncoderInput(req_index, array("i", [0] * end), req_index > 0) for req_index in range(seats)
-                ]
-            )
-        ).result()
-    for count in (min(budget // seats, end), 1):
-        chunks = [ScheduledRequest(req_index, end - count, end, True, range(0)) for req_index in range(seats)]
-        runner.launch(Step(new_requests=joins, scheduled=chunks)).result()
-    count = min(budget, end)
-    runner.launch(Step(scheduled=[ScheduledRequest(0, 0, count, True, range(min(count, seats)))])).result()
+    new_requests = [NewRequest(req_index, request, array("i", [0])) for req_index in req_indices]
+    if sizing.spec.decoder_start is not None:  # the longest encoder input, which only the first request computes
+        inputs = [EncoderInput(req_index, array("i", [0] * end), req_index > 0) for req_index in req_indices]
+        runner.launch(Step(encoder_inputs=inputs)).result()
+    for query_len in (min(max_num_tokens // len(req_indices), end), 1):  # a full batch of prefills, then of decodes
+        scheduled = [ScheduledRequest(req_index, end - query_len, end, True, range(0)) for req_index in req_indices]
+        runner.launch(Step(new_requests=new_requests, scheduled=scheduled)).result()
+    query_len = min(max_num_tokens, end)  # the longest prefill chunk, with prompt logprobs
+    longest = ScheduledRequest(0, 0, query_len, True, range(min(query_len, len(req_indices))))
+    runner.launch(Step(scheduled=[longest])).result()

@@ -1,73 +1,105 @@
-"""A gated delta net: linear attention that keeps one matrix for each head, however long the text."""
+"""The gated delta net: linear attention whose state is one matrix per head, however long the sequence is."""
 
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import DeltaRule, ForwardBatch, Ops, RecurrentStateCache
-from shoal.worker.loading.loader import Loader, Part
-from shoal.worker.models.interface import LayerCache, StateCacheSpec
+from shoal.kernels.ops import DeltaRule, RecurrentStateCache
+from shoal.worker.layers.context import Buffer, LayerContext
+from shoal.worker.layers.linear import MergedColumnParallelLinear, Projection, RowParallelLinear
+from shoal.worker.layers.parameter import Parameter, norm_weight
+from shoal.worker.models.interface import CacheUse, ForwardContext, StateCacheSpec
 
 
-@dataclass(frozen=True)
-class DeltaShape:
-    hidden: int
-    key_heads: int
-    key_dim: int
-    value_heads: int
-    value_dim: int
-    kernel: int
-    eps: float
-    by_key_head: bool  # the checkpoint's projections are fused, and their rows grouped by key head
+@dataclass(frozen=True, kw_only=True)
+class DeltaNetConfig:
+    """The sizes of a gated delta net."""
+
+    hidden_size: int
+    num_key_heads: int
+    key_head_dim: int
+    num_value_heads: int
+    value_head_dim: int
+    conv_kernel_size: int
+    rms_norm_eps: float
+    fused_projections: bool = False  # the checkpoint has `in_proj_qkvz` and `in_proj_ba`, with rows grouped by key head
 
     @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+    def qkv_sizes(self) -> tuple[int, int, int]:
+        """The widths of the queries, keys and values, which together are the convolution's channels."""
+        key_size = self.num_key_heads * self.key_head_dim
+        return key_size, key_size, self.num_value_heads * self.value_head_dim
 
-    @property
-    def cache_spec(self) -> StateCacheSpec:
-        return StateCacheSpec((self.kernel - 1, self.channels), (self.value_heads, self.key_dim, self.value_dim))
+    def supports_tp(self, tp_size: int) -> bool:
+        return self.num_key_heads % tp_size == 0 and self.num_value_heads % tp_size == 0
 
-    def build(self, loader: Loader, layer: str) -> "DeltaNet":
-        return DeltaNet(loader, f"{layer}.linear_attn", self)
+    def cache_spec(self, tp_size: int) -> StateCacheSpec:
+        convolution = self.conv_kernel_size - 1, sum(self.qkv_sizes) // tp_size
+        return StateCacheSpec(convolution, (self.num_value_heads // tp_size, self.key_head_dim, self.value_head_dim))
+
+    def build(self, context: LayerContext, layer_prefix: str, cache_index: int) -> "DeltaNet":
+        return DeltaNet(context, f"{layer_prefix}.linear_attn", self, cache_index)
 
 
 class DeltaNet:
-    kv_scales = (1.0, 1.0)
+    """A gated delta net layer. Tensor parallelism divides its heads."""
 
-    def __init__(self, loader: Loader, at: str, shape: DeltaShape) -> None:
-        parts, values = _projections(at, shape), shape.value_heads * shape.value_dim
-        self._input = loader.matrix(*parts, inputs=shape.hidden)
-        self._rule = DeltaRule(
-            loader.small(f"{at}.conv1d.weight", shape.channels, 1, shape.kernel, convert=lambda x: x[:, 0].T),
-            loader.small(f"{at}.A_log", shape.value_heads, convert=lambda x: -x.double().exp().float()),
-            loader.small(f"{at}.dt_bias", shape.value_heads),
-            loader.norm(f"{at}.norm", shape.value_dim),
-            shape.eps,
-            shape.key_heads,
+    def __init__(self, context: LayerContext, prefix: str, config: DeltaNetConfig, cache_index: int) -> None:
+        value_size = config.qkv_sizes[2]
+        self.cache_use = CacheUse()
+        self._ops = context.ops
+        self._cache_index = cache_index
+        self.in_proj = MergedColumnParallelLinear(context, _input_projections(prefix, config), config.hidden_size)
+        self._rule = _delta_rule(context, prefix, config)
+        self.out_proj = RowParallelLinear(context, Projection(f"{prefix}.out_proj", config.hidden_size), value_size)
+        self._buffers = (
+            context.workspace.get(Buffer.QKV, self.in_proj.out_features),
+            context.workspace.get(Buffer.ATTENTION_OUTPUT, value_size // context.tp_size),
         )
-        self._output = loader.matrix(Part(f"{at}.out_proj", shape.hidden), inputs=values)
-        self._buffers = loader.buffer("projected", sum(part.rows for part in parts)), loader.buffer("mixed", values)
 
-    def __call__(self, ops: Ops, x: Tensor, batch: ForwardBatch, cache: LayerCache, out: Tensor) -> None:
-        assert isinstance(cache, RecurrentStateCache)
-        projected, mixed = (buffer[: len(x)] for buffer in self._buffers)
-        ops.linear(x, self._input, projected)
-        ops.delta_net(projected, self._rule, batch, cache, mixed)
-        ops.linear(mixed, self._output, out)
+    def __call__(self, x: Tensor, step: ForwardContext, out: Tensor) -> None:
+        states = step.caches[self._cache_index]
+        assert isinstance(states, RecurrentStateCache)
+        projected, attention_output = (buffer[: len(x)] for buffer in self._buffers)
+        self.in_proj(x, projected)
+        self._ops.delta_net(projected, self._rule, step.batch, states, attention_output)
+        self.out_proj(attention_output, out)
 
 
-def _projections(at: str, shape: DeltaShape) -> list[Part]:
-    """To queries, keys, values, the output's gate (z), strengths (b) and decays (a), in that order."""
-    keys, values, heads = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim, shape.value_heads
-    if not shape.by_key_head:
-        sizes = {"qkv": shape.channels, "z": values, "b": heads, "a": heads}
-        return [Part(f"{at}.in_proj_{name}", rows) for name, rows in sizes.items()]
+def _delta_rule(context: LayerContext, prefix: str, config: DeltaNetConfig) -> DeltaRule:
+    """This shard's part of the layer's small weights."""
+    sizes, num_heads = config.qkv_sizes, config.num_value_heads
+    heads = context.tp_slice(num_heads)
+    channels = torch.cat([run[context.tp_slice(len(run))] for run in torch.arange(sum(sizes)).split(sizes)])
+    conv_shape = sum(sizes), 1, config.conv_kernel_size
+    return DeltaRule(
+        Parameter(context, f"{prefix}.conv1d.weight", conv_shape, lambda x: x[channels, 0].T).data,
+        Parameter(context, f"{prefix}.A_log", (num_heads,), lambda x: -x[heads].double().exp().float()).data,
+        Parameter(context, f"{prefix}.dt_bias", (num_heads,), lambda x: x[heads]).data,
+        norm_weight(context, f"{prefix}.norm", config.value_head_dim),
+        config.rms_norm_eps,
+        config.num_key_heads // context.tp_size,
+    )
 
-    def ungrouped(name: str, *sizes: int) -> Part:
-        groups = torch.arange(sum(sizes)).view(shape.key_heads, -1)
-        fields = groups.split([size // shape.key_heads for size in sizes], dim=1)
-        return Part(f"{at}.in_proj_{name}", sum(sizes), torch.cat([field.flatten() for field in fields]))
 
-    return [ungrouped("qkvz", keys, keys, values, values), ungrouped("ba", heads, heads)]
+def _input_projections(prefix: str, config: DeltaNetConfig) -> list[Projection]:
+    """The projections to queries, keys, values, output gates (z), write strengths (b) and decays (a), in that order."""
+    qkv, value_size, num_heads = config.qkv_sizes, config.qkv_sizes[2], config.num_value_heads
+
+    def split(name: str, sizes: tuple[int, ...], num_groups: int) -> list[Projection]:
+        """The projections in a tensor whose rows are `num_groups` groups, each with a part of every projection."""
+        groups = torch.arange(sum(sizes)).view(num_groups, -1)
+        parts = groups.split([size // num_groups for size in sizes], dim=1)
+        return [Projection(f"{prefix}.in_proj_{name}", sum(sizes), rows.flatten()) for rows in parts]
+
+    if config.fused_projections:
+        num_groups = config.num_key_heads
+        return [*split("qkvz", (*qkv, value_size), num_groups), *split("ba", (num_heads, num_heads), num_groups)]
+    starts = 0, qkv[0], qkv[0] + qkv[1]
+    return [
+        *(Projection(f"{prefix}.in_proj_qkv", sum(qkv), range(a, a + n)) for a, n in zip(starts, qkv, strict=True)),
+        Projection(f"{prefix}.in_proj_z", value_size),
+        Projection(f"{prefix}.in_proj_b", num_heads),
+        Projection(f"{prefix}.in_proj_a", num_heads),
+    ]

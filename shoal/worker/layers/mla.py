@@ -1,7 +1,8 @@
-"""Multi-head latent attention, in its absorbed form.
+"""Multi-head latent attention (MLA), in its absorbed form.
 
-A head's key would be K c and its value V c, for a token's latent c. Since q . K c = (q K) . c, the query is taken
-to the latents instead, and V is applied once, to their weighted sum. Only a short rotary part carries positions.
+The cache holds one latent c for each token. A head's key would be W_UK c and its value W_UV c. Since
+q . (W_UK c) = (q W_UK) . c, the query is mapped to the latent space instead, and W_UV is applied once, to the weighted
+sum of the latents. Positions are carried by a short rotary part at the end of each query and latent.
 """
 
 from dataclasses import dataclass
@@ -9,85 +10,128 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import ForwardBatch, Ops, PagedKvCache
+from shoal.worker.layers.context import Buffer, LayerContext
+from shoal.worker.layers.linear import ColumnParallelLinear, Projection, ReplicatedLinear, RowParallelLinear
+from shoal.worker.layers.matrix import LoadedWeight, MatrixWeight
+from shoal.worker.layers.parameter import KvScales, norm_weight
+from shoal.worker.layers.quant.method import UNQUANTIZED, MatrixShape, WeightSlice
 from shoal.worker.layers.rope import Rope
-from shoal.worker.loading.loader import Loader, Part
-from shoal.worker.models.interface import AttentionCacheSpec, LayerCache
+from shoal.worker.loading.weights import WeightSource
+from shoal.worker.models.interface import AttentionCacheSpec, CacheUse, ForwardContext
 
-_EPS = 1e-6  # of the two inner norms, whatever the config says of the others
+_LATENT_NORM_EPS = 1e-6  # transformers uses this for the two inner norms, whatever the config's rms_norm_eps is
 
 
-@dataclass(frozen=True)
-class LatentShape:
-    hidden: int
-    heads: int
-    query_rank: int | None
-    rank: int
-    key_dim: int  # without the rotary part
-    value_dim: int
+@dataclass(frozen=True, kw_only=True)
+class MlaConfig:
+    """The sizes of an MLA layer, under the names that DeepSeek's configs use."""
+
+    hidden_size: int
+    num_heads: int
+    q_lora_rank: int | None  # None if the queries are projected in one step
+    kv_lora_rank: int
+    qk_nope_head_dim: int
+    v_head_dim: int
     rope: Rope
-    interleaved: bool  # the checkpoint turns neighbours together
+    rope_interleaved: bool  # the checkpoint's rotary pairs are neighbours: elements 2i and 2i + 1
     bias: bool
 
-    @property
-    def cache_spec(self) -> AttentionCacheSpec:
-        return AttentionCacheSpec(1, self.rank + self.rope.rotary_dim, halves=1)
+    def supports_tp(self, tp_size: int) -> bool:
+        return self.num_heads % tp_size == 0
 
-    def build(self, loader: Loader, layer: str) -> "LatentAttention":
-        return LatentAttention(loader, f"{layer}.self_attn", self)
+    def cache_spec(self, tp_size: int) -> AttentionCacheSpec:
+        """The same for any `tp_size`: every shard caches the whole latent."""
+        return AttentionCacheSpec(1, self.kv_lora_rank + self.rope.rotary_dim, halves=1)
+
+    def build(self, context: LayerContext, layer_prefix: str, cache_index: int) -> "Mla":
+        return Mla(context, f"{layer_prefix}.self_attn", self, cache_index)
 
 
-class LatentAttention:
-    def __init__(self, loader: Loader, at: str, shape: LatentShape) -> None:
-        hidden, heads, rank, rotary_dim = shape.hidden, shape.heads, shape.rank, shape.rope.rotary_dim
-        self.kv_scales = loader.kv_scales(at)
-        self._scale = (shape.key_dim + rotary_dim) ** -0.5 * shape.rope.score_gain
-        self._rotary = loader.rotary(shape.rope)
-        self._bottleneck = None
-        if shape.query_rank:
-            self._bottleneck = (
-                loader.matrix(Part(f"{at}.q_a_proj", shape.query_rank), inputs=hidden, bias=shape.bias),
-                loader.norm(f"{at}.q_a_layernorm", shape.query_rank),
-                loader.buffer("bottleneck", shape.query_rank),
-            )
-        query = _rotary_last(f"{at}.q_b_proj" if shape.query_rank else f"{at}.q_proj", heads, shape.key_dim, shape)
-        latent = _rotary_last(f"{at}.kv_a_proj_with_mqa", 1, rank, shape)
-        self._query = loader.matrix(query, inputs=shape.query_rank or hidden)
-        self._latent = loader.matrix(latent, inputs=hidden, bias=shape.bias)
-        self._latent_norm = loader.norm(f"{at}.kv_a_layernorm", rank)
-        self._keys, self._values = loader.absorbed(f"{at}.kv_b_proj", heads, shape.key_dim, shape.value_dim, rank)
-        self._output = loader.matrix(Part(f"{at}.o_proj", hidden), inputs=heads * shape.value_dim, bias=shape.bias)
+class Mla:
+    """An MLA layer. Tensor parallelism divides its heads, and replicates the projections to the latents."""
+
+    def __init__(self, context: LayerContext, prefix: str, config: MlaConfig, cache_index: int) -> None:
+        hidden_size, workspace, num_heads = config.hidden_size, context.workspace, config.num_heads // context.tp_size
+        self.cache_use = CacheUse(num_heads, config.kv_lora_rank, KvScales(context, prefix))
+        self._ops = context.ops
+        self._cache_index = cache_index
+        self._scale = (config.qk_nope_head_dim + config.rope.rotary_dim) ** -0.5 * config.rope.softmax_scale_factor
+        self._rope_table = context.rope_table(config.rope)
+        self.q_a_proj = None
+        if config.q_lora_rank:
+            q_a = Projection(f"{prefix}.q_a_proj", config.q_lora_rank)
+            self.q_a_proj = ReplicatedLinear(context, q_a, hidden_size, bias=config.bias)
+            self._q_a_norm = norm_weight(context, f"{prefix}.q_a_layernorm", config.q_lora_rank)
+            self._q_latent = workspace.get(Buffer.Q_LATENT, config.q_lora_rank)
+        query_name = f"{prefix}.q_b_proj" if config.q_lora_rank else f"{prefix}.q_proj"
+        query = _ending_in_rope(query_name, config.num_heads, config.qk_nope_head_dim, config)
+        latent = _ending_in_rope(f"{prefix}.kv_a_proj_with_mqa", 1, config.kv_lora_rank, config)
+        self.q_proj = ColumnParallelLinear(context, query, config.q_lora_rank or hidden_size)
+        self.kv_a_proj = ReplicatedLinear(context, latent, hidden_size, bias=config.bias)
+        self._kv_a_norm = norm_weight(context, f"{prefix}.kv_a_layernorm", config.kv_lora_rank)
+        self.w_uk = _AbsorbedProjection(context, f"{prefix}.kv_b_proj", config, of_keys=True)
+        self.w_uv = _AbsorbedProjection(context, f"{prefix}.kv_b_proj", config, of_keys=False)
+        output = Projection(f"{prefix}.o_proj", hidden_size)
+        self.o_proj = RowParallelLinear(context, output, config.num_heads * config.v_head_dim, bias=config.bias)
         self._buffers = (
-            loader.buffer("projected", query.rows),
-            loader.buffer("absorbed", heads * latent.rows),
-            loader.buffer("latents", latent.rows),
-            loader.buffer("attended", heads * rank),
-            loader.buffer("mixed", heads * shape.value_dim),
+            workspace.get(Buffer.QKV, self.q_proj.out_features),
+            workspace.get(Buffer.ABSORBED_QUERY, num_heads * latent.out_features),
+            workspace.get(Buffer.KV_LATENT, latent.out_features),
+            workspace.get(Buffer.LATENT_OUTPUT, num_heads * config.kv_lora_rank),
+            workspace.get(Buffer.ATTENTION_OUTPUT, num_heads * config.v_head_dim),
         )
 
-    def __call__(self, ops: Ops, x: Tensor, batch: ForwardBatch, cache: LayerCache, out: Tensor) -> None:
-        assert isinstance(cache, PagedKvCache)
-        queries, absorbed, latents, attended, values = (buffer[: len(x)] for buffer in self._buffers)
-        ops.linear(self._narrowed(ops, x), self._query, queries)
-        ops.head_linear(queries, self._keys, absorbed)
-        ops.linear(x, self._latent, latents)
-        ops.rotate_and_store_latent(absorbed, latents, self._rotary, self._latent_norm, _EPS, batch, cache)
-        ops.latent_attention(absorbed, self._scale, batch, cache, attended)
-        ops.head_linear(attended, self._values, values)
-        ops.linear(values, self._output, out)
+    def __call__(self, x: Tensor, step: ForwardContext, out: Tensor) -> None:
+        ops, (kv_cache, plan) = self._ops, step.paged(self._cache_index)
+        queries, absorbed, latents, latent_output, attention_output = (buffer[: len(x)] for buffer in self._buffers)
+        self.q_proj(self._q_proj_input(x), queries)
+        self.w_uk(queries, absorbed)
+        self.kv_a_proj(x, latents)
+        ops.rotate_and_store_latent(
+            absorbed, latents, self._rope_table, self._kv_a_norm, _LATENT_NORM_EPS, step.batch, kv_cache
+        )
+        ops.attention_backend.run_latent(plan, absorbed, kv_cache, latent_output, scale=self._scale)
+        self.w_uv(latent_output, attention_output)
+        self.o_proj(attention_output, out)
 
-    def _narrowed(self, ops: Ops, x: Tensor) -> Tensor:
-        if self._bottleneck is None:
+    def _q_proj_input(self, x: Tensor) -> Tensor:
+        if self.q_a_proj is None:
             return x
-        matrix, norm, buffer = self._bottleneck
-        narrow = buffer[: len(x)]
-        ops.linear(x, matrix, narrow)
-        ops.rms_norm(narrow, norm, _EPS)
-        return narrow
+        self.q_a_proj(x, q_latent := self._q_latent[: len(x)])
+        self._ops.rms_norm(q_latent, self._q_a_norm, _LATENT_NORM_EPS)
+        return q_latent
 
 
-def _rotary_last(name: str, heads: int, plain: int, shape: LatentShape) -> Part:
-    """Heads that end in a rotary part. The ops turn its first half with its second, so neighbours are parted."""
-    rows = torch.arange(heads * (plain + shape.rope.rotary_dim)).view(heads, -1)
-    order = torch.cat((rows[:, :plain], rows[:, plain::2], rows[:, plain + 1 :: 2]), dim=1).flatten()
-    return Part(name, rows.numel(), order if shape.interleaved else None)
+class _AbsorbedProjection(MatrixWeight):
+    """W_UK (query to latent) or W_UV (latent to value): a matrix for each of this shard's heads, cut from `kv_b_proj`.
+
+    Both are dequantised, because W_UK is transposed and its scales would then run along the wrong axis.
+    """
+
+    def __init__(self, context: LayerContext, name: str, config: MlaConfig, *, of_keys: bool) -> None:
+        size = (config.kv_lora_rank, config.qk_nope_head_dim) if of_keys else (config.v_head_dim, config.kv_lora_rank)
+        super().__init__(context, name, MatrixShape(*size, count=config.num_heads // context.tp_size), [name])
+        self.quant_method = UNQUANTIZED
+        self._config = config
+        self._of_keys = of_keys
+        self._whole_shape = config.num_heads * (config.qk_nope_head_dim + config.v_head_dim), config.kv_lora_rank
+        self._own = WeightSlice(context.tp_slice(self._whole_shape[0]))
+
+    def load(self, source: WeightSource) -> None:
+        key_dim, value_dim = self._config.qk_nope_head_dim, self._config.v_head_dim
+        weight = self._read(source, f"{self.name}.weight", self._whole_shape).shard(self._own).dequantized()
+        keys, values = weight.data.unflatten(0, (-1, key_dim + value_dim)).split((key_dim, value_dim), dim=1)
+        self._write([LoadedWeight(UNQUANTIZED, head, len(head)) for head in (keys.mT if self._of_keys else values)])
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        self._ops.head_linear(x, self.matrix, out)
+
+
+def _ending_in_rope(name: str, num_heads: int, nope_dim: int, config: MlaConfig) -> Projection:
+    """A projection to heads of `nope_dim` elements and a rotary part.
+
+    The ops rotate element i of that part with element i + rotary_dim / 2, so interleaved pairs are reordered.
+    """
+    rows = torch.arange(num_heads * (nope_dim + config.rope.rotary_dim)).view(num_heads, -1)
+    order = torch.cat((rows[:, :nope_dim], rows[:, nope_dim::2], rows[:, nope_dim + 1 :: 2]), dim=1).flatten()
+    return Projection(name, rows.numel(), order if config.rope_interleaved else None)

@@ -1,4 +1,4 @@
-"""Rotary position embeddings: how fast each pair of a head's elements turns."""
+"""Rotary position embeddings (RoPE): the tables of cosines and sines by which queries and keys are rotated."""
 
 import math
 from dataclasses import dataclass, field
@@ -12,24 +12,27 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shoal.errors import ConfigError
 
-_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
 @dataclass(frozen=True)
 class Rope:
-    """LongRoPE has one set of frequencies for short texts and one for long. A cached key cannot change as its text
-    grows, so `max_len` chooses for every request."""
+    """A layer's RoPE settings, read from a transformers config. Layers whose `Rope`s are equal share a table.
 
-    config: PreTrainedConfig = field(compare=False, repr=False)  # so that a model's layers can share a table
+    LongRoPE has one set of frequencies for short sequences and one for long. A cached key cannot change as its
+    sequence grows, so `max_model_len` chooses the set for every request.
+    """
+
+    config: PreTrainedConfig = field(compare=False, repr=False)
     head_dim: int
-    layer_type: str | None = None  # where each has parameters of its own
+    layer_type: str | None = None  # the key into `config.rope_parameters`, if each layer type has its own
 
     def __post_init__(self) -> None:
-        if (kind := self.parameters["rope_type"]) not in _TYPES:
-            raise ConfigError(f"RoPE type {kind} is not supported; {', '.join(_TYPES)} are")
+        if (rope_type := self.parameters["rope_type"]) not in _ROPE_TYPES:
+            raise ConfigError(f"RoPE type {rope_type} is not supported; {', '.join(_ROPE_TYPES)} are")
         if self.rotary_dim % 2 or not 0 < self.rotary_dim <= self.head_dim:
             raise ConfigError(
-                f"RoPE turns pairs of a head's {self.head_dim} elements, and cannot turn {self.rotary_dim}"
+                f"RoPE rotates pairs of a head's {self.head_dim} elements, and cannot rotate {self.rotary_dim}"
             )
 
     @property
@@ -39,42 +42,47 @@ class Rope:
 
     @property
     def rotary_dim(self) -> int:
-        """How many of a head's elements turn."""
+        """How many of a head's elements are rotated."""
         return int(self.head_dim * self.parameters.get("partial_rotary_factor", 1))
 
     @property
-    def longest_context(self) -> int:
+    def max_positions(self) -> int:
+        """The longest sequence that the model supports, including what YaRN adds."""
         rope, longest = self.parameters, int(self.config.max_position_embeddings)
         if rope["rope_type"] == "yarn" and rope.get("factor"):
             return max(longest, int(rope["original_max_position_embeddings"] * rope["factor"]))
         return longest
 
     @property
-    def score_gain(self) -> float:
-        """What DeepSeek's YaRN multiplies whole scores by, beside the gain in its table."""
+    def softmax_scale_factor(self) -> float:
+        """The factor that DeepSeek's YaRN applies to attention scores (mscale squared), beside the one in the table."""
         rope = self.parameters
         if rope["rope_type"] == "default" or not rope.get("mscale_all_dim"):
             return 1.0
         factor = rope.get("factor") or self.config.max_position_embeddings / rope["original_max_position_embeddings"]
         return float(1 + 0.1 * rope["mscale_all_dim"] * math.log(max(factor, 1))) ** 2
 
-    def table(self, max_len: int) -> Tensor:
-        """[max_len, turning]: cosines, then sines."""
-        frequencies, gain = self._frequencies(max_len)
-        return _cosines_and_sines(torch.outer(torch.arange(max_len).float(), frequencies)) * gain
+    def table(self, max_model_len: int) -> Tensor:
+        """[max_model_len, rotary_dim]: each position's cosines, then its sines, times the attention factor."""
+        frequencies, attention_factor = self._frequencies(max_model_len)
+        return _cos_sin(torch.outer(torch.arange(max_model_len).float(), frequencies)) * attention_factor
 
-    def turn(self, max_len: int, distance: int) -> Tensor:
-        """[turning]: a pure rotation, since a stored key has had its gain."""
-        return _cosines_and_sines(distance * self._frequencies(max_len)[0].double())
+    def shift(self, max_model_len: int, distance: int) -> Tensor:
+        """[rotary_dim]: the cosines and sines that move a cached key by `distance` positions.
 
-    def _frequencies(self, max_len: int) -> tuple[Tensor, float]:
+        The attention factor is left out, because a cached key already has it.
+        """
+        return _cos_sin(distance * self._frequencies(max_model_len)[0].double())
+
+    def _frequencies(self, max_model_len: int) -> tuple[Tensor, float]:
+        """The inverse frequencies, and the attention factor by which the cosines and sines are multiplied."""
         rope = self.parameters
         if rope["rope_type"] == "default":
             return 1.0 / rope["rope_theta"] ** (torch.arange(0, self.rotary_dim, 2).float() / self.rotary_dim), 1.0
-        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config, seq_len=max_len, layer_type=self.layer_type)
+        return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config, seq_len=max_model_len, layer_type=self.layer_type)
 
 
-def _cosines_and_sines(angles: Tensor) -> Tensor:
-    # Not torch's cosine: with MKL, its first threaded call now and then gives other last bits.
+def _cos_sin(angles: Tensor) -> Tensor:
+    # NumPy's, because with MKL the first threaded call of torch's cosine sometimes gives different last bits.
     exact = angles.double().numpy()
     return torch.from_numpy(np.hstack((np.cos(exact), np.sin(exact)))).float()

@@ -1,4 +1,4 @@
-"""Finding a model's files, in a folder or on the hub, and pinning which ones they are."""
+"""Finds a model's files, in a folder or on the Hugging Face hub, and pins their revision."""
 
 import hashlib
 import json
@@ -17,11 +17,12 @@ _SHARD_INDEX = "model.safetensors.index.json"
 
 
 def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Fetch a hub model's files that match the patterns, unless they are cached, and return their folder."""
     from huggingface_hub import errors, snapshot_download
     from tqdm.auto import tqdm
 
-    class SlowOnly(tqdm):  # type: ignore[type-arg]
-        """Files that are already cached deserve no progress bar."""
+    class DelayedProgressBar(tqdm):  # type: ignore[type-arg]
+        """A progress bar that appears only after two seconds, so that cached files show none."""
 
         def __init__(self, *args: Any, **options: Any) -> None:
             options.pop("name", None)
@@ -29,7 +30,9 @@ def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path
             super().__init__(*args, **options)
 
     try:
-        return Path(snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=SlowOnly))
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=DelayedProgressBar)
+        )
     except errors.GatedRepoError:
         reason = "it is gated. Accept its licence on the hub, and set HF_TOKEN"
     except errors.RevisionNotFoundError:
@@ -49,13 +52,14 @@ def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """The same files on every node: a hub model at one commit, or a folder by its absolute path."""
+    """A reference to a model's files that means the same on every node: a hub id at a commit, or an absolute path."""
 
     model: str
-    commit: str | None
+    commit: str | None  # None for a folder
 
     @classmethod
     def pin(cls, model: str, revision: str | None) -> "Checkpoint":
+        """Resolve a folder to its absolute path, or a hub id and revision to a commit."""
         if not (folder := Path(model).expanduser()).is_dir():
             return cls(model, _download(model, revision, _SMALL_FILES).name)
         if revision is not None:
@@ -63,6 +67,7 @@ class Checkpoint:
         return cls(str(folder.resolve()), None)
 
     def folder(self, patterns: Sequence[str] = _SMALL_FILES) -> Path:
+        """The local folder with the files that match the patterns: by default the config and the tokenizer."""
         if self.commit is not None:
             return _download(self.model, self.commit, patterns)
         if not Path(self.model).is_dir():
@@ -70,7 +75,7 @@ class Checkpoint:
         return Path(self.model)
 
     def weight_files(self) -> list[Path]:
-        """Downloads them if need be."""
+        """The local paths of the safetensors files, which are downloaded if they are not cached."""
         index = read_json(self.folder() / _SHARD_INDEX)
         names = sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]
         files = [self.folder(names) / name for name in names]
@@ -84,7 +89,7 @@ class Checkpoint:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """A file that is not there is empty."""
+    """Read a JSON object from a file. A missing file gives an empty dict."""
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (ValueError, TypeError) as error:
@@ -92,7 +97,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def fingerprint(files: Sequence[Path]) -> bytes:
-    """Of the content, so that changed weights under an old name are noticed."""
+    """Hash the files' content, so that changed weights under an old name are noticed."""
 
     def hash_file(path: Path) -> bytes:
         with path.open("rb") as file:

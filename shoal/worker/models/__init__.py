@@ -1,1 +1,1 @@
-"""Models, each written once over the op interface."""
+"""Models: the interface that the runner calls, the decoder and T5 stacks, and the registry of supported families."""

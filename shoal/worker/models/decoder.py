@@ -1,98 +1,124 @@
-"""The decoder-only stack. Each layer mixes tokens in one of three ways, and then runs an MLP or some experts."""
+"""The decoder-only transformer: an embedding, pre-norm layers of attention and an MLP, a final norm and an LM head."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import ForwardBatch, Ops
-from shoal.worker.layers.attention import AttentionShape
-from shoal.worker.layers.delta_net import DeltaShape
-from shoal.worker.layers.mla import LatentShape
-from shoal.worker.layers.mlp import ExpertsShape, MlpShape
-from shoal.worker.loading.loader import Loader, Part
-from shoal.worker.models.interface import LayerCache, LayerCacheSpec
+from shoal.worker.layers.attention import AttentionConfig
+from shoal.worker.layers.context import Buffer, LayerContext
+from shoal.worker.layers.delta_net import DeltaNetConfig
+from shoal.worker.layers.embedding import ParallelLmHead, VocabParallelEmbedding
+from shoal.worker.layers.mla import MlaConfig
+from shoal.worker.layers.mlp import MlpConfig
+from shoal.worker.layers.moe import MoeConfig
+from shoal.worker.layers.parameter import norm_weight
+from shoal.worker.models.interface import ForwardContext, LayerCacheSpec, Model
 
-MixerShape = AttentionShape | LatentShape | DeltaShape
+AnyAttentionConfig = AttentionConfig | MlaConfig | DeltaNetConfig
+AnyMlpConfig = MlpConfig | MoeConfig
 
 
-@dataclass(frozen=True)
-class DecoderShape:
-    vocabulary: int
-    hidden: int
-    eps: float
-    mixers: tuple[MixerShape, ...]
-    mlps: tuple[MlpShape | ExpertsShape, ...]
-    tied: bool
-    embedding_scale: float
-    norm_plus_one: bool  # norms are stored as their difference from one
-    sandwich: bool  # each half of a layer has a norm after it too
+@dataclass(frozen=True, kw_only=True)
+class DecoderConfig:
+    """The `ModelConfig` of a decoder-only model."""
+
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    rms_norm_eps: float
+    attention: tuple[AnyAttentionConfig, ...]  # by layer
+    mlps: tuple[AnyMlpConfig, ...]  # by layer
+    tie_word_embeddings: bool
+    embedding_scale: float = 1.0
+    zero_centered_norm: bool = False  # the layers' norms and the final norm multiply by one plus their weight
+    sandwich_norm: bool = False  # the outputs of attention and of the MLP are normalised too, as in Gemma 3
 
     @property
-    def cache_specs(self) -> tuple[LayerCacheSpec, ...]:
-        return tuple(mixer.cache_spec for mixer in self.mixers)
+    def num_experts(self) -> int:
+        return next((mlp.num_experts for mlp in self.mlps if isinstance(mlp, MoeConfig)), 0)
 
     @property
-    def max_len(self) -> int:
-        return max(mixer.rope.longest_context for mixer in self.mixers if not isinstance(mixer, DeltaShape))
+    def has_encoder(self) -> bool:
+        return False
 
-    def build(self, loader: Loader, ops: Ops) -> "Decoder":
-        return Decoder(loader, ops, self)
+    def supports_tp(self, tp_size: int) -> bool:
+        return all(x.supports_tp(tp_size) for x in self.attention) and all(x.supports_tp(tp_size) for x in self.mlps)
+
+    def cache_specs(self, tp_size: int) -> tuple[LayerCacheSpec, ...]:
+        return tuple(attention.cache_spec(tp_size) for attention in self.attention)
+
+    def build(self, context: LayerContext) -> "Decoder":
+        return Decoder(context, self)
 
 
-class _Layer:
-    def __init__(self, loader: Loader, shape: DecoderShape, number: int) -> None:
-        at = f"model.layers.{number}"
+class DecoderLayer:
+    """Attention and an MLP, each after an RMS norm. The addition to the residual is fused into the next norm."""
+
+    def __init__(self, context: LayerContext, config: DecoderConfig, index: int) -> None:
+        prefix, sandwich = f"model.layers.{index}", config.sandwich_norm
 
         def norm(name: str) -> Tensor:
-            return loader.norm(f"{at}.{name}_layernorm", shape.hidden, plus_one=shape.norm_plus_one)
+            return norm_weight(context, f"{prefix}.{name}", config.hidden_size, zero_centered=config.zero_centered_norm)
 
-        self.before_mixer = norm("input")
-        self.mixer = shape.mixers[number].build(loader, at)
-        self.after_mixer = norm("post_attention") if shape.sandwich else None
-        self.before_mlp = norm("pre_feedforward" if shape.sandwich else "post_attention")
-        self.mlp = shape.mlps[number].build(loader, f"{at}.mlp")
-        self.after_mlp = norm("post_feedforward") if shape.sandwich else None
+        self._ops = context.ops
+        self._eps = config.rms_norm_eps
+        self._attention_input_norm = norm("input_layernorm")
+        self.attention = config.attention[index].build(context, prefix, cache_index=index)
+        self._attention_output_norm = norm("post_attention_layernorm") if sandwich else None
+        self._mlp_input_norm = norm("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm")
+        self.mlp = config.mlps[index].build(context, f"{prefix}.mlp")
+        self._mlp_output_norm = norm("post_feedforward_layernorm") if sandwich else None
+
+    def __call__(self, residual: Tensor, pending: Tensor | None, step: ForwardContext, x: Tensor, out: Tensor) -> None:
+        """Add `pending`, the previous layer's output, to the residual; leave this layer's in `out`. x is scratch."""
+        ops, eps = self._ops, self._eps
+        ops.add_rms_norm(residual, pending, self._attention_input_norm, eps, x)
+        self.attention(x, step, out)
+        if self._attention_output_norm is not None:
+            ops.rms_norm(out, self._attention_output_norm, eps)
+        ops.add_rms_norm(residual, out, self._mlp_input_norm, eps, x)
+        self.mlp(x, out)
+        if self._mlp_output_norm is not None:
+            ops.rms_norm(out, self._mlp_output_norm, eps)
 
 
-class Decoder:
-    def __init__(self, loader: Loader, ops: Ops, shape: DecoderShape) -> None:
-        self._ops = ops
-        self._shape = shape
-        self._max_len = loader.max_len
-        hidden = shape.hidden
-        self._embedding = loader.embedding("model.embed_tokens", shape.vocabulary, hidden)
-        self._embedding_scale = float(torch.tensor(shape.embedding_scale, dtype=loader.dtype))  # rounded, as trained
-        self._layers = [_Layer(loader, shape, number) for number in range(len(shape.mixers))]
-        self._final_norm = loader.norm("model.norm", hidden, plus_one=shape.norm_plus_one)
-        self._head = self._embedding if shape.tied else loader.matrix(Part("lm_head", shape.vocabulary), inputs=hidden)
-        self.kv_scales: Sequence[tuple[float, float]] = [layer.mixer.kv_scales for layer in self._layers]
-        self.hidden_states = loader.buffer("normed", hidden)
-        self._buffers = loader.buffer("residual", hidden, torch.float32), loader.buffer("update", hidden)
+class Decoder(Model):
+    """A decoder-only model. Each layer's cache index is its own index."""
 
-    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
-        ops, eps = self._ops, self._shape.eps
-        x, residual, update = (buffer[: len(tokens)] for buffer in (self.hidden_states, *self._buffers))
-        ops.embed(tokens, self._embedding, residual, self._embedding_scale)
-        for i, (layer, kept) in enumerate(zip(self._layers, cache, strict=True)):
-            ops.add_rms_norm(residual, update if i else None, layer.before_mixer, eps, x)
-            layer.mixer(ops, x, batch, kept, update)
-            if layer.after_mixer is not None:
-                ops.rms_norm(update, layer.after_mixer, eps)
-            ops.add_rms_norm(residual, update, layer.before_mlp, eps, x)
-            layer.mlp(ops, x, update)
-            if layer.after_mlp is not None:
-                ops.rms_norm(update, layer.after_mlp, eps)
-        ops.add_rms_norm(residual, update, self._final_norm, eps, x)
+    def __init__(self, context: LayerContext, config: DecoderConfig) -> None:
+        hidden_size, workspace = config.hidden_size, context.workspace
+        self._ops = context.ops
+        self._config = config
+        self._max_model_len = context.max_model_len
+        scale = float(torch.tensor(config.embedding_scale, dtype=context.ops.dtype))  # rounded, as in training
+        self.embed_tokens = VocabParallelEmbedding(
+            context, ["model.embed_tokens"], config.vocab_size, hidden_size, scale
+        )
+        self.layers = [DecoderLayer(context, config, index) for index in range(len(config.attention))]
+        self._norm = norm_weight(context, "model.norm", hidden_size, zero_centered=config.zero_centered_norm)
+        self.lm_head = ParallelLmHead(context, "lm_head", self.embed_tokens, config.tie_word_embeddings)
+        self._residual = workspace.get(Buffer.RESIDUAL, hidden_size, torch.float32)
+        self._layer_output = workspace.get(Buffer.SUBLAYER_OUTPUT, hidden_size)
+        cache_uses = [layer.attention.cache_use for layer in self.layers]
+        super().__init__(context, cache_uses, workspace.get(Buffer.HIDDEN_STATES, hidden_size))
 
-    def logits(self, hidden_states: Tensor, out: Tensor) -> None:
-        self._ops.linear(hidden_states, self._head, out)
+    def forward(self, input_ids: Tensor, step: ForwardContext) -> None:
+        x, residual, output = (
+            each[: len(input_ids)] for each in (self.hidden_states, self._residual, self._layer_output)
+        )
+        self.embed_tokens(input_ids, residual)
+        for index, layer in enumerate(self.layers):
+            layer(residual, output if index else None, step, x, output)
+        self._ops.add_rms_norm(residual, output, self._norm, self._config.rms_norm_eps, x)
 
-    def encode(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
-        raise TypeError("this model has no encoder")
+    def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:
+        self.lm_head(hidden_states, out)
 
-    def rope_shift(self, cache_spec: int, distance: int) -> Tensor:
-        if isinstance(mixer := self._shape.mixers[cache_spec], DeltaShape):
-            raise TypeError("a state has no keys to move")
-        return mixer.rope.turn(self._max_len, distance).to(self._ops.device)
+    def rope_shift(self, cache_index: int, distance: int) -> Tensor:
+        attention = self._config.attention[cache_index]
+        if isinstance(attention, DeltaNetConfig):
+            raise TypeError("a recurrent state has no keys to move")
+        if attention.rope is None:  # a rotation by zero: the cosine and the sine for one pair of elements
+            return torch.tensor([1.0, 0.0], device=self._ops.device)
+        return attention.rope.shift(self._max_model_len, distance).to(self._ops.device)

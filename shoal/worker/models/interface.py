@@ -1,49 +1,128 @@
-"""What a model keeps of a sequence. This is all that the cache and the runner know about it."""
+"""The interface between a model and the rest of a worker: what it caches, what a step gives it, and what it does."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
+from shoal.kernels.attention import AttentionPlan
 from shoal.kernels.ops import ForwardBatch, PagedKvCache, RecurrentStateCache
+from shoal.worker.layers.context import LayerContext
+from shoal.worker.layers.parameter import KvScales
+from shoal.worker.loading.weights import WeightSource
 
 
+# The cache specs' fields, in this order, are hashed into the key of every stored block.
 @dataclass(frozen=True)
 class AttentionCacheSpec:
-    """Something for each token: keys and values, or with one half, a latent."""
+    """What an attention layer caches for each token, on one shard."""
 
-    heads: int
+    heads: int  # KV heads
     head_dim: int
-    halves: int = 2
-    window: int | None = None
-    cross: bool = False  # the tokens are the encoder's
+    halves: int = 2  # 2 for a key and a value; 1 for an MLA latent
+    window: int | None = None  # the sliding window, in tokens
+    cross: bool = False  # cross-attention: the tokens are the encoder's
 
 
 @dataclass(frozen=True)
 class StateCacheSpec:
-    """A state of fixed size."""
+    """What a linear-attention layer caches for each sequence, on one shard: two states of fixed shapes."""
 
-    convolution: tuple[int, int]  # kernel - 1, channels
-    recurrent: tuple[int, int, int]  # value heads, key size, value size
+    convolution: tuple[int, int]  # kernel size - 1, channels
+    recurrent: tuple[int, int, int]  # value heads, key head size, value head size
 
 
 LayerCacheSpec = AttentionCacheSpec | StateCacheSpec
 LayerCache = PagedKvCache | RecurrentStateCache
 
 
-class Model(Protocol):
-    """A `cache` has one view for each of its spec's needs, in their order. Methods that take one call only ops."""
+@dataclass(frozen=True)
+class CacheUse:
+    """How a layer reads its cache: what the runner needs, beyond the cache spec, to view it and to plan attention."""
 
-    hidden_states: Tensor  # [max_rows, hidden], as `forward` leaves them
-    kv_scales: Sequence[tuple[float, float]]  # for each need: the checkpoint's, else ones
+    num_heads: int = 0  # this shard's query heads; 0 for a recurrent state
+    value_dim: int | None = None  # for MLA, the part of the latent that is the value
+    kv_scales: KvScales | None = None
 
-    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None: ...
 
-    def logits(self, hidden_states: Tensor, out: Tensor) -> None: ...
+@dataclass(frozen=True)
+class ForwardContext:
+    """What the layers need to know about one step. A layer's `cache_index` is its place in the model's cache specs."""
 
-    def encode(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
-        """Fill the cross blocks from whole inputs. Their `lengths` are set already."""
+    batch: ForwardBatch
+    caches: Sequence[LayerCache]  # by cache index
+    plans: Sequence[AttentionPlan | None]  # by cache index. The layers of one cache group share a plan
 
-    def rope_shift(self, cache_spec: int, distance: int) -> Tensor:
-        """What `Ops.shift` takes in order to move that need's keys by so many positions, either way."""
+    def paged(self, cache_index: int) -> tuple[PagedKvCache, AttentionPlan]:
+        """An attention layer's KV cache, and this step's attention plan for it."""
+        kv_cache, plan = self.caches[cache_index], self.plans[cache_index]
+        assert isinstance(kv_cache, PagedKvCache) and plan is not None
+        return kv_cache, plan
+
+
+class Model(ABC):
+    """One process's shard of a model. It is constructed without weights, and can run after `load_weights`."""
+
+    def __init__(self, context: LayerContext, cache_uses: Sequence[CacheUse], hidden_states: Tensor) -> None:
+        self.weights = context.weights
+        self.cache_uses = cache_uses  # by cache index
+        self.hidden_states = hidden_states  # [max_num_tokens, hidden_size]: where `forward` leaves its result
+
+    @torch.no_grad()
+    def load_weights(self, source: WeightSource) -> None:
+        """Read every weight from the source, by name. No step may be running.
+
+        A later call overwrites the same memory, so captured graphs stay valid; blocks in the KV cache do not. If it
+        raises, the model holds some old weights and some new ones until a call succeeds.
+        """
+        for weight in self.weights:
+            weight.load(source)
+
+    @property
+    def kv_scales(self) -> list[tuple[float, float]]:
+        """The scales of the keys and of the values in a quantised KV cache, by cache index."""
+        return [(1.0, 1.0) if use.kv_scales is None else use.kv_scales.values for use in self.cache_uses]
+
+    @abstractmethod
+    def forward(self, input_ids: Tensor, step: ForwardContext) -> None:
+        """Run the decoder on a step's tokens, write their cache entries, and fill the start of `hidden_states`."""
+
+    @abstractmethod
+    def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:
+        """out [num_tokens, vocab_size] float32 = the logits of those hidden states."""
+
+    def encode(self, input_ids: Tensor, step: ForwardContext) -> None:
+        """Run the encoder on whole inputs, and write the cross-attention caches, whose `lengths` are already set."""
+        raise TypeError("this model has no encoder")
+
+    def rope_shift(self, cache_index: int, distance: int) -> Tensor:
+        """The rotation with which `Ops.shift` moves that layer's cached keys by `distance` positions."""
+        raise TypeError("this model's keys cannot be moved")
+
+
+class ModelConfig(Protocol):
+    """The sizes and options of a whole, unsharded model, as its family reads them from a transformers config."""
+
+    @property
+    def vocab_size(self) -> int: ...
+
+    @property
+    def max_model_len(self) -> int: ...
+
+    @property
+    def num_experts(self) -> int:
+        """The routed experts in each MoE layer; 0 for a dense model."""
+
+    @property
+    def has_encoder(self) -> bool: ...
+
+    def supports_tp(self, tp_size: int) -> bool:
+        """Whether that many tensor-parallel shards can divide every layer."""
+
+    def cache_specs(self, tp_size: int) -> tuple[LayerCacheSpec, ...]:
+        """What each layer caches on one shard. An index into these is a cache index."""
+
+    def build(self, context: LayerContext) -> Model: ...

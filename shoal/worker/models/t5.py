@@ -1,164 +1,214 @@
-"""T5: an encoder reads the whole input once, and every decoder layer attends to what it made of it.
+"""The T5 encoder-decoder. The encoder runs once on the whole input; every decoder layer cross-attends to its output.
 
-Positions enter only as a bias on self-attention's scores, which are not scaled.
+Positions enter only as a bias on self-attention's scores, and no scores are scaled.
 """
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import ForwardBatch, Ops, PagedKvCache
-from shoal.worker.layers.mlp import MlpShape
-from shoal.worker.loading.loader import Loader, Part
-from shoal.worker.models.interface import AttentionCacheSpec, LayerCache, LayerCacheSpec
+from shoal.worker.layers.context import Buffer, LayerContext
+from shoal.worker.layers.embedding import ParallelLmHead, VocabParallelEmbedding
+from shoal.worker.layers.linear import (
+    ColumnParallelLinear,
+    MergedColumnParallelLinear,
+    Projection,
+    QkvParallelLinear,
+    RowParallelLinear,
+)
+from shoal.worker.layers.mlp import MlpConfig
+from shoal.worker.layers.parameter import Parameter, norm_weight
+from shoal.worker.models.interface import AttentionCacheSpec, CacheUse, ForwardContext, LayerCacheSpec, Model
 
-_EMBEDDINGS = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")  # one tensor, kept under any of its names
+_EMBEDDING_NAMES = ("shared", "encoder.embed_tokens", "decoder.embed_tokens")  # one tensor, saved under any of them
+# Decoder layer i has the cache indices 2i (self-attention) and 2i + 1 (cross-attention). An encoder layer is done with
+# its keys and values before the next one begins, so all of them borrow the first cross-attention cache.
+_ENCODER_CACHE_INDEX = 1
 
 
-@dataclass(frozen=True)
-class T5Shape:
-    vocabulary: int
-    hidden: int
-    heads: int
+@dataclass(frozen=True, kw_only=True)
+class T5ModelConfig:
+    """The `ModelConfig` of a T5."""
+
+    vocab_size: int
+    hidden_size: int
+    max_model_len: int
+    num_heads: int
     head_dim: int
-    eps: float
-    mlp: MlpShape
-    encoder_layers: int
-    decoder_layers: int
-    buckets: int
-    reach: int  # the distance from which all share the last bucket
-    scaled_head: bool  # the original form, whose head is its embedding
-    max_len: int
+    rms_norm_eps: float
+    mlp: MlpConfig
+    num_encoder_layers: int
+    num_decoder_layers: int
+    num_buckets: int  # of the relative position bias
+    max_distance: int  # from which on all distances share the last bucket
+    scale_decoder_outputs: bool  # by hidden_size ** -0.5, as in the original T5, whose LM head is its embedding
 
     @property
-    def cache_specs(self) -> tuple[LayerCacheSpec, ...]:
-        own, cross = (AttentionCacheSpec(self.heads, self.head_dim, cross=cross) for cross in (False, True))
-        return (own, cross) * self.decoder_layers
+    def num_experts(self) -> int:
+        return 0
 
-    def build(self, loader: Loader, ops: Ops) -> "T5":
-        return T5(loader, ops, self)
+    @property
+    def has_encoder(self) -> bool:
+        return True
+
+    def supports_tp(self, tp_size: int) -> bool:
+        return self.num_heads % tp_size == 0 and self.mlp.supports_tp(tp_size)
+
+    def cache_specs(self, tp_size: int) -> tuple[LayerCacheSpec, ...]:
+        layer = (AttentionCacheSpec(self.num_heads // tp_size, self.head_dim, cross=cross) for cross in (False, True))
+        return tuple(layer) * self.num_decoder_layers
+
+    def build(self, context: LayerContext) -> "T5":
+        return T5(context, self)
 
 
 class _SelfAttention:
-    def __init__(self, loader: Loader, at: str, shape: T5Shape, bias: Tensor) -> None:
-        inner = shape.heads * shape.head_dim
-        self._bias = bias
-        self._qkv = loader.matrix(*(Part(f"{at}.{x}", inner) for x in "qkv"), inputs=shape.hidden)
-        self._output = loader.matrix(Part(f"{at}.o", shape.hidden), inputs=inner)
-        self._buffers = loader.buffer("projected", 3 * inner), loader.buffer("mixed", inner)
+    """Self-attention with a relative position bias. The encoder's is bidirectional because its cache has `lengths`."""
 
-    def __call__(self, ops: Ops, x: Tensor, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor) -> None:
-        qkv, attended = (buffer[: len(x)] for buffer in self._buffers)
-        ops.linear(x, self._qkv, qkv)
-        ops.rotate_and_store(qkv, None, None, batch, blocks)
-        ops.attention(qkv, 1.0, batch, blocks, attended, self._bias)
-        ops.linear(attended, self._output, out)
+    def __init__(
+        self, context: LayerContext, prefix: str, config: T5ModelConfig, cache_index: int, bias: Tensor
+    ) -> None:
+        size = config.num_heads * config.head_dim
+        self._ops = context.ops
+        self._cache_index = cache_index
+        self._position_bias = bias
+        qkv = [Projection(f"{prefix}.{name}", size) for name in "qkv"]
+        self.qkv_proj = QkvParallelLinear(context, qkv, config.hidden_size, config.num_heads)
+        self.o_proj = RowParallelLinear(context, Projection(f"{prefix}.o", config.hidden_size), size)
+        self._qkv = context.workspace.get(Buffer.QKV, self.qkv_proj.out_features)
+        self._attention_output = context.workspace.get(Buffer.ATTENTION_OUTPUT, size // context.tp_size)
+
+    def __call__(self, x: Tensor, step: ForwardContext, out: Tensor) -> None:
+        kv_cache, plan = step.paged(self._cache_index)
+        qkv, attention_output = self._qkv[: len(x)], self._attention_output[: len(x)]
+        self.qkv_proj(x, qkv)
+        self._ops.rotate_and_store(qkv, None, None, step.batch, kv_cache)
+        self._ops.attention_backend.run(plan, qkv, kv_cache, attention_output, scale=1.0, bias=self._position_bias)
+        self.o_proj(attention_output, out)
 
 
 class _CrossAttention:
-    def __init__(self, loader: Loader, at: str, shape: T5Shape) -> None:
-        inner = shape.heads * shape.head_dim
-        self._query = loader.matrix(Part(f"{at}.q", inner), inputs=shape.hidden)
-        self._kv = loader.matrix(Part(f"{at}.k", inner), Part(f"{at}.v", inner), inputs=shape.hidden)
-        self._output = loader.matrix(Part(f"{at}.o", shape.hidden), inputs=inner)
-        self._kv_buffer = loader.buffer("projected", 2 * inner)
-        self._buffers = loader.buffer("projected", inner), loader.buffer("mixed", inner)
+    """A decoder layer's attention to the encoder's output, whose keys and values are cached once for each input."""
 
-    def store(self, ops: Ops, encoded: Tensor, batch: ForwardBatch, blocks: PagedKvCache) -> None:
-        kv = self._kv_buffer[: len(encoded)]
-        ops.linear(encoded, self._kv, kv)
-        ops.rotate_and_store(kv, None, None, batch, blocks)
+    def __init__(self, context: LayerContext, prefix: str, config: T5ModelConfig, cache_index: int) -> None:
+        size, hidden_size = config.num_heads * config.head_dim, config.hidden_size
+        self._ops = context.ops
+        self._cache_index = cache_index
+        self.q_proj = ColumnParallelLinear(context, Projection(f"{prefix}.q", size), hidden_size)
+        self.kv_proj = MergedColumnParallelLinear(
+            context, [Projection(f"{prefix}.{x}", size) for x in "kv"], hidden_size
+        )
+        self.o_proj = RowParallelLinear(context, Projection(f"{prefix}.o", hidden_size), size)
+        self._kv = context.workspace.get(Buffer.QKV, self.kv_proj.out_features)
+        self._queries = context.workspace.get(Buffer.QKV, self.q_proj.out_features)
+        self._attention_output = context.workspace.get(Buffer.ATTENTION_OUTPUT, self.q_proj.out_features)
 
-    def __call__(self, ops: Ops, x: Tensor, batch: ForwardBatch, blocks: PagedKvCache, out: Tensor) -> None:
-        queries, attended = (buffer[: len(x)] for buffer in self._buffers)
-        ops.linear(x, self._query, queries)
-        ops.attention(queries, 1.0, batch, blocks, attended)
-        ops.linear(attended, self._output, out)
+    def store_kv(self, encoder_output: Tensor, step: ForwardContext) -> None:
+        self.kv_proj(encoder_output, kv := self._kv[: len(encoder_output)])
+        self._ops.rotate_and_store(kv, None, None, step.batch, step.paged(self._cache_index)[0])
+
+    def __call__(self, x: Tensor, step: ForwardContext, out: Tensor) -> None:
+        kv_cache, plan = step.paged(self._cache_index)
+        queries, attention_output = self._queries[: len(x)], self._attention_output[: len(x)]
+        self.q_proj(x, queries)
+        self._ops.attention_backend.run(plan, queries, kv_cache, attention_output, scale=1.0)
+        self.o_proj(attention_output, out)
 
 
-class _Block:
-    def __init__(self, loader: Loader, at: str, shape: T5Shape, bias: Tensor, *, decodes: bool) -> None:
-        self.attention = _SelfAttention(loader, f"{at}.0.SelfAttention", shape, bias)
-        self.cross = _CrossAttention(loader, f"{at}.1.EncDecAttention", shape) if decodes else None
-        self.mlp = shape.mlp.build(loader, f"{at}.{1 + decodes}.DenseReluDense")
-        self.norms = [loader.norm(f"{at}.{i}.layer_norm", shape.hidden) for i in range(2 + decodes)]
+class _Layer:
+    """Self-attention, cross-attention if it is a decoder's layer, and an MLP; and the norm before each."""
+
+    def __init__(self, context: LayerContext, stack: str, index: int, config: T5ModelConfig, bias: Tensor) -> None:
+        prefix, is_decoder = f"{stack}.block.{index}.layer", stack == "decoder"
+        cache_index = 2 * index if is_decoder else _ENCODER_CACHE_INDEX
+        self.self_attention = _SelfAttention(context, f"{prefix}.0.SelfAttention", config, cache_index, bias)
+        self.cross_attention = None
+        if is_decoder:
+            self.cross_attention = _CrossAttention(context, f"{prefix}.1.EncDecAttention", config, cache_index + 1)
+        self.mlp = config.mlp.build(context, f"{prefix}.{1 + is_decoder}.DenseReluDense")
+        self.norms = [
+            norm_weight(context, f"{prefix}.{i}.layer_norm", config.hidden_size) for i in range(2 + is_decoder)
+        ]
 
 
 class _Stack:
-    def __init__(self, loader: Loader, at: str, shape: T5Shape, layers: int, gain: float = 1.0) -> None:
-        decodes = at == "decoder"
-        name = f"{at}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        by_distance = partial(_bias_by_distance, reach=shape.reach, both_ways=not decodes)
-        bias = loader.small(name, shape.buckets, shape.heads, convert=by_distance)
-        self.blocks = [_Block(loader, f"{at}.block.{i}.layer", shape, bias, decodes=decodes) for i in range(layers)]
-        self.final_norm = loader.small(f"{at}.final_layer_norm.weight", shape.hidden, convert=lambda x: x * gain)
+    """The layers and the final norm of the "encoder" or the "decoder". The layers share one position bias."""
+
+    def __init__(self, context: LayerContext, name: str, config: T5ModelConfig) -> None:
+        is_decoder, heads = name == "decoder", context.tp_slice(config.num_heads)
+        bias = Parameter(
+            context,
+            f"{name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight",
+            (config.num_buckets, config.num_heads),
+            lambda x: _bias_by_distance(x[:, heads], config.max_distance, bidirectional=not is_decoder),
+        )
+        num_layers = config.num_decoder_layers if is_decoder else config.num_encoder_layers
+        self.layers = [_Layer(context, name, index, config, bias.data) for index in range(num_layers)]
+        scale = config.hidden_size**-0.5 if is_decoder and config.scale_decoder_outputs else 1.0
+        self.norm = Parameter(
+            context, f"{name}.final_layer_norm.weight", (config.hidden_size,), lambda x: x * scale
+        ).data
 
 
-class T5:
-    def __init__(self, loader: Loader, ops: Ops, shape: T5Shape) -> None:
-        self._ops = ops
-        self._eps = shape.eps
-        hidden = shape.hidden
-        embedding = next((name for name in _EMBEDDINGS if not loader.omits(f"{name}.weight")), _EMBEDDINGS[0])
-        self._embedding = loader.embedding(embedding, shape.vocabulary, hidden)
-        self._encoder = _Stack(loader, "encoder", shape, shape.encoder_layers)
-        self._decoder = _Stack(loader, "decoder", shape, shape.decoder_layers, hidden**-0.5 if shape.scaled_head else 1)
-        tied = shape.scaled_head or loader.omits("lm_head.weight")
-        self._head = self._embedding if tied else loader.matrix(Part("lm_head", shape.vocabulary), inputs=hidden)
-        self.kv_scales: Sequence[tuple[float, float]] = [(1.0, 1.0)] * len(shape.cache_specs)
-        self.hidden_states = loader.buffer("normed", hidden)
-        self._buffers = loader.buffer("residual", hidden, torch.float32), loader.buffer("update", hidden)
+class T5(Model):
+    """A T5 model."""
 
-    def encode(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
-        cross = _blocks(cache)[1::2]
-        # Each encoder layer is done with its keys before the next begins, so one layer's blocks serve them all.
-        encoded = self._run(self._encoder, tokens, batch, cross[:1] * len(self._encoder.blocks), cross)
-        for block, blocks in zip(self._decoder.blocks, cross, strict=True):
-            assert block.cross is not None
-            block.cross.store(self._ops, encoded, batch, blocks)
+    def __init__(self, context: LayerContext, config: T5ModelConfig) -> None:
+        hidden_size, workspace = config.hidden_size, context.workspace
+        self._ops = context.ops
+        self._eps = config.rms_norm_eps
+        self.embed_tokens = VocabParallelEmbedding(context, _EMBEDDING_NAMES, config.vocab_size, hidden_size)
+        self.encoder = _Stack(context, "encoder", config)
+        self.decoder = _Stack(context, "decoder", config)
+        tied = True if config.scale_decoder_outputs else None
+        self.lm_head = ParallelLmHead(context, "lm_head", self.embed_tokens, tied)
+        self._residual = workspace.get(Buffer.RESIDUAL, hidden_size, torch.float32)
+        self._layer_output = workspace.get(Buffer.SUBLAYER_OUTPUT, hidden_size)
+        cache_uses = [CacheUse(config.num_heads // context.tp_size)] * (2 * config.num_decoder_layers)
+        super().__init__(context, cache_uses, workspace.get(Buffer.HIDDEN_STATES, hidden_size))
 
-    def forward(self, tokens: Tensor, batch: ForwardBatch, cache: Sequence[LayerCache]) -> None:
-        blocks = _blocks(cache)
-        self._run(self._decoder, tokens, batch, blocks[::2], blocks[1::2])
+    def encode(self, input_ids: Tensor, step: ForwardContext) -> None:
+        encoder_output = self._run(self.encoder, input_ids, step)
+        for layer in self.decoder.layers:
+            assert layer.cross_attention is not None
+            layer.cross_attention.store_kv(encoder_output, step)
 
-    def _run(
-        self, stack: _Stack, tokens: Tensor, batch: ForwardBatch, own: list[PagedKvCache], cross: list[PagedKvCache]
-    ) -> Tensor:
+    def forward(self, input_ids: Tensor, step: ForwardContext) -> None:
+        self._run(self.decoder, input_ids, step)
+
+    def _run(self, stack: _Stack, input_ids: Tensor, step: ForwardContext) -> Tensor:
         ops, eps = self._ops, self._eps
-        x, residual, update = (buffer[: len(tokens)] for buffer in (self.hidden_states, *self._buffers))
-        ops.embed(tokens, self._embedding, residual)
-        for i, block in enumerate(stack.blocks):
-            ops.add_rms_norm(residual, update if i else None, block.norms[0], eps, x)
-            block.attention(ops, x, batch, own[i], update)
-            if block.cross is not None:
-                ops.add_rms_norm(residual, update, block.norms[1], eps, x)
-                block.cross(ops, x, batch, cross[i], update)
-            ops.add_rms_norm(residual, update, block.norms[-1], eps, x)
-            block.mlp(ops, x, update)
-        ops.add_rms_norm(residual, update, stack.final_norm, eps, x)
+        x, residual, output = (
+            each[: len(input_ids)] for each in (self.hidden_states, self._residual, self._layer_output)
+        )
+        self.embed_tokens(input_ids, residual)
+        for index, layer in enumerate(stack.layers):
+            ops.add_rms_norm(residual, output if index else None, layer.norms[0], eps, x)
+            layer.self_attention(x, step, output)
+            if layer.cross_attention is not None:
+                ops.add_rms_norm(residual, output, layer.norms[1], eps, x)
+                layer.cross_attention(x, step, output)
+            ops.add_rms_norm(residual, output, layer.norms[-1], eps, x)
+            layer.mlp(x, output)
+        ops.add_rms_norm(residual, output, stack.norm, eps, x)
         return x
 
-    def logits(self, hidden_states: Tensor, out: Tensor) -> None:
-        self._ops.linear(hidden_states, self._head, out)
-
-    def rope_shift(self, cache_spec: int, distance: int) -> Tensor:
-        raise TypeError("T5's keys are not rotated")
+    def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:
+        self.lm_head(hidden_states, out)
 
 
-def _blocks(cache: Sequence[LayerCache]) -> list[PagedKvCache]:
-    return [view for view in cache if isinstance(view, PagedKvCache)]
+def _bias_by_distance(by_bucket: Tensor, max_distance: int, *, bidirectional: bool) -> Tensor:
+    """Expand a [num_buckets, num_heads] position bias to [num_heads, 2 * max_distance + 1], by relative position.
 
-
-def _bias_by_distance(by_bucket: Tensor, reach: int, both_ways: bool) -> Tensor:
-    """[buckets, heads] to [heads, 2 * reach + 1]. Near keys have a bucket each, and far ones share."""
-    offsets = torch.arange(-reach, reach + 1)  # the key's position less the query's
-    buckets = len(by_bucket) // 2 if both_ways else len(by_bucket)
-    distances, near = offsets.abs() if both_ways else (-offsets).clamp(min=0), buckets // 2
+    Short distances have a bucket each. Longer ones share buckets, whose widths grow logarithmically.
+    """
+    offsets = torch.arange(-max_distance, max_distance + 1)  # the key's position minus the query's
+    num_buckets = len(by_bucket) // 2 if bidirectional else len(by_bucket)  # for each direction
+    distances, num_exact = offsets.abs() if bidirectional else (-offsets).clamp(min=0), num_buckets // 2
     # In float32, as in training: several distances lie exactly on a bucket's edge.
-    steps = (distances.clamp(min=near) / near).log() / math.log(reach / near) * (buckets - near)
-    bucket = torch.where(distances < near, distances, (near + steps.long()).clamp(max=buckets - 1))
-    return by_bucket[bucket + buckets * ((offsets > 0) & both_ways)].T
+    ratios = distances.clamp(min=num_exact) / num_exact
+    steps = ratios.log() / math.log(max_distance / num_exact) * (num_buckets - num_exact)
+    bucket = torch.where(distances < num_exact, distances, (num_exact + steps.long()).clamp(max=num_buckets - 1))
+    return by_bucket[bucket + num_buckets * ((offsets > 0) & bidirectional)].T

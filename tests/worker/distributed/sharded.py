@@ -76,4 +76,4 @@ class Sharded:
                     vote = self._inboxes[groups.parallel.ep_rank].get(timeout=0.001)
                     worker.lockstep.call(vote)
         for shard in range(1, groups.parallel.tp_size):
-            groups.tp.send(Step(alone="stop"), shard)
+            groups.tp.send(Step(isolated="stop"), shard)

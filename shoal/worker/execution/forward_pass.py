@@ -1,0 +1,40 @@
+"""A model bound to its KV cache: plans attention once a step and cache group, then runs the layers."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from shoal.kernels.attention import AttentionPlan, PlanKey, plan_key
+from shoal.kernels.ops import ForwardBatch, Ops, PagedKvCache
+from shoal.worker.models.interface import ForwardContext, LayerCache, Model
+
+
+class ForwardPass:
+    """Runs a model on the given per-layer views of the KV cache. A call is what `Ops.capture` records."""
+
+    def __init__(self, model: Model, ops: Ops, caches: Sequence[LayerCache]) -> None:
+        self.caches = caches  # by cache index
+        self._model = model
+        self._ops = ops
+        sharing: dict[PlanKey, tuple[PagedKvCache, list[int]]] = {}
+        for cache_index, (cache, use) in enumerate(zip(caches, model.cache_uses, strict=True)):
+            if isinstance(cache, PagedKvCache):
+                sharing.setdefault(plan_key(cache, use.num_heads, use.value_dim), (cache, []))[1].append(cache_index)
+        self._plan_groups = list(sharing.values())  # for each plan: one layer's cache, and all its layers' indices
+
+    def __call__(self, input_ids: Tensor, batch: ForwardBatch) -> None:
+        self._model.forward(input_ids, self._plan(batch, self._plan_groups))
+
+    def encode(self, input_ids: Tensor, batch: ForwardBatch) -> None:
+        """Run the encoder, which uses only the cross-attention caches: those that have `lengths`."""
+        cross = (group for group in self._plan_groups if group[0].lengths is not None)
+        self._model.encode(input_ids, self._plan(batch, cross))
+
+    def _plan(self, batch: ForwardBatch, groups: Iterable[tuple[PagedKvCache, list[int]]]) -> ForwardContext:
+        plans: list[AttentionPlan | None] = [None] * len(self.caches)
+        for kv_cache, cache_indices in groups:
+            use = self._model.cache_uses[cache_indices[0]]
+            plan = self._ops.attention_backend.plan(batch, kv_cache, num_heads=use.num_heads, value_dim=use.value_dim)
+            for cache_index in cache_indices:
+                plans[cache_index] = plan
+        return ForwardContext(batch, self.caches, plans)
