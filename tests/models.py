@@ -1,7 +1,8 @@
-"""Small checkpoints with random weights, and the real one."""
+"""Small checkpoints with random weights for every model family, and the names of two real models."""
 
 import copy
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
@@ -99,8 +100,13 @@ FAMILIES = {
 }
 
 
+def slow_except(values, *quick):
+    """The values as test parameters, of which all but the quick ones are marked slow."""
+    return [pytest.param(value, marks=() if value in quick else pytest.mark.slow) for value in values]
+
+
 def randomise(model):
-    """Norms and biases start as constants, and so would hide a mix-up. A delta net starts by forgetting at once."""
+    """Randomise the weights whose initial values would hide a mistake: constant norms and biases, and fast decays."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if "norm" in name or name.endswith("bias"):
@@ -118,13 +124,15 @@ def randomise(model):
 
 
 def save_config(folder, family="llama", **overrides):
-    config = AutoConfig.for_model(family, **copy.deepcopy(FAMILIES[family] | overrides))
+    """Write a small config.json. A family that FAMILIES does not list gets Llama's sizes."""
+    settings = FAMILIES.get(family, _DECODER | {"pad_token_id": None}) | overrides
+    config = AutoConfig.for_model(family, **copy.deepcopy(settings))
     config.save_pretrained(folder)
     return config
 
 
 def save_model(folder, family="llama", *, seed=0, max_shard_size="1GB", **overrides):
-    """Returns transformers' own model, in float32. The weights are large enough that attention matters."""
+    """Write a small checkpoint and return transformers' float32 model. Its weights are large, so attention matters."""
     torch.manual_seed(seed)
     config = save_config(folder, family, **overrides)
     model = randomise((AutoModelForSeq2SeqLM if family == "t5" else AutoModelForCausalLM).from_config(config))

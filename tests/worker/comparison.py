@@ -1,4 +1,4 @@
-"""How far a worker's logprobs are from transformers'."""
+"""Helpers that compare a worker's logprobs with transformers', and that edit checkpoints."""
 
 import json
 
@@ -7,11 +7,11 @@ from safetensors.torch import load_file, save_file
 
 from tests.worker.driver import random_tokens
 
-PROMPT = random_tokens(300)  # past a block's edge, and an attention segment's
+PROMPT = random_tokens(300)  # longer than a KV block, and than a segment of exact attention
 
 
 def edit_config(folder, **changes):
-    """A value of ... removes its key."""
+    """Change settings in config.json. A value of ... removes its key."""
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({key: value for key, value in config.items() if value is not ...}))
 
@@ -25,7 +25,7 @@ def write_tensors(folder, tensors):
 
 
 def fuse_experts(tensors):
-    """From a tensor for each expert's projections, to two for each layer."""
+    """Convert a tensor for each expert and projection into two stacked tensors for each layer."""
     fused = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
     for at in {name.split(".experts.")[0] + ".experts" for name in tensors if ".experts." in name}:
         count = sum(name.startswith(at) and name.endswith("down_proj.weight") for name in tensors)
@@ -37,7 +37,7 @@ def fuse_experts(tensors):
 
 
 def errors(answer, reference, prompt, **arguments):
-    """For each token that the answer scores, the largest among it and its alternatives."""
+    """For each token with logprobs, the largest difference from the reference's, over it and its alternatives."""
     scores, tokens = answer.prompt_logprobs + answer.logprobs, prompt + answer.tokens
     assert [score.token_id for score in scores] == tokens[-len(scores) :]
     if reference.config.is_encoder_decoder:
@@ -56,5 +56,6 @@ def largest_error(answer, reference, prompt, **arguments):
 
 
 def error_on_prompt(driver, reference, prompt=PROMPT):
+    """The largest logprob error over the prompt and eight greedy tokens."""
     answer = driver.ask(prompt, prompt_logprobs=None if reference.config.is_encoder_decoder else 3)
     return largest_error(answer, reference, prompt)

@@ -1,4 +1,4 @@
-"""Workers that share a model, without Ray: each process is a thread here, and they talk through Gloo on loopback."""
+"""Tensor- and expert-parallel workers without Ray: each process is a thread, and they use Gloo on loopback."""
 
 import queue
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -29,39 +29,41 @@ def _stop(_):
 
 
 class Sharded:
-    def __init__(self, model, shards=1, ranks=1, **settings):
+    """`ep_size` workers of `tp_size` shards each. `workers` are their first shards, and `processes` are all."""
+
+    def __init__(self, model, tp_size=1, ep_size=1, **settings):
         self._config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 4096} | settings)
-        self._shares = [
-            ParallelConfig(shard, shards, rank, ranks) for rank, shard in product(range(ranks), range(shards))
+        self._parallel_configs = [
+            ParallelConfig(tp_rank, tp_size, ep_rank, ep_size) for ep_rank, tp_rank in product(range(ep_size), range(tp_size))
         ]
-        self._board, self._inboxes = dist.HashStore(), [queue.SimpleQueue() for _ in range(ranks)]
-        self._threads = ThreadPoolExecutor(len(self._shares))
-        self._groups, self.processes = zip(*self._threads.map(self._build, self._shares), strict=True)
-        self.workers = self.processes[::shards]
+        self._store, self._inboxes = dist.HashStore(), [queue.SimpleQueue() for _ in range(ep_size)]
+        self._threads = ThreadPoolExecutor(len(self._parallel_configs))
+        self._groups, self.processes = zip(*self._threads.map(self._build, self._parallel_configs), strict=True)
+        self.workers = self.processes[::tp_size]
 
     def _build(self, parallel):
         def wake(vote):
             for rank, inbox in enumerate(self._inboxes):
                 inbox.put(vote if rank != parallel.ep_rank else -1)
 
-        groups = ProcessGroups(parallel, *init_groups(parallel, self._board, "127.0.0.1", CPU, b"secret"), wake)
+        groups = ProcessGroups(parallel, *init_groups(parallel, self._store, "127.0.0.1", CPU, b"secret"), wake)
         return groups, build_worker(self._config, Checkpoint.pin(self._config.model, None), CPU, groups=groups)
 
     def run(self, *loads):
-        """Each load is a list of requests for one rank. Returns all of their answers, in order."""
+        """Each load is a list of requests for one worker. Returns all of their answers, in order."""
         answers = {each.id: Answer() for load in loads for each in load}
         for worker, load in zip(self.workers, loads, strict=False):
             for each in load:
                 worker.core.scheduler.add(each)
         running = [
-            self._threads.submit(self._live, *each, answers) for each in zip(self._groups, self.processes, strict=True)
+            self._threads.submit(self._run_process, *each, answers) for each in zip(self._groups, self.processes, strict=True)
         ]
         for ended in wait(running, return_when="FIRST_EXCEPTION").done:
             ended.result()
         assert not any(worker.core.scheduler.cache.stats()["used_num_blocks"] for worker in self.workers)
         return list(answers.values())
 
-    def _live(self, groups, worker, answers):
+    def _run_process(self, groups, worker, answers):
         if groups.parallel.tp_rank:
             with suppress(_DoneError):
                 follow(worker.runner, groups.tp, _stop)

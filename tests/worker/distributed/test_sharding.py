@@ -10,16 +10,17 @@ from transformers import AutoConfig
 
 from shoal import ConfigError
 from shoal.config import EngineConfig
-from shoal.kernels.cpu import CpuOps
 from shoal.kernels.ops import Fp8Weight
 from shoal.worker.build import plan_worker, validate
 from shoal.worker.distributed.groups import ProcessLostError
 from shoal.worker.distributed.parallel_config import ParallelConfig
 from shoal.worker.execution.setup import profile_run
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.loading.sharded_weights import _Cut
+from shoal.worker.layers.matrix import MatrixWeight
+from shoal.worker.layers.quant.fp8 import Fp8Method
+from shoal.worker.layers.quant.method import WeightSlice
 from shoal.worker.memory.sizing import Sizing
-from tests.models import FAMILIES, save_model
+from tests.models import FAMILIES, save_model, slow_except
 from tests.worker.comparison import fuse_experts, largest_error, read_tensors, write_tensors
 from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
@@ -40,66 +41,67 @@ def model(tmp_path_factory):
     return of
 
 
-def worst_error(folder, reference, shards=1, ranks=1):
-    """The first rank has three requests, in chunks. The second has a short one, and then stands by. A third is idle."""
+def worst_error(folder, reference, tp_size=1, ep_size=1):
+    """The largest logprob error. Worker 0 has three requests; worker 1 has a short one, then runs dummy batches."""
     scored = None if reference.config.is_encoder_decoder else 3
     lengths = [(150, 12), (1, 5), (40, 20), (7, 2)]
     requests = [request(random_tokens(n, seed=n), new, prompt_logprobs=scored) for n, new in lengths]
-    loads = [requests[:3], requests[3:]] if ranks > 1 else [requests]
-    answers = Sharded(folder, shards, ranks, max_num_batched_tokens=64).run(*loads)
+    loads = [requests[:3], requests[3:]] if ep_size > 1 else [requests]
+    answers = Sharded(folder, tp_size, ep_size, max_num_batched_tokens=64).run(*loads)
     return max(largest_error(answer, reference, each.prompt) for answer, each in zip(answers, requests, strict=True))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "qwen2", "deepseek_v3", "qwen3_next", "t5"))
 def test_two_shards_match_transformers(model, family):
-    assert worst_error(*model(family), shards=2) < 1e-3
+    assert worst_error(*model(family), tp_size=2) < 1e-3
 
 
-@pytest.mark.parametrize("family", WITH_EXPERTS)
-def test_two_ranks_that_share_the_experts_match_transformers(model, family):
-    assert worst_error(*model(family), ranks=2) < 1e-3
+@pytest.mark.parametrize("family", slow_except(WITH_EXPERTS, "deepseek_v3"))
+def test_two_expert_parallel_workers_match_transformers(model, family):
+    assert worst_error(*model(family), ep_size=2) < 1e-3
 
 
 def test_shards_that_outnumber_the_key_heads_with_biases_and_a_tied_head(model):
     settings = {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
-    assert worst_error(*model("llama", **settings), shards=4) < 1e-3
+    assert worst_error(*model("llama", **settings), tp_size=4) < 1e-3
 
 
-def test_both_at_once_on_fused_experts(tmp_path):
+def test_tensor_and_expert_parallelism_together_on_stacked_experts(tmp_path):
     reference = save_model(tmp_path, "qwen3_5_moe_text")
     write_tensors(tmp_path, fuse_experts(read_tensors(tmp_path)))
-    assert worst_error(tmp_path, reference, shards=2, ranks=2) < 1e-3
+    assert worst_error(tmp_path, reference, tp_size=2, ep_size=2) < 1e-3
 
 
 @pytest.mark.parametrize("block", [16, 32, 128, 192])
-@pytest.mark.parametrize("shards", [2, 3, 8])
-def test_fp8_weights_keep_their_values_wherever_they_are_cut(block, shards):
+@pytest.mark.parametrize("tp_size", [2, 3, 8])
+def test_fp8_weights_keep_their_values_however_they_are_sharded(block, tp_size):
     whole = Fp8Weight(torch.randn(24, 192).to(torch.float8_e4m3fn), torch.rand(24, -(-192 // block)), block)
-    for axis in (0, -1):
-        length = whole.values.shape[axis] // shards
-        parts = [_Cut.of(axis, [length], shard, shards).take_scaled(whole) for shard in range(shards)]
-        assert all(isinstance(part, Fp8Weight) for part in parts) or length % 16
-        widened = [part.dequantize() if isinstance(part, Fp8Weight) else part for part in parts]
-        assert torch.equal(torch.cat(widened, axis), whole.dequantize())
+    method = Fp8Method((1, block))
+    for axis, name in enumerate(("rows", "columns")):
+        length = whole.values.shape[axis] // tp_size
+        slices = (WeightSlice(**{name: slice(i * length, (i + 1) * length)}) for i in range(tp_size))
+        parts = [method.shard(whole, part) for part in slices]
+        assert method.can_merge(parts) or (axis == 1 and length % 16)
+        assert torch.equal(torch.cat([part.dequantize() for part in parts], axis), whole.dequantize())
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("shards", "ranks"), [(2, 1), (3, 1), (1, 2), (1, 3)])
-def test_exact_mode_holds_within_one_sharding(model, shards, ranks, dtype):
-    folder, _ = model("qwen3_next", **HYBRID_BY_THREE) if 3 in (shards, ranks) else model("qwen3_next")
+@pytest.mark.parametrize("dtype", slow_except(["float32", "bfloat16"], "bfloat16"))
+@pytest.mark.parametrize(("tp_size", "ep_size"), [(2, 1), (3, 1), (1, 2), (1, 3)])
+def test_exact_mode_holds_within_one_sharding(model, tp_size, ep_size, dtype):
+    folder, _ = model("qwen3_next", **HYBRID_BY_THREE) if 3 in (tp_size, ep_size) else model("qwen3_next")
 
     def subject():
         return request(PROMPT, 16, temperature=0.9, top_p=0.95, seed=7)
 
-    [alone] = Sharded(folder, shards, ranks, dtype=dtype).run([subject()])
-    busy = Sharded(folder, shards, ranks, dtype=dtype, max_num_batched_tokens=37)
-    others = [[request(random_tokens(5 + 31 * i, seed=i + r), 4 + 5 * i) for i in range(3)] for r in range(ranks)]
-    assert busy.run(*others[:-1], [*others[-1], subject()])[-1] == alone  # on the last rank, now
-    [again] = busy.run(*[[]] * (ranks - 1), [subject()])
+    [alone] = Sharded(folder, tp_size, ep_size, dtype=dtype).run([subject()])
+    busy = Sharded(folder, tp_size, ep_size, dtype=dtype, max_num_batched_tokens=37)
+    others = [[request(random_tokens(5 + 31 * i, seed=i + r), 4 + 5 * i) for i in range(3)] for r in range(ep_size)]
+    assert busy.run(*others[:-1], [*others[-1], subject()])[-1] == alone  # on the last worker
+    [again] = busy.run(*[[]] * (ep_size - 1), [subject()])
     assert (again.cached_tokens, again) == (128, alone)
 
 
-def test_a_sharded_ranks_blocks_come_back_from_the_host_and_from_the_disk(model, tmp_path):
+def test_a_sharded_workers_blocks_come_back_from_the_host_and_from_the_disk(model, tmp_path):
     folder, _ = model("qwen3_next")
     small = {"kv_max_tokens": 256, "max_num_seqs": 1}
     tiered = Sharded(folder, 2, host_cache_size="8MiB", **small)
@@ -112,51 +114,46 @@ def test_a_sharded_ranks_blocks_come_back_from_the_host_and_from_the_disk(model,
     assert Driver(folder, disk_cache_dir=tmp_path).ask(PROMPT).cached_tokens == 0
 
 
-def test_each_holds_half_of_what_is_divided(model, monkeypatch):
+def test_each_process_holds_half_of_what_is_sharded(model):
     # Halves of these fill whole panels on every processor, so that no padding is counted.
     folder, _ = model("qwen3_moe", vocab_size=512, moe_intermediate_size=64, head_dim=64)
-    held, stack = {}, CpuOps.stack
-
-    def counted(ops, weights, **options):
-        matrix = stack(ops, weights, **options)
-        held.setdefault(ops, [0, 0])[len(weights) > 1] += matrix.data.nbytes
-        return matrix
 
     def bytes_of(*sharding):
-        """For each process: those of its other matrices, and of its experts."""
-        held.clear()
-        Sharded(folder, *sharding)
-        return list(held.values())
+        """For each process, the bytes of its other matrices and of its experts."""
+        held = []
+        for process in Sharded(folder, *sharding).processes:
+            matrices = [weight.matrix for weight in process.runner.model.weights if isinstance(weight, MatrixWeight)]
+            held.append([sum(x.data.nbytes for x in matrices if bool(x.count) == stack) for stack in (False, True)])
+        return held
 
-    monkeypatch.setattr(CpuOps, "stack", counted)
     [[others, experts]] = bytes_of(1, 1)
     assert bytes_of(1, 2) == [[others, experts // 2]] * 2
     assert bytes_of(2, 1) == [[pytest.approx(others / 2, rel=0.1), experts // 2]] * 2  # the routers are whole
 
 
-@pytest.mark.parametrize(("family", "shards", "ranks"), [("t5", 2, 1), ("qwen3_next", 2, 2)])
-def test_they_rehearse_together_as_they_would_on_gpus(model, family, shards, ranks):
-    sharded = Sharded(model(family)[0], shards, ranks, max_num_seqs=4, max_model_len=128)
+@pytest.mark.parametrize(("family", "tp_size", "ep_size"), [("t5", 2, 1), ("qwen3_next", 2, 2)])
+def test_a_profile_run_on_all_processes_changes_no_answer(model, family, tp_size, ep_size):
+    sharded = Sharded(model(family)[0], tp_size, ep_size, max_num_seqs=4, max_model_len=128)
     sizing = Sizing(sharded._config, sharded.workers[0].spec, "cpu")
     [before] = sharded.run([request(PROMPT[:9], cache_salt="before")])
     list(sharded._threads.map(lambda process: profile_run(process.runner, sizing), sharded.processes))
     assert sharded.run([request(PROMPT[:9])]) == [before]
 
 
-def test_idle_ranks_take_no_step_and_no_vote(model):
-    sharded = Sharded(model("qwen3_moe")[0], ranks=2)
+def test_idle_workers_take_no_step_and_no_vote(model):
+    sharded = Sharded(model("qwen3_moe")[0], ep_size=2)
     sharded.run([request(PROMPT, 5)])
     assert [worker.core.steps for worker in sharded.workers] == [5, 5]
     for worker in sharded.workers:  # one at a time, so that a vote would never end
         assert worker.core.step() == [] and worker.core.stalled
 
 
-def test_suspects_on_different_ranks_never_run_at_once(model):
-    sharded, steps = Sharded(model("qwen3_moe")[0], ranks=2), [[], []]
+def test_quarantined_requests_on_different_workers_never_run_at_once(model):
+    sharded, steps = Sharded(model("qwen3_moe")[0], ep_size=2), [[], []]
     for worker, alone in zip(sharded.workers, steps, strict=True):
         worker.core.on_isolated = lambda name, loop=worker.core, alone=alone: name and alone.append(loop.steps)
-    suspects = [[replace(request(PROMPT, 9), quarantined_until=4)] for _ in range(2)]
-    assert sharded.run(*suspects) == sharded.run([request(PROMPT, 9)]) * 2
+    quarantined = [[replace(request(PROMPT, 9), quarantined_until=4)] for _ in range(2)]
+    assert sharded.run(*quarantined) == sharded.run([request(PROMPT, 9)]) * 2
     assert steps == [[0, 2, 4, 6], [1, 3, 5, 7]]
 
 
@@ -168,7 +165,7 @@ def test_deepseek_v3_has_a_plan_with_default_settings(tmp_path, workers, gibibyt
     assert plan_worker(config, Checkpoint.pin(config.model, None), gibibytes << 30)[1].device_bytes > 10 << 30
 
 
-def test_a_message_from_a_stranger_is_not_unpickled(model):
+def test_a_message_with_a_wrong_signature_is_not_unpickled(model):
     first, second = (groups.tp for groups in Sharded(model("llama")[0], 2)._groups)
     object.__setattr__(first, "_secret", b"guessed")
     with ThreadPoolExecutor(1) as thread, pytest.raises(ProcessLostError, match="not signed"):
@@ -177,16 +174,16 @@ def test_a_message_from_a_stranger_is_not_unpickled(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "share", "message"),
+    ("family", "parallel", "message"),
     [
-        ("llama", ParallelConfig(shards=3), "tensor_parallel_size 3 does not divide .* These do: 1, 2$"),
-        ("t5", ParallelConfig(shards=3), "These do: 1, 2, 4$"),
+        ("llama", ParallelConfig(tp_size=3), "tensor_parallel_size 3 does not divide .* These do: 1, 2$"),
+        ("t5", ParallelConfig(tp_size=3), "These do: 1, 2, 4$"),
         (
             "deepseek_v3",
-            ParallelConfig(ranks=5),
+            ParallelConfig(ep_size=5),
             "5 workers do not divide this model's 12 experts. These do: 2, 3, 4, 6, 12$",
         ),
-        ("llama", ParallelConfig(ranks=2), "for models with experts"),
+        ("llama", ParallelConfig(ep_size=2), "for models with experts"),
     ],
 )
 def test_a_size_that_does_not_divide_is_refused_with_those_that_do(model, family, parallel, message):

@@ -1,14 +1,15 @@
-"""Same request, same answer: tokens and logprobs are bit-equal however the request was run."""
+"""Exact (batch-invariant) mode: a request's tokens and logprobs are bit-equal however it was run."""
 
 import pytest
 
+from tests.models import slow_except
 from tests.worker.driver import Driver, random_tokens, request
 
 PROMPT = random_tokens(290)
 SAMPLED = {"temperature": 0.9, "top_k": 50, "top_p": 0.95, "seed": 7, "frequency_penalty": 0.3}
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
+@pytest.fixture(scope="module", params=slow_except(["float32", "bfloat16", "float16"], "bfloat16"))
 def driver(request, tiny):
     return lambda **settings: Driver(tiny, dtype=request.param, **settings)
 
@@ -17,7 +18,7 @@ def subject(**params):
     return request(PROMPT, 40, **SAMPLED | params)
 
 
-def company(count):
+def other_requests(count):
     return [request(random_tokens(5 + 23 * i, seed=i + 1), 10 + 3 * i, temperature=i % 2) for i in range(count)]
 
 
@@ -27,11 +28,11 @@ def alone(driver):
 
 
 def test_in_a_batch_of_16(driver, alone):
-    others = company(15)
+    others = other_requests(15)
     answers = driver(max_num_batched_tokens=4096).run(*others[:7], subject(), *others[7:])
     assert answers.pop(7) == alone
     solitary = driver()
-    assert answers == [solitary.run(each)[0] for each in company(15)]
+    assert answers == [solitary.run(each)[0] for each in other_requests(15)]
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 64, 257])
@@ -42,12 +43,12 @@ def test_in_any_prefill_chunks(driver, chunk):
 
 
 @pytest.mark.parametrize("settings", [{"threads": 1}, {"threads": 3}, {"tokens_per_block": 2}, {"enforce_eager": True}])
-def test_on_a_worker_set_up_otherwise(driver, alone, settings):
+def test_with_other_worker_settings(driver, alone, settings):
     assert driver(**settings).run(subject()) == [alone]
 
 
 @pytest.mark.parametrize("shared", [32, 101, 290])
-def test_from_the_cache(driver, alone, shared):
+def test_from_the_prefix_cache(driver, alone, shared):
     warm = driver()
     warm.ask([*PROMPT[:shared], 258, 258])
     [answer] = warm.run(subject())
@@ -79,7 +80,7 @@ def test_after_preemption(driver, alone, reuse):
     assert answer.cached_tokens == 0  # finding its own blocks again is no hit
 
 
-def test_restored_from_the_host(driver, alone):
+def test_onboarded_from_the_host_tier(driver, alone):
     tiered = driver(kv_max_tokens=384, host_cache_size="8MiB")
     tiered.run(subject())
     tiered.ask(random_tokens(370, seed=1))
@@ -90,8 +91,9 @@ def test_restored_from_the_host(driver, alone):
     assert answer == alone
 
 
+@pytest.mark.slow
 def test_the_real_model_in_bfloat16(real):
-    """Alone and cold, against in company, in small chunks, partly cached and preempted."""
+    """A cold run by itself equals one that is batched, chunked, partly cached and preempted."""
     [expected] = Driver(real).run(request(PROMPT[:90], 24, **SAMPLED))
     busy = Driver(real, max_num_batched_tokens=37, kv_max_tokens=176, tokens_per_block=4)
     busy.ask(PROMPT[:41], 1)

@@ -1,3 +1,5 @@
+"""Sampling parameters and logprobs, against their definitions on transformers' logits."""
+
 import math
 from collections import Counter
 
@@ -26,7 +28,7 @@ def first_tokens(driver, draws, **params):
     return Counter(answer.tokens[0] for answer in driver.run(*requests))
 
 
-@pytest.mark.parametrize("temperature", [0.5, 1.0])
+@pytest.mark.parametrize("temperature", [0.5, pytest.param(1.0, marks=pytest.mark.slow)])
 def test_tokens_come_as_often_as_their_probability(driver, logits, temperature):
     draws, probabilities = 4000, (logits(PROMPT) / temperature).softmax(-1)
     counts = first_tokens(driver, draws, temperature=temperature)

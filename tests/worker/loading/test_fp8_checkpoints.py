@@ -2,19 +2,18 @@
 
 import json
 import re
-from dataclasses import is_dataclass, replace
+from dataclasses import is_dataclass
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 from shoal.errors import ConfigError
-from shoal.kernels.ops import Fp8Weight
 from shoal.kernels.reference import ReferenceOps
-from shoal.worker.loading.load import footprint, load_model
-from shoal.worker.loading.weights import DummyWeights, StoredWeights
+from shoal.worker.loading.load import build_model, footprint
+from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights
 from shoal.worker.models.spec import ModelSpec
-from tests.models import FAMILIES, save_config, save_model
+from tests.models import FAMILIES, save_config, save_model, slow_except
 from tests.worker.comparison import PROMPT, edit_config, error_on_prompt, fuse_experts, read_tensors, write_tensors
 from tests.worker.driver import Driver
 
@@ -48,20 +47,20 @@ SCHEMES = {  # a config, the name of a weight's scales, and what shares one
 
 
 def quantise(weight, strategy):
-    """Its FP8 values, their scales as a checkpoint has them, and the weight that those stand for."""
+    """A weight's FP8 values, their scales as a checkpoint stores them, and the dequantised weight."""
     *_, rows, inputs = weight.shape
-    high, wide = {"block": BLOCK, "channel": (1, inputs)}.get(strategy, (rows, inputs))
-    largest = F.max_pool2d(weight.abs()[None], (high, wide), ceil_mode=True)[0]
+    height, width = {"block": BLOCK, "channel": (1, inputs)}.get(strategy, (rows, inputs))
+    largest = F.max_pool2d(weight.abs()[None], (height, width), ceil_mode=True)[0]
     scales = (largest / 448 * (1.01 + 3 * torch.rand_like(largest))).bfloat16()  # no two alike
-    spread = scales.float().repeat_interleave(high, -2).repeat_interleave(wide, -1)[..., :rows, :inputs]
+    spread = scales.float().repeat_interleave(height, -2).repeat_interleave(width, -1)[..., :rows, :inputs]
     values = (weight / spread).to(torch.float8_e4m3fn)
     return values, scales.reshape({"scalar": (), "tensor": (1,)}.get(strategy, scales.shape)), values.float() * spread
 
 
-def save_fp8(folder, family, scheme, *, fused=False, left_alone=LEFT_ALONE):
-    """Returns transformers' model with the rounded weights."""
+def save_fp8(folder, family, scheme, *, fused=False, left_alone=LEFT_ALONE, seed=0):
+    """Write an FP8 checkpoint, and return transformers' model with the rounded weights."""
     config, suffix, strategy = SCHEMES[scheme]
-    model = save_model(folder, family)
+    model = save_model(folder, family, seed=seed)
     rounded = fuse_experts(read_tensors(folder)) if fused else read_tensors(folder)
     stored = dict(rounded)
     for name, weight in rounded.items():
@@ -74,35 +73,40 @@ def save_fp8(folder, family, scheme, *, fused=False, left_alone=LEFT_ALONE):
     return reference
 
 
-class KeepingOps(ReferenceOps):
-    """Holds FP8 weights as a GPU does, and cannot compute with them."""
+class Fp8KeepingOps(ReferenceOps):
+    """A backend that holds FP8 weights in 8 bits, as a GPU does, but cannot compute with them."""
 
-    def pack(self, weight, bias=None, **options):
-        matrix = super().pack(weight, bias, **options)
-        if not isinstance(weight, Fp8Weight):
-            return matrix
-        assert weight.values.dtype == torch.float8_e4m3fn and weight.scales.dtype == torch.float32
-        assert weight.block % 16 == 0 or weight.block == matrix.inputs
-        return replace(matrix, data=weight.values.clone(), scales=weight.scales.clone())
+    keeps_fp8 = True
 
-    def stack(self, weights, *, gated=False):
-        parts = [self.pack(weight, gated=gated) for weight in weights]
-        scales = None if parts[0].scales is None else torch.stack([part.scales for part in parts])
-        return replace(parts[0], data=torch.stack([part.data for part in parts]), scales=scales)
+    def allocate_matrix(self, rows, inputs, *, fp8_block=None, **options):
+        assert fp8_block is None or fp8_block % 16 == 0 or fp8_block == inputs
+        return super().allocate_matrix(rows, inputs, fp8_block=fp8_block, **options)
 
 
-def tensors_in(holder):
-    if isinstance(holder, torch.Tensor):
-        return {id(holder): holder}
-    if is_dataclass(holder) or type(holder).__module__.startswith("shoal.worker.models"):
-        holder = list(vars(holder).values())
-    parts = holder if isinstance(holder, list | tuple) else ()
-    return {key: tensor for part in parts for key, tensor in tensors_in(part).items()}
+def tensors_in(model):
+    """Every tensor that a model and its layers hold, once each, except for lists of row indices."""
+    found, seen = [], set()
+
+    def visit(x):
+        if isinstance(x, list | tuple):
+            for part in x:
+                visit(part)
+        elif id(x) not in seen:
+            seen.add(id(x))
+            if isinstance(x, torch.Tensor) and x.dtype != torch.int64:
+                found.append(x)
+            elif is_dataclass(x) or type(x).__module__.startswith(("shoal.worker.models", "shoal.worker.layers")):
+                visit(list(vars(x).values()))
+
+    visit(model)
+    return found
 
 
 def held_bytes(spec, weights, ops):
-    """By type. With no rows, the activations' buffers take nothing."""
-    tensors = tensors_in(load_model(spec, weights, ops, max_len=100, max_rows=0)).values()
+    """The bytes that a loaded model holds, by dtype. With no tokens, the activation buffers take none."""
+    model = build_model(spec, ops, max_model_len=100, max_num_tokens=0)
+    model.load_weights(weights)
+    tensors = tensors_in(model)
     return {dtype: sum(x.nbytes for x in tensors if x.dtype == dtype) for dtype in {x.dtype for x in tensors}}
 
 
@@ -120,19 +124,19 @@ def held_bytes(spec, weights, ops):
         ("qwen3_5_moe_text", "channel", True),
     ],
 )
-def test_fp8_weights_are_read_as_they_were_rounded_and_stay_narrow(tmp_path, family, scheme, fused):
+def test_fp8_weights_are_read_as_they_were_rounded_and_stay_8_bit(tmp_path, family, scheme, fused):
     reference = save_fp8(tmp_path, family, scheme, fused=fused)
     assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:80]) < 1e-3
 
-    spec, weights = ModelSpec.read(tmp_path), StoredWeights([tmp_path / "model.safetensors"])
-    held = held_bytes(spec, weights, KeepingOps(CPU, torch.bfloat16))
-    # Two kinds are widened: what MLA absorbs, and what shares its matrix with a delta net's unquantised rows.
-    narrow = [
+    spec, weights = ModelSpec.read(tmp_path), SafetensorsWeights([tmp_path / "model.safetensors"])
+    held = held_bytes(spec, weights, Fp8KeepingOps(CPU, torch.bfloat16))
+    # Two kinds are dequantised: what MLA absorbs, and what shares its matrix with a delta net's unquantised rows.
+    kept = [
         x for name, x in read_tensors(tmp_path).items() if x.itemsize == 1 and not re.search("kv_b|in_proj", name)
     ]
-    assert held[torch.float8_e4m3fn] == sum(x.nbytes for x in narrow)
+    assert held[torch.uint8] == sum(x.nbytes for x in kept)
     assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_len=100).weight_bytes
-    assert held == held_bytes(spec, DummyWeights(CPU, torch.bfloat16), KeepingOps(CPU, torch.bfloat16))
+    assert held == held_bytes(spec, DummyWeights(CPU, torch.bfloat16), Fp8KeepingOps(CPU, torch.bfloat16))
 
 
 def test_the_file_says_which_matrices_are_fp8(tmp_path):
@@ -151,7 +155,7 @@ def test_dummy_fp8_weights_run(tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_config_alone_gives_the_weights_bytes(tmp_path, family):
     save_model(tmp_path, family)
-    spec, weights = ModelSpec.read(tmp_path), StoredWeights([tmp_path / "model.safetensors"])
+    spec, weights = ModelSpec.read(tmp_path), SafetensorsWeights([tmp_path / "model.safetensors"])
     held = held_bytes(spec, weights, ReferenceOps(CPU, torch.bfloat16))
     assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_len=100).weight_bytes
 
@@ -161,9 +165,9 @@ def test_deepseek_v3_has_its_671_billion_parameters(tmp_path):
     config = {"model_type": "deepseek_v3", "quantization_config": _FP8 | {"weight_block_size": [128, 128]}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = ModelSpec.read(tmp_path)
-    wide, narrow = (footprint(spec, torch.bfloat16, keeps_fp8=x, max_len=1).weight_bytes / 1e9 for x in (False, True))
-    assert round(wide / 2) == 671
-    assert 671 < narrow < 671 * 1.04  # each row has a scale of 4 bytes for every 128 values
+    in_bf16, in_fp8 = (footprint(spec, torch.bfloat16, keeps_fp8=x, max_len=1).weight_bytes / 1e9 for x in (False, True))
+    assert round(in_bf16 / 2) == 671
+    assert 671 < in_fp8 < 671 * 1.04  # each row has a scale of 4 bytes for every 128 values
 
 
 @pytest.mark.parametrize(
@@ -180,8 +184,9 @@ def test_deepseek_v3_has_its_671_billion_parameters(tmp_path):
 def test_k_and_v_scales_come_from_the_checkpoint(tiny, tmp_path, stored, expected):
     scales = {f"model.layers.1.self_attn.{name}": torch.tensor(value) for name, value in stored.items()}
     write_tensors(tmp_path, read_tensors(tiny) | scales)
-    weights = StoredWeights([tmp_path / "model.safetensors"])
-    model = load_model(ModelSpec.read(tiny), weights, ReferenceOps(CPU, torch.float32), max_len=8, max_rows=1)
+    weights = SafetensorsWeights([tmp_path / "model.safetensors"])
+    model = build_model(ModelSpec.read(tiny), ReferenceOps(CPU, torch.float32), max_model_len=8, max_num_tokens=1)
+    model.load_weights(weights)
     assert model.kv_scales == [(1, 1), expected]
 
 

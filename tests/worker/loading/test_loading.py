@@ -34,7 +34,7 @@ def copy(tiny, tmp_path):
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not .*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
-        ({"model_type": "own"}, "model_type own is not supported; llama, "),
+        ({"model_type": "own"}, "model_type own is not supported; .*llama, "),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with the method awq"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
@@ -65,7 +65,7 @@ def test_a_config_that_cannot_run(copy, changes, message):
         ("deepseek_v3", {"topk_group": 5}, "there are 4 groups"),
         ("deepseek_v3", {"num_experts_per_tok": 7}, "1 to 6 experts"),
         ("qwen3_next", {"layer_types": ["linear_attention"] * 3}, "no attention layer"),
-        ("qwen3_next", {"head_dim": 12}, "cannot turn 3"),
+        ("qwen3_next", {"head_dim": 12}, "cannot rotate 3"),
         ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate False"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type sigmoid"),
         ("t5", {"feed_forward_proj": "gelu", "dense_act_fn": ...}, "dense_act_fn gelu is not supported"),
@@ -109,7 +109,7 @@ def test_a_hub_model_is_pinned_to_a_commit(real):
     assert checkpoint.folder() == real
 
 
-def test_other_weights_or_arithmetic_give_other_keys(tiny, copy):
+def test_other_weights_or_arithmetic_give_other_block_hashes(tiny, copy):
     def namespace(folder, **settings):
         return Driver(folder, **settings).worker.namespace
 
@@ -140,7 +140,7 @@ def with_memory(model, memory, **settings):
 def test_the_pool_takes_its_share_of_what_is_free(tiny):
     plan = with_memory(tiny, 100 << 20, free_gpu_memory_fraction=0.25).plan
     assert plan.free_bytes < (100 << 20) - plan.weight_bytes
-    assert plan.groups[0].device_slots == plan.free_bytes // 4 // BLOCK_BYTES
+    assert plan.groups[0].num_device_blocks == plan.free_bytes // 4 // BLOCK_BYTES
 
 
 def test_too_little_memory(tiny):
@@ -176,7 +176,7 @@ def test_without_the_c_core_the_reference_ops_serve(tiny, monkeypatch):
         Driver(tiny, exact=True)
 
 
-def test_the_worker_imports_where_ray_and_the_doors_libraries_are_missing():
+def test_the_worker_imports_where_ray_and_the_servers_libraries_are_missing():
     missing = "import sys; sys.modules.update(dict.fromkeys(['ray', 'msgspec', 'grpc', 'fastapi', 'triton']))"
     subprocess.run([sys.executable, "-c", f"{missing}; import shoal.worker.build"], check=True)
 
@@ -193,8 +193,8 @@ def test_a_checkpoints_own_code_never_runs(copy):
 
 
 def test_the_rotary_table_is_correctly_rounded(tiny):
-    """Workers compute it apart, so any slack in its last bits would break exact mode between them."""
+    """Each worker computes its own table, so a difference in the last bits would break exact mode between them."""
     frequencies = 1.0 / 10_000.0 ** (torch.arange(0, 16, 2).float() / 16)
     angles = torch.outer(torch.arange(2048).float(), frequencies).tolist()
     expected = torch.tensor([[*map(math.cos, row), *map(math.sin, row)] for row in angles])
-    assert torch.equal(ModelSpec.read(tiny).shape.mixers[0].rope.table(2048), expected)
+    assert torch.equal(ModelSpec.read(tiny).config.attention[0].rope.table(2048), expected)

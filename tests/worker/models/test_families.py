@@ -2,6 +2,8 @@
 
 import copy
 import json
+import math
+import sys
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from transformers import (
 from shoal.kernels.ops import SEGMENT
 from shoal.kernels.reference import ReferenceOps
 from shoal.worker.loading.checkpoint import Checkpoint
-from tests.models import END_OF_TURN, EOS, FAMILIES, REAL_T5, WINDOW, randomise, save_config, save_model
+from tests.models import END_OF_TURN, EOS, FAMILIES, REAL_T5, WINDOW, randomise, save_config, save_model, slow_except
 from tests.worker.comparison import (
     PROMPT,
     edit_config,
@@ -83,17 +85,30 @@ VARIANTS = {
 }
 
 
+def repair_old_deepseek_v2(reference):
+    """Correct two faults of transformers 5.10's DeepSeek V2, which later versions have fixed. Others are unchanged."""
+    config = reference.config
+    if config.model_type != "deepseek_v2" or hasattr(sys.modules[type(reference).__module__], "yarn_apply_mscale"):
+        return reference
+    yarn = config.rope_parameters
+    mscale = 1 + 0.1 * yarn.get("mscale_all_dim", 0) * math.log(yarn.get("factor", 1))
+    for layer in reference.model.layers:
+        layer.mlp.num_experts = config.n_routed_experts  # grouped routing reads it, but nothing sets it
+        layer.self_attn.scaling = layer.self_attn.qk_head_dim**-0.5 * mscale**2  # YaRN's factor is left out
+    return reference
+
+
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants_match_transformers(tmp_path, name):
     family, overrides = VARIANTS[name]
-    reference = save_model(tmp_path, family, **overrides)
+    reference = repair_old_deepseek_v2(save_model(tmp_path, family, **overrides))
     assert ("sharded" in name) == (len(list(tmp_path.glob("*.safetensors"))) > 1)
     assert error_on_prompt(Driver(tmp_path, max_num_batched_tokens=128), reference) < 1e-3
 
 
-@pytest.mark.parametrize("kernels", ["cpu", "reference"])
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_match_transformers_around_every_edge(tmp_path, family, kernels):
+@pytest.mark.parametrize("kernels", slow_except(["cpu", "reference"], "cpu"))
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "gemma3_text", "deepseek_v3", "qwen3_next", "t5"))
+def test_logprobs_match_transformers_around_every_boundary(tmp_path, family, kernels):
     reference = save_model(tmp_path, family)
     ops = ReferenceOps(torch.device("cpu"), torch.float32) if kernels == "reference" else None
     driver = Driver(tmp_path, ops=ops, max_num_batched_tokens=128)
@@ -167,10 +182,10 @@ AS_PUBLISHED = {
 def test_configs_and_tensors_as_the_hub_has_them(tmp_path, family):
     model = save_model(tmp_path, family)
     edit_config(tmp_path, dtype=..., torch_dtype="float32", rope_parameters=..., **AS_PUBLISHED[family])
-    reference = type(model).from_pretrained(tmp_path)
+    reference = repair_old_deepseek_v2(type(model).from_pretrained(tmp_path))
     tensors = read_tensors(tmp_path)
     assert ("model.layers.1.mlp.experts.7.up_proj.weight" in tensors) == ("moe_intermediate_size" in FAMILIES[family])
-    # Layers that predict further tokens: DeepSeek's follow the last layer, and Qwen's have a prefix.
+    # Multi-token prediction layers: DeepSeek's follow the last layer, and Qwen's have a prefix.
     for name, tensor in list(tensors.items()):
         for extra in (f"model.layers.{reference.config.num_hidden_layers}.", "mtp.layers.0."):
             tensors.setdefault(name.replace("model.layers.1.", extra), torch.full_like(tensor, torch.nan))
@@ -178,20 +193,20 @@ def test_configs_and_tensors_as_the_hub_has_them(tmp_path, family):
     assert error_on_prompt(Driver(tmp_path), reference) < 1e-3
 
 
-_EYES = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
-_QWEN_EYES = _EYES | {"depth": 1, "num_heads": 2, "out_hidden_size": 96, "num_position_embeddings": 4}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 96, "num_position_embeddings": 4}
 _QWEN_TEXT = rope("default", mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25) | {
     "attn_output_gate": True,
     "mtp_num_hidden_layers": 1,
 }
-WITH_VISION = {  # the other part's config, the text part's, and the prefix of its tensors
+MULTIMODAL = {  # the vision config, the text config, and the prefix of the language model's tensors
     "gemma3": (
-        _EYES | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64},
+        _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 64},
         {},
         "language_model.model",
     ),
-    "qwen3_5": (_QWEN_EYES, _QWEN_TEXT, "model.language_model"),
-    "qwen3_5_moe": (_QWEN_EYES, _QWEN_TEXT, "model.language_model"),
+    "qwen3_5": (_QWEN_VISION, _QWEN_TEXT, "model.language_model"),
+    "qwen3_5_moe": (_QWEN_VISION, _QWEN_TEXT, "model.language_model"),
 }
 
 
@@ -206,11 +221,11 @@ WITH_VISION = {  # the other part's config, the text part's, and the prefix of i
         ("qwen3_5_moe", False, True),
     ],
 )
-def test_the_text_part_of_a_model_that_also_sees(tmp_path, kind, tied, fused):
-    eyes, text, prefix = copy.deepcopy(WITH_VISION[kind])
+def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, kind, tied, fused):
+    vision, text, prefix = copy.deepcopy(MULTIMODAL[kind])
     text |= FAMILIES[f"{kind}_text"] | {"eos_token_id": EOS, "tie_word_embeddings": tied}
     torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, text_config=text, vision_config=eyes, tie_word_embeddings=tied)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, tie_word_embeddings=tied)
     reference = randomise(AutoModelForImageTextToText.from_config(config))
     reference.save_pretrained(tmp_path)
     tensors = read_tensors(tmp_path)
@@ -276,6 +291,7 @@ def test_dummy_weights_need_only_a_config(tmp_path, family):
     assert answer == Driver(tmp_path, load_format="dummy").ask(PROMPT[:50]) != driver.ask(PROMPT[1:51])
 
 
+@pytest.mark.slow
 def test_the_real_model_is_greedy_as_in_transformers(real):
     messages = [{"role": "user", "content": "Why do fish swim in shoals?"}]
     prompt = AutoTokenizer.from_pretrained(real).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
@@ -286,6 +302,7 @@ def test_the_real_model_is_greedy_as_in_transformers(real):
     assert largest_error(answer, reference, prompt) < 1e-3
 
 
+@pytest.mark.slow
 def test_the_real_t5_is_greedy_as_in_transformers():
     folder = Checkpoint.pin(REAL_T5, None).weight_files()[0].parent
     text = "translate English to German: Small fish swim together, because a crowd is safer than the open sea."

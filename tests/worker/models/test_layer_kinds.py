@@ -1,4 +1,4 @@
-"""Same request, same answer, for every family and block encoding, on the CPU kernels."""
+"""Exact mode for every family and KV cache dtype, on the CPU kernels."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -6,7 +6,7 @@ from functools import cache, partial
 import pytest
 
 from shoal import ConfigError
-from tests.models import FAMILIES, WINDOW, save_model
+from tests.models import FAMILIES, WINDOW, save_model, slow_except
 from tests.worker.driver import Driver, random_tokens, request
 
 PROMPT = random_tokens(290)
@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     return of
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(scope="module", params=slow_except(SETUPS, "sinks", "fp8", "nvfp4", "fp8 latents", "nvfp4 inputs"))
 def driver(request, folder):
     family, settings = SETUPS[request.param]
     return partial(Driver, folder(family), **settings)
@@ -51,22 +51,22 @@ def has_encoder(driver):
     return driver.worker.spec.decoder_start is not None
 
 
-def test_in_company_and_in_chunks_on_other_blocks_and_threads(driver, alone):
+def test_in_a_batch_with_other_chunks_blocks_and_threads(driver, alone):
     others = [request(random_tokens(5 + 23 * i, seed=i + 1), 10 + 3 * i, temperature=i % 2) for i in range(6)]
     busy = driver(max_num_batched_tokens=37, tokens_per_block=8, threads=1)
     assert busy.run(*others[:3], subject(), *others[3:])[3] == alone
 
 
-def test_from_the_cache(driver, alone):
+def test_from_the_prefix_cache(driver, alone):
     warm = driver()
-    for ending in (257, 258):  # the second shows a hybrid where prompts part
+    for ending in (257, 258):  # the second shows a hybrid model where prompts diverge
         warm.ask(PROMPT if has_encoder(warm) else PROMPT[:201] + [ending] * 60, 1)
     [answer] = warm.run(subject())
     assert answer.cached_tokens == (290 if has_encoder(warm) else 160 if warm.scheduler.cache.takes_snapshots else 201)
     assert answer == alone
 
 
-def test_restored_from_the_host(driver, alone):
+def test_onboarded_from_the_host_tier(driver, alone):
     tiered = driver(kv_max_tokens=768, max_model_len=384, max_num_seqs=1, host_cache_size="16MiB")
     tiered.run(subject())
     for seed in range(1, 9):
@@ -81,9 +81,9 @@ def test_restored_from_the_host(driver, alone):
 
 @pytest.mark.parametrize("reuse", [True, False])
 def test_after_preemption(driver, alone, reuse):
-    one_seat = driver(max_num_seqs=1, enable_block_reuse=reuse)
-    answer, _ = one_seat.run(subject(), later=(5, request(random_tokens(50, seed=1), priority=-1)))
-    assert one_seat.scheduler.preemptions == 1
+    one_at_a_time = driver(max_num_seqs=1, enable_block_reuse=reuse)
+    answer, _ = one_at_a_time.run(subject(), later=(5, request(random_tokens(50, seed=1), priority=-1)))
+    assert one_at_a_time.scheduler.preemptions == 1
     assert answer == alone
 
 
@@ -92,7 +92,7 @@ def test_failed_over_to_a_cold_worker(driver, alone):
     assert (rest.tokens, rest.logprobs) == (alone.tokens[17:], alone.logprobs[17:])
 
 
-def test_a_first_chunk_of_one_token_does_not_go_on_from_the_last_owners_state(folder):
+def test_a_first_chunk_of_one_token_does_not_inherit_the_previous_requests_state(folder):
     used = Driver(folder("qwen3_next"), max_num_seqs=1, max_num_batched_tokens=1, enable_block_reuse=False)
     first = used.ask(PROMPT[:9])
     assert used.ask(PROMPT[:9]) == first == Driver(folder("qwen3_next")).ask(PROMPT[:9])
@@ -117,10 +117,10 @@ def test_a_window_hides_all_but_its_sinks(folder):
 
 
 @pytest.mark.parametrize(("encoding", "head_bytes"), [("auto", 32), ("fp8", 16), ("nvfp4", 9)])
-def test_encoded_blocks_are_stored_at_their_size(folder, encoding, head_bytes):
+def test_quantised_blocks_are_stored_at_their_size(folder, encoding, head_bytes):
     worker = Driver(folder("llama"), dtype="bfloat16", kv_cache_dtype=encoding).worker
-    [store] = worker.core._runner._stores
-    assert store.device.nbytes == worker.plan.device_bytes == 8192 * 2 * 2 * 2 * head_bytes  # layers, K and V, heads
+    [storage] = worker.runner.storages
+    assert storage.device.nbytes == worker.plan.device_bytes == 8192 * 2 * 2 * 2 * head_bytes  # layers, K and V, heads
 
 
 def test_the_cache_holds_latents_only(folder):
