@@ -34,7 +34,8 @@ class Sharded:
     def __init__(self, model, tp_size=1, ep_size=1, **settings):
         self._config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 4096} | settings)
         self._parallel_configs = [
-            ParallelConfig(tp_rank, tp_size, ep_rank, ep_size) for ep_rank, tp_rank in product(range(ep_size), range(tp_size))
+            ParallelConfig(tp_rank, tp_size, ep_rank, ep_size)
+            for ep_rank, tp_rank in product(range(ep_size), range(tp_size))
         ]
         self._store, self._inboxes = dist.HashStore(), [queue.SimpleQueue() for _ in range(ep_size)]
         self._threads = ThreadPoolExecutor(len(self._parallel_configs))
@@ -56,7 +57,8 @@ class Sharded:
             for each in load:
                 worker.core.scheduler.add(each)
         running = [
-            self._threads.submit(self._run_process, *each, answers) for each in zip(self._groups, self.processes, strict=True)
+            self._threads.submit(self._run_process, *each, answers)
+            for each in zip(self._groups, self.processes, strict=True)
         ]
         for ended in wait(running, return_when="FIRST_EXCEPTION").done:
             ended.result()

@@ -15,10 +15,10 @@ from shoal.worker.build import plan_worker, validate
 from shoal.worker.distributed.groups import ProcessLostError
 from shoal.worker.distributed.parallel_config import ParallelConfig
 from shoal.worker.execution.setup import profile_run
-from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.layers.matrix import MatrixWeight
 from shoal.worker.layers.quant.fp8 import Fp8Method
 from shoal.worker.layers.quant.method import WeightSlice
+from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.memory.sizing import Sizing
 from tests.models import FAMILIES, save_model, slow_except
 from tests.worker.comparison import fuse_experts, largest_error, read_tensors, write_tensors

@@ -13,7 +13,7 @@ from shoal.kernels.reference import ReferenceOps
 from shoal.worker.loading.load import build_model, footprint
 from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights
 from shoal.worker.models.spec import ModelSpec
-from tests.models import FAMILIES, save_config, save_model, slow_except
+from tests.models import FAMILIES, save_config, save_model
 from tests.worker.comparison import PROMPT, edit_config, error_on_prompt, fuse_experts, read_tensors, write_tensors
 from tests.worker.driver import Driver
 
@@ -131,9 +131,7 @@ def test_fp8_weights_are_read_as_they_were_rounded_and_stay_8_bit(tmp_path, fami
     spec, weights = ModelSpec.read(tmp_path), SafetensorsWeights([tmp_path / "model.safetensors"])
     held = held_bytes(spec, weights, Fp8KeepingOps(CPU, torch.bfloat16))
     # Two kinds are dequantised: what MLA absorbs, and what shares its matrix with a delta net's unquantised rows.
-    kept = [
-        x for name, x in read_tensors(tmp_path).items() if x.itemsize == 1 and not re.search("kv_b|in_proj", name)
-    ]
+    kept = [x for name, x in read_tensors(tmp_path).items() if x.itemsize == 1 and not re.search("kv_b|in_proj", name)]
     assert held[torch.uint8] == sum(x.nbytes for x in kept)
     assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_len=100).weight_bytes
     assert held == held_bytes(spec, DummyWeights(CPU, torch.bfloat16), Fp8KeepingOps(CPU, torch.bfloat16))
@@ -165,7 +163,9 @@ def test_deepseek_v3_has_its_671_billion_parameters(tmp_path):
     config = {"model_type": "deepseek_v3", "quantization_config": _FP8 | {"weight_block_size": [128, 128]}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = ModelSpec.read(tmp_path)
-    in_bf16, in_fp8 = (footprint(spec, torch.bfloat16, keeps_fp8=x, max_len=1).weight_bytes / 1e9 for x in (False, True))
+    in_bf16, in_fp8 = (
+        footprint(spec, torch.bfloat16, keeps_fp8=x, max_len=1).weight_bytes / 1e9 for x in (False, True)
+    )
     assert round(in_bf16 / 2) == 671
     assert 671 < in_fp8 < 671 * 1.04  # each row has a scale of 4 bytes for every 128 values
 
