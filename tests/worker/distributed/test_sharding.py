@@ -25,6 +25,7 @@ from tests.worker.comparison import fuse_experts, largest_error, read_tensors, w
 from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
 
+SLOW = pytest.mark.slow
 PROMPT = random_tokens(150)
 WITH_EXPERTS = ["deepseek_v2", "deepseek_v3", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"]
 BY_THREE = {"num_key_value_heads": 3, "intermediate_size": 144, "moe_intermediate_size": 48, "num_experts": 12}
@@ -86,7 +87,9 @@ def test_fp8_weights_keep_their_values_however_they_are_sharded(block, tp_size):
 
 
 @pytest.mark.parametrize("dtype", slow_except(["float32", "bfloat16"], "bfloat16"))
-@pytest.mark.parametrize(("tp_size", "ep_size"), [(2, 1), (3, 1), (1, 2), (1, 3)])
+@pytest.mark.parametrize(
+    ("tp_size", "ep_size"), [(2, 1), (1, 2), pytest.param(3, 1, marks=SLOW), pytest.param(1, 3, marks=SLOW)]
+)
 def test_exact_mode_holds_within_one_sharding(model, tp_size, ep_size, dtype):
     folder, _ = model("qwen3_next", **HYBRID_BY_THREE) if 3 in (tp_size, ep_size) else model("qwen3_next")
 
@@ -131,7 +134,7 @@ def test_each_process_holds_half_of_what_is_sharded(model):
     assert bytes_of(2, 1) == [[pytest.approx(others / 2, rel=0.1), experts // 2]] * 2  # the routers are whole
 
 
-@pytest.mark.parametrize(("family", "tp_size", "ep_size"), [("t5", 2, 1), ("qwen3_next", 2, 2)])
+@pytest.mark.parametrize(("family", "tp_size", "ep_size"), [("t5", 2, 1), pytest.param("qwen3_next", 2, 2, marks=SLOW)])
 def test_a_profile_run_on_all_processes_changes_no_answer(model, family, tp_size, ep_size):
     sharded = Sharded(model(family)[0], tp_size, ep_size, max_num_seqs=4, max_model_len=128)
     sizing = Sizing(sharded._config, sharded.workers[0].spec, "cpu")

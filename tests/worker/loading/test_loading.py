@@ -176,6 +176,7 @@ def test_without_the_c_core_the_reference_ops_serve(tiny, monkeypatch):
         Driver(tiny, exact=True)
 
 
+@pytest.mark.slow
 def test_the_worker_imports_where_ray_and_the_servers_libraries_are_missing():
     missing = "import sys; sys.modules.update(dict.fromkeys(['ray', 'msgspec', 'grpc', 'fastapi', 'triton']))"
     subprocess.run([sys.executable, "-c", f"{missing}; import shoal.worker.build"], check=True)
