@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from ray._private import node, ray_constants, state, utils, worker
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader, Config
 
 
 def num_cpus() -> int:
@@ -25,8 +25,9 @@ def draining_node_ids() -> Collection[str]:
     return set(state.state.get_draining_nodes())
 
 
-def reload_auth_token() -> None:
-    """Make Ray read its authentication token from the environment again: it caches the first that it sees."""
+def reload_authentication() -> None:
+    """Make Ray read its authentication mode and token from the environment again: it caches both."""
+    Config.initialize("")  # Ray 2.55 reads the mode when it is imported, and `ray.init` does not read it again
     AuthenticationTokenLoader.instance().reset_cache()
 
 

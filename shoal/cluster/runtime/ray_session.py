@@ -81,11 +81,11 @@ def _start_private(cleanup: contextlib.ExitStack, num_actors: int) -> None:
     """Start a private Ray on this machine. Closing `cleanup` stops it, and restores this process's settings."""
     home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata servers
-    cleanup.callback(ray_internals.reload_auth_token)
+    cleanup.callback(ray_internals.reload_authentication)
     # These variables stay set for the whole session, since Ray reads them in later calls too.
     lasting = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
     cleanup.enter_context(_environment(lasting))
-    ray_internals.reload_auth_token()
+    ray_internals.reload_authentication()
     cleanup.enter_context(ray_internals.loopback_only())
 
     # The variables below are set only while Ray starts, for its processes to inherit. Those get a temporary home
