@@ -107,9 +107,6 @@ class GatheredEvents:
     events: EventBatch
 
 
-Gathered = GatheredEvents
-
-
 @dataclass(slots=True)
 class EventSlice:
     """Controller to event reader: the entries of the event buffer that follow the reader's cursor."""

@@ -11,8 +11,6 @@ from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
 from shoal.cluster.runtime.placement import min_workers
 from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
-from shoal.cluster.supervision.request_tracker import RequestTracker
-from shoal.cluster.supervision.request_tracker import TrackedRequest as TrackedRequest
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.cluster.supervision.worker_pool import PoolListener, WorkerPool
 from shoal.config import EngineConfig
@@ -29,7 +27,9 @@ class Supervisor:
     The constructor blocks until the workers are ready. After that, use it only from the event loop that awaits `run`.
     """
 
-    def __init__(self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, vetted: Future[Any]) -> None:
+    def __init__(
+        self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, validated: Future[Any]
+    ) -> None:
         """Start the cluster. Closing `cleanup` stops it.
 
         `validated` is the caller's own check of the model, which runs while the actors start. No weights are
@@ -40,18 +40,11 @@ class Supervisor:
         cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1))
         self._config = config
         self._controller = ControllerHandle(cleanup, config)
-        self._pool = WorkerPool(cleanup, config, checkpoint, is_private, vetted)
+        self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated)
         self.model = self._pool.model
         self.max_model_len = self.model.max_model_len
         self.weights = self.model.weights
         self.has_encoder = self.model.has_encoder
-        self.fleet = self._pool  # TRANSITIONAL
-        self._tracker = t = RequestTracker(self, config)  # TRANSITIONAL
-        self.submit, self.abort, self.pause, self.resume = t.submit, t.abort, t.pause, t.resume  # TRANSITIONAL
-
-    @property
-    def failure(self) -> str | None:  # TRANSITIONAL
-        return self._tracker.failure
 
     @property
     def num_workers(self) -> int:
@@ -71,12 +64,8 @@ class Supervisor:
         """The workers that take requests."""
         return self._pool.ready_workers()
 
-    async def run(self, listener: PoolListener | None = None) -> None:
+    async def run(self, listener: PoolListener) -> None:
         """Keep the workers running until cancelled, and report their outputs and failures to `listener`."""
-        if listener is None:  # TRANSITIONAL
-            async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._pool.run(self._tracker))
-                return await self._tracker.run()
         await self._pool.run(listener)
 
     def scale(self, workers: int, drain: int | None = None) -> None:
@@ -105,7 +94,6 @@ class Supervisor:
         routing_stats = controller.pop("ranks")
         return {
             "routing": self._config.routing,
-            **self._tracker.stats(),  # TRANSITIONAL
             "controller": controller,
             "workers": [worker | routing_stats.get(worker["rank"], _NO_ROUTING_STATS) for worker in workers],
         }

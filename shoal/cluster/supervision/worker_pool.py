@@ -112,8 +112,6 @@ class WorkerPool:
         """The current worker of every rank, in any state, in order of rank."""
         return [worker for slot in self._slots for worker in slot.group.workers]
 
-    members = workers  # TRANSITIONAL
-
     def ready_workers(self) -> list[WorkerHandle]:
         """The workers that take requests: the ready ones or, while there are none, the draining ones."""
         workers = self.workers()
