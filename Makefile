@@ -16,8 +16,13 @@ unexport PYTHONDONTWRITEBYTECODE
 
 # The tests that depend most on the versions of Ray, transformers, protobuf and llguidance.
 LOWEST_TESTS := \
-	tests/api/test_chat.py \
-	tests/compatibility
+	tests/api/openai/test_chat.py \
+	tests/api/server/test_grpc.py \
+	tests/api/text \
+	tests/cluster/runtime/test_private_ray.py \
+	tests/cluster/supervision/test_failover.py \
+	tests/compatibility \
+	tests/worker/models/test_families.py
 
 .PHONY: demo test test-slow test-all test-lowest lint proto
 
@@ -35,7 +40,7 @@ test-all: .venv/dev-installed
 
 test-lowest: $(LOWEST)/installed
 	$(LOWEST)/bin/python .ci/requirements.py check
-	$(LOWEST)/bin/python -m pytest $(LOWEST_TESTS)
+	$(LOWEST)/bin/python -m pytest -m "not slow" $(LOWEST_TESTS)
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
