@@ -13,6 +13,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2
 # Compiling only the modules that get imported halves the installation time, but their bytecode must then be kept.
 INSTALL := pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
+# Python 3.11 comes with a pip that takes twice as long to search an index.
+NEWER_PIP := "pip>=26"
 
 # The tests that depend most on the versions of Ray, transformers, protobuf and llguidance.
 LOWEST_TESTS := \
@@ -53,6 +55,7 @@ proto: $(PROTO)/installed
 
 .venv/installed: pyproject.toml setup.py $(wildcard shoal/kernels/cpu/src/*)
 	$(PYTHON) -m venv .venv
+	$(BIN)/$(INSTALL) $(NEWER_PIP)
 	$(BIN)/$(INSTALL) $(TORCH) --editable .
 	$(BIN)/python -c "from shoal import Engine; import shoal.worker.build"
 	touch $@
@@ -64,6 +67,7 @@ proto: $(PROTO)/installed
 
 $(LOWEST)/dependencies-installed: pyproject.toml .ci/requirements.py
 	$(PYTHON) -m venv $(LOWEST)
+	$(LOWEST)/bin/$(INSTALL) $(NEWER_PIP)
 	$(PYTHON) .ci/requirements.py lowest >$(LOWEST)/requirements.txt
 	$(LOWEST)/bin/$(INSTALL) $(TORCH) --requirement $(LOWEST)/requirements.txt
 	touch $@
