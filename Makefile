@@ -56,7 +56,7 @@ proto: $(PROTO)/installed
 .venv/installed: pyproject.toml setup.py $(wildcard shoal/kernels/cpu/src/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/$(INSTALL) $(NEWER_PIP)
-	$(BIN)/$(INSTALL) $(TORCH) --editable .
+	PYTHONWARNINGS=ignore $(BIN)/$(INSTALL) $(TORCH) --editable .
 	$(BIN)/python -c "from shoal import Engine; import shoal.worker.build"
 	touch $@
 
@@ -74,7 +74,7 @@ $(LOWEST)/dependencies-installed: pyproject.toml .ci/requirements.py
 
 # .venv/installed has built the CPU kernels in the source tree, so CC=false skips a second, optional build.
 $(LOWEST)/installed: $(LOWEST)/dependencies-installed .venv/installed
-	CC=false $(LOWEST)/bin/$(INSTALL) --no-deps --editable .
+	PYTHONWARNINGS=ignore CC=false $(LOWEST)/bin/$(INSTALL) --no-deps --editable .
 	touch $@
 
 $(PROTO)/installed: pyproject.toml .ci/requirements.py

@@ -1,5 +1,6 @@
 """Builds the CPU kernels once for each instruction set. All else is in pyproject.toml."""
 
+import copy
 import os
 import platform
 from pathlib import Path
@@ -17,17 +18,25 @@ BUILDS: dict[str, list[str]] = X86 if platform.machine() == "x86_64" else {"neon
 
 
 class BuildLibraries(build_ext):
-    """They are plain libraries for ctypes, so their names carry no Python version."""
+    """Builds the kernels as plain libraries for ctypes, in parallel and with no Python version in their names."""
 
     def get_ext_filename(self, name: str) -> str:
         return name.replace(".", os.sep).replace("core_", "core-") + ".so"
 
     def build_extensions(self) -> None:
-        self.parallel = None  # every build goes through one object file
+        self.parallel = True  # one compiler for each core
         super().build_extensions()
+
+    def build_extension(self, extension: Extension) -> None:
+        # All builds compile the same source file, so each needs its own folder for the object file.
+        command = copy.copy(self)
+        command.build_temp = os.path.join(self.build_temp, extension.name)
+        build_ext.build_extension(command, extension)
 
 
 class AnyPythonWheel(bdist_wheel):
+    """Tags the wheel for any Python 3, since the libraries do not use Python's C API."""
+
     def get_tag(self) -> tuple[str, str, str]:
         return "py3", "none", super().get_tag()[2]
 
