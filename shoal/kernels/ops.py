@@ -265,19 +265,6 @@ class Ops(ABC):
         element i with element i + rotary_dim / 2.
         """
 
-    def attention(
-        self,
-        qkv: Tensor,
-        scale: float,
-        batch: ForwardBatch,
-        kv_cache: PagedKvCache,
-        out: Tensor,
-        bias: Tensor | None = None,
-    ) -> None:
-        """Plan and run one layer's attention."""
-        plan = self.attention_backend.plan(batch, kv_cache, num_heads=out.shape[1] // kv_cache.head_dim)
-        self.attention_backend.run(plan, qkv, kv_cache, out, scale=scale, bias=bias)
-
     @abstractmethod
     def rotate_and_store_latent(
         self,
@@ -294,14 +281,6 @@ class Ops(ABC):
         queries is [rows, num_heads * (latent_dim + rotary_dim)], and is rotated in place. latents is
         [rows, latent_dim + rotary_dim]; its first part is stored after an RMS norm with the weight norm [latent_dim].
         """
-
-    def latent_attention(
-        self, queries: Tensor, scale: float, batch: ForwardBatch, kv_cache: PagedKvCache, out: Tensor
-    ) -> None:
-        """Plan and run one layer's latent attention."""
-        num_heads = queries.shape[1] // kv_cache.head_dim
-        plan = self.attention_backend.plan(batch, kv_cache, num_heads=num_heads, value_dim=out.shape[1] // num_heads)
-        self.attention_backend.run_latent(plan, queries, kv_cache, out, scale=scale)
 
     @abstractmethod
     def shift(self, kv_cache: PagedKvCache, sources: Tensor, destinations: Tensor, cos_sin: Tensor) -> None:

@@ -79,7 +79,7 @@ def test_a_decode_step_reads_no_values_on_the_host_and_allocates_only_attention_
     """A CUDA graph cannot capture a read by the host, and keeps for good whatever a step allocates."""
     runner = Driver(model, ops=triton_ops(exact=exact), dtype="float16", **SETTINGS).worker.core._runner
     launches = count_launches(monkeypatch)
-    step = runner._replay(4)
+    step = runner.graphs.decode_graph(4)
     with TorchCalls() as calls:
         step()
     matmuls = set() if exact else {torch.ops.aten.mm.out, torch.ops.aten.addmm.out}
@@ -89,16 +89,7 @@ def test_a_decode_step_reads_no_values_on_the_host_and_allocates_only_attention_
     assert {function for function in calls.seen if not function.is_view} <= matmuls
 
 
-ALLOCATING_AND_LOADING = {
-    "empty",
-    "allocate_matrix",
-    "load_matrix",
-    "load_bias",
-    "pack",
-    "stack",
-    "attention",
-    "latent_attention",
-}
+ALLOCATING_AND_LOADING = {"empty", "allocate_matrix", "load_matrix", "load_bias", "pack", "stack"}
 
 
 def test_no_op_is_left_to_the_base_class():
