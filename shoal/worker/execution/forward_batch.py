@@ -12,7 +12,7 @@ from torch import Tensor
 from shoal.kernels.ops import ForwardBatch
 from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.staging import upload
-from shoal.worker.memory.sizing import Sizing
+from shoal.worker.memory.limits import StepLimits
 from shoal.worker.step import EncoderInput, ScheduledRequest
 
 
@@ -36,14 +36,14 @@ class BatchLayout(NamedTuple):
 class InputBuffers:
     """The inputs of a forward pass. They stay at fixed addresses, so that a captured graph reads each step's values."""
 
-    def __init__(self, requests: RequestTable, sizing: Sizing, device: torch.device) -> None:
+    def __init__(self, requests: RequestTable, limits: StepLimits, device: torch.device) -> None:
         self._requests = requests
         self._device = device
-        self._input_ids = torch.zeros(sizing.rows, dtype=torch.int32, device=device)
+        self._input_ids = torch.zeros(limits.max_forward_tokens, dtype=torch.int32, device=device)
         self._positions = torch.zeros_like(self._input_ids)
         self._req_indices = torch.zeros_like(self._input_ids)
-        self._query_start_loc = torch.zeros(sizing.max_num_seqs + 1, dtype=torch.int32, device=device)
-        self._decode_start_loc = torch.arange(sizing.sampled_rows + 1, dtype=torch.int32, device=device)
+        self._query_start_loc = torch.zeros(limits.max_num_seqs + 1, dtype=torch.int32, device=device)
+        self._decode_start_loc = torch.arange(limits.max_num_logits + 1, dtype=torch.int32, device=device)
 
     def stage_tokens(self, layout: BatchLayout, num_rows: int) -> None:
         """Write each scheduled token's id, position and request, and pad up to `num_rows`."""

@@ -9,7 +9,7 @@ import torch
 from shoal.cache.specs import Recurrent
 from shoal.request import SamplingParams
 from shoal.worker.execution.staging import upload
-from shoal.worker.memory.sizing import Sizing
+from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.step import NewRequest, ScheduledRequest
 
 
@@ -19,17 +19,17 @@ class RequestTable:
     Sampled tokens are written here on the device, so the next step can be launched before the host has seen them.
     """
 
-    def __init__(self, sizing: Sizing, tokens_per_block: int, device: torch.device) -> None:
-        max_num_seqs = sizing.max_num_seqs
+    def __init__(self, planner: MemoryPlanner, tokens_per_block: int, device: torch.device) -> None:
+        max_num_seqs = planner.limits.max_num_seqs
         self._device = device
-        self.max_model_len = sizing.max_len
+        self.max_model_len = planner.limits.max_model_len
         self.params: dict[int, SamplingParams] = {}
         self.token_ids = torch.zeros(max_num_seqs, self.max_model_len, dtype=torch.int32, device=device)
         self.flat_token_ids = self.token_ids.view(-1)  # indexed by req_index * max_model_len + position
         self.encoder_lens = torch.zeros(max_num_seqs, dtype=torch.int32, device=device)
         # The cache groups' block tables lie end to end in one tensor, so that one copy updates them all.
         max_num_blocks = -(-self.max_model_len // tokens_per_block)
-        self._widths = [1 if spec == Recurrent() else max_num_blocks for spec, _ in sizing.layout.groups]
+        self._widths = [1 if spec == Recurrent() else max_num_blocks for spec, _ in planner.layout.groups]
         sizes = [max_num_seqs * width for width in self._widths]
         self._offsets = list(accumulate(sizes, initial=0))
         self._block_ids = torch.zeros(sum(sizes), dtype=torch.int32, device=device)

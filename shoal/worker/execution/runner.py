@@ -17,7 +17,7 @@ from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, Prom
 from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.sampler import Sampler
 from shoal.worker.execution.staging import download, upload
-from shoal.worker.memory.sizing import Sizing
+from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
 
@@ -29,18 +29,20 @@ class ModelRunner:
     one.
     """
 
-    def __init__(self, model: Model, ops: Ops, sizing: Sizing, tokens_per_block: int, groups: ProcessGroups) -> None:
+    def __init__(
+        self, model: Model, ops: Ops, planner: MemoryPlanner, tokens_per_block: int, groups: ProcessGroups
+    ) -> None:
         self.model = model
-        self.requests = RequestTable(sizing, tokens_per_block, ops.device)
+        self.requests = RequestTable(planner, tokens_per_block, ops.device)
         self._ops = ops
         self._device = ops.device
-        self._layout = sizing.layout
-        self._max_num_tokens = sizing.rows
+        self._layout = planner.layout
+        self._max_num_tokens = planner.limits.max_forward_tokens
         self._can_capture = can_capture(ops.device, groups.parallel)
         self._has_recurrent_state = any(spec == Recurrent() for spec, _ in self._layout.groups)
-        self._inputs = InputBuffers(self.requests, sizing, ops.device)
-        self._logits = ops.empty((sizing.sampled_rows, sizing.spec.vocabulary), torch.float32)
-        self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, sizing.spec.vocabulary)
+        self._inputs = InputBuffers(self.requests, planner.limits, ops.device)
+        self._logits = ops.empty((planner.limits.max_num_logits, planner.spec.vocabulary), torch.float32)
+        self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, planner.spec.vocabulary)
         minimal = [BlockStorage(ops, block_bytes, 1, 0) for _, block_bytes in self._layout.groups]
         self.initialize_kv_cache(minimal, use_graphs=False)
 

@@ -18,8 +18,9 @@ from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, read_json
 from shoal.worker.loading.load import build_model
 from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights
-from shoal.worker.memory.plan import MemoryPlan, free_host_memory
-from shoal.worker.memory.sizing import Sizing
+from shoal.worker.memory.host import free_host_memory
+from shoal.worker.memory.plan import MemoryPlan
+from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step
 
 
@@ -43,7 +44,7 @@ def open_device(name: str) -> torch.device:
 def set_up_runner(
     config: EngineConfig,
     checkpoint: Checkpoint,
-    sizing: Sizing,
+    planner: MemoryPlanner,
     ops: Ops,
     host_memory: int | None,
     groups: ProcessGroups,
@@ -56,21 +57,23 @@ def set_up_runner(
 
     def plan_memory(free_bytes: int) -> MemoryPlan:
         # The shards share one block table, so all plan for the one with the least memory.
-        return sizing.plan(int(groups.tp.gather(torch.tensor([free_bytes])).min()))
+        return planner.plan(int(groups.tp.gather(torch.tensor([free_bytes])).min()))
 
-    estimated_free = sizing.left_of(free_memory(ops.device, host_memory))  # refuses weights that cannot fit
-    plan = plan_memory(estimated_free) if sizing.on_cpu else None
+    estimated_free = planner.estimate_free_bytes(
+        free_memory(ops.device, host_memory)
+    )  # refuses weights that cannot fit
+    plan = plan_memory(estimated_free) if planner.on_cpu else None
 
     files = [] if config.load_format == "dummy" else checkpoint.weight_files()
     source = SafetensorsWeights(files) if files else DummyWeights(ops.device, ops.dtype)
     with ThreadPoolExecutor(1) as thread:
         files_hash = thread.submit(fingerprint, files)
-        model = build_model(sizing.spec, ops, sizing.max_len, sizing.rows, groups)
+        model = build_model(planner.spec, ops, planner.limits.max_model_len, planner.limits.max_forward_tokens, groups)
         model.load_weights(source)
-    runner = ModelRunner(model, ops, sizing, config.kv_cache_config.tokens_per_block, groups)
+    runner = ModelRunner(model, ops, planner, config.kv_cache_config.tokens_per_block, groups)
     if plan is None:
         torch.cuda.empty_cache()
-        profile_run(runner, sizing)  # torch's allocator keeps the memory that it took, so that does not count as free
+        profile_run(runner, planner)  # torch's allocator keeps the memory that it took, so that does not count as free
         plan = plan_memory(free_memory(ops.device, None))
     pools = zip(plan.block_bytes, plan.groups, strict=True)
     storages = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]
@@ -85,14 +88,14 @@ def free_memory(device: torch.device, host_memory: int | None) -> int:
     return (host_memory or free_host_memory()) if device.type == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def profile_run(runner: ModelRunner, sizing: Sizing) -> None:
+def profile_run(runner: ModelRunner, planner: MemoryPlanner) -> None:
     """Run the steps that need the most memory, once each and all on block 0. This also compiles the kernels."""
-    max_num_tokens, end = sizing.max_num_batched_tokens, sizing.max_len - 1
-    req_indices = range(min(sizing.max_num_seqs, max_num_tokens))
+    max_num_tokens, end = planner.limits.max_num_batched_tokens, planner.limits.max_model_len - 1
+    req_indices = range(min(planner.limits.max_num_seqs, max_num_tokens))
     params = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
     request = Request("", [0], params, 1, [], 0)
     new_requests = [NewRequest(req_index, request, array("i", [0])) for req_index in req_indices]
-    if sizing.spec.decoder_start is not None:  # the longest encoder input, which only the first request computes
+    if planner.spec.decoder_start is not None:  # the longest encoder input, which only the first request computes
         inputs = [EncoderInput(req_index, array("i", [0] * end), req_index > 0) for req_index in req_indices]
         runner.launch(Step(encoder_inputs=inputs)).result()
     for query_len in (min(max_num_tokens // len(req_indices), end), 1):  # a full batch of prefills, then of decodes

@@ -19,7 +19,7 @@ from shoal.worker.layers.matrix import MatrixWeight
 from shoal.worker.layers.quant.fp8 import Fp8Method
 from shoal.worker.layers.quant.method import WeightSlice
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.memory.sizing import Sizing
+from shoal.worker.memory.planner import MemoryPlanner
 from tests.models import FAMILIES, save_model, slow_except
 from tests.worker.comparison import fuse_experts, largest_error, read_tensors, write_tensors
 from tests.worker.distributed.sharded import Sharded
@@ -137,9 +137,9 @@ def test_each_process_holds_half_of_what_is_sharded(model):
 @pytest.mark.parametrize(("family", "tp_size", "ep_size"), [("t5", 2, 1), pytest.param("qwen3_next", 2, 2, marks=SLOW)])
 def test_a_profile_run_on_all_processes_changes_no_answer(model, family, tp_size, ep_size):
     sharded = Sharded(model(family)[0], tp_size, ep_size, max_num_seqs=4, max_model_len=128)
-    sizing = Sizing(sharded._config, sharded.workers[0].spec, "cpu")
+    planner = MemoryPlanner(sharded._config, sharded.workers[0].spec, "cpu")
     [before] = sharded.run([request(PROMPT[:9], cache_salt="before")])
-    list(sharded._threads.map(lambda process: profile_run(process.runner, sizing), sharded.processes))
+    list(sharded._threads.map(lambda process: profile_run(process.runner, planner), sharded.processes))
     assert sharded.run([request(PROMPT[:9])]) == [before]
 
 

@@ -15,7 +15,7 @@ from shoal.errors import ConfigError
 from shoal.kernels import select
 from shoal.worker.build import build_worker
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.memory.plan import free_host_memory
+from shoal.worker.memory.host import free_host_memory
 from shoal.worker.models.spec import ModelSpec
 from tests.models import REAL_MODEL, save_config, save_model
 from tests.worker.comparison import edit_config
