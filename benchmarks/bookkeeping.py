@@ -7,8 +7,9 @@ import tracemalloc
 from array import array
 
 from shoal.cache.events import Event, Stored, StoredBlock
+from shoal.cache.group import GroupPlan
 from shoal.cache.hashing import HashChain
-from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.cache.kv_cache import KvCache
 from shoal.cache.specs import FullAttention
 from shoal.cluster.routing.cache_map import CacheMap
 from shoal.cluster.routing.router import Router
@@ -57,22 +58,22 @@ def routing(rng: random.Random) -> None:
         print(f"hash, route and book {name} of {PROMPT:,} tokens: median {median:.2f} ms, p99 {slow:.2f} ms")
 
 
-def allocation(rng: random.Random, slots: int) -> None:
-    """In a full pool, so that every block which is allocated and published also evicts one."""
-    cache = KvCache(CONFIG, [GroupPlan(KIND, slots, 0)])
+def allocation(rng: random.Random, blocks: int) -> None:
+    """In a full pool, so that every block which is allocated and committed also evicts one."""
+    cache = KvCache(CONFIG, [GroupPlan(KIND, blocks, 0)])
     blocks, times = 64, []
-    for _ in range(slots // blocks + 2000):
+    for _ in range(blocks // blocks + 2000):
         tokens = chain(random_tokens(rng, blocks * SIZE))
         tokens.hashes()
         began = time.perf_counter()
-        lease = cache.lease(tokens, cache.match(tokens, blocks * SIZE - 1), blocks * SIZE, None)
-        cache.grow(lease, 0, blocks * SIZE)
-        cache.publish(lease, blocks * SIZE)
+        lease = cache.acquire(tokens, cache.match_prefix(tokens, blocks * SIZE - 1), blocks * SIZE, None)
+        cache.allocate(lease, 0, blocks * SIZE)
+        cache.commit(lease, blocks * SIZE)
         cache.release(lease, blocks * SIZE, blocks * SIZE)
         times.append((time.perf_counter() - began) / blocks)
         cache.log.take()
     each = 1e6 * statistics.median(times[-2000:])
-    print(f"evict, allocate, publish and release in {slots:,} blocks: {each:.1f} us each")
+    print(f"evict, allocate, commit and release in {blocks:,} blocks: {each:.1f} us each")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What Python costs when the model costs nothing: a step of 256 streams, and their tokens through the HTTP door."""
+"""What Python costs when the model costs nothing: a step of 256 streams, and their tokens through the HTTP server."""
 
 import asyncio
 import gc
@@ -51,7 +51,7 @@ class InstantRunner:
 class InstantActor(WorkerActor):
     async def load(self, *arguments: Any, **options: Any) -> WorkerInfo:
         info = await super().load(*arguments, **options)
-        self._worker.core._runner = InstantRunner()
+        self._loaded.worker.core._runner = InstantRunner()
         return info
 
 
@@ -62,17 +62,17 @@ def steps() -> None:
     for number in range(STREAMS):
         prompt = rng.choices(range(1000, 30_000), k=rng.randint(100, 1000))
         scheduler.add(Request(str(number), prompt, SamplingParams(), TOKENS, [2], number))
-    while scheduler.waiting or scheduler.running:
+    while scheduler.queues.waiting or scheduler.queues.running:
         began = time.perf_counter()
-        step = scheduler.plan()
+        step = scheduler.schedule()
         planning = time.perf_counter() - began
         assert step
         result, began = runner.launch(step).result(), time.perf_counter()
-        if len(scheduler.settle(step, result)) == STREAMS:
+        if len(scheduler.update(step, result)) == STREAMS:
             times.append(1000 * (planning + time.perf_counter() - began))
         scheduler.cache.log.take()
     median, slow = statistics.median(times), statistics.quantiles(times, n=100)[-1]
-    print(f"plan and settle {STREAMS} streams: median {median:.2f} ms, p99 {slow:.2f} ms")
+    print(f"schedule and update {STREAMS} streams: median {median:.2f} ms, p99 {slow:.2f} ms")
 
 
 async def stream(port: int, number: int) -> int:
@@ -88,7 +88,7 @@ async def stream(port: int, number: int) -> int:
     return answer.count(b"data: {")
 
 
-async def door(port: int) -> None:
+async def http_streams(port: int) -> None:
     rates = []
     for _ in range(ROUNDS):
         began = time.perf_counter()
@@ -104,7 +104,7 @@ def main() -> None:
     with subprocess.Popen([sys.executable, __file__, str(port)], stderr=subprocess.PIPE) as server:
         try:
             assert server.stderr and any(b"Serving" in line for line in server.stderr)
-            asyncio.run(door(port))
+            asyncio.run(http_streams(port))
         finally:
             os.kill(server.pid, signal.SIGINT)
 

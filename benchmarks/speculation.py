@@ -8,6 +8,7 @@ import os
 import statistics
 import textwrap
 import time
+from dataclasses import replace
 from typing import Any
 
 from transformers import AutoTokenizer
@@ -16,7 +17,6 @@ from shoal.config import EngineConfig
 from shoal.request import Request, SamplingParams
 from shoal.worker.build import Worker, start_worker
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.memory.sizing import Sizing
 
 MODEL, ROUNDS, DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct", 8, 8
 CORES = len(os.sched_getaffinity(0))
@@ -34,8 +34,8 @@ def race(workers: list[Worker], request: Request) -> tuple[int, list[float]]:
     """The answer's length, and each worker's seconds for it. The one that is behind takes the next step."""
     answers, seconds = [list[int]() for _ in workers], [0.0 for _ in workers]
     for worker in workers:
-        worker.core.scheduler.add(request)
-    while busy := [at for at, worker in enumerate(workers) if not worker.core.idle]:
+        worker.core.add(request)
+    while busy := [at for at, worker in enumerate(workers) if not worker.core.is_idle]:
         at, began = min(busy, key=lambda at: len(answers[at])), time.perf_counter()
         outputs = workers[at].core.step()
         seconds[at] += time.perf_counter() - began if answers[at] else 0  # the prompt is not timed
@@ -48,7 +48,6 @@ def main() -> None:
     config = EngineConfig.from_dict({"model": MODEL, "speculative_tokens": DRAFT, "kv_max_tokens": 4096})
     checkpoint, tokenizer = Checkpoint.pin(MODEL, None), AutoTokenizer.from_pretrained(MODEL)
     workers = [start_worker(config, checkpoint, "cpu", CORES, 4 << 30) for _ in range(2)]
-    rows = Sizing(config, workers[0].spec, "cpu").drafting_rows
     for name, (text, params) in TASKS.items():
         prompt: Any = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
         request = Request(name, prompt["input_ids"], params, 200, list(workers[0].spec.eos_ids), 1)
@@ -56,16 +55,17 @@ def main() -> None:
         for _ in range(ROUNDS):
             workers.reverse()  # in case one's memory is faster
             plain, drafting = (worker.core.scheduler for worker in workers)
-            plain.speculate(0, 0)
-            drafting.speculate(DRAFT, rows)
-            drafting.accepted_tokens = drafting.drafted_tokens = 0
+            plain.config = replace(plain.config, num_speculative_tokens=0)
+            drafting.config = replace(drafting.config, num_speculative_tokens=DRAFT)
+            drafting.num_accepted_tokens = drafting.num_draft_tokens = 0
             length, seconds = race(workers, request)
             rates.append([(length - 1) / each for each in seconds])
         slow, fast = map(statistics.harmonic_mean, zip(*rates, strict=True))
         ratios = [drafted / undrafted for undrafted, drafted in rates]
         print(
             f"{name}, {length} tokens: {slow:.1f} -> {fast:.1f} tokens/s ({fast / slow:.3f}x; rounds from "
-            f"{min(ratios):.3f} to {max(ratios):.3f}), {drafting.accepted_tokens} of {drafting.drafted_tokens} right"
+            f"{min(ratios):.3f} to {max(ratios):.3f}), "
+            f"{drafting.num_accepted_tokens} of {drafting.num_draft_tokens} right"
         )
 
 

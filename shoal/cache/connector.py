@@ -1,24 +1,31 @@
-"""The way in for a store of blocks outside the workers."""
+"""The interface by which users plug in an external store for KV blocks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 
 class Connector(ABC):
-    """Keeps entries by key, for as long as it likes. Name a subclass in `kv_connector`, and each worker makes one.
+    """A key-value store for KV blocks, one entry for each block. It may drop any entry at any time.
 
-    A key is 32 bytes, and covers all that shaped its entry, so an entry never changes. Shoal checks every entry that
-    it loads. Methods are called from several threads at once, and never by the one that runs the model. An exception
-    is logged, and counts as a miss.
+    Name a subclass in the `kv_connector` setting, and each worker constructs one.
+
+    A key is 32 bytes and covers everything that shaped its entry, so a key's entry never changes. Shoal verifies every
+    entry that it loads. Methods are called from several threads at once, and never by the thread that runs the model.
+    An exception is logged, and counts as a cache miss.
     """
 
     @abstractmethod
     def contains(self, keys: Sequence[bytes]) -> Sequence[bool]:
-        """Which of a request's blocks it has. The request is using them all, and each needs those before it."""
+        """Return, for each key, whether the store has its entry.
+
+        The keys are one request's blocks in order, so the call also tells an evicting store that they are in use, and
+        that each is useless without those before it.
+        """
 
     @abstractmethod
-    def load(self, key: bytes) -> bytes | None: ...
+    def load(self, key: bytes) -> bytes | None:
+        """Return the key's entry, or None if the store does not have it."""
 
     @abstractmethod
     def save(self, key: bytes, entry: bytes) -> None:
-        """In place of any that it has: that one may have been found damaged."""
+        """Store the entry, replacing any under that key: the old one may have been found damaged."""

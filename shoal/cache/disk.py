@@ -1,9 +1,9 @@
-"""The disk tier: a file for each entry, in a folder that any number of workers may share.
+"""The disk tier: a connector that keeps a file for each block, in a folder that any number of workers may share.
 
-    FOLDER/shoal-kv-1/usage       the bytes in use, as text. Its lock is held while files come and go
+    FOLDER/shoal-kv-1/usage       the bytes in use, as text. It is locked while files are added or removed
     FOLDER/shoal-kv-1/ab/abcd...  an entry, named by its key. Its modification time is that of its last use
 
-Nothing is synced: what a power cut tears fails its checksum.
+Nothing is synced. An entry that a power cut damages fails its checksum, and is a cache miss.
 """
 
 import fcntl
@@ -16,16 +16,18 @@ from pathlib import Path
 from shoal.cache.connector import Connector
 from shoal.errors import ConfigError
 
-_TRIMMED_TO = 0.9  # of the limit, since finding the oldest means listing them all
-_BLOCK = 4096
+_TRIMMED_TO = 0.9  # of the limit. Eviction lists every file, so it frees room for many at once
+_FILE_SYSTEM_BLOCK_BYTES = 4096
 _USAGE_DIGITS = 20
 
 
-def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK
+def _size_on_disk(size: int) -> int:
+    return -(-size // _FILE_SYSTEM_BLOCK_BYTES) * _FILE_SYSTEM_BLOCK_BYTES
 
 
 class DiskCache(Connector):
+    """A store of at most `limit` bytes that evicts the least recently used entries."""
+
     def __init__(self, folder: str, limit: int) -> None:
         self._root = Path(folder, "shoal-kv-1")
         self._limit = limit
@@ -44,7 +46,8 @@ class DiskCache(Connector):
 
     def contains(self, keys: Sequence[bytes]) -> list[bool]:
         now = time.time_ns()
-        return [self._touch(key, now - place) for place, key in enumerate(keys)]  # so tails leave before heads
+        # Later blocks are marked as slightly older, so that a sequence's tail is evicted before its head.
+        return [self._touch(key, now - index) for index, key in enumerate(keys)]
 
     def _touch(self, key: bytes, nanoseconds: int) -> bool:
         try:
@@ -59,7 +62,7 @@ class DiskCache(Connector):
         return None
 
     def save(self, key: bytes, entry: bytes) -> None:
-        path, size = self._path(key), _on_disk(len(entry))
+        path, size = self._path(key), _size_on_disk(len(entry))
         for folder in (self._root, path.parent):
             folder.mkdir(0o700, parents=True, exist_ok=True)
         with self._usage() as usage:
@@ -78,6 +81,7 @@ class DiskCache(Connector):
 
     @contextmanager
     def _usage(self) -> Iterator[int]:
+        """Lock the folder against other workers, and yield the descriptor of its usage file."""
         usage = _open_private(self._root / "usage", os.O_RDWR)
         try:
             fcntl.flock(usage, fcntl.LOCK_EX)
@@ -86,9 +90,9 @@ class DiskCache(Connector):
             os.close(usage)
 
     def _trim(self, target: int) -> int:
-        """Remove the entries that were used longest ago. Returns the bytes that are left."""
+        """Evict the least recently used entries until at most `target` bytes are in use. Return the bytes in use."""
         found = ((path.stat(), path) for path in self._root.glob("??/" + "[0-9a-f]" * 64))
-        entries = sorted((status.st_mtime_ns, _on_disk(status.st_size), path) for status, path in found)
+        entries = sorted((status.st_mtime_ns, _size_on_disk(status.st_size), path) for status, path in found)
         used = sum(size for _, size, _ in entries)
         for _, size, path in entries:
             if used <= target:

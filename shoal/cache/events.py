@@ -1,42 +1,50 @@
-"""The index's change log. Replaying it, or a snapshot and what follows, rebuilds the index exactly."""
+"""KV events: the change log of a worker's prefix cache, which the router and outside readers follow.
+
+Replaying the log, or a snapshot and the events after it, rebuilds the cache's contents exactly. Hashes here are short
+hashes.
+"""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
 class StoredBlock(NamedTuple):
+    """One block of a `Stored` event."""
+
     block_hash: int
-    tokens: bytes  # of array("i"); the last block of a sequence may be short
-    cache_level: int  # the best tier that holds it
+    tokens: bytes  # of array("i"); the last block of a sequence may be partly filled
+    cache_level: int  # the fastest tier that holds it: 0 is the device, 1 the host
     priority: int
 
 
 @dataclass(slots=True)
 class Created:
-    """The index is empty. Every log and every snapshot starts with one of these for each group."""
+    """The event that a cache group is empty. Every log and every snapshot starts with one for each group."""
 
     num_blocks_per_cache_level: list[int]
 
 
 @dataclass(slots=True)
 class Stored:
-    """A chain of blocks, each the parent of the next."""
+    """The event that blocks were committed. Each is the parent of the next."""
 
     parent_hash: int | None
     blocks: list[StoredBlock]
-    scope: int = field(default=0, compare=False)  # the same for all blocks under one salt
-    approximate: bool = False  # they hold or follow moved tokens, and serve only to be moved again
+    scope: int = field(default=0, compare=False)  # the root hash: equal for all blocks under one cache salt
+    approximate: bool = False  # they hold or follow moved tokens (`cache_reuse`), so no prefix match hits them
 
 
 @dataclass(slots=True)
 class Removed:
-    """These blocks have left their last tier. Where a block needs its parent, children come first."""
+    """The event that blocks have left their last tier. Where blocks need their ancestors, children come first."""
 
     block_hashes: list[int]
 
 
 @dataclass(slots=True)
 class Updated:
+    """The event that a block's tier or retention priority has changed."""
+
     block_hash: int
     cache_level: tuple[int, int]  # old and new, which may be equal
     priority: tuple[int, int]
@@ -47,7 +55,7 @@ Change = Created | Stored | Removed | Updated
 
 @dataclass(slots=True)
 class Event:
-    """Exactly one of the changes is set."""
+    """One KV event of the cache group that `window_size` identifies. Exactly one of the four changes is set."""
 
     event_id: int
     window_size: int
@@ -71,7 +79,7 @@ class Event:
 
 @dataclass(slots=True)
 class EventBatch:
-    """The events from `first_id` up to `next_id`, or a snapshot that stands for all before `next_id`."""
+    """A batch of KV events: those from `first_id` up to `next_id`, or a snapshot that replaces all before `next_id`."""
 
     first_id: int = 0
     next_id: int = 0
@@ -80,18 +88,18 @@ class EventBatch:
 
 
 class EventLog:
-    """Holds events until they are taken. Past its capacity it only counts them, which leaves a gap."""
+    """A buffer of KV events that have not yet been sent. When full it only counts them, which readers see as a gap."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._batch = EventBatch()
-        self._sealed = 0  # events below this id may not grow any more
+        self._sealed = 0  # later changes may not be merged into the events below this id
 
     def __bool__(self) -> bool:
         return self._batch.next_id > self._batch.first_id
 
     def seal(self) -> int:
-        """Returns an id that parts all changes so far from all later ones."""
+        """Return an event id that separates all changes so far from all later ones."""
         self._sealed = self._batch.next_id
         return self._sealed
 
@@ -108,6 +116,7 @@ class EventLog:
 
     @staticmethod
     def _merge(last: Event, window_size: int, change: Change) -> bool:
+        """Extend the last event with a change that continues it. Return whether that was possible."""
         if last.window_size != window_size:
             return False
         if isinstance(change, Removed) and last.removed:
@@ -124,13 +133,13 @@ class EventLog:
 
 
 class EventFollower:
-    """One reader's place in one log."""
+    """One reader's position in one worker's event log. It drops repeated events and detects gaps."""
 
     def __init__(self) -> None:
         self._next_id = 0
 
     def accept(self, batch: EventBatch) -> list[Event] | None:
-        """The events that are new to this reader; or None if some are missing, and it needs a snapshot."""
+        """Return the batch's events that are new to this reader, or None if there is a gap and it needs a snapshot."""
         if batch.next_id <= self._next_id:
             return []
         if batch.snapshot:

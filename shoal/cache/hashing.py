@@ -1,98 +1,120 @@
-"""Keys name a block by all that shaped its bytes, and are the same in every process."""
+"""Block hashes for prefix caching. A hash covers everything that shaped a block's bytes, and is equal in every process.
+
+    root     = digest(namespace, cache salt)      the namespace covers the weights and the arithmetic
+    hash[0]  = digest(root, tokens of block 0)
+    hash[i]  = digest(hash[i - 1], tokens of block i)
+
+The disk tier finds blocks by these hashes, so they are part of its stored format.
+"""
 
 from array import array
 from copy import copy
 from hashlib import sha256
 from typing import NamedTuple
 
-TOKEN_BYTES = 4  # tokens are held as array("i"), and as its bytes
+TOKEN_BYTES = 4  # token ids are held as array("i"), and as its bytes
 
 
 def digest(*fields: bytes) -> bytes:
-    """Fields are length-delimited, so ("ab", "c") and ("a", "bc") differ."""
+    """Return the SHA-256 of the fields. They are length-delimited, so ("ab", "c") and ("a", "bc") differ."""
     return sha256(b"".join(len(field).to_bytes(8) + field for field in fields)).digest()
 
 
-def hash_block(parent: bytes, tokens: bytes) -> bytes:
-    """`digest(parent, tokens)`, written out because it runs for every block."""
-    return sha256(b"\0\0\0\0\0\0\0\x20" + parent + len(tokens).to_bytes(8) + tokens).digest()
+def hash_block(parent_hash: bytes, tokens: bytes) -> bytes:
+    """Return a block's hash. It is `digest(parent_hash, tokens)`, inlined because it runs for every block."""
+    return sha256(b"\0\0\0\0\0\0\0\x20" + parent_hash + len(tokens).to_bytes(8) + tokens).digest()
 
 
-def short_hash(key: bytes) -> int:
-    """A key's name in events and in the router. A collision there costs a hit, never a wrong answer."""
-    return int.from_bytes(key[:8])
+def short_hash(block_hash: bytes) -> int:
+    """Return the 64 bits that name a block in KV events and in the router.
+
+    Workers compare whole hashes, so a collision here costs a cache hit, never a wrong answer.
+    """
+    return int.from_bytes(block_hash[:8])
 
 
-def shared_tokens(a: bytes, b: bytes) -> int:
-    """With how many equal tokens the two start."""
+def common_prefix_length(a: bytes, b: bytes) -> int:
+    """Return the number of leading tokens that two token strings have in common."""
     size = min(len(a), len(b))
     difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
 
 
 class BlockMeta(NamedTuple):
-    """All that an index knows of a block."""
+    """A block's identity without its content: what another worker needs in order to add it to its own prefix tree."""
 
-    key: bytes
-    parent: bytes
-    root: bytes
-    place: int
+    hash: bytes
+    parent_hash: bytes
+    root_hash: bytes
+    block_index: int  # within its sequence
     tokens: bytes
 
 
 class HashChain:
-    """A growing token sequence, and the key of each of its full blocks."""
+    """A sequence's tokens and the hashes of its blocks. Append to `tokens`, and the hashes follow on demand."""
 
     def __init__(self, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int) -> None:
         self.tokens = tokens
-        self.root = digest(b"root", namespace, (salt or "").encode())
-        self.input: HashChain | None = None  # the encoder's, which these tokens answer
-        self.approximate_from: int | None = None  # the first block that is not as computing it would give
-        self.size = tokens_per_block
-        self._keys: list[bytes] = []
+        self.tokens_per_block = tokens_per_block
+        self.root_hash = digest(b"root", namespace, (salt or "").encode())
+        self.encoder_input: HashChain | None = None  # for an encoder-decoder model, whose decoder's tokens these are
+        self.first_approximate_block: int | None = None  # see `approximate_from`
+        self._hashes: list[bytes] = []
 
     @classmethod
-    def of_input(cls, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int) -> "HashChain":
-        """An encoder looks both ways, so the root covers every token."""
+    def for_encoder_input(
+        cls, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int
+    ) -> "HashChain":
+        """Return the chain of an encoder's input. An encoder attends in both directions, so the root covers it all."""
         return cls(digest(namespace, tokens.tobytes()), salt, tokens, tokens_per_block)
 
-    def answer(self, tokens: "array[int]") -> "HashChain":
-        chain = HashChain(self.root, None, tokens, self.size)
-        chain.input = self
+    def for_decoder(self, tokens: "array[int]") -> "HashChain":
+        """Return the chain of the decoder tokens that attend to this encoder input."""
+        chain = HashChain(self.root_hash, None, tokens, self.tokens_per_block)
+        chain.encoder_input = self
         return chain
 
-    def approximate(self, index: int) -> "HashChain":
-        """The same tokens, under keys from that block on which no exact chain can arrive at."""
+    def approximate_from(self, block_index: int) -> "HashChain":
+        """Return a chain of the same tokens whose blocks are approximate from that index on (see `runs.py`).
+
+        Those blocks get hashes of their own, so an ordinary prefix match can never hit them.
+        """
         chain = copy(self)
-        chain.approximate_from, chain._keys = index, self.hashes()[:index]
+        chain.first_approximate_block, chain._hashes = block_index, self.hashes()[:block_index]
         return chain
 
     def hashes(self) -> list[bytes]:
-        keys, step = self._keys, self.size * TOKEN_BYTES
-        if len(self.tokens) >= (len(keys) + 1) * self.size:
-            key = self.parent(len(keys))
-            fresh = self.tokens[len(keys) * self.size :].tobytes()
-            for end in range(step, len(fresh) + 1, step):
-                keys.append(key := hash_block(key, fresh[end - step : end]))
-        return keys
-
-    def hash_ending_at(self, end: int) -> bytes:
-        """Of the block, full or not, whose last token is the one before position `end`."""
-        keys, (index, rest) = self.hashes(), divmod(end, self.size)
-        return hash_block(self.parent(index), self.block(index, end)) if rest else keys[index - 1]
+        """Return the hashes of the full blocks."""
+        hashes, step = self._hashes, self.tokens_per_block * TOKEN_BYTES
+        if len(self.tokens) >= (len(hashes) + 1) * self.tokens_per_block:
+            last = self.parent_hash(len(hashes))
+            unhashed = self.tokens[len(hashes) * self.tokens_per_block :].tobytes()
+            for end in range(step, len(unhashed) + 1, step):
+                hashes.append(last := hash_block(last, unhashed[end - step : end]))
+        return hashes
 
     def all_hashes(self) -> list[bytes]:
-        """With that of a last block which is not full."""
-        return [*self.hashes()[: (len(self.tokens) - 1) // self.size], self.hash_ending_at(len(self.tokens))]
+        """Return the hashes of all blocks, including a last one that is not full."""
+        length = len(self.tokens)
+        return [*self.hashes()[: (length - 1) // self.tokens_per_block], self.hash_ending_at(length)]
 
-    def label(self, end: int) -> BlockMeta:
-        place = (end - 1) // self.size
-        return BlockMeta(self.hash_ending_at(end), self.parent(place), self.root, place, self.block(place, end))
+    def hash_ending_at(self, end: int) -> bytes:
+        """Return the hash of the block, full or partial, whose last token is at position `end - 1`."""
+        hashes, (index, rest) = self.hashes(), divmod(end, self.tokens_per_block)
+        return hash_block(self.parent_hash(index), self.block_tokens(index, end)) if rest else hashes[index - 1]
 
-    def parent(self, index: int) -> bytes:
-        key = self._keys[index - 1] if index else self.root
-        return digest(b"approximate", key) if index == self.approximate_from else key
+    def meta_ending_at(self, end: int) -> BlockMeta:
+        """Return the identity of the block, full or partial, whose last token is at position `end - 1`."""
+        index = (end - 1) // self.tokens_per_block
+        block_hash = self.hash_ending_at(end)
+        return BlockMeta(block_hash, self.parent_hash(index), self.root_hash, index, self.block_tokens(index, end))
 
-    def block(self, index: int, end: int) -> bytes:
-        """The tokens of a block, up to position `end`."""
-        return self.tokens[index * self.size : min(end, (index + 1) * self.size)].tobytes()
+    def parent_hash(self, block_index: int) -> bytes:
+        """Return the hash that precedes a block. `hashes` must have been computed that far."""
+        parent = self._hashes[block_index - 1] if block_index else self.root_hash
+        return digest(b"approximate", parent) if block_index == self.first_approximate_block else parent
+
+    def block_tokens(self, block_index: int, end: int) -> bytes:
+        """Return a block's tokens, leaving out any from position `end` on."""
+        start = block_index * self.tokens_per_block
+        return self.tokens[start : min(end, start + self.tokens_per_block)].tobytes()

@@ -1,6 +1,6 @@
-"""Which blocks to bring into a cache from outside, and which of its own are worth sending out.
+"""The cache's side of KV transfer: which blocks to import from a peer or a store, and which are worth exporting.
 
-A block that arrives is published like one that was computed, so a request then finds it by the ordinary match.
+An imported block is committed like a computed one, so a request then finds it by the ordinary prefix match.
 """
 
 import heapq
@@ -12,91 +12,97 @@ from shoal.cache.hashing import BlockMeta, HashChain
 from shoal.cache.pool import DEVICE, Block
 from shoal.cache.specs import CrossAttention
 
-BlockRef = tuple[int, bytes]  # a block's group and key
-Wanted = list[tuple[int, BlockMeta]]  # in each group, parents before children
+BlockRef = tuple[int, bytes]  # (cache group, block hash)
+ImportList = list[tuple[int, BlockMeta]]  # (cache group, block); within a group, parents come before children
 
 
-def names(groups: Sequence[CacheGroup], chain: HashChain, limit: int) -> list[BlockRef]:
-    """Of all the whole blocks that could serve the first `limit` tokens."""
-    own, of_input = chain.hashes()[: limit // chain.size], chain.input.all_hashes() if chain.input else []
-    return [(g, key) for g, group in enumerate(groups) for key in (of_input if _is_input(group) else own)]
+def block_refs(groups: Sequence[CacheGroup], chain: HashChain, max_tokens: int) -> list[BlockRef]:
+    """Return, for every group, all the full blocks that could serve a sequence's first `max_tokens` tokens."""
+    own = chain.hashes()[: max_tokens // chain.tokens_per_block]
+    of_input = chain.encoder_input.all_hashes() if chain.encoder_input else []
+    return [
+        (group.id, each) for group in groups for each in (of_input if isinstance(group.spec, CrossAttention) else own)
+    ]
 
 
-def _is_input(group: CacheGroup) -> bool:
-    return isinstance(group.spec, CrossAttention)
+def choose_imports(
+    groups: Sequence[CacheGroup], chain: HashChain, num_matched: int, max_tokens: int, offered: Container[BlockRef]
+) -> ImportList:
+    """Return the offered blocks that give the longest prefix hit, if that beats the `num_matched` tokens found here."""
 
+    def is_obtainable(group: CacheGroup, block_hash: bytes) -> bool:
+        return (group.id, block_hash) in offered or block_hash in group.tree.blocks
 
-def choose(
-    groups: Sequence[CacheGroup], chain: HashChain, matched: int, limit: int, offered: Container[BlockRef]
-) -> Wanted:
-    """The offered blocks that give the longest hit, if that is longer than the tokens which have matched."""
-
-    def has(g: int, key: bytes) -> bool:
-        return (g, key) in offered or key in groups[g].index.blocks
-
-    wanted: Wanted = []
-    keys = chain.hashes()[: limit // chain.size]
-    for g, group in enumerate(groups):
-        if _is_input(group) and (source := chain.input):
-            if not all(has(g, key) for key in source.all_hashes()):
+    size = chain.tokens_per_block
+    imports: ImportList = []
+    hashes = chain.hashes()[: max_tokens // size]
+    for group in groups:
+        if isinstance(group.spec, CrossAttention) and (source := chain.encoder_input):
+            if not all(is_obtainable(group, each) for each in source.all_hashes()):
                 return []
             length = len(source.tokens)
-            wanted += [(g, source.label(min(start + source.size, length))) for start in range(0, length, source.size)]
-        elif group.spec.chained:
-            keys = list(takewhile(lambda key, g=g: has(g, key), keys))  # type: ignore[misc]
-    kinds = [(g, group.spec) for g, group in enumerate(groups) if not isinstance(group.spec, CrossAttention)]
-    for blocks in range(len(keys), matched // chain.size, -1):
-        if all(
-            has(g, keys[at]) for g, kind in kinds if not kind.chained for at in reversed(kind.required_blocks(blocks))
-        ):
-            wanted += [
-                (g, chain.label((at + 1) * chain.size)) for g, kind in kinds for at in kind.required_blocks(blocks)
-            ]
+            imports += [(group.id, source.meta_ending_at(min(at + size, length))) for at in range(0, length, size)]
+        elif group.spec.needs_ancestors:
+            hashes = list(takewhile(lambda each, group=group: is_obtainable(group, each), hashes))  # type: ignore[misc]
+    decoder_groups = [(group, group.spec) for group in groups if not isinstance(group.spec, CrossAttention)]
+    with_gaps = [(group, spec) for group, spec in decoder_groups if not spec.needs_ancestors]
+    for count in range(len(hashes), num_matched // size, -1):
+        if all(is_obtainable(g, hashes[i]) for g, spec in with_gaps for i in reversed(spec.required_blocks(count))):
+            for group, spec in decoder_groups:
+                imports += [(group.id, chain.meta_ending_at((i + 1) * size)) for i in spec.required_blocks(count)]
             break
-    return [(g, label) for g, label in wanted if label.key not in groups[g].index.blocks]
+    return [(group_id, meta) for group_id, meta in imports if meta.hash not in groups[group_id].tree.blocks]
 
 
-def install(group: CacheGroup, labels: Sequence[BlockMeta]) -> list[int | None]:
-    """Publish as many of these as there is room for now, each of which the next step must write.
+def is_orphan(group: CacheGroup, meta: BlockMeta) -> bool:
+    """Return whether a block cannot be imported, because it needs a parent that is not cached."""
+    return group.spec.needs_ancestors and meta.block_index > 0 and meta.parent_hash not in group.tree.blocks
 
-    Returns a slot for each that was dealt with, or None if it is there already or has lost its parent.
+
+def commit_imports(group: CacheGroup, metas: Sequence[BlockMeta]) -> list[int | None]:
+    """Allocate and commit as many imported blocks as there is room for now. The next step must write their content.
+
+    Return a device block id for each block that was handled, or None if it was cached already or is an orphan.
     """
-    index = group.index.blocks
-    holding = [index[label.parent] for label in labels if label.parent in index]  # or room might be made of them
-    for block in holding:
-        group.hold(block)
-    slots: list[int | None] = []
-    room = group.reserve(sum(label.key not in index for label in labels))
-    for label in labels:
-        if label.key in index or (group.spec.chained and label.place and label.parent not in index):
-            slots.append(None)
-        elif room:
-            holding.append(block := group.allocate())
-            group.index.add_labelled(block, label)
-            slots.append(block.slots[DEVICE])
-            room -= 1
+    cached = group.tree.blocks
+    referenced = [cached[meta.parent_hash] for meta in metas if meta.parent_hash in cached]
+    for block in referenced:
+        group.acquire(block)  # or making room might evict the parents
+    block_ids: list[int | None] = []
+    num_free = group.reserve(sum(meta.hash not in cached for meta in metas))
+    for meta in metas:
+        if meta.hash in cached or is_orphan(group, meta):
+            block_ids.append(None)
+        elif num_free:
+            referenced.append(block := group.allocate())
+            group.tree.add_imported(block, meta)
+            block_ids.append(block.ids[DEVICE])
+            num_free -= 1
         else:
             break
-    for block in reversed(holding):
+    for block in reversed(referenced):
         group.release(block)
-    return slots
+    return block_ids
 
 
-def hottest(groups: Sequence[CacheGroup], share: float) -> Wanted:
-    """The blocks of highest priority, then with most hits, then the newest, for that share of each device pool."""
-    wanted: Wanted = []
-    for g, group in enumerate(groups):
-        index, room = group.index.blocks, max(1, int(share * group.pools[DEVICE].capacity))
-        exact = [block for block in reversed(index.values()) if not block.approximate]
+def hot_blocks(groups: Sequence[CacheGroup], fraction: float) -> ImportList:
+    """Return the blocks most worth keeping, with their ancestors, up to that fraction of each device pool.
+
+    They are ranked by retention priority, then by hits, then newest first.
+    """
+    imports: ImportList = []
+    for group in groups:
+        cached, limit = group.tree.blocks, max(1, int(fraction * group.pools[DEVICE].capacity))
+        exact = [block for block in reversed(cached.values()) if not block.approximate]
         chosen: dict[Block, None] = {}
-        for best in heapq.nlargest(room, exact, key=lambda block: (block.priority, block.hits)):
-            line: list[Block] = []
+        for best in heapq.nlargest(limit, exact, key=lambda block: (block.priority, block.hits)):
+            lineage: list[Block] = []
             block: Block | None = best
             while block and block not in chosen:
-                line.append(block)
-                block = index.get(block.parent) if group.spec.chained else None
-            chosen |= dict.fromkeys(line[::-1][: room - len(chosen)])
-            if len(chosen) == room:
+                lineage.append(block)
+                block = cached.get(block.parent_hash) if group.spec.needs_ancestors else None
+            chosen |= dict.fromkeys(lineage[::-1][: limit - len(chosen)])
+            if len(chosen) == limit:
                 break
-        wanted += [(g, BlockMeta(block.key, block.parent, block.root, block.place, block.tokens)) for block in chosen]
-    return wanted
+        imports += [(group.id, BlockMeta(b.hash, b.parent_hash, b.root_hash, b.block_index, b.tokens)) for b in chosen]
+    return imports

@@ -1,1 +1,1 @@
-"""One rank's engine: scheduler, runner, sampler, memory plan and models. It knows nothing of Ray."""
+"""One worker's engine, without Ray. `core.py` is the way in, and `build.py` puts its parts together."""

@@ -1,6 +1,7 @@
-"""Builds one rank's engine from a config: load, measure, plan the memory, warm up."""
+"""Builds one worker process from its settings: the model runner, the KV cache, the scheduler and the engine core."""
 
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
 
@@ -27,32 +28,44 @@ from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.sizing import Sizing
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.scheduling.grammar import GrammarCompiler
-from shoal.worker.scheduling.scheduler import Scheduler
+from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
+from shoal.worker.transfer.fetch import BlockSource
 from shoal.worker.transfer.kv_transfer import KvTransfer
 from shoal.worker.transfer.store import Store, open_connector
 
-_COURIER_THREADS = 8
+_FETCH_THREADS = 8
+
+
+@dataclass(frozen=True)
+class WorkerHooks:
+    """What a worker needs from the process that hosts it. The defaults suit one that runs alone, without Ray."""
+
+    # Returns the peer of this name. The second argument is our hardware fingerprint, which the peer must share.
+    connect_peer: Callable[[str, bytes], BlockSource] | None = None
+    on_isolated: Callable[[str | None], None] = lambda _: None  # see `EngineCore`
+
+
+NO_HOOKS = WorkerHooks()
 
 
 @dataclass(frozen=True)
 class Worker:
-    """Of a rank's shards, only the first turns its loop. The others follow it, with their runners."""
+    """One process of a worker. Shard 0 steps its `core`; any other shard only `follow`s it with its `runner`."""
 
     core: EngineCore
     runner: ModelRunner
-    lockstep: Lockstep | None
     ops: Ops
     plan: MemoryPlan
     spec: ModelSpec
     max_num_seqs: int
-    weights: bytes  # a fingerprint of the checkpoint
-    namespace: bytes  # the root of its keys: all that shapes a block's bytes, but for the hardware
-    hardware_fingerprint: bytes  # the hardware. Blocks come only from where this is the same
-    token_bytes: float  # in blocks, over all of its shards
+    weights_fingerprint: bytes
+    namespace: bytes  # the root of its block hashes: all that shapes a block's bytes, except the hardware
+    hardware_fingerprint: bytes  # blocks are exchanged only between workers that share it
+    kv_bytes_per_token: float  # over all layers and shards
 
 
 def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelConfig = SINGLE_PROCESS) -> ModelSpec:
-    """Refuse what can be refused before any weights are fetched."""
+    """Read the model's config, and raise a ConfigError for whatever can be refused before weights are downloaded."""
     spec = ModelSpec.read(checkpoint.folder())
     cache_specs = shard_of(spec, parallel).cache_specs
     Layout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
@@ -66,12 +79,13 @@ def start_worker(
     threads: int,
     host_memory: int,
     groups: ProcessGroups = NO_GROUPS,
+    hooks: WorkerHooks = NO_HOOKS,
 ) -> Worker:
-    """In a process of its own, whose threads are the worker's to set."""
+    """Build a worker that has this process to itself, and so may set torch's number of threads."""
     torch.set_num_threads(threads)
-    worker = build_worker(config, checkpoint, open_device(device), threads, host_memory, groups=groups)
+    worker = build_worker(config, checkpoint, open_device(device), threads, host_memory, groups=groups, hooks=hooks)
     if worker.ops.name != "reference":
-        torch.set_num_threads(1)  # its threads would spin on the cores that the kernels need
+        torch.set_num_threads(1)  # torch's threads would spin on the cores that the kernels need
     return worker
 
 
@@ -83,78 +97,88 @@ def build_worker(
     host_memory: int | None = None,
     ops: Ops | None = None,
     groups: ProcessGroups = NO_GROUPS,
+    hooks: WorkerHooks = NO_HOOKS,
 ) -> Worker:
-    """`host_memory` is this process's share of its node's. `ops` overrides the choice of backend."""
-    parallel, shards, cache_config = groups.parallel, groups.tp, config.kv_cache_config
-    spec, folder = validate(config, checkpoint, parallel), checkpoint.folder()
+    """Load the model and build everything around it.
+
+    `host_memory` is the bytes of its node's memory that this process may use. `ops` overrides the choice of backend.
+    """
+    parallel, cache_config = groups.parallel, config.kv_cache_config
+    spec = validate(config, checkpoint, parallel)
     sizing = Sizing(config, spec, device.type, parallel)
-    block_bytes = [group.block_bytes * parallel.tp_size for group in sizing.layout.groups]  # as blocks travel
+    block_bytes = [group.block_bytes * parallel.tp_size for group in sizing.layout.groups]  # over all shards
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
     ops = ops or select_ops(device, sizing.dtype, False if cache_config.cache_reuse else config.exact, threads)
-    loaded = set_up_runner(config, checkpoint, sizing, ops, host_memory, groups)
-    runner, plan, weights = loaded.runner, loaded.plan, loaded.weights_fingerprint
-    namespace, hardware_fingerprint = (
-        _namespace(weights, config, sizing, ops, parallel),
-        _hardware_fingerprint(ops, groups),
+    model = set_up_runner(config, checkpoint, sizing, ops, host_memory, groups)
+    namespace = _namespace(model.weights_fingerprint, config, sizing, ops, parallel)
+    hardware = _hardware_fingerprint(ops, groups)
+
+    exports_blocks = connector is not None or config.peer_bytes_per_second > 0
+    cache = KvCache(cache_config, model.plan.groups, exports_blocks=exports_blocks)
+    connect_peer = hooks.connect_peer
+    kv_transfer = KvTransfer(
+        cache,
+        block_bytes,
+        ThreadPoolExecutor(_FETCH_THREADS, "shoal-kv-fetch"),
+        store=None if connector is None else Store(connector, hardware),
+        connect_peer=(lambda name: connect_peer(name, hardware)) if connect_peer else None,
     )
-    cache = KvCache(cache_config, plan.groups)
-    cache.sends_blocks = connector is not None or config.peer_bytes_per_second > 0
-    store = Store(connector, hardware_fingerprint) if connector is not None else None
-    kv_transfer = KvTransfer(cache, block_bytes, store, ThreadPoolExecutor(_COURIER_THREADS, "shoal-courier"))
-    grammars = GrammarCompiler(folder, spec.vocabulary, spec.eos_ids)
-    scheduler = Scheduler(
-        cache, kv_transfer, namespace, sizing.max_num_seqs, sizing.max_num_batched_tokens, grammars, spec.decoder_start
+    scheduler_config = SchedulerConfig(
+        namespace=namespace,
+        max_num_seqs=sizing.max_num_seqs,
+        max_num_batched_tokens=sizing.max_num_batched_tokens,
+        num_speculative_tokens=config.speculative_tokens,
+        max_tokens_with_drafts=sizing.drafting_rows,
+        decoder_start_token_id=spec.decoder_start,
     )
-    scheduler.speculate(config.speculative_tokens, sizing.drafting_rows)
-    lockstep = Lockstep(groups) if parallel.ep_size > 1 else None
-    stepping = Leader(runner, shards) if parallel.tp_size > 1 else runner
-    loop = EngineCore(scheduler, stepping, sizing.depth, lockstep.agree if lockstep else None)
-    paged = (size for size, group in zip(block_bytes, plan.groups, strict=True) if group.spec != Recurrent())
-    token_bytes = sum(paged) / cache_config.tokens_per_block
+    grammars = GrammarCompiler(checkpoint.folder(), spec.vocabulary, spec.eos_ids)
+    core = EngineCore(
+        Scheduler(scheduler_config, cache, kv_transfer, grammars),
+        Leader(model.runner, groups.tp) if parallel.tp_size > 1 else model.runner,
+        sizing.depth,
+        lockstep=Lockstep(groups) if parallel.ep_size > 1 else None,
+        on_isolated=hooks.on_isolated,
+    )
+    per_token = (size for size, group in zip(block_bytes, model.plan.groups, strict=True) if group.spec != Recurrent())
     return Worker(
-        loop,
-        runner,
-        lockstep,
-        ops,
-        plan,
-        spec,
-        sizing.max_num_seqs,
-        weights,
-        namespace,
-        hardware_fingerprint,
-        token_bytes,
+        core=core,
+        runner=model.runner,
+        ops=ops,
+        plan=model.plan,
+        spec=spec,
+        max_num_seqs=sizing.max_num_seqs,
+        weights_fingerprint=model.weights_fingerprint,
+        namespace=namespace,
+        hardware_fingerprint=hardware,
+        kv_bytes_per_token=sum(per_token) / cache_config.tokens_per_block,
     )
 
 
 def _namespace(weights: bytes, config: EngineConfig, sizing: Sizing, ops: Ops, parallel: ParallelConfig) -> bytes:
-    """Stored blocks are found by it, so its spelling is part of their format."""
+    """Return the root of all block hashes. The disk tier finds blocks by it, so its encoding must never change."""
     cache = config.kv_cache_config
-    # The length is there because it can choose RoPE's frequencies.
-    sums = (str(ops.dtype), ops.exact, NUMERICS_VERSION, sizing.max_len, parallel.tp_size, parallel.ep_size)
-    blocks = (
-        cache.tokens_per_block,
-        cache.dtype,
-        cache.sink_token_length,
-        list(map(astuple, sizing.layout.cache_specs)),
-    )
-    return digest(weights, json.dumps((sums, blocks)).encode())
+    # The length is here because it can choose RoPE's frequencies.
+    numerics = (str(ops.dtype), ops.exact, NUMERICS_VERSION, sizing.max_len, parallel.tp_size, parallel.ep_size)
+    layers = list(map(astuple, sizing.layout.cache_specs))
+    layout = (cache.tokens_per_block, cache.dtype, cache.sink_token_length, layers)
+    return digest(weights, json.dumps((numerics, layout)).encode())
 
 
 def _hardware_fingerprint(ops: Ops, groups: ProcessGroups) -> bytes:
+    """Return a hash of the kernels that every process of the model runs, which decide how its sums round."""
     own = torch.tensor(list(digest(ops.name.encode(), ops.build.encode())), dtype=torch.uint8)
     return digest(groups.ep.gather(groups.tp.gather(own)).numpy().tobytes())
 
 
 def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int | None) -> tuple[str, MemoryPlan]:
-    """The kind of device, and the plan that a worker would make with that much of it free, or with this machine's."""
+    """Return the device type and memory plan that `shoal plan` prints, for so many free bytes or for this machine."""
     on_gpu = config.device == "cuda" or (config.device == "auto" and (device_memory or torch.cuda.is_available()))
     if on_gpu and not (device_memory or torch.cuda.is_available()):
         raise ConfigError("there is no GPU here to measure: give its size with --device-memory")
     if config.expert_parallel and not config.workers:
         raise ConfigError("with expert_parallel, a plan depends on the number of workers: give it with --workers")
     device = torch.device("cuda" if on_gpu else "cpu")
-    parallel = ParallelConfig(
-        tp_size=config.tensor_parallel_size, ep_size=config.workers or 1 if config.expert_parallel else 1
-    )
+    ep_size = (config.workers or 1) if config.expert_parallel else 1
+    parallel = ParallelConfig(tp_size=config.tensor_parallel_size, ep_size=ep_size)
     sizing = Sizing(config, validate(config, checkpoint, parallel), device.type, parallel)
     return device.type, sizing.plan(sizing.left_of(device_memory or free_memory(device, None)))

@@ -1,79 +1,204 @@
-"""Turns the scheduler and a runner over, with up to `depth` steps in flight."""
+"""The engine core: one worker's scheduler and model runner, behind `add`, `abort`, `step` and `stats`.
+
+It knows nothing of Ray. One thread owns it, and only `stats`, `contains_blocks` and `is_importing` may be called from
+another.
+"""
 
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, Protocol
 
-from shoal.request import Output
+from shoal.cache.events import EventBatch
+from shoal.cache.transfer import BlockRef, ImportList, hot_blocks
+from shoal.request import Output, Request
 from shoal.worker.scheduling.scheduler import Scheduler
-from shoal.worker.step import PendingStep, Runner, Step
+from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
 
-Agree = Callable[[Step | None], tuple[bool, bool]]  # see `Lockstep.agree`
-
-_LEAST_TIMED_TOKENS = 16  # in one chunk: a step of decoding says nothing of what a prompt costs
-_DECAY = 0.9
+_MIN_TIMED_TOKENS = 16  # in one request's chunk: a decode step says nothing about the cost of prefill
+_TIMING_DECAY = 0.9
 
 
-class EngineCore:
-    def __init__(self, scheduler: Scheduler, runner: Runner, depth: int, agree: Agree | None = None) -> None:
-        self.scheduler = scheduler
-        self.steps = 0
-        self.stalled = False  # the last turn did nothing: only a transfer's end or a request can change that
-        self.on_isolated: Callable[[str | None], None] = lambda _: None  # told as a lone step starts and ends
-        self._runner = runner
-        self._depth = depth
-        self._agree = agree
-        self._postponed: Step | None = None
-        self._in_flight: deque[tuple[Step, float, PendingStep]] = deque()
-        self._settled_at = self._timed_seconds = self._timed_tokens = 0.0
+class StepSynchronizer(Protocol):
+    """Keeps expert-parallel workers in lockstep, since each forward pass needs all of their experts."""
 
-    @property
-    def idle(self) -> bool:
-        scheduler = self.scheduler
-        is_copying = scheduler.cache.transferring or scheduler.kv_transfer.busy
-        return not (scheduler.running or scheduler.waiting or self._in_flight or self._postponed or is_copying)
+    def vote(self, step: Step | None) -> tuple[bool, bool]:
+        """Return whether any worker runs the model now, and whether this worker must postpone its own step."""
+
+    def wake(self, vote_number: int) -> None:
+        """Note that another worker has called a vote."""
+
+
+class _PrefillTimer:
+    """A moving average of the seconds that a prefill token takes, which the router weighs against pulling its KV."""
+
+    def __init__(self) -> None:
+        self._last_step_end = self._seconds = self._tokens = 0.0
 
     @property
     def seconds_per_token(self) -> float | None:
-        """Of prompts, lately."""
-        return self._timed_seconds / self._timed_tokens if self._timed_tokens else None
+        return self._seconds / self._tokens if self._tokens else None
+
+    def record(self, step: Step, launched_at: float) -> None:
+        """Count a step that has just ended. It began when it was launched, or when the step before it ended."""
+        began, self._last_step_end = max(launched_at, self._last_step_end), time.monotonic()
+        counts = [each.end - each.start - len(each.draft) for each in step.scheduled]
+        counts += [len(each.tokens) for each in step.encoder_inputs if not each.is_cached]
+        if max(counts, default=0) >= _MIN_TIMED_TOKENS:
+            self._seconds = _TIMING_DECAY * self._seconds + self._last_step_end - began
+            self._tokens = _TIMING_DECAY * self._tokens + sum(counts)
+
+
+class EngineCore:
+    """Schedules, launches and finishes steps, with up to `max_steps_in_flight` of them launched at once.
+
+    With two in flight, the next step is scheduled and launched while the device runs the last, so that it never waits
+    for Python.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        max_steps_in_flight: int,
+        *,
+        lockstep: StepSynchronizer | None = None,
+        on_isolated: Callable[[str | None], None] = lambda _: None,
+    ) -> None:
+        """`on_isolated` gets a request's id before a step that the request has to itself, and None after that step."""
+        self.scheduler = scheduler
+        self.num_steps = 0
+        self.is_stalled = False  # the last `step` did nothing: only a new request or a transfer's end can change that
+        self._cache = scheduler.cache
+        self._kv_transfer = scheduler.kv_transfer
+        self._runner = runner
+        self._max_steps_in_flight = max_steps_in_flight
+        self._lockstep = lockstep
+        self._on_isolated = on_isolated
+        self._postponed: Step | None = None
+        self._in_flight: deque[tuple[Step, float, PendingStep]] = deque()  # with the time of its launch
+        self._prefill_timer = _PrefillTimer()
+
+    def add(self, request: Request) -> None:
+        """Queue a request. It must have an id of its own, and fit the KV cache when it is alone."""
+        self.scheduler.add(request)
+
+    def abort(self, request_id: str) -> bool:
+        """Drop a request. Return whether it was still here."""
+        return self.scheduler.abort(request_id)
 
     def step(self) -> list[Output]:
-        """Launch a step, then settle the oldest. At depth 2 the device never waits for either."""
+        """Launch the next step, then wait for the oldest unless more may be in flight. Return the new outputs."""
         for transfer_id, succeeded in self._runner.finished_transfers():
-            self.scheduler.cache.finish_transfer(transfer_id, succeeded)
+            self._cache.finish_transfer(transfer_id, succeeded)
         for read_id, blocks in self._runner.finished_reads():
-            self.scheduler.kv_transfer.finish_read(read_id, blocks)
-        step = self._postponed or self.scheduler.plan()
-        if self._agree:
-            others_run, must_wait = self._agree(step)
-            self._postponed = step if must_wait else None
-            if others_run and (must_wait or step is None):
-                self._runner.launch(Step(is_dummy_batch=True)).result()
-                self.steps, self.stalled = self.steps + 1, False
-                return self.scheduler.take_refusals()
-            if step:
-                step.is_dummy_batch = others_run and not step.scheduled
+            self._kv_transfer.exporter.finish_read(read_id, blocks)
+        step = self._postponed or self.scheduler.schedule()
+        if self._lockstep and self._run_dummy_batch_instead(self._lockstep, step):
+            return self.scheduler.take_refusals()
         if step is not None:
             if step.isolated:
-                self.on_isolated(step.isolated)
+                self._on_isolated(step.isolated)
             self._in_flight.append((step, time.monotonic(), self._runner.launch(step)))
-        self.stalled = not self._in_flight
-        if self.stalled or (step is not None and len(self._in_flight) < self._depth):
+        self.is_stalled = not self._in_flight
+        if self.is_stalled or (step is not None and len(self._in_flight) < self._max_steps_in_flight):
             return self.scheduler.take_refusals()
-        step, launched_at, pending = self._in_flight.popleft()
-        self.steps += 1
-        result = pending.result()
-        self._time(step, launched_at)
-        outputs = self.scheduler.settle(step, result)
-        if step.isolated:
-            self.on_isolated(None)
-        return outputs + self.scheduler.take_refusals()
+        return self._finish_oldest_step() + self.scheduler.take_refusals()
 
-    def _time(self, step: Step, launched_at: float) -> None:
-        began, self._settled_at = max(launched_at, self._settled_at), time.monotonic()
-        counts = [chunk.end - chunk.start - len(chunk.draft) for chunk in step.scheduled]
-        counts += [len(each.tokens) for each in step.encoder_inputs if not each.is_cached]
-        if max(counts, default=0) >= _LEAST_TIMED_TOKENS:
-            self._timed_seconds = _DECAY * self._timed_seconds + self._settled_at - began
-            self._timed_tokens = _DECAY * self._timed_tokens + sum(counts)
+    def _run_dummy_batch_instead(self, lockstep: StepSynchronizer, step: Step | None) -> bool:
+        """Vote with the other workers. If they run the model and this one has no step to join with, run a dummy batch.
+
+        Return whether it did.
+        """
+        model_runs, must_postpone = lockstep.vote(step)
+        self._postponed = step if must_postpone else None
+        if model_runs and (must_postpone or step is None):
+            self._runner.launch(Step(is_dummy_batch=True)).result()
+            self.num_steps, self.is_stalled = self.num_steps + 1, False
+            return True
+        if step:
+            step.is_dummy_batch = model_runs and not step.scheduled
+        return False
+
+    def _finish_oldest_step(self) -> list[Output]:
+        step, launched_at, pending = self._in_flight.popleft()
+        self.num_steps += 1
+        result = pending.result()
+        self._prefill_timer.record(step, launched_at)
+        outputs = self.scheduler.update(step, result)
+        if step.isolated:
+            self._on_isolated(None)
+        return outputs
+
+    def stats(self) -> dict[str, Any]:
+        """Return this worker's counters, under the keys of the public status."""
+        scheduler = self.scheduler
+        return {
+            "running": len(scheduler.queues.running),
+            "waiting": len(scheduler.queues.waiting),
+            "preemptions": scheduler.queues.num_preemptions,
+            "drafted_tokens": scheduler.num_draft_tokens,
+            "accepted_tokens": scheduler.num_accepted_tokens,
+            "steps": self.num_steps,
+            "cache": self._cache.stats() | self._kv_transfer.stats(),
+        }
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether it has no request, no step in flight and no block being copied."""
+        queues = self.scheduler.queues
+        is_copying = self._cache.is_transferring or self._kv_transfer.is_busy
+        return not (queues.running or queues.waiting or self._in_flight or self._postponed or is_copying)
+
+    def request_ids(self) -> list[str]:
+        return self.scheduler.request_ids()
+
+    def wake(self, vote_number: int) -> None:
+        """Note that another expert-parallel worker has work, and has called a vote."""
+        if self._lockstep:
+            self._lockstep.wake(vote_number)
+
+    # What the router is told.
+
+    @property
+    def prefill_seconds_per_token(self) -> float | None:
+        """The recent cost of a prefill token, or None before the first prefill."""
+        return self._prefill_timer.seconds_per_token
+
+    @property
+    def has_kv_events(self) -> bool:
+        return bool(self._cache.log)
+
+    def take_kv_events(self) -> EventBatch:
+        """Return the KV events since the last call."""
+        return self._cache.log.take()
+
+    def kv_event_snapshot(self) -> EventBatch:
+        """Return the cache's whole contents as KV events, for a reader that is new or has missed some."""
+        return self._cache.event_snapshot()
+
+    # KV transfer with peers.
+
+    @property
+    def is_transferring_kv(self) -> bool:
+        """Whether any block is still to be fetched, exported to a peer or saved to the store."""
+        return self._kv_transfer.is_busy
+
+    def contains_blocks(self, refs: Sequence[BlockRef]) -> list[bool]:
+        return self._kv_transfer.exporter.contains(refs)
+
+    def export_blocks(self, refs: Sequence[BlockRef], answer: Future[BlockBytes]) -> None:
+        """Have the next step read these blocks of one group, up to the first that is not cached, into `answer`."""
+        self._kv_transfer.exporter.export(refs, answer)
+
+    def hot_blocks(self, fraction: float) -> ImportList:
+        """Return the cached blocks that are most worth handing to another worker, up to that fraction of the pool."""
+        return hot_blocks(self._cache.groups, fraction)
+
+    def import_blocks(self, peer: str, imports: ImportList) -> None:
+        """Start to fetch these blocks from a peer. `is_importing` tells when that has ended."""
+        self._kv_transfer.fetcher.import_blocks(peer, imports)
+
+    def is_importing(self, peer: str) -> bool:
+        return self._kv_transfer.fetcher.is_fetching(peer)

@@ -1,4 +1,7 @@
-"""What passes between the scheduler and a runner. It is all plain data."""
+"""The interface between the scheduler and a model runner: a `Step` goes in, and a `StepResult` comes back.
+
+Both are plain data, so a step can be sent to tensor-parallel shards, and the scheduler tested without a model.
+"""
 
 from array import array
 from dataclasses import dataclass, field
@@ -7,17 +10,15 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import numpy.typing as npt
 
-from shoal.cache.kv_cache import Transfer
-from shoal.cache.lease import BlockCopy, TokenMove
+from shoal.cache.copies import BlockCopy, TierTransfer, TokenMove
 from shoal.request import Logprob, Request
 
-BlockBytes = npt.NDArray[
-    np.uint8
-]  # a block, or [blocks, block_bytes]. Where a rank is sharded, a block is its shards in order
+# One block's content, or [blocks, block_bytes]. Under tensor parallelism a block is its shards' parts, in order.
+BlockBytes = npt.NDArray[np.uint8]
 
 
 class BlockWrite(NamedTuple):
-    """Blocks from outside, for these device slots."""
+    """An order to write blocks from a peer or a store into the device pool."""
 
     group: int
     block_ids: list[int]
@@ -25,23 +26,23 @@ class BlockWrite(NamedTuple):
 
 
 class BlockRead(NamedTuple):
-    """Blocks that are wanted outside, each by (tier, slot). What is launched later may overwrite them at once."""
+    """An order to copy blocks out for a peer or a store. Whatever is launched after it may overwrite them at once."""
 
     id: int
     group: int
-    locations: list[tuple[int, int]]
+    locations: list[tuple[int, int]]  # (tier, block id)
 
 
 class NewRequest(NamedTuple):
-    """A request takes a seat: the row, in the runner's tables, that is its own until it leaves."""
+    """A request that enters the runner's request table, where row `req_index` is its own until it stops running."""
 
     req_index: int
     request: Request
-    tokens: "array[int]"  # the prompt, and what it generated before a preemption
+    tokens: "array[int]"  # the prompt, and whatever it generated before a preemption or a failover
 
 
 class EncoderInput(NamedTuple):
-    """What the request that joins in this seat gives to an encoder."""
+    """The prompt of a new request to an encoder-decoder model. The encoder runs on it unless its KV `is_cached`."""
 
     req_index: int
     tokens: "array[int]"
@@ -49,54 +50,66 @@ class EncoderInput(NamedTuple):
 
 
 class ScheduledRequest(NamedTuple):
-    """Positions to compute. The runner has their tokens, even those that the scheduler has not yet seen."""
+    """The positions, from `start` up to `end`, that a step computes for one request: a prefill chunk or a decode.
+
+    It carries no token ids. The runner has them on the device, including one that the previous step is still sampling.
+    """
 
     req_index: int
     start: int
     end: int
-    samples: bool  # choose the token at `end`
-    scored: range  # positions whose logits give a prompt logprob
-    draft: tuple[int, ...] = ()  # guesses at its last tokens. A token is chosen in the place of each, as well
+    samples: bool  # whether to sample the token at position `end`
+    scored: range  # the positions whose logits give a prompt logprob
+    draft: tuple[int, ...] = ()  # draft tokens for its last positions. A token is also sampled in place of each
 
 
 @dataclass(slots=True, kw_only=True)
 class Step:
-    """Carried out in the order of its fields."""
+    """Everything that the runner does in one engine step. It executes the lists in the order of these fields."""
 
     writes: list[BlockWrite] = field(default_factory=list)
     new_requests: list[NewRequest] = field(default_factory=list)
-    block_table_updates: list[tuple[int, int, int, int]] = field(default_factory=list)  # (group, seat, place, slot)
+    # (cache group, req_index, block index, block id)
+    block_table_updates: list[tuple[int, int, int, int]] = field(default_factory=list)
     copies: list[BlockCopy | TokenMove] = field(default_factory=list)
-    transfers: list[Transfer] = field(default_factory=list)
+    transfers: list[TierTransfer] = field(default_factory=list)
     reads: list[BlockRead] = field(default_factory=list)
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     scheduled: list[ScheduledRequest] = field(default_factory=list)
-    grammar_bitmasks: dict[int, bytes] = field(
-        default_factory=dict
-    )  # by seat: a bit for each token that may be sampled
-    isolated: str | None = None  # the request that has this step to itself, and so is to blame for a crash
-    is_dummy_batch: bool = False  # it has no chunks, but other ranks need this one's experts
+    grammar_bitmasks: dict[int, bytes] = field(default_factory=dict)  # by req_index: a bit for each allowed token
+    isolated: str | None = None  # the quarantined request that has this step to itself, and is to blame for a crash
+    is_dummy_batch: bool = False  # nothing is scheduled, but other expert-parallel workers need this one's experts
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.scheduled or self.copies or self.transfers or self.writes or self.reads)
 
 
 @dataclass(slots=True)
 class StepResult:
-    """By seat."""
+    """What a step sampled and scored. Every field is keyed by `req_index`."""
 
-    tokens: dict[int, list[int]] = field(default_factory=dict)
+    tokens: dict[int, list[int]] = field(default_factory=dict)  # one, and one more for each draft token
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
-    not_finite: set[int] = field(default_factory=set)
+    not_finite: set[int] = field(default_factory=set)  # the requests for which the model gave NaN or infinity
 
 
 class PendingStep(Protocol):
+    """A step that has been launched, and may still be running on the device."""
+
     def result(self) -> StepResult:
-        """Wait for the step."""
+        """Wait for the step to end, and return its result."""
 
 
 class Runner(Protocol):
-    def launch(self, step: Step) -> PendingStep: ...
+    """Executes steps in the order in which they are launched."""
+
+    def launch(self, step: Step) -> PendingStep:
+        """Start a step. On a GPU this returns without waiting for the device."""
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
-        """The id and success of each transfer that has ended since the last call."""
+        """Return the id and success of each tier transfer that has ended since the last call."""
 
-    def finished_reads(self) -> list[tuple[int, BlockBytes]]: ...
+    def finished_reads(self) -> list[tuple[int, BlockBytes]]:
+        """Return the id and content of each block read that has ended since the last call."""

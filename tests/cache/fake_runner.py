@@ -14,8 +14,8 @@ from zlib import crc32
 
 import numpy as np
 
+from shoal.cache.copies import BlockCopy
 from shoal.cache.hashing import HashChain, hash_block
-from shoal.cache.lease import BlockCopy
 from shoal.cache.pool import DEVICE, HOST
 from shoal.cache.specs import CrossAttention, Recurrent, SlidingWindow
 from shoal.request import Logprob, Request
@@ -82,7 +82,7 @@ class Approximate(NamedTuple):
 
 
 class Meaning(NamedTuple):
-    """Of an identity: how the block that ends with it must be published."""
+    """Of an identity: how the block that ends with it must be committed."""
 
     parent: bytes
     tokens: bytes
@@ -90,14 +90,14 @@ class Meaning(NamedTuple):
 
 
 @dataclass
-class Seat:
+class RequestState:
     request: Request
     tokens: list[int]
     identities: list[int]
     may_approximate: bool
     approximate: bool = False
     encoded: list[int] = field(default_factory=list)  # the identities of its encoder's input
-    tables: dict[tuple[int, int], int] = field(default_factory=dict)  # (group, place) -> slot
+    tables: dict[tuple[int, int], int] = field(default_factory=dict)  # (group, block index) -> block id
 
 
 @dataclass
@@ -114,37 +114,39 @@ class FakeRunner:
     def __init__(self, plans, tokens_per_block, fate=lambda transfer: True):
         self.fate = fate
         self.size = tokens_per_block
-        self.kinds = [plan.spec for plan in plans]
-        # memory[group][tier][slot][position in the block]
-        self.memory = [[[self._blank() for _ in range(slots)] for slots in plan[1:]] for plan in plans]
+        self.specs = [plan.spec for plan in plans]
+        # memory[group][tier][block_id][position in the block]
+        self.memory = [[[self._blank() for _ in range(blocks)] for blocks in plan[1:]] for plan in plans]
         self.computed = Counter()  # positions, by request id
         self.encoded = 0
         self._has_moved = False
         self.approximate = {}  # by request id
         self.meanings = {}
         self.steps = []
-        self._seats = {}
+        self._requests = {}
         self._transfers = {}
         self._reads = []
-        self._pinned = set()  # (group, tier, slot)
+        self._pinned = set()  # (group, tier, block_id)
 
     def _blank(self):
         return [GARBAGE] * self.size
 
-    def _writable(self, group, slot):
-        assert slot >= 0 and (group, DEVICE, slot) not in self._pinned, "a write to a slot that a transfer uses"
-        return self.memory[group][DEVICE][slot]
+    def _writable(self, group, block_id):
+        assert block_id >= 0 and (group, DEVICE, block_id) not in self._pinned, (
+            "a write to a block that a transfer uses"
+        )
+        return self.memory[group][DEVICE][block_id]
 
     def launch(self, step):
         self.steps.append(step)
-        for group, slots, blocks in step.writes:
-            for slot, block in zip(slots, blocks, strict=True):
-                self._writable(group, slot)[:] = [cell or GARBAGE for cell in block.view(np.int64).tolist()]
+        for group, block_ids, blocks in step.writes:
+            for block_id, block in zip(block_ids, blocks, strict=True):
+                self._writable(group, block_id)[:] = [cell or GARBAGE for cell in block.view(np.int64).tolist()]
         inputs = {each.req_index: each.tokens for each in step.encoder_inputs}
         for req_index, request, tokens in step.new_requests:
-            self._seats[req_index] = self._seat(request, tokens, inputs.get(req_index))
-        for group, req_index, place, slot in step.block_table_updates:
-            self._seats[req_index].tables[group, place] = slot
+            self._requests[req_index] = self._new_request(request, tokens, inputs.get(req_index))
+        for group, req_index, index, block_id in step.block_table_updates:
+            self._requests[req_index].tables[group, index] = block_id
         for copy in step.copies:
             if isinstance(copy, BlockCopy):
                 self._writable(copy.group, copy.destination)[:] = self.memory[copy.group][DEVICE][copy.source]
@@ -153,37 +155,40 @@ class FakeRunner:
         for transfer in step.transfers:
             self._start(transfer)
         for read_id, group, places in step.reads:
-            blocks = [self.memory[group][tier][slot] for tier, slot in places]
+            blocks = [self.memory[group][tier][block_id] for tier, block_id in places]
             cells = [[cell if isinstance(cell, int) else 0 for cell in block] for block in blocks]
             self._reads.append((read_id, np.array(cells, np.int64).view(np.uint8)))
         for req_index, tokens, is_cached in step.encoder_inputs:
             if not is_cached:
                 self.encoded += len(tokens)
                 self._store(
-                    self._seats[req_index], self.kinds.index(CrossAttention()), 0, self._seats[req_index].encoded
+                    self._requests[req_index], self.specs.index(CrossAttention()), 0, self._requests[req_index].encoded
                 )
         assert len({chunk.req_index for chunk in step.scheduled}) == len(step.scheduled)
         # As in a real batch, all rows are written before any is read.
         for chunk in step.scheduled:
             if chunk.draft:
-                req_index = self._seats[chunk.req_index]
-                assert chunk.end - len(chunk.draft) == len(req_index.tokens) == chunk.start + 1
-                self._append(req_index, chunk.draft)
-            self._write(self._seats[chunk.req_index], chunk.start, chunk.end)
+                state = self._requests[chunk.req_index]
+                assert chunk.end - len(chunk.draft) == len(state.tokens) == chunk.start + 1
+                self._append(state, chunk.draft)
+            self._write(self._requests[chunk.req_index], chunk.start, chunk.end)
         result = StepResult()
         for chunk in step.scheduled:
-            self._read(self._seats[chunk.req_index], chunk.start, chunk.end)
-            self._answer(self._seats[chunk.req_index], chunk, result)
+            self._read(self._requests[chunk.req_index], chunk.start, chunk.end)
+            self._answer(self._requests[chunk.req_index], chunk, result)
         return Done(result)
 
-    def _seat(self, request, tokens, encoded):
+    def _new_request(self, request, tokens, encoded):
         salt = request.params.cache_salt
         start, chain, inputs = origin(salt), HashChain(NAMESPACE, salt, array("i"), self.size), []
         if encoded:
-            (before, start), source = origins(salt, encoded), HashChain.of_input(NAMESPACE, salt, encoded, self.size)
-            chain, inputs = source.answer(tokens), self._learn(before, encoded, source.root)
+            (before, start), source = (
+                origins(salt, encoded),
+                HashChain.for_encoder_input(NAMESPACE, salt, encoded, self.size),
+            )
+            chain, inputs = source.for_decoder(tokens), self._learn(before, encoded, source.root_hash)
         fresh = len(tokens) == len(request.prompt)
-        return Seat(request, list(tokens), self._learn(start, tokens, chain.root), fresh, encoded=inputs)
+        return RequestState(request, list(tokens), self._learn(start, tokens, chain.root_hash), fresh, encoded=inputs)
 
     def _learn(self, identity, tokens, root=None):
         """The identities of tokens that follow this one, which is an origin if it has a root."""
@@ -205,69 +210,69 @@ class FakeRunner:
             moved = cell._replace(position=cell.position + distance)
             self._writable(group, destination // self.size)[destination % self.size] = moved
 
-    def _store(self, req_index, group, start, cells):
+    def _store(self, state, group, start, cells):
         for position, cell in enumerate(cells, start):
-            self._writable(group, req_index.tables[group, position // self.size])[position % self.size] = cell
+            self._writable(group, state.tables[group, position // self.size])[position % self.size] = cell
 
-    def _cells(self, req_index, group, positions):
+    def _cells(self, state, group, positions):
         pool, size = self.memory[group][DEVICE], self.size
-        return [pool[req_index.tables[group, position // size]][position % size] for position in positions]
+        return [pool[state.tables[group, position // size]][position % size] for position in positions]
 
-    def _write(self, req_index, start, end):
-        assert 0 <= start < end <= len(req_index.tokens)
-        self.computed[req_index.request.id] += end - start
-        cells = req_index.identities[start:end]
-        if start and self._has_moved and isinstance(self._cells(req_index, 0, [start - 1])[0], Approximate):
-            req_index.approximate = True
+    def _write(self, state, start, end):
+        assert 0 <= start < end <= len(state.tokens)
+        self.computed[state.request.id] += end - start
+        cells = state.identities[start:end]
+        if start and self._has_moved and isinstance(self._cells(state, 0, [start - 1])[0], Approximate):
+            state.approximate = True
             cells = [self.meanings[cell].approximate for cell in cells]
-        self.approximate[req_index.request.id] = req_index.approximate
-        for group, kind in enumerate(self.kinds):
-            if isinstance(kind, Recurrent):
-                state = self._writable(group, req_index.tables[group, 0])
-                assert not start or state[0] == req_index.identities[start - 1], "a step went on from a wrong state"
-                state[0] = cells[-1]
-            elif not isinstance(kind, CrossAttention):
-                self._store(req_index, group, start, cells)
+        self.approximate[state.request.id] = state.approximate
+        for group, spec in enumerate(self.specs):
+            if isinstance(spec, Recurrent):
+                recurrent = self._writable(group, state.tables[group, 0])
+                assert not start or recurrent[0] == state.identities[start - 1], "a step went on from a wrong state"
+                recurrent[0] = cells[-1]
+            elif not isinstance(spec, CrossAttention):
+                self._store(state, group, start, cells)
 
-    def _read(self, req_index, start, end):
-        for group, kind in enumerate(self.kinds):
-            known, positions = req_index.identities, range(end)
-            if isinstance(kind, Recurrent):
+    def _read(self, state, start, end):
+        for group, spec in enumerate(self.specs):
+            known, positions = state.identities, range(end)
+            if isinstance(spec, Recurrent):
                 continue
-            if isinstance(kind, CrossAttention):
-                known, positions = req_index.encoded, range(len(req_index.encoded))
-            elif isinstance(kind, SlidingWindow):
-                positions = [p for p in positions if p > start - kind.window_size or p < kind.sink_blocks * self.size]
-            for position, cell in zip(positions, self._cells(req_index, group, positions), strict=True):
+            if isinstance(spec, CrossAttention):
+                known, positions = state.encoded, range(len(state.encoded))
+            elif isinstance(spec, SlidingWindow):
+                positions = [p for p in positions if p > start - spec.window_size or p < spec.sink_blocks * self.size]
+            for position, cell in zip(positions, self._cells(state, group, positions), strict=True):
                 if cell != known[position]:
-                    assert req_index.may_approximate and req_index.approximate, f"a wrong block was read at {position}"
+                    assert state.may_approximate and state.approximate, f"a wrong block was read at {position}"
                     assert cell == self.meanings[known[position]].approximate
 
-    def _answer(self, req_index, chunk, result):
+    def _answer(self, state, chunk, result):
         if chunk.scored:
             assert chunk.start <= chunk.scored[0] and chunk.scored[-1] < chunk.end
             result.prompt_logprobs[chunk.req_index] = [
-                score(req_index.identities[i], req_index.tokens[i + 1]) for i in chunk.scored
+                score(state.identities[i], state.tokens[i + 1]) for i in chunk.scored
             ]
         if chunk.samples:
-            assert chunk.end == len(req_index.tokens)
+            assert chunk.end == len(state.tokens)
             known = chunk.end - len(chunk.draft)
-            lasts = req_index.identities[known - 1 :]
-            tokens = result.tokens[chunk.req_index] = [choose(identity, req_index.request.seed) for identity in lasts]
-            if req_index.request.params.logprobs is not None:
+            lasts = state.identities[known - 1 :]
+            tokens = result.tokens[chunk.req_index] = [choose(identity, state.request.seed) for identity in lasts]
+            if state.request.params.logprobs is not None:
                 result.logprobs[chunk.req_index] = list(map(score, lasts, tokens))
             right = [*map(eq, tokens, chunk.draft), False].index(False)
-            del req_index.tokens[known:], req_index.identities[known:]
-            self._append(req_index, tokens[: right + 1])
+            del state.tokens[known:], state.identities[known:]
+            self._append(state, tokens[: right + 1])
 
-    def _append(self, req_index, tokens):
-        req_index.tokens += tokens
-        req_index.identities += self._learn(req_index.identities[-1], tokens)
+    def _append(self, state, tokens):
+        state.tokens += tokens
+        state.identities += self._learn(state.identities[-1], tokens)
 
     @staticmethod
     def _ends(transfer):
-        slots = {DEVICE: transfer.device_block_ids, HOST: transfer.host_block_ids}
-        return [(transfer.group, tier, slot) for tier in slots for slot in slots[tier]]
+        ids = {DEVICE: transfer.device_block_ids, HOST: transfer.host_block_ids}
+        return [(transfer.group, tier, block_id) for tier in ids for block_id in ids[tier]]
 
     def _pairs(self, transfer):
         """(source, destination) blocks."""
@@ -277,7 +282,7 @@ class FakeRunner:
 
     def _start(self, transfer):
         for end in self._ends(transfer):
-            assert end[2] >= 0 and end not in self._pinned, "two transfers use one slot"
+            assert end[2] >= 0 and end not in self._pinned, "two transfers use one block"
             self._pinned.add(end)
         for _, destination in self._pairs(transfer):
             destination[:] = self._blank()

@@ -1,18 +1,21 @@
-"""The real scheduler, cache and loop on the fake runner and a fake clock, audited at every turn."""
+"""The real scheduler, cache and engine core on the fake runner and a fake clock, audited after every step."""
 
 from array import array
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
+from shoal.cache.group import GroupPlan
 from shoal.cache.hashing import HashChain
-from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.cache.kv_cache import KvCache
 from shoal.cache.specs import CrossAttention, FullAttention
 from shoal.config import KvCacheConfig
 from shoal.request import KvCacheRetention, Request, SamplingParams, TokenRange
 from shoal.worker.core import EngineCore
-from shoal.worker.scheduling.scheduler import Scheduler
+from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from shoal.worker.transfer.kv_transfer import KvTransfer
-from tests.cache.audit import audit_contents, audit_slots
+from shoal.worker.transfer.store import Store
+from tests.cache.audit import audit_block_ids, audit_contents
 from tests.cache.fake_runner import DECODER_START, NAMESPACE, FakeRunner, prompt_scores, undisturbed
 
 WINDOW = 16_384
@@ -37,11 +40,11 @@ class Answer:
     cached: int | None = None
     moved: int = 0
     finish_reason: str | None = None
-    turns: list[int] = field(default_factory=list)  # at which each output came
+    steps: list[int] = field(default_factory=list)  # at which each output came
 
 
 class Threads(Executor):
-    """Its jobs run between turns, when `is_due` says so."""
+    """Its jobs run between steps, when `is_due` says so."""
 
     def __init__(self):
         self.is_due = lambda: True
@@ -59,34 +62,66 @@ class Threads(Executor):
 
 
 class Rig:
-    def __init__(self, slots=16, host=0, *, size=4, seats=8, budget=64, depth=1, plans=None, store=None, **config):
+    """`blocks` and `host` are the pools' sizes, `size` is a block's tokens, and `budget` a step's."""
+
+    def __init__(
+        self,
+        blocks=16,
+        host=0,
+        *,
+        size=4,
+        max_num_seqs=8,
+        budget=64,
+        steps_in_flight=1,
+        plans=None,
+        drafts=0,
+        connector=None,
+        connect_peer=None,
+        **config,
+    ):
         self.now = 0.0
-        self.turns = 0
+        self.steps = 0
         self.open = {}
+        self.isolations = []
         self.budget = budget
-        plans = plans or [GroupPlan(FullAttention(WINDOW), slots, host)]
+        plans = plans or [GroupPlan(FullAttention(WINDOW), blocks, host)]
         self.has_encoder = any(plan.spec == CrossAttention() for plan in plans)
-        self.cache = KvCache(KvCacheConfig(tokens_per_block=size, **config), plans, lambda: self.now)
-        self.threads, self.holder = Threads(), None
-        self.kv_transfer = KvTransfer(self.cache, [8 * size] * len(plans), store, self.threads)
-        self.kv_transfer.clock = lambda: self.now
-        self.scheduler = Scheduler(
-            self.cache, self.kv_transfer, NAMESPACE, seats, budget, None, DECODER_START if self.has_encoder else None
+        self.threads, self.kv_source = Threads(), None
+        config = KvCacheConfig(tokens_per_block=size, **config)
+        self.cache = KvCache(config, plans, lambda: self.now, exports_blocks=bool(connector or connect_peer))
+        # Entries are read in this thread, so that a seed decides everything.
+        store = connector and Store(connector, b"", writer=self.threads, readers=SimpleNamespace(map=map))
+        self.kv_transfer = KvTransfer(
+            self.cache,
+            [8 * size] * len(plans),
+            self.threads,
+            store=store,
+            connect_peer=connect_peer,
+            clock=lambda: self.now,
         )
+        limits = SchedulerConfig(
+            namespace=NAMESPACE,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=budget,
+            num_speculative_tokens=drafts,
+            max_tokens_with_drafts=16,
+            decoder_start_token_id=DECODER_START if self.has_encoder else None,
+        )
+        self.scheduler = Scheduler(limits, self.cache, self.kv_transfer)
         self.runner = FakeRunner(plans, size)
-        self.loop = EngineCore(self.scheduler, self.runner, depth)
+        self.core = EngineCore(self.scheduler, self.runner, steps_in_flight, on_isolated=self.isolations.append)
         self._submitted = 0
 
     def add(self, prompt, max_tokens=1, stop_ids=(), seed=0, **params):
         self._submitted += 1
         request = Request(str(self._submitted), prompt, SamplingParams(**params), max_tokens, list(stop_ids), seed)
-        request.kv_source = self.holder
-        self.scheduler.add(request)
+        request.kv_source = self.kv_source
+        self.core.add(request)
         self.open[request.id] = Answer(request)
         return self.open[request.id]
 
     def abort(self, answer):
-        assert self.scheduler.abort(answer.request.id)
+        assert self.core.abort(answer.request.id)
         del self.open[answer.request.id]
 
     def resume(self, answer):
@@ -94,20 +129,20 @@ class Rig:
         answer.request = replace(answer.request, generated=answer.tokens[:])
         answer.cached = answer.finish_reason = None
         self.open[answer.request.id] = answer
-        self.scheduler.add(answer.request)
+        self.core.add(answer.request)
 
-    def turn(self, count=1):
+    def step(self, count=1):
         for _ in range(count):
-            self.turns += 1
+            self.steps += 1
             self.threads.run()
             launched = len(self.runner.steps)
-            for output in self.loop.step():
+            for output in self.core.step():
                 self._receive(output)
             for step in self.runner.steps[launched:]:
                 assert sum(chunk.end - chunk.start for chunk in step.scheduled) <= self.budget
-            audit_slots(self.scheduler)
-            is_copying = self.cache.transferring or self.kv_transfer.busy
-            assert not self.loop.stalled or self.loop.idle or is_copying, "nothing can wake it"
+            audit_block_ids(self.scheduler)
+            is_copying = self.cache.is_transferring or self.kv_transfer.is_busy
+            assert not self.core.is_stalled or self.core.is_idle or is_copying, "nothing can wake it"
 
     def _receive(self, output):
         answer = self.open[output.request_id]
@@ -122,7 +157,7 @@ class Rig:
         answer.logprobs += output.logprobs
         answer.prompt_logprobs += output.prompt_logprobs
         answer.cached, answer.finish_reason = output.cached_tokens, output.finish_reason
-        answer.turns.append(self.turns)
+        answer.steps.append(self.steps)
         if output.finish_reason:
             tokens, logprobs, reason = undisturbed(request, self.has_encoder)
             assert (answer.tokens, answer.finish_reason) == (tokens, reason)
@@ -133,10 +168,10 @@ class Rig:
     def drain(self, limit=5000):
         """Run until idle. By then every request has had its undisturbed answer, and no block is held."""
         for _ in range(limit):
-            self.turn()
-            if self.loop.idle:
+            self.step()
+            if self.core.is_idle:
                 break
-        assert self.loop.idle, "livelock"
+        assert self.core.is_idle, "livelock"
         assert not self.open and self.stat("used_num_blocks") == 0
         audit_contents(self.cache, self.runner)
 
@@ -149,9 +184,9 @@ class Rig:
         return self.cache.stats()[name]
 
     def blocks(self, tokens, salt=None):
-        """The full blocks of this sequence that are published. Looking is no use of them."""
+        """The full blocks of this sequence that are committed. Looking is no use of them."""
         keys = HashChain(NAMESPACE, salt, array("i", tokens), self.cache.config.tokens_per_block).hashes()
-        index = self.cache.groups[0].index.blocks
+        index = self.cache.groups[0].tree.blocks
         return [index[key] for key in keys if key in index]
 
     def tiers(self, tokens):

@@ -14,7 +14,7 @@ def changes(rig):
 
 
 def names(rig, tokens):
-    return [short_hash(block.key) for block in rig.blocks(tokens)]
+    return [short_hash(block.hash) for block in rig.blocks(tokens)]
 
 
 def block(name, start, priority=35):
@@ -82,14 +82,14 @@ def test_an_overflow_is_seen_and_repaired_by_a_snapshot():
     assert mirror.seen["gap and snapshot"] == 1 and len(mirror.blocks) == 8
 
 
-def test_each_reader_keeps_its_own_place():
+def test_each_reader_keeps_its_own_position():
     rig, prompt, late = Rig(), EventFollower(), EventFollower()
     first = rig.cache.log.take()
     rig.run(span(0, 8))
     second = rig.cache.log.take()
     assert prompt.accept(first) + prompt.accept(second) == first.events + second.events
     assert prompt.accept(second) == [] and late.accept(second) is None
-    assert [event.change for event in late.accept(rig.cache.snapshot())] == [
+    assert [event.change for event in late.accept(rig.cache.event_snapshot())] == [
         first.events[0].change,
         second.events[0].change,
     ]
@@ -98,7 +98,7 @@ def test_each_reader_keeps_its_own_place():
 def test_a_change_after_a_snapshot_is_not_merged_into_one_before_it():
     rig, reader = Rig(), EventFollower()
     rig.run(span(0, 4))
-    reader.accept(rig.cache.snapshot())
+    reader.accept(rig.cache.event_snapshot())
     rig.run(span(0, 8))
     first, second = names(rig, span(0, 8))
     assert [event.change for event in reader.accept(rig.cache.log.take())] == [Stored(first, [block(second, 4)])]

@@ -10,7 +10,7 @@ A = span(100, 8)
 
 def flush(rig):
     """Push everything off the device, with blocks that are not worth offloading."""
-    rig.run(span(1000 * (rig.turns + 1), 4 * rig.stat("max_num_blocks")), 0, **keep(0))
+    rig.run(span(1000 * (rig.steps + 1), 4 * rig.stat("max_num_blocks")), 0, **keep(0))
 
 
 def test_blocks_go_to_the_host_and_come_back():
@@ -75,13 +75,13 @@ def test_a_block_may_take_its_own_childs_place_on_the_host():
     assert rig.tiers(A) == "H" and rig.run(A[:5]).cached == 4
 
 
-def test_a_slot_is_not_given_away_while_it_is_being_copied_out():
+def test_a_block_id_is_not_reallocated_while_it_is_being_copied_out():
     rig = Rig(2, 8)
     rig.run(A, 0)
     rig.runner.fate = lambda transfer: None
     newcomer = rig.add(span(200, 7))
-    rig.turn(5)
-    assert rig.loop.stalled and rig.cache.transferring and not rig.runner.computed[newcomer.request.id]
+    rig.step(5)
+    assert rig.core.is_stalled and rig.cache.is_transferring and not rig.runner.computed[newcomer.request.id]
     rig.runner.fate = lambda transfer: True
     rig.drain()
     assert rig.tiers(A) == "HH" and rig.run(A[:5]).cached == 4
@@ -93,9 +93,9 @@ def test_a_request_that_waits_for_its_blocks_stalls_no_other():
     flush(rig)
     rig.runner.fate = lambda transfer: transfer.destination == HOST or None
     earlier, waiter, later = rig.add(span(200, 5), 6), rig.add([*A, *span(0, 8)]), rig.add(span(300, 5), 6)
-    start = rig.turns
-    rig.turn(8)
-    assert earlier.turns == later.turns == span(start + 1, 6) and not waiter.turns
+    start = rig.steps
+    rig.step(8)
+    assert earlier.steps == later.steps == span(start + 1, 6) and not waiter.steps
     rig.runner.fate = lambda transfer: True
     rig.drain()
     assert waiter.cached == 8
@@ -111,23 +111,23 @@ def test_a_failed_copy_is_a_miss(failing):
     assert rig.run([*A, 0]).cached == 0 and rig.stat("failed_transfers") > 0
 
 
-def test_a_failed_load_is_mended_in_the_turn_that_hears_of_it():
+def test_a_failed_onboarding_is_recomputed_in_the_step_that_learns_of_it():
     rig = Rig(4, 8)
     rig.run(A)
     flush(rig)
     rig.runner.fate = lambda transfer: False
     answer = rig.add([*A, 0])
-    rig.turn(2)
+    rig.step(2)
     assert rig.stat("failed_transfers") == 1 and answer.finish_reason == "length"
 
 
-def test_an_abort_during_a_load_leaks_nothing():
+def test_an_abort_during_onboarding_leaks_nothing():
     rig = Rig(4, 8)
     rig.run(A)
     flush(rig)
     answer = rig.add([*A, 0])
-    rig.turn()
-    assert [block.moving_to for block in rig.blocks(A)] == [DEVICE, DEVICE]
+    rig.step()
+    assert [block.copying_to for block in rig.blocks(A)] == [DEVICE, DEVICE]
     rig.abort(answer)
     rig.drain()
     assert rig.tiers(A) == "DD"
@@ -137,7 +137,7 @@ def test_an_abort_during_a_load_leaks_nothing():
 def test_a_preempted_request_comes_back_from_the_host(host, recomputed):
     rig = Rig(6, host)
     victim = rig.add(span(0, 10), 10)
-    rig.turn(5)
+    rig.step(5)
     rig.run(span(100, 23), priority=-1)
-    assert rig.scheduler.preemptions == 1 and rig.stat("onboarded_blocks") == (4 if host else 0)
+    assert rig.scheduler.queues.num_preemptions == 1 and rig.stat("onboarded_blocks") == (4 if host else 0)
     assert rig.runner.computed[victim.request.id] == 19 + recomputed

@@ -2,18 +2,18 @@
 
 import pytest
 
-from shoal.cache.kv_cache import GroupPlan
+from shoal.cache.group import GroupPlan
 from shoal.cache.specs import CrossAttention, FullAttention, Recurrent, SlidingWindow
 from tests.cache.rig import WINDOW, Rig, span
 
 
 def held(rig):
-    return [group.held for group in rig.cache.groups]
+    return [group.num_referenced for group in rig.cache.groups]
 
 
-def windowed(window, sinks=0, *, slots=64, budget=8, beside=(), **settings):
-    kind = SlidingWindow.of(window, sinks, 4, budget * settings.get("depth", 1))
-    return Rig(plans=[*beside, GroupPlan(kind, slots, 0)], budget=budget, **settings)
+def windowed(window, sinks=0, *, blocks=64, budget=8, beside=(), **settings):
+    spec = SlidingWindow.of(window, sinks, 4, budget * settings.get("steps_in_flight", 1))
+    return Rig(plans=[*beside, GroupPlan(spec, blocks, 0)], budget=budget, **settings)
 
 
 def hybrid(size=32, *, states=12, host=0, budget=512, **settings):
@@ -25,28 +25,28 @@ def with_encoder(inputs=8, host=0, **settings):
     return Rig(plans=[GroupPlan(FullAttention(WINDOW), 16, 0), GroupPlan(CrossAttention(), inputs, host)], **settings)
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_a_windows_memory_stays_flat_while_full_attentions_grows(depth):
-    rig = windowed(10, sinks=3, beside=[GroupPlan(FullAttention(WINDOW), 128, 0)], depth=depth)
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_windows_memory_stays_flat_while_full_attentions_grows(steps_in_flight):
+    rig = windowed(10, sinks=3, beside=[GroupPlan(FullAttention(WINDOW), 128, 0)], steps_in_flight=steps_in_flight)
     rig.add(span(0, 100), 300)
     seen = []
-    while not rig.loop.idle:
-        rig.turn()
+    while not rig.core.is_idle:
+        rig.step()
         seen.append(held(rig))
     full, window = zip(*seen, strict=True)
     assert max(full) == 100
-    assert max(window) <= rig.cache.groups[1].spec.most_blocks <= 9
+    assert max(window) <= rig.cache.groups[1].spec.max_blocks <= 9
     assert set(window[-200:-3]) <= {4, 5, 6}  # a block of sinks, three of the window, and those being written
 
 
 def test_a_request_may_be_far_longer_than_a_windows_pool():
-    rig = windowed(10, sinks=3, slots=5)
+    rig = windowed(10, sinks=3, blocks=5)
     assert len(rig.run(span(0, 200), 100).tokens) == 100
-    assert rig.scheduler.preemptions == 0
+    assert rig.scheduler.queues.num_preemptions == 0
 
 
 def test_blocks_that_left_the_window_serve_hits_until_they_are_evicted():
-    roomy, tight = windowed(10), windowed(10, slots=8)
+    roomy, tight = windowed(10), windowed(10, blocks=8)
     for rig in (roomy, tight):
         rig.run(span(0, 100))
     assert [rig.run([*span(0, 100), 7]).cached for rig in (roomy, tight)] == [100, 100]
@@ -64,17 +64,17 @@ def test_a_hybrid_reuses_what_prompts_share_from_the_third_on(shared, size):
     assert rig.stat("snapshot_missed_tokens") == shared + 2 * (shared - cached[2])
 
 
-def test_wherever_prompts_part():
+def test_a_hybrid_hits_wherever_prompts_diverge():
     for shared in range(64, 132):
         rig = hybrid(16)
         cached = [rig.run(span(0, shared) + span(200 + 70 * i, 70)).cached for i in range(3)]
         assert shared - 48 < cached[2] <= shared
 
 
-@pytest.mark.parametrize("depth", [1, 2])
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
 @pytest.mark.parametrize("stop_ids", [(), (3,)])
-def test_a_hybrids_next_turn_goes_on_from_the_end_of_the_last(depth, stop_ids):
-    rig = hybrid(depth=depth)
+def test_a_hybrids_next_turn_goes_on_from_the_end_of_the_last(steps_in_flight, stop_ids):
+    rig = hybrid(steps_in_flight=steps_in_flight)
     first = rig.run(span(0, 100), 40, stop_ids=stop_ids)
     assert first.finish_reason == ("stop" if stop_ids else "length")
     assert rig.run(span(0, 100) + first.tokens + span(200, 9)).cached >= 100 + len(first.tokens) - 1
@@ -94,7 +94,7 @@ def test_a_burst_on_a_hybrid_computes_what_it_shares_once():
 
 
 def test_a_snapshot_comes_back_from_the_host():
-    rig = hybrid(states=3, host=16, seats=1)
+    rig = hybrid(states=3, host=16, max_num_seqs=1)
     for start in (0, 1000, 2000, 3000):
         rig.run(span(start, 100))
     assert rig.run([*span(0, 100), 7]).cached == 100
@@ -102,7 +102,7 @@ def test_a_snapshot_comes_back_from_the_host():
 
 
 def test_a_hybrid_with_no_spare_state_still_answers():
-    rig = hybrid(states=2, seats=2)
+    rig = hybrid(states=2, max_num_seqs=2)
     answers = [rig.add(span(100 * i, 90), 5) for i in range(5)]
     rig.drain()
     assert [len(answer.tokens) for answer in answers] == [5] * 5

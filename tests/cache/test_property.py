@@ -1,4 +1,4 @@
-"""Seeded random workloads against the real scheduler, cache and loop.
+"""Seeded random workloads against the real scheduler, cache and engine core.
 
 For a wider search: python -m tests.cache.test_property FIRST_SEED COUNT
 """
@@ -11,7 +11,7 @@ from random import Random
 
 import pytest
 
-from shoal.cache.kv_cache import GroupPlan
+from shoal.cache.group import GroupPlan
 from shoal.cache.specs import CrossAttention, FullAttention, Recurrent, SlidingWindow
 from shoal.request import DEFAULT_RETENTION, KvCacheRetention, TokenRange
 from tests.cache.audit import SALTS, Mirror
@@ -21,7 +21,7 @@ from tests.cache.rig import WINDOW, Rig
 EVENTS = (
     *("hit", "partial hit", "block copy", "take-over", "preemption", "eviction", "offload", "onboard"),
     *("failed copy", "slow copy", "lost batch", "overflow", "gap and snapshot", "expiry", "abort", "resume"),
-    *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool", "guess kept", "guess dropped"),
+    *("resume with tokens", "stop", "no tokens", "prompt logprobs", "whole pool", "draft accepted", "draft rejected"),
 )
 # Each is the kinds of layer in a model, and the events that are their own.
 MODELS = {
@@ -37,28 +37,32 @@ MODELS = {
 
 
 class World:
-    def __init__(self, seed, model, store=None):
+    def __init__(self, seed, model, connector=None, connect_peer=None):
         self.random = random = Random(seed)
         pick = random.choice
         self.seen = Counter()
-        self.size, slots, reuse = pick((2, 4, 4, 8)), pick((1, 2, 3, 5, 8, 12, 16, 24)), random.random() < 0.92
+        self.size, blocks, reuse = pick((2, 4, 4, 8)), pick((1, 2, 3, 5, 8, 12, 16, 24)), random.random() < 0.92
         if model in ("mixed", "moved runs"):
-            slots = pick((slots, 24, 40))  # long enough for snapshots on the way, and room for a run and its copy
-        self.room, self.window = slots * self.size, pick((1, 2, 5, 9, 16))
-        seats, budget, depth = pick((1, 2, 4, 8)), pick((1, 3, 8, 16, 64)), pick((1, 2))
-        kinds = self.kinds(MODELS[model][0], slots, seats, depth * budget)
+            blocks = pick((blocks, 24, 40))  # long enough for snapshots on the way, and room for a run and its copy
+        self.room, self.window = blocks * self.size, pick((1, 2, 5, 9, 16))
+        max_num_seqs, budget, steps_in_flight = pick((1, 2, 4, 8)), pick((1, 3, 8, 16, 64)), pick((1, 2))
+        specs = self.specs(MODELS[model][0], blocks, max_num_seqs, steps_in_flight * budget)
         self.rig = Rig(
             plans=[
                 GroupPlan(
-                    kind, n, pick((0, 0, 1, 3, n, 3 * n) if kind.chained else (0, 1, 8 * n, 8 * n)) if reuse else 0
+                    spec,
+                    n,
+                    pick((0, 0, 1, 3, n, 3 * n) if spec.needs_ancestors else (0, 1, 8 * n, 8 * n)) if reuse else 0,
                 )
-                for kind, n in kinds
+                for spec, n in specs
             ],
             size=self.size,
-            seats=seats,
+            max_num_seqs=max_num_seqs,
             budget=budget,
-            depth=depth,
-            store=store if reuse else None,
+            steps_in_flight=steps_in_flight,
+            connector=connector if reuse else None,
+            connect_peer=connect_peer,
+            drafts=seed % 2 * pick((1, 4, 20)),
             cache_reuse=pick((1, 3, 8)) if reuse and model == "moved runs" else 0,
             enable_block_reuse=reuse,
             enable_partial_reuse=random.random() < 0.8,
@@ -71,28 +75,27 @@ class World:
         self.rig.runner.fate = self.fate
         self.mirror = Mirror(self.rig.cache)
         self.answers, self.aborted = [], []
-        self.rig.scheduler.speculate(seed % 2 * pick((1, 4, 20)), 16)
         for group in self.rig.cache.groups:
             self.count_calls(group, "take_over", "take-over")
             self.count_calls(group, "_evict", "eviction")
             loaded = {Recurrent: "snapshot", CrossAttention: "input"}.get(type(group.spec), "block")
-            self.count_calls(group, "load", f"{loaded} from the host")
-        if runs := self.rig.cache._runs:
+            self.count_calls(group, "onboard", f"{loaded} from the host")
+        if runs := self.rig.cache._run_finder:
             find = runs.find
             runs.find = lambda *arguments: self.count_runs(find(*arguments))
 
-    def kinds(self, names, slots, seats, tokens_in_flight):
-        """Each with its slots, down to the fewest that a plan would give it."""
+    def specs(self, names, blocks, max_num_seqs, tokens_in_flight):
+        """Each cache spec with its number of blocks, down to the fewest that a plan would give it."""
         pick = self.random.choice
-        kinds = [(FullAttention(WINDOW), slots)] if names != ("window",) or pick((True, False)) else []
+        specs = [(FullAttention(WINDOW), blocks)] if names != ("window",) or pick((True, False)) else []
         if "window" in names:
-            kind = SlidingWindow.of(self.window, pick((0, 0, 3, 9)), self.size, tokens_in_flight)
-            kinds.append((kind, kind.least_blocks + pick((0, 1, slots, 3 * slots))))
+            spec = SlidingWindow.of(self.window, pick((0, 0, 3, 9)), self.size, tokens_in_flight)
+            specs.append((spec, spec.min_blocks + pick((0, 1, blocks, 3 * blocks))))
         if "state" in names:
-            kinds.append((Recurrent(), seats + pick((2, 2, 8))))
+            specs.append((Recurrent(), max_num_seqs + pick((2, 2, 8))))
         if "input" in names:
-            kinds.append((CrossAttention(), slots * pick((1, 2))))
-        return kinds
+            specs.append((CrossAttention(), blocks * pick((1, 2))))
+        return specs
 
     def count_runs(self, runs):
         blocks = [block for run in runs for block in run.blocks]
@@ -157,10 +160,10 @@ class World:
             kv_cache_retention=self.retention(len(prompt)),
         )
         self.answers.append(answer)
-        if drafter := self.rig.scheduler._sequences[answer.request.id].drafter:
-            drafter.propose = partial(self.guess, answer.request, drafter._most)
+        if proposer := self.rig.scheduler._sequences[answer.request.id].proposer:
+            proposer.propose = partial(self.draft, answer.request, proposer.max_draft_tokens)
 
-    def guess(self, request, most, tokens):
+    def draft(self, request, most, tokens):
         """Mostly right, which repeats in random text are not."""
         made = len(tokens) - (1 if self.rig.has_encoder else len(request.prompt))
         future = undisturbed(replace(request, stop_ids=[]), self.rig.has_encoder)[0] + [0, 0]
@@ -188,15 +191,15 @@ class World:
             else:
                 self.mirror.receive(batch)
         if random.random() < 0.02:  # as a late reader would, between two batches
-            self.mirror.receive(rig.cache.snapshot())
+            self.mirror.receive(rig.cache.event_snapshot())
 
     def pass_time(self, seconds):
         rig = self.rig
         rig.now += seconds
-        blocks = (block for group in rig.cache.groups for block in group.index.blocks.values())
-        due = [block for block in blocks if block.expires and block.expires <= rig.now]
+        blocks = (block for group in rig.cache.groups for block in group.tree.blocks.values())
+        due = [block for block in blocks if block.expires_at and block.expires_at <= rig.now]
         self.seen["expiry"] += any(block.priority != DEFAULT_RETENTION for block in due)
-        rig.cache.expire()
+        rig.cache.expire_priorities()
         assert all(block.priority == DEFAULT_RETENTION for block in due)
 
     def play(self):
@@ -207,8 +210,8 @@ class World:
                 while len(rig.open) < 10 and random.random() < rate:
                     self.submit()
                 self.disturb()
-                rig.turn()
-                if rig.loop.idle:
+                rig.step()
+                if rig.core.is_idle:
                     self.mirror.check()
             rig.drain(limit=20_000)
             self.mirror.check()
@@ -235,9 +238,9 @@ class World:
                 assert rig.cache.config.enable_block_reuse or not answer.cached
         seen["block copy"] += sum(len(step.copies) for step in rig.runner.steps)
         seen["snapshot missed"] += rig.stat("snapshot_missed_tokens")
-        seen["preemption"] += rig.scheduler.preemptions
-        seen["guess kept"] += rig.scheduler.accepted_tokens
-        seen["guess dropped"] += rig.scheduler.drafted_tokens - rig.scheduler.accepted_tokens
+        seen["preemption"] += rig.scheduler.queues.num_preemptions
+        seen["draft accepted"] += rig.scheduler.num_accepted_tokens
+        seen["draft rejected"] += rig.scheduler.num_draft_tokens - rig.scheduler.num_accepted_tokens
         seen["offload"] += rig.stat("offloaded_blocks")
         seen["onboard"] += rig.stat("onboarded_blocks")
         seen["failed copy"] += rig.stat("failed_transfers")
@@ -265,7 +268,7 @@ def test_any_workload_gets_undisturbed_answers_and_leaks_nothing(first):
 def test_the_same_holds_for_every_kind_of_layer(model):
     seen = explore(range(60), model)
     expected = (*MODELS[model][1], "hit", "preemption", "eviction", "offload", "onboard", "failed copy", "abort")
-    expected += ("guess kept", "guess dropped")
+    expected += ("draft accepted", "draft rejected")
     assert [event for event in expected if seen[event] < 5] == []
 
 

@@ -26,7 +26,7 @@ def test_ranges_are_half_open_and_decoded_blocks_have_their_own_priority():
     answer = rig.run(span(0, 14), 7, kv_cache_retention=retention)
     assert rig.priorities(span(0, 14) + answer.tokens) == [80, 35, 60, 60, 10]
     rig.now = 1
-    rig.turn()
+    rig.step()
     assert rig.priorities(span(0, 14) + answer.tokens) == [80, 35, 60, 60, 35]
 
 
@@ -56,7 +56,7 @@ def test_a_duration_runs_from_the_last_release():
 
     def priorities_at(seconds):
         rig.now = seconds
-        rig.turn()
+        rig.step()
         return rig.priorities(A)
 
     rig.add(A, 5, **keep(80, duration_ms=2000))

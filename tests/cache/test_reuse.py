@@ -1,4 +1,4 @@
-"""Keys, hits, partial hits and the stats."""
+"""Hashes, hits, partial hits and the stats."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ from array import array
 import pytest
 
 from shoal.cache.hashing import HashChain, digest, hash_block
-from shoal.cache.specs import FullAttention, SlidingWindow, hits
+from shoal.cache.specs import FullAttention, SlidingWindow, prefix_hits
 from tests.cache.fake_runner import NAMESPACE, undisturbed
 from tests.cache.rig import WINDOW, Rig, span
 
@@ -46,17 +46,17 @@ def test_blocks_of_other_weights_are_not_served():
     rig = Rig()
     rig.run(span(0, 9))
     chains = [HashChain(namespace, None, array("i", span(0, 9)), 4) for namespace in (NAMESPACE, b"other weights")]
-    assert [rig.cache.match(chain, 8).tokens for chain in chains] == [8, 0]
+    assert [rig.cache.match_prefix(chain, 8).num_tokens for chain in chains] == [8, 0]
 
 
-def test_key_fields_cannot_run_together():
+def test_hashed_fields_cannot_run_together():
     assert digest(b"ab", b"c") != digest(b"a", b"bc")
-    assert HashChain(b"ab", "c", array("i"), 4).root != HashChain(b"a", "bc", array("i"), 4).root
+    assert HashChain(b"ab", "c", array("i"), 4).root_hash != HashChain(b"a", "bc", array("i"), 4).root_hash
     assert hash_block(digest(), b"tokens") == digest(digest(), b"tokens")
 
 
 @pytest.mark.parametrize("hash_seed", ["1", "2"])
-def test_keys_are_the_same_in_another_process(hash_seed):
+def test_hashes_are_the_same_in_another_process(hash_seed):
     code = (
         "from array import array; from shoal.cache.hashing import HashChain;"
         "print(*(key.hex() for key in HashChain(b'weights', 'salt', array('i', range(9)), 4).hashes()))"
@@ -67,9 +67,9 @@ def test_keys_are_the_same_in_another_process(hash_seed):
 
 
 def test_a_hit_is_an_intersection_of_the_groups():
-    kinds = [FullAttention(64), SlidingWindow.of(5, 0, 4, 4)]
+    specs = [FullAttention(64), SlidingWindow.of(5, 0, 4, 4)]
     present = [{0, 1, 2}, {0, 4}]  # alone, they could continue after 3 blocks and after 5
-    assert list(hits(kinds, lambda group, block: block in present[group], range(5, 0, -1))) == [1]
+    assert list(prefix_hits(specs, lambda group, block: block in present[group], range(5, 0, -1))) == [1]
 
 
 def test_with_reuse_off_nothing_is_kept():
@@ -86,11 +86,11 @@ def test_prompt_logprobs_are_computed_at_cached_positions_too():
     assert rig.run(span(0, 13)).cached == 12
 
 
-@pytest.mark.parametrize("depth", [1, 2])
-def test_an_aborted_prefill_publishes_only_what_was_written(depth):
-    rig = Rig(budget=6, depth=depth)
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_an_aborted_prefill_commits_only_what_was_written(steps_in_flight):
+    rig = Rig(budget=6, steps_in_flight=steps_in_flight)
     answer = rig.add(span(0, 30))
-    rig.turn(depth)
+    rig.step(steps_in_flight)
     rig.abort(answer)
     rig.drain()
     assert rig.run(span(0, 30)).cached == 6
@@ -115,7 +115,7 @@ def test_without_copying_an_idle_leaf_is_taken_over():
 def test_a_block_that_is_busy_or_has_children_can_only_be_copied(busy, copy, reused):
     rig = Rig(copy_on_partial_reuse=copy)
     rig.add(span(0, 9), 4 if busy else 1)
-    rig.turn()
+    rig.step()
     assert bool(rig.open) == busy
     assert rig.run([*span(0, 6), 50, 51]).cached == reused and rig.tiers(span(0, 9)) == "DD"
 
@@ -123,9 +123,9 @@ def test_a_block_that_is_busy_or_has_children_can_only_be_copied(busy, copy, reu
 def test_a_copy_is_admitted_only_when_it_fits_beside_its_original():
     rig = Rig(4)
     rig.run(span(0, 4))
-    rig.add(span(50, 9), 4)  # which leaves one slot, and the original is in it
-    rig.turn()
-    assert rig.run([0, 1, 9]).cached == 2 and rig.scheduler.preemptions == 0
+    rig.add(span(50, 9), 4)  # which leaves one block, and the original is in it
+    rig.step()
+    assert rig.run([0, 1, 9]).cached == 2 and rig.scheduler.queues.num_preemptions == 0
 
 
 def test_a_copy_from_the_host_may_go_on_to_fill_the_pool():
@@ -133,13 +133,13 @@ def test_a_copy_from_the_host_may_go_on_to_fill_the_pool():
     rig.run(span(0, 4))
     rig.run(span(50, 11))
     assert rig.tiers(span(0, 4)) == "H"
-    assert rig.run([0, 1, *span(20, 9)]).cached == 2 and rig.scheduler.preemptions == 0
+    assert rig.run([0, 1, *span(20, 9)]).cached == 2 and rig.scheduler.queues.num_preemptions == 0
 
 
 def test_blocks_computed_twice_are_kept_once():
     rig = Rig()
     twins = [rig.add([1, 2], 12) for _ in range(2)]
-    rig.turn(11)
+    rig.step(11)
     assert [rig.runner.computed[twin.request.id] for twin in twins] == [12, 12]
     assert rig.stat("used_num_blocks") == 3
     rig.drain()
@@ -150,7 +150,7 @@ def test_the_stats():
     rig = Rig(16, 5)
     rig.run(span(0, 12))
     rig.add([*span(0, 8), *span(50, 7)], 2)
-    rig.turn()
+    rig.step()
     assert rig.cache.stats() == {
         "max_num_blocks": 16,
         "free_num_blocks": 12,  # one of which is cached

@@ -13,8 +13,8 @@ SYSTEM, OLDEST, REST = span(0, 10), span(100, 23), span(200, 41)
 SHORTENED = [*SYSTEM, *REST, 7]
 
 
-def warm(shortest=8, slots=64, host=0, **params):
-    rig = Rig(slots, host, cache_reuse=shortest)
+def warm(shortest=8, blocks=64, host=0, **params):
+    rig = Rig(blocks, host, cache_reuse=shortest)
     rig.run(SYSTEM + OLDEST + REST, **params)
     return rig
 
@@ -53,21 +53,23 @@ def test_prompt_logprobs_are_computed_in_full():
 
 
 def test_a_run_comes_back_from_the_host():
-    rig = warm(slots=36, host=64)
+    rig = warm(blocks=36, host=64)
     rig.run(span(1000, 140))
     assert set(rig.tiers(SYSTEM + OLDEST + REST)) == {"H"}
     assert rig.run(SHORTENED).moved == 41
 
 
 def test_without_room_for_both_copies_it_is_computed():
-    assert warm(slots=20).run(SHORTENED).moved == 0
+    assert warm(blocks=20).run(SHORTENED).moved == 0
 
 
 @pytest.mark.parametrize("period", [1, 7, 1 << 30])
 def test_matching_is_near_linear_even_on_text_that_repeats(monkeypatch, period):
     comparisons = []
-    compare = runs.shared_tokens
-    monkeypatch.setattr(runs, "shared_tokens", lambda a, b: comparisons.append(min(len(a), len(b))) or compare(a, b))
+    compare = runs.common_prefix_length
+    monkeypatch.setattr(
+        runs, "common_prefix_length", lambda a, b: comparisons.append(min(len(a), len(b))) or compare(a, b)
+    )
 
     def work(length):
         rig = Rig(length, size=16, budget=length, cache_reuse=32)
@@ -75,7 +77,7 @@ def test_matching_is_near_linear_even_on_text_that_repeats(monkeypatch, period):
         rig.run(text)
         broken = [1 << 20 if position % 50 == 0 else token for position, token in enumerate(text)]
         comparisons.clear()
-        found = rig.cache._runs.find(HashChain(NAMESPACE, None, array("i", broken), 16), 0, length)
+        found = rig.cache._run_finder.find(HashChain(NAMESPACE, None, array("i", broken), 16), 0, length)
         assert sum(run.end - run.start for run in found) > 0.8 * length
         return sum(comparisons) + len(comparisons)
 

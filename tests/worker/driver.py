@@ -44,7 +44,8 @@ class Driver:
     def __init__(self, model, *, ops=None, threads=2, **settings):
         config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 8192} | settings)
         self.worker = build_worker(config, Checkpoint.pin(config.model, None), torch.device("cpu"), threads, ops=ops)
-        self.scheduler = self.worker.core.scheduler
+        self.core = self.worker.core
+        self.scheduler = self.core.scheduler
 
     @property
     def stats(self):
@@ -54,12 +55,12 @@ class Driver:
         """`later` is a number of steps, and a request that arrives after them."""
         answers = {each.id: Answer() for each in requests}
         for each in requests:
-            self.scheduler.add(each)
-        while not self.worker.core.idle:
-            if later and self.worker.core.steps == later[0]:
+            self.core.add(each)
+        while not self.core.is_idle:
+            if later and self.core.num_steps == later[0]:
                 answers[later[1].id] = Answer()
-                self.scheduler.add(later[1])
-            for output in self.worker.core.step():
+                self.core.add(later[1])
+            for output in self.core.step():
                 answers[output.request_id].add(output)
         assert self.stats["used_num_blocks"] == 0
         return list(answers.values())

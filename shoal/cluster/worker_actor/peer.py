@@ -1,4 +1,4 @@
-"""Another worker, as a source of blocks. They come through Ray's object store, and bypass the controller."""
+"""Another worker as a source of KV blocks. They come through Ray's object store, and bypass the controller."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,26 +8,30 @@ import ray
 
 from shoal.cache.transfer import BlockRef
 from shoal.worker.step import BlockBytes
-from shoal.worker.transfer.kv_transfer import PATIENCE_SECONDS
+from shoal.worker.transfer.fetch import FETCH_TIMEOUT_SECONDS
 
 
 def wait_for(call: Any, seconds: float | None = None) -> Any:
-    """On a thread of an async actor, where `ray.get` would warn that it blocks the event loop."""
+    """Return a Ray call's result, on a thread of an async actor, where `ray.get` would warn that it blocks."""
     return call.future().result(seconds)
 
 
 class Peer:
-    def __init__(self, hardware_fingerprint: bytes, name: str) -> None:
-        self._hardware_fingerprint = hardware_fingerprint
+    """A `BlockSource` that calls the worker actor of this name."""
+
+    def __init__(self, name: str, hardware_fingerprint: bytes) -> None:
         self._name = name
+        self._hardware_fingerprint = hardware_fingerprint
 
     @cached_property
     def _actor(self) -> Any:
         return ray.get_actor(self._name)
 
-    def holds(self, names: Sequence[BlockRef]) -> list[bool]:
-        return list(wait_for(self._actor.holds.remote(names, self._hardware_fingerprint), PATIENCE_SECONDS))
+    def contains(self, refs: Sequence[BlockRef]) -> list[bool]:
+        call = self._actor.contains_blocks.remote(refs, self._hardware_fingerprint)
+        return list(wait_for(call, FETCH_TIMEOUT_SECONDS))
 
-    def load(self, names: Sequence[BlockRef]) -> BlockBytes:
-        blocks: BlockBytes = wait_for(self._actor.export.remote(names, self._hardware_fingerprint), PATIENCE_SECONDS)
+    def load(self, refs: Sequence[BlockRef]) -> BlockBytes:
+        call = self._actor.export_blocks.remote(refs, self._hardware_fingerprint)
+        blocks: BlockBytes = wait_for(call, FETCH_TIMEOUT_SECONDS)
         return blocks

@@ -1,4 +1,7 @@
-"""A rank's first shard plans, and the others carry out the same steps on their own part of each block."""
+"""Tensor parallelism's control plane: shard 0 schedules, and sends each step to the other shards.
+
+Every shard executes the same steps with the same block ids, on its own part of each block.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,41 +15,42 @@ from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
 
 
 class Leader:
-    """A runner for the whole rank. A transfer or a read has ended when it has on every shard."""
+    """Shard 0's runner for a whole sharded worker. A transfer or a read has ended when it has on every shard."""
 
-    def __init__(self, runner: Runner, shards: ProcessGroup) -> None:
+    def __init__(self, runner: Runner, tp_group: ProcessGroup) -> None:
         self._runner = runner
-        self._shards = shards
-        self._unfinished = 0
+        self._tp_group = tp_group
+        self._unfinished = 0  # transfers and reads. The shards are polled only while there are any
         self._transfers: defaultdict[int, list[bool]] = defaultdict(list)
         self._reads: defaultdict[int, dict[int, BlockBytes]] = defaultdict(dict)
 
     def launch(self, step: Step) -> PendingStep:
         self._unfinished += len(step.transfers) + len(step.reads)
-        for shard in range(1, self._shards.size):
-            self._shards.send(self._part(step, shard), shard)
+        for shard in range(1, self._tp_group.size):
+            self._tp_group.send(self._part(step, shard), shard)
         return self._runner.launch(self._part(step, 0))
 
     def _part(self, step: Step, shard: int) -> Step:
-        writes = [write._replace(blocks=np.hsplit(write.blocks, self._shards.size)[shard]) for write in step.writes]
+        """Return a step in which each block write holds only that shard's part of the blocks."""
+        writes = [write._replace(blocks=np.hsplit(write.blocks, self._tp_group.size)[shard]) for write in step.writes]
         return replace(step, writes=writes)
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
-        for shard in range(self._shards.size if self._unfinished else 0):
+        for shard in range(self._tp_group.size if self._unfinished else 0):
             if shard:
-                self._shards.send(None, shard)
-            transfers, reads = self._shards.receive(shard) if shard else _finished(self._runner)
+                self._tp_group.send(None, shard)
+            transfers, reads = self._tp_group.receive(shard) if shard else _finished(self._runner)
             for transfer_id, succeeded in transfers:
                 self._transfers[transfer_id].append(succeeded)
             for read_id, blocks in reads:
                 self._reads[read_id][shard] = blocks
-        ended = [key for key, outcomes in self._transfers.items() if len(outcomes) == self._shards.size]
+        ended = [key for key, outcomes in self._transfers.items() if len(outcomes) == self._tp_group.size]
         self._unfinished -= len(ended)
         return [(key, all(self._transfers.pop(key))) for key in ended]
 
     def finished_reads(self) -> list[tuple[int, BlockBytes]]:
-        """As of the last call for transfers."""
-        ended = [key for key, parts in self._reads.items() if len(parts) == self._shards.size]
+        """Return the reads that had ended on every shard when `finished_transfers` last polled them."""
+        ended = [key for key, parts in self._reads.items() if len(parts) == self._tp_group.size]
         self._unfinished -= len(ended)
         return [(key, np.hstack([part for _, part in sorted(self._reads.pop(key).items())])) for key in ended]
 
@@ -55,12 +59,13 @@ def _finished(runner: Runner) -> tuple[list[tuple[int, bool]], list[tuple[int, B
     return runner.finished_transfers(), runner.finished_reads()
 
 
-def follow(runner: Runner, shards: ProcessGroup, on_isolated: Callable[[str | None], None]) -> NoReturn:
-    alone = None
+def follow(runner: Runner, tp_group: ProcessGroup, on_isolated: Callable[[str | None], None]) -> NoReturn:
+    """Run a shard other than 0: execute each step that the leader sends, and answer its polls, which are None."""
+    isolated = None
     while True:
-        if (step := shards.receive(0)) is None:
-            shards.send(_finished(runner), 0)
+        if (step := tp_group.receive(0)) is None:
+            tp_group.send(_finished(runner), 0)
             continue
-        if step.isolated != alone:
-            on_isolated(alone := step.isolated)
+        if step.isolated != isolated:
+            on_isolated(isolated := step.isolated)
         runner.launch(step)

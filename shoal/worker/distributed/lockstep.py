@@ -1,36 +1,46 @@
-"""Ranks that hold each other's experts run the model together, or not at all."""
+"""Lockstep for expert parallelism. Workers hold each other's experts, so they run the model together or not at all."""
+
+from enum import IntEnum
 
 import torch
 
 from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.step import Step
 
-_NOTHING, _COMPUTES, _ALONE = range(3)
+
+class _Vote(IntEnum):
+    IDLE = 0
+    RUN = 1
+    RUN_ISOLATED = 2  # its step is a quarantined request's alone
 
 
 class Lockstep:
-    """They vote before each step. After a vote in which none had work they sleep, until one that has calls the next."""
+    """One worker's part in the vote, an all-gather, that precedes each step.
+
+    After a vote in which no worker had work, they stop voting. The first that gets work wakes the others.
+    """
 
     def __init__(self, groups: ProcessGroups) -> None:
         self._groups = groups
         self._next_vote = 0
-        self._called = -1
+        self._last_called_vote = -1
         self._is_awake = False
 
-    def call(self, vote: int) -> None:
-        self._called = max(self._called, vote)
+    def wake(self, vote_number: int) -> None:
+        """Note that another worker has called a vote, which this one must join even if it is idle."""
+        self._last_called_vote = max(self._last_called_vote, vote_number)
 
-    def agree(self, step: Step | None) -> tuple[bool, bool]:
-        """Whether the model runs in this turn, so that the next must follow at once; and whether that step must wait.
+    def vote(self, step: Step | None) -> tuple[bool, bool]:
+        """Return whether any worker runs the model now, and whether this worker must postpone its own step.
 
-        Suspects go one rank at a time, since a hang stops them all.
+        Only one worker at a time runs an isolated step: a hang stops them all, and only one request may be to blame.
         """
-        wish = _NOTHING if not (step and step.scheduled) else _ALONE if step.isolated else _COMPUTES
-        if not self._is_awake and self._called < self._next_vote:
-            if wish == _NOTHING:
+        own = _Vote.IDLE if not (step and step.scheduled) else _Vote.RUN_ISOLATED if step.isolated else _Vote.RUN
+        if not self._is_awake and self._last_called_vote < self._next_vote:
+            if own == _Vote.IDLE:
                 return False, False
             self._groups.wake_ranks(self._next_vote)
         self._next_vote += 1
-        wishes = self._groups.ep.gather(torch.tensor(wish)).tolist()
-        self._is_awake = any(wishes)
-        return self._is_awake, wish == _ALONE and wishes.index(_ALONE) != self._groups.parallel.ep_rank
+        votes = self._groups.ep.gather(torch.tensor(int(own))).tolist()
+        self._is_awake = any(votes)
+        return self._is_awake, own == _Vote.RUN_ISOLATED and votes.index(own) != self._groups.parallel.ep_rank

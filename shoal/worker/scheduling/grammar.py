@@ -1,4 +1,7 @@
-"""Structured output: which tokens a request's grammar allows next. It is a function of the tokens so far."""
+"""Structured outputs, through llguidance: the bitmask of the tokens that a request's grammar allows next.
+
+The bitmask depends only on the tokens generated so far, so it is rebuilt after a failover by replaying them.
+"""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,26 +14,27 @@ import numpy as np
 from shoal.request import Request
 
 if TYPE_CHECKING:  # llguidance is imported on first use, since a bare GPU host may lack it
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 
 class GrammarCompiler:
-    """Compiles grammars for one model, beside the steps: a large one takes far longer than a step."""
+    """One model's tokenizer for llguidance, and the threads that compile grammars: a large one takes many steps."""
 
-    def __init__(self, folder: Path, vocabulary: int, eos_ids: Sequence[int]) -> None:
+    def __init__(self, folder: Path, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self.threads = ThreadPoolExecutor(2, "shoal-grammars")
         self._folder = folder
-        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
         self._eos_ids = list(eos_ids)
 
     @cached_property
     def tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        described = (self._folder / "tokenizer.json").read_text(encoding="utf-8")
-        return LLTokenizer(described, n_vocab=self._vocabulary, eos_token=self._eos_ids)
+        tokenizer_json = (self._folder / "tokenizer.json").read_text(encoding="utf-8")
+        return LLTokenizer(tokenizer_json, n_vocab=self._vocab_size, eos_token=self._eos_ids)
 
-    def find_fault(self, grammar: str) -> str | None:
+    def find_error(self, grammar: str) -> str | None:
+        """Return the reason why a grammar is not valid, or None if it is."""
         from llguidance import LLMatcher
 
         is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar, self.tokenizer)
@@ -38,38 +42,43 @@ class GrammarCompiler:
 
 
 class GrammarMatcher:
-    """One request's place in its grammar. Nothing but `ready` may be read until that is true."""
+    """One request's position in its grammar. It compiles in the background: read nothing until `is_compiled`."""
 
-    def __init__(self, grammars: GrammarCompiler, request: Request) -> None:
-        self.mask = b""  # a bit for each token, lowest first
-        self.complete = False  # the grammar allows no more
+    def __init__(self, compiler: GrammarCompiler, request: Request) -> None:
+        self.bitmask = b""  # a bit for each token id, least significant first
+        self.is_complete = False  # the grammar allows no more text
         self.error: str | None = None
         self._request = request
-        self._generated = 0
-        self._compiling = grammars.threads.submit(self._compile, grammars)
+        self._num_generated = 0
+        self._matcher = compiler.threads.submit(self._compile, compiler)
 
     @property
-    def ready(self) -> bool:
-        if (done := self._compiling.done()) and (error := self._compiling.exception()):
+    def is_compiled(self) -> bool:
+        """Whether compiling has ended. If it failed, `error` says why."""
+        if (done := self._matcher.done()) and (error := self._matcher.exception()):
             self.error = str(error)
         return done
 
-    def _compile(self, grammars: GrammarCompiler) -> None:
+    def _compile(self, compiler: GrammarCompiler) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        self._matcher = LLMatcher(grammars.tokenizer, self._request.grammar or "", log_level=0)
-        self.advance(self._request.generated)
+        matcher = LLMatcher(compiler.tokenizer, self._request.grammar or "", log_level=0)
+        self._consume(matcher, self._request.generated)
+        return matcher
 
     def advance(self, tokens: list[int]) -> None:
-        matcher = self._matcher
+        """Consume newly generated tokens, and compute the bitmask for the next."""
+        self._consume(self._matcher.result(), tokens)
+
+    def _consume(self, matcher: "LLMatcher", tokens: list[int]) -> None:
         matcher.consume_tokens(tokens)
-        self._generated += len(tokens)
-        self.mask = matcher.compute_bitmask()
-        self.complete = matcher.is_stopped()
+        self._num_generated += len(tokens)
+        self.bitmask = matcher.compute_bitmask()
+        self.is_complete = matcher.is_stopped()
         if matcher.is_error():
             self.error = matcher.get_error().partition("\n")[0]
-        elif self._generated < self._request.params.min_tokens:
-            allowed = np.unpackbits(np.frombuffer(self.mask, np.uint8), bitorder="little")
+        elif self._num_generated < self._request.params.min_tokens:
+            allowed = np.unpackbits(np.frombuffer(self.bitmask, np.uint8), bitorder="little")
             allowed[self._request.stop_ids] = 0
             if allowed.any():  # otherwise the grammar wins over min_tokens
-                self.mask = np.packbits(allowed, bitorder="little").tobytes()
+                self.bitmask = np.packbits(allowed, bitorder="little").tobytes()

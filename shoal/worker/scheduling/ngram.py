@@ -1,46 +1,51 @@
-"""Guesses a sequence's next tokens from what followed its latest ones before. A guess never changes an answer."""
+"""N-gram speculative decoding (prompt lookup): drafts the tokens that followed the sequence's suffix earlier on."""
 
 from array import array
 from itertools import cycle, islice
 
 from shoal.cache.hashing import TOKEN_BYTES
 
-_SHORTEST, _LONGEST = 3, 48  # of the run that must repeat
-_SEARCHED_TOKENS = 32_768  # the latest, since every step searches them
+_MIN_NGRAM, _MAX_NGRAM = 3, 48
+_MAX_SEARCHED_TOKENS = 32_768  # the latest ones. Every step searches them
 
 
 class NgramProposer:
-    """A draft that misses at once doubles the run that must repeat before the next. One that holds halves it."""
+    """Proposes draft tokens for one request.
 
-    def __init__(self, most: int, before: "array[int] | None") -> None:
-        """`before` is text that the sequence may quote, but does not hold."""
-        self._most = most
-        self._text = bytearray(before or b"")
-        self._seen = 0
-        self._needed = _SHORTEST
+    It adapts to the text. A draft whose first token is rejected doubles the n-gram that must match before the next
+    draft, and one that is wholly accepted halves it. A longer match earns a longer draft.
+    """
+
+    def __init__(self, max_draft_tokens: int, encoder_input: "array[int] | None") -> None:
+        """An encoder's input is searched too, since the answer may quote it."""
+        self.max_draft_tokens = max_draft_tokens
+        self._text = bytearray(encoder_input or b"")
+        self._num_seen = 0  # of the sequence's tokens, those already in `_text`
+        self._required_ngram = _MIN_NGRAM
 
     def propose(self, tokens: "array[int]") -> tuple[int, ...]:
-        self._text += tokens[self._seen :].tobytes()
-        self._seen = len(tokens)
-        run, start = self._needed, self._after(self._needed)
+        """Return a draft, possibly empty, to follow all of the sequence's tokens so far."""
+        self._text += tokens[self._num_seen :].tobytes()
+        self._num_seen = len(tokens)
+        n, start = self._required_ngram, self._find_continuation(self._required_ngram)
         if not start:
             return ()
-        while run < _LONGEST and (better := self._after(2 * run)):
-            run, start = 2 * run, better
-        length = min(self._most, 2 * run - 2)
-        following = array("i", self._text[start : start + length * TOKEN_BYTES])
-        return tuple(islice(cycle(following), length))  # if it reaches the end, the text is going round in a loop
+        while n < _MAX_NGRAM and (after_longer := self._find_continuation(2 * n)):
+            n, start = 2 * n, after_longer
+        length = min(self.max_draft_tokens, 2 * n - 2)
+        continuation = array("i", self._text[start : start + length * TOKEN_BYTES])
+        return tuple(islice(cycle(continuation), length))  # if it reaches the text's end, the text is periodic
 
-    def _after(self, run: int) -> int:
-        """The offset that follows the latest earlier copy of the last `run` tokens; or 0."""
-        text, size = self._text, run * TOKEN_BYTES
-        first, end = max(0, len(text) - _SEARCHED_TOKENS * TOKEN_BYTES), len(text) - TOKEN_BYTES
-        while (at := text.rfind(text[-size:], first, end)) > 0 and at % TOKEN_BYTES:
+    def _find_continuation(self, n: int) -> int:
+        """Return the byte offset after the latest earlier occurrence of the last `n` tokens, or 0 if there is none."""
+        text, size = self._text, n * TOKEN_BYTES
+        first, end = max(0, len(text) - _MAX_SEARCHED_TOKENS * TOKEN_BYTES), len(text) - TOKEN_BYTES
+        while (at := text.rfind(text[-size:], first, end)) > 0 and at % TOKEN_BYTES:  # it straddles two tokens
             end = at + size - 1
         return at + size if at >= 0 else 0
 
-    def learn(self, drafted: int, accepted: int) -> None:
-        if not accepted:
-            self._needed = min(2 * self._needed, _LONGEST)
-        elif accepted == drafted:
-            self._needed = max(self._needed // 2, _SHORTEST)
+    def record_acceptance(self, num_drafted: int, num_accepted: int) -> None:
+        if not num_accepted:
+            self._required_ngram = min(2 * self._required_ngram, _MAX_NGRAM)
+        elif num_accepted == num_drafted:
+            self._required_ngram = max(self._required_ngram // 2, _MIN_NGRAM)

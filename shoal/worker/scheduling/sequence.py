@@ -1,11 +1,12 @@
-"""A request's progress on one worker.
+"""A request's state inside one worker's scheduler.
 
-0 ........ computed ........ planned ........ expected
-  settled, and        in steps that      known, or being sampled
-  safe to publish     are in flight      by a step in flight
+0 ......... num_computed_tokens ......... num_scheduled_tokens ......... num_tokens
+  KV is known to be            being computed by              known, or being sampled
+  good, and is committed       steps in flight                by a step in flight
 """
 
 import time
+from enum import Enum, auto
 
 from shoal.cache.hashing import HashChain
 from shoal.cache.lease import Lease
@@ -14,60 +15,86 @@ from shoal.worker.scheduling.grammar import GrammarMatcher
 from shoal.worker.scheduling.ngram import NgramProposer
 
 
+class SequenceStatus(Enum):
+    """Where a request is in its life on a worker. A preemption takes it from ADMITTED or RUNNING back to WAITING.
+
+    [WAITING_FOR_GRAMMAR] -> WAITING -> [WAITING_FOR_KV] -> ADMITTED -> RUNNING -> [FINISHING] -> FINISHED
+    """
+
+    WAITING_FOR_GRAMMAR = auto()  # its grammar is being compiled
+    WAITING = auto()
+    WAITING_FOR_KV = auto()  # its prefix is being fetched from a peer or the store, or that fetch has just ended
+    ADMITTED = auto()  # it has a lease and a `req_index`, but has been in no step, so the runner does not know it yet
+    RUNNING = auto()
+    FINISHING = auto()  # it has had its last output, and keeps its lease until a step in flight ends
+    FINISHED = auto()
+
+
 class Sequence:
+    """A request with its tokens, its progress and its hold on the KV cache."""
+
     def __init__(
         self,
         request: Request,
-        arrival: int,
+        arrival_order: int,
         chain: HashChain,
-        guide: GrammarMatcher | None,
-        drafter: NgramProposer | None,
+        grammar: GrammarMatcher | None,
+        proposer: NgramProposer | None,
     ) -> None:
         self.request = request
-        self.guide = guide
-        self.drafter = drafter
-        self.draft: tuple[int, ...] = ()  # follows its settled tokens, so it waits for those in flight
-        self.arrived = time.monotonic()
-        self.queue_seconds = 0.0
-        self.rank = (request.params.priority, arrival)  # lower goes first
         self.chain = chain
-        self.prompt_length = len(request.prompt)
-        self.expected = len(chain.tokens)
+        self.tokens = chain.tokens  # the prompt, then every generated token that the scheduler has seen
+        self.grammar = grammar
+        self.proposer = proposer
+        self.status = SequenceStatus.WAITING_FOR_GRAMMAR if grammar else SequenceStatus.WAITING
+        self.priority = request.params.priority
+        self.sort_key = (self.priority, arrival_order)  # lower is served first, and preempted last
+
+        self.num_prompt_tokens = len(request.prompt)
+        self.num_tokens = len(self.tokens)
+        self.num_computed_tokens = self.num_scheduled_tokens = 0
         # A request that resumes with its whole answer samples nothing, as if its max_tokens were 0.
-        self.max_length = self.expected if self.stopped else self.prompt_length + request.max_tokens
-        self.last = max(self.max_length - 1, self.expected)  # the final token is never computed
-        scores = request.params.prompt_logprobs is not None and not request.generated
-        self.to_score = self.prompt_length - 1 if scores else 0
+        self.max_length = self.num_tokens if self.ends_in_stop_token else self.num_prompt_tokens + request.max_tokens
+        self.max_computed_tokens = max(self.max_length - 1, self.num_tokens)  # the last sampled token is never computed
+        self.draft: tuple[int, ...] = ()  # draft tokens that follow `tokens`
+
+        wants_prompt_logprobs = request.params.prompt_logprobs is not None and not request.generated
+        self.num_prompt_logprobs = self.num_prompt_tokens - 1 if wants_prompt_logprobs else 0
         self.prompt_logprobs: list[Logprob] = []
-        self.cached_tokens: int | None = None
-        self.moved_tokens = 0
-        self.ended = False  # it has had its last output, and only waits for a step in flight
-        self.has_looked_outside = False  # since it last ran
-        self.computed = self.planned = 0
-        # These are set each time that it starts to run.
+
+        # These are reported with its first output.
+        self.arrival_time = time.monotonic()
+        self.queue_seconds = 0.0
+        self.num_cached_tokens: int | None = None  # its prefix-cache hit when it first ran
+        self.num_moved_tokens = 0
+
+        # These are set each time that it is admitted.
         self.lease: Lease | None = None
         self.req_index = -1
-        self.joined = False
-        self.is_streaming = False  # it has given a token, and has no grammar
-        self.to_encode = 0  # tokens of the encoder's input that its first step must compute
-        self.snapshot_missed_tokens = 0
+        self.num_encoder_tokens = 0  # that its first step must encode
+        self.snapshot_missed_tokens = 0  # that attention had cached, but that lay past the last state snapshot
 
     @property
-    def stopped(self) -> bool:
-        tokens = self.chain.tokens
-        return len(tokens) > self.prompt_length and tokens[-1] in self.request.stop_ids
+    def ends_in_stop_token(self) -> bool:
+        return len(self.tokens) > self.num_prompt_tokens and self.tokens[-1] in self.request.stop_ids
 
     @property
-    def suspect(self) -> bool:
-        return len(self.chain.tokens) - self.prompt_length < self.request.quarantined_until
+    def is_quarantined(self) -> bool:
+        """Whether it is suspected of crashing a worker, and so may share no step with another request."""
+        return len(self.tokens) - self.num_prompt_tokens < self.request.quarantined_until
 
     @property
-    def goal(self) -> int:
-        known = len(self.chain.tokens) if self.guide or self.draft else self.expected
-        return known if known < self.last else self.last  # not `min`: this runs for every stream in every step
+    def num_schedulable_tokens(self) -> int:
+        """The position up to which it can be scheduled now.
+
+        A grammar's bitmask and a draft both depend on the latest token, so with either it waits for the step in flight.
+        """
+        known = len(self.tokens) if self.grammar or self.draft else self.num_tokens
+        limit = self.max_computed_tokens
+        return known if known < limit else limit  # faster than `min`, and this runs for every request in every step
 
     @property
-    def reuse_limit(self) -> int:
-        """A position must be computed if its logits are wanted: for the next token, or a prompt logprob."""
-        scored = len(self.prompt_logprobs)
-        return scored if scored < self.to_score else self.expected - 1
+    def max_cached_tokens(self) -> int:
+        """The longest prefix hit that it can use. A position whose logits are wanted must be computed."""
+        num_scored = len(self.prompt_logprobs)
+        return num_scored if num_scored < self.num_prompt_logprobs else self.num_tokens - 1

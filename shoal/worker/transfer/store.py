@@ -1,7 +1,7 @@
-"""A connector, as a worker uses it: every entry is sealed, and one that fails its check is a miss.
+"""The external store: a connector, with a checksum on every entry. An entry that fails its check is a cache miss.
 
-An entry is a header and then the block. The header is "SHOALKV", the format's version in one byte, the entry's key,
-and the CRC-32 of the block, big-endian.
+An entry is a header and then the block's bytes. The header is "SHOALKV", the format's version in one byte, the entry's
+key, and the block's CRC-32, big-endian.
 """
 
 import logging
@@ -9,7 +9,7 @@ import pkgutil
 import time
 import zlib
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -25,11 +25,12 @@ _log = logging.getLogger(__name__)
 _MAGIC = b"SHOALKV\x01"
 _HEADER_BYTES = len(_MAGIC) + 32 + 4
 _DEFAULT_DISK_BYTES = 16 << 30
-_WARNING_SECONDS = 60.0
-_READERS = 8  # a disk, like a network, gives more to several requests at once
+_WARNING_INTERVAL_SECONDS = 60.0
+_NUM_READERS = 8  # a disk, like a network, is faster with several requests at once
 
 
 def open_connector(config: EngineConfig, block_bytes: int) -> Connector | None:
+    """Return the disk tier or the user's connector, whichever the settings name. `block_bytes` covers all groups."""
     cache = config.kv_cache_config
     if cache.disk_cache_dir:
         if (limit := cache.disk_cache_size or _DEFAULT_DISK_BYTES) < 2 * block_bytes:  # with room for rounding
@@ -53,23 +54,34 @@ def _header(key: bytes, block: BlockBytes) -> bytes:
 
 
 class Store:
-    def __init__(self, connector: Connector, hardware_fingerprint: bytes) -> None:
-        self.saved = self.failed = 0
+    """Saves and loads blocks through a connector. Keys cover the hardware, since other hardware gives other bits."""
+
+    def __init__(
+        self,
+        connector: Connector,
+        hardware_fingerprint: bytes,
+        *,
+        writer: Executor | None = None,
+        readers: Executor | None = None,
+    ) -> None:
+        self.num_saved = self.num_failures = 0
         self._connector = connector
         self._hardware_fingerprint = hardware_fingerprint
-        self._writer = ThreadPoolExecutor(1, "shoal-store")
-        self._readers = ThreadPoolExecutor(_READERS, "shoal-store-reader")
-        self._warned = -_WARNING_SECONDS
+        self._writer = writer or ThreadPoolExecutor(1, "shoal-store")
+        self._readers = readers or ThreadPoolExecutor(_NUM_READERS, "shoal-store-reader")
+        self._last_warning = -_WARNING_INTERVAL_SECONDS
 
-    def _key(self, name: BlockRef) -> bytes:
-        return digest(_MAGIC, self._hardware_fingerprint, name[0].to_bytes(4), name[1])
+    def _key(self, ref: BlockRef) -> bytes:
+        group, block_hash = ref
+        return digest(_MAGIC, self._hardware_fingerprint, group.to_bytes(4), block_hash)
 
-    def holds(self, names: Sequence[BlockRef]) -> Sequence[bool]:
-        return self._connector.contains(list(map(self._key, names)))
+    def contains(self, refs: Sequence[BlockRef]) -> Sequence[bool]:
+        return self._connector.contains(list(map(self._key, refs)))
 
-    def load(self, names: Sequence[BlockRef]) -> list[BlockBytes]:
+    def load(self, refs: Sequence[BlockRef]) -> list[BlockBytes]:
+        """Return the content of these blocks, up to the first that is missing or damaged."""
         blocks = []
-        for block in self._readers.map(self._load_block, map(self._key, names)):
+        for block in self._readers.map(self._load_block, map(self._key, refs)):
             if block is None:
                 break
             blocks.append(block)
@@ -81,22 +93,20 @@ class Store:
         return block if entry[:_HEADER_BYTES] == _header(key, block) else None
 
     def start_saving(
-        self, names: Sequence[BlockRef], blocks: Sequence[BlockBytes], used: Sequence[Sequence[BlockRef]]
+        self, refs: Sequence[BlockRef], blocks: Sequence[BlockBytes], uses: Sequence[Sequence[BlockRef]]
     ) -> Future[None]:
-        """And then tell the connector of these sequences, which requests have been using."""
-        return self._writer.submit(self._save, names, blocks, used)
+        """Save these blocks on another thread, and then mark each prefix in `uses` as recently used."""
+        return self._writer.submit(self._save, refs, blocks, uses)
 
-    def _save(
-        self, names: Sequence[BlockRef], blocks: Sequence[BlockBytes], used: Sequence[Sequence[BlockRef]]
-    ) -> None:
+    def _save(self, refs: Sequence[BlockRef], blocks: Sequence[BlockBytes], uses: Sequence[Sequence[BlockRef]]) -> None:
         try:
-            for key, block in zip(map(self._key, names), blocks, strict=True):
+            for key, block in zip(map(self._key, refs), blocks, strict=True):
                 self._connector.save(key, _header(key, block) + block.data)
-                self.saved += 1
-            for sequence in used:
-                self.holds(sequence)
-        except Exception as error:  # a full disk, or whatever an outside store raises
-            self.failed += 1
-            if time.monotonic() > self._warned + _WARNING_SECONDS:
-                self._warned = time.monotonic()
+                self.num_saved += 1
+            for prefix in uses:
+                self.contains(prefix)
+        except Exception as error:  # a full disk, or whatever a user's connector raises
+            self.num_failures += 1
+            if time.monotonic() > self._last_warning + _WARNING_INTERVAL_SECONDS:
+                self._last_warning = time.monotonic()
                 _log.warning("blocks could not be stored: %r", error)

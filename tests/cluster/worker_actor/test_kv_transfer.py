@@ -1,4 +1,4 @@
-"""Blocks on their way between real workers, and through a restart. The model is a hybrid, so states travel too."""
+"""KV transfer between real workers, and through a restart. The model is a hybrid, so states are transferred too."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -86,10 +86,10 @@ def test_a_drained_worker_hands_over_its_hottest_prefix(client, is_cold_answer):
     for _ in range(20):
         client.generate(prompt, replace(PARAMS, max_tokens=1))
         wait_until_routable(client)
-    [holder] = [rank for rank, missed in enumerate(changes(client, before, "missed_blocks")) if missed]
-    client.scale(2, drain=holder)
+    [source] = [rank for rank, missed in enumerate(changes(client, before, "missed_blocks")) if missed]
+    client.scale(2, drain=source)
     wait_until_ready(client)
-    assert holder not in workers(client)
+    assert source not in workers(client)
     answer = client.generate(prompt, PARAMS)
     assert answer.usage.cached_tokens == 576 and is_cold_answer(answer, prompt)
 

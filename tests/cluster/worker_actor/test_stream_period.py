@@ -1,28 +1,25 @@
 """How a worker groups tokens into messages. Its clock is a stand-in, on which a step takes 1/64 s."""
 
-from types import SimpleNamespace
-from unittest.mock import Mock
+from dataclasses import replace
 
 import pytest
 
 from shoal import Engine, SamplingParams
-from shoal.cluster.worker_actor import actor as worker_actor
+from shoal.cluster.worker_actor.engine_loop import EngineLoop
+from shoal.cluster.worker_actor.output_batcher import OutputBatcher
+from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.config import EngineConfig
 from tests.worker.driver import Driver, random_tokens, request
 
 
 @pytest.fixture
-def start(tiny, monkeypatch):
+def start(tiny):
     def start(device, period):
-        worker, messages = Driver(tiny).worker, []
-        worker.core.scheduler.speculate(0, 0)
-        monkeypatch.setattr(worker_actor, "gc", Mock())
-        monkeypatch.setattr(worker_actor, "CrashRecord", Mock())
-        monkeypatch.setattr(worker_actor, "time", SimpleNamespace(monotonic=lambda: worker.core.steps / 64))
-        actor = worker_actor.WorkerActor(EngineConfig(model=str(tiny), stream_period_ms=period), None, device)
-        actor._worker = worker
-        actor._event_loop = SimpleNamespace(call_soon_threadsafe=lambda _, *outputs: messages.append(len(outputs)))
-        return actor, messages
+        core, messages = Driver(tiny).core, []
+        core.scheduler.config = replace(core.scheduler.config, num_speculative_tokens=0)  # even under --speculate
+        config = EngineConfig(model=str(tiny), stream_period_ms=period)
+        batcher = OutputBatcher(config, device, lambda sent: messages.append(len(sent)), lambda: core.num_steps / 64)
+        return EngineLoop(core, batcher, ControllerReporter(core, 0, 0)), messages
 
     return start
 
@@ -38,33 +35,34 @@ def start(tiny, monkeypatch):
     ],
 )
 def test_only_the_middle_tokens_wait(start, device, period, expected):
-    actor, messages = start(device, period)
-    actor._obey([request(random_tokens(5), 8)])
+    loop, messages = start(device, period)
+    loop.apply([request(random_tokens(5), 8)])
     for _ in range(8):
-        actor._turn()
+        loop.iterate()
     assert messages == expected
 
 
 def test_a_newcomers_first_token_does_not_wait(start):
-    actor, messages = start("cpu", 1000)
+    loop, messages = start("cpu", 1000)
     for seed in range(2):
-        actor._obey([request(random_tokens(5, seed), 8)])
-        actor._turn()
-        actor._turn()
+        loop.apply([request(random_tokens(5, seed), 8)])
+        loop.iterate()
+        loop.iterate()
     assert messages == [1, 3]
 
 
 def test_nothing_is_held_by_a_worker_that_has_stopped(start):
-    actor, messages = start("cpu", 1000)
-    actor._obey([asked := request(random_tokens(5), 8)])
+    loop, messages = start("cpu", 1000)
+    loop.apply([asked := request(random_tokens(5), 8)])
     for _ in range(3):
-        actor._turn()
+        loop.iterate()
     assert messages == [1]
-    actor._obey([asked.id])
-    actor._turn()
+    loop.apply([asked.id])
+    loop.iterate()
     assert messages == [1, 2]
 
 
+@pytest.mark.slow
 def test_the_setting_reaches_the_worker_and_changes_no_answer(tiny, shared_ray):
     params = SamplingParams(max_tokens=200, ignore_eos=True, temperature=0)
     with Engine(str(tiny), stream_period_ms=600_000, kv_max_tokens=1024) as engine:

@@ -24,7 +24,7 @@ def entries(folder):
     return sorted(folder.glob("shoal-kv-1/??/*"))
 
 
-def outside(driver, name):
+def transfer_stat(driver, name):
     return driver.scheduler.kv_transfer.stats()[name]
 
 
@@ -49,13 +49,13 @@ def test_a_prefix_from_the_disk_gives_the_same_bits(tmp_path, family, settings, 
     cold, warm = (Driver(tmp_path, disk_cache_dir=tmp_path / "cache", **settings) for _ in range(2))
     expected, answer = cold.ask(PROMPT, 20, **SAMPLED), warm.ask(PROMPT, 20, **SAMPLED)
     assert (expected.cached_tokens, answer.cached_tokens, answer) == (0, cached, expected)
-    assert outside(warm, "restored_blocks") and not outside(warm, "failed_loads")
+    assert transfer_stat(warm, "restored_blocks") and not transfer_stat(warm, "failed_loads")
 
 
 def test_it_serves_what_a_running_worker_has_evicted(restart):
     driver = restart(kv_max_tokens=384)
     expected, _, answer = (driver.ask(prompt) for prompt in (PROMPT, random_tokens(350, seed=1), PROMPT))
-    assert (answer.cached_tokens, answer) == (288, expected) and outside(driver, "restored_blocks") == 9
+    assert (answer.cached_tokens, answer) == (288, expected) and transfer_stat(driver, "restored_blocks") == 9
 
 
 def test_changed_weights_under_the_same_name_miss(tmp_path):
@@ -66,7 +66,7 @@ def test_changed_weights_under_the_same_name_miss(tmp_path):
     assert [answer.cached_tokens for answer in answers] == [0, 0, 288]
 
 
-def test_another_salt_or_other_arithmetic_misses(restart):
+def test_another_salt_or_other_hardware_misses(restart):
     restart().ask(PROMPT)
     other_build = CpuOps(available_cores()[0], torch.float32, 1)
     other_build.build = "another processor's"
@@ -87,12 +87,12 @@ def test_another_salt_or_other_arithmetic_misses(restart):
     ],
     ids=["a bit", "torn", "empty", "another's", "a later format"],
 )
-def test_a_damaged_entry_is_a_miss_and_is_mended(restart, tmp_path, damage):
+def test_a_damaged_entry_is_a_miss_and_is_rewritten(restart, tmp_path, damage):
     expected = restart().ask(PROMPT)
     victim, other, *_ = entries(tmp_path)
     victim.write_bytes(damage(victim.read_bytes(), other.read_bytes()))
     answer = (driver := restart()).ask(PROMPT)
-    assert answer == expected and answer.cached_tokens < 288 and outside(driver, "failed_loads") == 1
+    assert answer == expected and answer.cached_tokens < 288 and transfer_stat(driver, "failed_loads") == 1
     assert restart().ask(PROMPT).cached_tokens == 288
 
 
@@ -101,7 +101,7 @@ def test_a_full_disk_is_a_miss_and_leaves_no_part_of_an_entry(restart, tiny, tmp
     driver = restart()
     (tmp_path / "shoal-kv-1/unfinished").symlink_to("/dev/full")
     assert driver.ask(PROMPT) == Driver(tiny).ask(PROMPT)
-    assert (outside(driver, "failed_saves"), entries(tmp_path)) == (1, [])
+    assert (transfer_stat(driver, "failed_saves"), entries(tmp_path)) == (1, [])
     driver.ask(PROMPT + PROMPT)
     assert restart().ask(PROMPT).cached_tokens == 288
 
@@ -128,7 +128,7 @@ def test_a_prefix_that_always_hits_on_the_device_stays_on_the_disk(restart):
     for seed in range(1, 7):
         driver.ask(PROMPT, 1)
         driver.ask(random_tokens(290, seed=seed), 1)
-    assert outside(driver, "saved_blocks") == 63
+    assert transfer_stat(driver, "saved_blocks") == 63
     assert restart().ask(PROMPT).cached_tokens == 288
 
 
@@ -154,12 +154,12 @@ def test_the_first_format_still_reads(tmp_path):
     assert (answer.cached_tokens, answer) == (64, worker().ask(range(70)))
 
 
-SHELVES = {}
+STORES = {}
 
 
-class Shelf(Connector):
+class DictConnector(Connector):
     def __init__(self, name):
-        self._entries = SHELVES.setdefault(name, {})
+        self._entries = STORES.setdefault(name, {})
 
     def contains(self, keys):
         return [key in self._entries for key in keys]
@@ -172,9 +172,11 @@ class Shelf(Connector):
 
 
 def test_a_connector_takes_the_disks_place(tiny):
-    shelved = partial(Driver, tiny, kv_connector=f"{__name__}:Shelf", kv_connector_extra_config='{"name": "a"}')
-    expected, answer = shelved().ask(PROMPT), shelved().ask(PROMPT)
-    assert (answer.cached_tokens, answer, len(SHELVES["a"])) == (288, expected, 9)
+    with_connector = partial(
+        Driver, tiny, kv_connector=f"{__name__}:DictConnector", kv_connector_extra_config='{"name": "a"}'
+    )
+    expected, answer = with_connector().ask(PROMPT), with_connector().ask(PROMPT)
+    assert (answer.cached_tokens, answer, len(STORES["a"])) == (288, expected, 9)
 
 
 @pytest.mark.parametrize(

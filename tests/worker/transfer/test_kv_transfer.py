@@ -12,16 +12,13 @@ from types import SimpleNamespace
 import pytest
 
 from shoal.cache import Connector
-from shoal.cache import transfer as travel
-from shoal.worker.transfer.kv_transfer import PATIENCE_SECONDS
-from shoal.worker.transfer.store import Store
+from shoal.cache.transfer import hot_blocks
+from shoal.worker.transfer.fetch import FETCH_TIMEOUT_SECONDS
 from tests.cache.rig import Rig, keep, span
 from tests.cache.test_property import MODELS, World
 
-IN_TURN = SimpleNamespace(map=map)  # in place of threads, so that a seed decides everything
 
-
-class FickleConnector(Connector):
+class FaultyConnector(Connector):
     """It raises, forgets, tears entries and mixes them up."""
 
     def __init__(self, random, faults):
@@ -51,42 +48,41 @@ def as_peer(rig, fails=lambda: False):
     def load(names):
         if fails():
             raise ConnectionError
-        rig.kv_transfer.export(names, blocks := Future())
+        rig.core.export_blocks(names, blocks := Future())
         is_due, rig.threads.is_due = rig.threads.is_due, lambda: False  # or it might ask back, in the same thread
         while not blocks.done():
-            rig.turn()
+            rig.step()
         rig.threads.is_due = is_due
         return blocks.result()
 
-    return SimpleNamespace(holds=rig.kv_transfer.holds, load=load)
+    return SimpleNamespace(contains=rig.core.contains_blocks, load=load)
 
 
 def play(seed, model):
     random = Random(-seed)
     faults, speed = random.choice((0, 0.02, 0.2)), random.choice((1, 0.3))
-    connector = random.choice((None, FickleConnector(random, faults)))
-    stores = [connector and Store(connector, b"") for _ in range(2)]
-    first, second = worlds = [World(seed, model, store) for store in stores]
+    connector = random.choice((None, FaultyConnector(random, faults)))
+
+    def peer(index):
+        return lambda name: as_peer(worlds[index].rig, lambda: random.random() < faults)
+
+    first, second = worlds = [World(seed, model, connector, peer(1 - index)) for index in range(2)]
     second.random.seed(seed + 0.5)
     second.answers, second.rig.runner.meanings = first.answers, first.rig.runner.meanings
-    for world, other, store in zip(worlds, worlds[::-1], stores, strict=True):
-        rig = world.rig
-        rig.cache.sends_blocks, rig.threads.is_due = True, lambda: random.random() < speed
-        rig.kv_transfer.find_peer = lambda _, other=other: as_peer(other.rig, lambda: random.random() < faults)
-        if store:
-            store._writer, store._readers = rig.threads, IN_TURN
+    for world in worlds:
+        world.rig.threads.is_due = lambda: random.random() < speed
     for _ in range(150):
         world, other = random.sample(worlds, 2)
         rig = world.rig
         while len(rig.open) < 6 and random.random() < 0.3:
-            rig.holder = random.choice((None, "peer", "peer")) if rig.cache.config.enable_block_reuse else None
+            rig.kv_source = random.choice((None, "peer", "peer")) if rig.cache.config.enable_block_reuse else None
             world.submit()
         if random.random() < 0.02:
-            rig.kv_transfer.import_blocks("peer", travel.hottest(other.rig.cache.groups, 0.5))
+            rig.core.import_blocks("peer", hot_blocks(other.rig.cache.groups, 0.5))
         if random.random() < 0.01:
-            world.pass_time(PATIENCE_SECONDS + 1)
+            world.pass_time(FETCH_TIMEOUT_SECONDS + 1)
         world.disturb()
-        rig.turn()
+        rig.step()
     for world in worlds:
         world.rig.drain(limit=20_000)
     for world in worlds:
@@ -113,83 +109,82 @@ def test_whatever_happens_to_blocks_on_their_way_answers_stay_and_nothing_leaks(
 
 
 def pair(**settings):
-    holder, puller = Rig(**settings), Rig(**settings)
-    puller.runner.meanings, puller.holder = holder.runner.meanings, "holder"
-    puller.kv_transfer.find_peer = lambda _: as_peer(holder)
-    return holder, puller
+    source = Rig(**settings)
+    puller = Rig(**settings, connect_peer=lambda name: as_peer(source))
+    puller.runner.meanings, puller.kv_source = source.runner.meanings, "source"
+    return source, puller
 
 
 def test_requests_that_arrive_together_pull_their_prefix_once():
-    holder, puller = pair(slots=64)
-    holder.run(span(0, 41))
+    source, puller = pair(blocks=64)
+    source.run(span(0, 41))
     answers = [puller.add([*span(0, 40), ending]) for ending in range(4)]
     puller.drain()
     assert [answer.cached for answer in answers] == [40] * 4
-    assert sum(len(step.reads) for step in holder.runner.steps) == 1
+    assert sum(len(step.reads) for step in source.runner.steps) == 1
 
 
-def test_blocks_on_a_holders_host_are_pulled_from_there():
-    holder, puller = pair(slots=12, host=32)
+def test_blocks_on_a_peers_host_are_pulled_from_there():
+    source, puller = pair(blocks=12, host=32)
     for start in (0, 100):
-        holder.run(span(start, 41))
-    tiers = holder.tiers(span(0, 40))
+        source.run(span(start, 41))
+    tiers = source.tiers(span(0, 40))
     assert "H" in tiers and puller.run(span(0, 41)).cached == 40
-    assert holder.tiers(span(0, 40)) == tiers
+    assert source.tiers(span(0, 40)) == tiers
 
 
-def test_a_holder_that_never_answers_stalls_no_other_request_and_is_given_up():
-    holder, puller = pair(slots=64)
-    holder.run(span(0, 41))
+def test_a_peer_that_never_answers_stalls_no_other_request_and_is_given_up():
+    source, puller = pair(blocks=64)
+    source.run(span(0, 41))
     puller.threads.is_due = lambda: False
-    waiting, puller.holder = puller.add(span(0, 41)), None
+    waiting, puller.kv_source = puller.add(span(0, 41)), None
     beside = puller.add(span(100, 9), 5)
-    puller.turn(10)
+    puller.step(10)
     assert beside.finish_reason and not waiting.tokens
-    puller.now += PATIENCE_SECONDS + 1
+    puller.now += FETCH_TIMEOUT_SECONDS + 1
     puller.drain()
     assert (waiting.cached, puller.kv_transfer.stats()["failed_loads"]) == (0, 1)
 
 
 def test_requests_queued_behind_a_stalled_load_wait_no_longer_than_it_does():
-    holder, puller = pair(slots=256, seats=16)
+    source, puller = pair(blocks=256, max_num_seqs=16)
     prompts = [span(100 * i, 9) for i in range(12)]
     for prompt in prompts:
-        holder.run(prompt)
+        source.run(prompt)
     answers = [puller.add(prompt) for prompt in prompts]
-    puller.turn(2)
+    puller.step(2)
     puller.threads.is_due = lambda: False
-    puller.turn(5)
+    puller.step(5)
     assert not any(answer.tokens for answer in answers)
-    puller.now += PATIENCE_SECONDS + 1
-    puller.turn(5)
+    puller.now += FETCH_TIMEOUT_SECONDS + 1
+    puller.step(5)
     assert all(answer.finish_reason for answer in answers)
 
 
 def test_a_store_that_hangs_costs_one_wait_and_is_then_left_alone_for_a_while():
-    rig = Rig(store=(store := Store(FickleConnector(Random(0), 0), b"")))
-    store._writer, store._readers = rig.threads, IN_TURN
+    rig = Rig(connector=FaultyConnector(Random(0), 0))
     first = rig.add(span(0, 9))
-    rig.turn()
+    rig.step()
     rig.threads._jobs.pop()[0].set_running_or_notify_cancel()
-    rig.now += PATIENCE_SECONDS + 1
+    rig.now += FETCH_TIMEOUT_SECONDS + 1
     rig.drain()
     assert first.finish_reason and rig.kv_transfer.stats()["failed_loads"] == 1
     for seconds, is_asked in ((0, False), (61, True)):
         rig.now += seconds
         rig.add(span(100 + seconds, 9))
-        rig.turn()
-        assert bool(rig.scheduler.waiting) == is_asked
+        rig.step()
+        assert bool(rig.scheduler.queues.waiting) == is_asked
         rig.drain()
 
 
-def test_an_heir_gets_the_blocks_of_highest_priority_and_then_those_with_most_hits():
-    holder, heir = pair(slots=64)
-    holder.run(span(0, 17), **keep(90))
+def test_a_draining_workers_successor_gets_the_blocks_of_highest_priority_and_then_those_with_most_hits():
+    source, receiver = pair(blocks=64)
+    source.run(span(0, 17), **keep(90))
     for start in (100, 100, 100, 200, 300):
-        holder.run(span(start, 17))
-    heir.kv_transfer.import_blocks("holder", travel.hottest(holder.cache.groups, 9 / 64))
-    heir.drain()
-    assert [len(heir.blocks(span(start, 16))) for start in (0, 100, 200, 300)] == [4, 4, 0, 0]
+        source.run(span(start, 17))
+    receiver.core.import_blocks("source", hot_blocks(source.cache.groups, 9 / 64))
+    receiver.drain()
+    assert [len(receiver.blocks(span(start, 16))) for start in (0, 100, 200, 300)] == [4, 4, 0, 0]
 
 
 if __name__ == "__main__":

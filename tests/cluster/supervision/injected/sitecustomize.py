@@ -5,7 +5,7 @@ raise, segfault     in any step that would sample its third token
 nan           write NaN into its blocks
 busy:SECONDS  compute for so long in its first step
 
-With ALWAYS_DRAFT in its environment, a worker speculates whatever its settings say, and guesses at every step.
+With ALWAYS_DRAFT in its environment, a worker speculates whatever its settings say, and drafts at every step.
 """
 
 import ctypes
@@ -20,17 +20,17 @@ ALWAYS_DRAFT = "SHOAL_TEST_ALWAYS_DRAFT"
 
 
 def _patch_scheduler(module):
-    goal, fit_draft = module.Sequence.goal.fget, module.Scheduler._fit_draft
+    schedulable, fit_draft = module.Sequence.num_schedulable_tokens.fget, module.Scheduler._fit_draft
 
     def limit(sequence):
-        kind, *arguments = (sequence.request.params.cache_salt or "").split(":", 2)
-        is_held = kind == "hold" and os.path.exists(arguments[1])
-        return sequence.prompt_length + int(arguments[0]) - 1 if is_held else sequence.last
+        fault, *arguments = (sequence.request.params.cache_salt or "").split(":", 2)
+        is_held = fault == "hold" and os.path.exists(arguments[1])
+        return sequence.num_prompt_tokens + int(arguments[0]) - 1 if is_held else sequence.max_computed_tokens
 
-    def held_draft(scheduler, sequence, lease, known, spare_rows):
-        return fit_draft(scheduler, sequence, lease, known, min(spare_rows, limit(sequence) - known))
+    def held_draft(scheduler, sequence, lease, draft_start, budget):
+        return fit_draft(scheduler, sequence, lease, draft_start, min(budget, limit(sequence) - draft_start))
 
-    module.Sequence.goal = property(lambda sequence: min(goal(sequence), limit(sequence)))
+    module.Sequence.num_schedulable_tokens = property(lambda sequence: min(schedulable(sequence), limit(sequence)))
     module.Scheduler._fit_draft = held_draft
 
 
@@ -41,15 +41,15 @@ def _patch_runner(module):
         requests.update({join.req_index: join.request for join in step.new_requests})
         for chunk in step.scheduled:
             request = requests[chunk.req_index]
-            kind, _, argument = (request.params.cache_salt or "").partition(":")
+            fault, _, argument = (request.params.cache_salt or "").partition(":")
             fatal = chunk.start < len(request.prompt) + 2 <= chunk.end
-            if kind == "raise" and fatal:
+            if fault == "raise" and fatal:
                 raise MemoryError("out of memory, as asked")
-            if kind == "segfault" and fatal:
+            if fault == "segfault" and fatal:
                 ctypes.string_at(0)
-            if kind == "nan" and chunk.start:
+            if fault == "nan" and chunk.start:
                 runner._stores[0].device[runner._tables[0][chunk.req_index, 0]] = 255  # NaN in every type
-            if kind == "busy" and not chunk.start:
+            if fault == "busy" and not chunk.start:
                 until = time.monotonic() + float(argument)
                 while time.monotonic() < until:
                     pass
@@ -67,8 +67,8 @@ def always_draft(module):
         most = config.speculative_tokens or min(4, (config.max_num_batched_tokens or 512) - 1)
         return sizing(replace(config, speculative_tokens=most), *others)
 
-    def propose(drafter, tokens, propose=NgramProposer.propose):
-        return propose(drafter, tokens) or (tokens[-1],) * drafter._most
+    def propose(proposer, tokens, propose=NgramProposer.propose):
+        return propose(proposer, tokens) or (tokens[-1],) * proposer.max_draft_tokens
 
     module.Sizing, NgramProposer.propose = drafting, propose
     module.Scheduler.speculate = lambda self, tokens, rows: speculate(self, tokens or (rows and 4), rows)
