@@ -258,12 +258,13 @@ def explore(seeds, model):
     return seen
 
 
-@pytest.mark.parametrize("first", range(0, 300, 100))
+@pytest.mark.parametrize("first", [0, *(pytest.param(first, marks=pytest.mark.slow) for first in (100, 200))])
 def test_any_workload_gets_undisturbed_answers_and_leaks_nothing(first):
     seen = explore(range(first, first + 100), "full")
     assert [event for event in EVENTS if seen[event] < 10] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", list(MODELS)[1:])
 def test_the_same_holds_for_every_kind_of_layer(model):
     seen = explore(range(60), model)

@@ -12,6 +12,8 @@ from tests.models import save_model
 from tests.processes import Server, progress, total, wait_for, wait_until_idle, wait_until_routable
 from tests.worker.driver import Driver, random_tokens
 
+pytestmark = pytest.mark.slow
+
 PARAMS = SamplingParams(max_tokens=HELD_AT + 10, temperature=0, ignore_eos=True, logprobs=3)
 
 

@@ -73,6 +73,7 @@ def test_an_answer_ends_inside_a_draft_and_a_grammar_is_never_drafted(tiny):
     assert drafting.run(guided) == plain.run(guided) and drafting.scheduler.num_draft_tokens == drafted
 
 
+@pytest.mark.slow
 def test_through_the_engine_a_stop_string_cuts_at_the_same_token(shared_ray, tiny):
     params = SamplingParams(max_tokens=60, logit_bias={ord("a"): 100}, stop="a" * 13, logprobs=0)
     with Engine(tiny, speculative_tokens=8) as engine:

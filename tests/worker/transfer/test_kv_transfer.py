@@ -102,6 +102,7 @@ def explore(seeds, model):
     return seen
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", MODELS)
 def test_whatever_happens_to_blocks_on_their_way_answers_stay_and_nothing_leaks(model):
     seen = explore(range(30), model)
