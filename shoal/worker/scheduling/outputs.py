@@ -5,44 +5,39 @@ from shoal.worker.scheduling.sequence import Sequence
 from shoal.worker.step import StepResult
 
 
-def append_sampled_tokens(sequence: Sequence, draft: tuple[int, ...], result: StepResult) -> Output:
-    """Append what a step sampled to a request, and return it as an output without a finish reason.
+def verify_draft(draft: tuple[int, ...], sampled: list[int], stop_ids: list[int]) -> list[int]:
+    """Return the valid ones of the tokens that were sampled in place of each draft token, and after the last.
 
-    With a draft, one token was sampled in place of each draft token and one after the last. They are valid up to and
-    including the first that differs from the draft, so speculation never changes an answer.
+    They are valid up to and including the first that differs from the draft, so speculation never changes an answer.
     """
-    request = sequence.request
-    tokens = result.tokens.get(sequence.req_index) or []
     for index, draft_token in enumerate(draft):
-        if tokens[index] != draft_token or draft_token in request.stop_ids:
-            tokens = tokens[: index + 1]
-            break
-    offset = len(sequence.tokens) - sequence.num_prompt_tokens
-    sequence.tokens.extend(tokens)
-    logprobs = result.logprobs[sequence.req_index][: len(tokens)] if sequence.req_index in result.logprobs else []
+        if sampled[index] != draft_token or draft_token in stop_ids:
+            return sampled[: index + 1]
+    return sampled
+
+
+def append_tokens(sequence: Sequence, tokens: list[int], result: StepResult) -> Output:
+    """Append sampled tokens to a request, and return them as its output, with a finish reason if it has ended.
+
+    Stop strings need text, so the front end checks those.
+    """
+    request, history, logprobs = sequence.request, sequence.tokens, result.logprobs.get(sequence.req_index)
+    offset = len(history) - sequence.num_prompt_tokens
+    history.fromlist(tokens)
+    logprobs = logprobs[: len(tokens)] if logprobs else []
     output = Output(request.id, offset, tokens, sequence.num_cached_tokens or 0, logprobs, [])
     if not offset:
         output.prompt_logprobs, output.queue_seconds = sequence.prompt_logprobs, sequence.queue_seconds
         output.moved_tokens = sequence.num_moved_tokens
-    return output
-
-
-def check_stop(sequence: Sequence, output: Output) -> Output:
-    """Advance a request's grammar by its new tokens, and return its output with the finish reason, if it has ended.
-
-    Stop strings need text, so the front end checks those.
-    """
-    if sequence.ends_in_stop_token:
-        output.finish_reason = "stop"
-        return output
-    if (grammar := sequence.grammar) and output.tokens:
-        grammar.advance(output.tokens)
+    is_stopped = history[-1] in request.stop_ids and sequence.ends_in_stop_token  # the cheap test first
+    if (grammar := sequence.grammar) and tokens and not is_stopped:
+        grammar.advance(tokens)
         if grammar.error:
             return grammar_error(sequence)
-        if grammar.is_complete:
-            output.finish_reason = "stop"
-            return output
-    if len(sequence.tokens) >= sequence.max_length:
+        is_stopped = grammar.is_complete
+    if is_stopped:
+        output.finish_reason = "stop"
+    elif len(history) >= sequence.max_length:
         output.finish_reason = "length"
     return output
 

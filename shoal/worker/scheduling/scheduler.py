@@ -17,7 +17,7 @@ from shoal.cache.lease import Lease
 from shoal.request import Output, Request
 from shoal.worker.scheduling.grammar import GrammarCompiler, GrammarMatcher
 from shoal.worker.scheduling.ngram import NgramProposer
-from shoal.worker.scheduling.outputs import append_sampled_tokens, check_stop, grammar_error, not_finite_error
+from shoal.worker.scheduling.outputs import append_tokens, grammar_error, not_finite_error, verify_draft
 from shoal.worker.scheduling.quarantine import Quarantine
 from shoal.worker.scheduling.queues import RequestQueues
 from shoal.worker.scheduling.sequence import Sequence, SequenceStatus
@@ -228,7 +228,8 @@ class Scheduler:
             is_finite = req_index not in result.not_finite
             if is_finite and not draft:
                 sequence.num_computed_tokens = end
-                self.cache.commit(lease, end)
+                if end >= lease.next_commit_at:
+                    self.cache.commit(lease, end)
             if sequence.status is _FINISHING:
                 self.queues.remove(sequence)
             elif not is_finite:
@@ -243,10 +244,12 @@ class Scheduler:
 
     def _output(self, sequence: Sequence, lease: Lease, scheduled: ScheduledRequest, result: StepResult) -> Output:
         """Return a request's output for a step, and then finish the request or propose its next draft."""
-        output = append_sampled_tokens(sequence, scheduled.draft, result)
+        tokens = result.tokens.get(sequence.req_index) or []
         if scheduled.draft:
-            self._resolve_draft(sequence, lease, scheduled, num_accepted=len(output.tokens) - 1)
-        output = check_stop(sequence, output)
+            tokens = verify_draft(scheduled.draft, tokens, sequence.request.stop_ids)
+        output = append_tokens(sequence, tokens, result)
+        if scheduled.draft:
+            self._resolve_draft(sequence, lease, scheduled, num_accepted=len(tokens) - 1)
         if output.finish_reason:
             self._finish(sequence)
         elif sequence.proposer:
