@@ -37,7 +37,7 @@ def routing(rng: random.Random) -> None:
     tracemalloc.start()
     router = Router("cache-aware", RANKS, CacheMap(CONFIG, b"", [KIND]))
     for number, tokens in enumerate(conversations):
-        blocks = [StoredBlock(block, b"", 0, 35) for block in router.map.prompt(tokens, None).blocks]
+        blocks = [StoredBlock(block, b"", 0, 35) for block in router.map.hash_prompt(tokens, None).blocks]
         router.map.apply(number % RANKS, Event.of(0, KIND.window_size, Stored(None, blocks)))
     held = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
@@ -49,7 +49,7 @@ def routing(rng: random.Random) -> None:
             start = rng.choice(known)
             tokens = start + random_tokens(rng, PROMPT - len(start))
             began = time.perf_counter()
-            router.route(str(number), router.map.prompt(tokens, None))
+            router.route(str(number), router.map.hash_prompt(tokens, None))
             times.append(1000 * (time.perf_counter() - began))
             router.ended(str(number - 500))
         for number in range(2000):

@@ -107,7 +107,7 @@ class FakeCluster:
 def blocks_of(prompt: list[int]) -> list[StoredBlock]:
     chain = HashChain(b"model", None, array("i", prompt), BLOCK_SIZE)
     return [
-        StoredBlock(short_hash(block_hash), chain.block(at, len(prompt)), 0, 35)
+        StoredBlock(short_hash(block_hash), chain.block_tokens(at, len(prompt)), 0, 35)
         for at, block_hash in enumerate(chain.hashes())
     ]
 

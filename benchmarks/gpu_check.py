@@ -20,7 +20,7 @@ from pathlib import Path
 import torch
 from kernel_checks import assert_equal, check_kernels, check_layer_kinds, time_kernels
 
-from shoal.cache.kv_cache import Transfer
+from shoal.cache.copies import TierTransfer
 from shoal.cache.pool import DEVICE, HOST
 from shoal.config import EngineConfig
 from shoal.kernels.ops import Ops
@@ -99,8 +99,8 @@ def run(worker: Worker, requests: Sequence[Request]) -> list[Result]:
     """Run the requests together, to their ends."""
     results = {request.id: Result() for request in requests}
     for request in requests:
-        worker.core.scheduler.add(request)
-    while not worker.core.idle:
+        worker.core.add(request)
+    while not worker.core.is_idle:
         for output in worker.core.step():
             result = results[output.request_id]
             result.tokens += output.tokens
@@ -134,7 +134,7 @@ def _run_under_pressure(ops: Ops, shape: ModelShape, graphs: bool) -> tuple[list
     results = run(worker, batch) + run(worker, [evictor]) + run(worker, batch[:1])
 
     stats = worker.core.scheduler.cache.stats()
-    _require(worker.core.scheduler.preemptions, "no request was preempted")
+    _require(worker.core.scheduler.queues.num_preemptions, "no request was preempted")
     _require(stats["onboarded_blocks"] and results[-1].cached_tokens == lengths[0] - 1, "the host tier gave no hit")
     _require(not stats["used_num_blocks"], "blocks are still held")
     return [*batch, evictor, batch[0]], results
@@ -201,7 +201,7 @@ def time_host_copies(ops: Ops, shape: ModelShape, blocks: int) -> None:
     scattered = random.Random(0).sample(range(blocks), blocks)
 
     def transfer(destination: int) -> None:
-        store.start(Transfer(0, 0, destination, list(range(blocks)), scattered))
+        store.start(TierTransfer(0, 0, destination, list(range(blocks)), scattered))
         while not (ended := store.finished()):
             time.sleep(1e-4)
         _require(ended == [(0, True)], "a transfer failed")

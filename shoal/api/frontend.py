@@ -52,12 +52,12 @@ class Frontend:
         model = self.supervisor.model
         self.model_name = config.served_model_name or config.model
         self.max_model_len = self.supervisor.max_model_len
-        self.tokenizer = ModelTokenizer(files.result(), model.vocabulary, model.eos_ids)
+        self.tokenizer = ModelTokenizer(files.result(), model.vocab_size, model.eos_ids)
         self.metrics = Metrics(self.model_name)
         self._tracker = RequestTracker(self.supervisor, config)
         self._revision = checkpoint.commit
         supports_grammars = model.eos_ids and (folder / "tokenizer.json").exists()
-        grammars = GrammarCompiler(folder, model.vocabulary, model.eos_ids) if supports_grammars else None
+        grammars = GrammarCompiler(folder, model.vocab_size, model.eos_ids) if supports_grammars else None
         self._input_processor = InputProcessor(self.tokenizer, grammars, self.max_model_len, model.has_encoder)
         self._long_input_thread = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_input_thread.shutdown, wait=False, cancel_futures=True)

@@ -115,7 +115,7 @@ class InputProcessor:
         if self._grammars is None:
             raise RequestError("structured output needs a model with a tokenizer.json and an eos_token_id")
         refuse_if_unsafe(grammar)
-        if fault := self._grammars.find_fault(grammar):
+        if fault := self._grammars.find_error(grammar):
             raise RequestError(f"the grammar is not valid: {fault:.500}")
         return grammar
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from shoal.cluster.simulation.simulator import Served
+from shoal.cluster.simulation.simulator import SimulatedRequest
 
 _TIME_BINS = 40
 
@@ -26,7 +26,7 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def plot(summary: dict[str, Any], served: Sequence[Served], path: str) -> None:
+def plot(summary: dict[str, Any], served: Sequence[SimulatedRequest], path: str) -> None:
     """Save three charts: the hit rate over time, the distribution of TTFT, and each worker's tokens."""
     import numpy as np
     from matplotlib.figure import Figure

@@ -37,7 +37,7 @@ Command = Request | str  # front end to worker: start this request, or abort the
 ACKNOWLEDGED_OUTPUTS = 1024
 
 
-def merged(outputs: list[Output]) -> list[Output]:
+def merge_outputs(outputs: list[Output]) -> list[Output]:
     """Merge each request's outputs into its first one, in place. An error stays a separate output, after the tokens.
 
     Most of the front end's cost is per output, not per token.
@@ -69,9 +69,9 @@ RoutingDecision = tuple[int, int | None]
 class Heartbeat:
     """Shard to supervisor: the progress of the shard's engine thread."""
 
-    turns: int | None  # iterations of the engine loop, which also runs when idle; None on a follower shard
-    busy_seconds: float  # the thread's CPU time, which tells a long step from a hung one
-    alone: str | None  # the id of the request that is isolated in the current step, if any
+    iterations: int | None  # iterations of the engine loop, which also runs when idle; None on a follower shard
+    cpu_seconds: float  # the thread's CPU time, which tells a long step from a hung one
+    isolated_id: str | None  # the id of the request that is isolated in the current step, if any
 
 
 @dataclass(frozen=True)
@@ -133,20 +133,20 @@ class WorkerInfo:
 
     weights: bytes  # a hash of the checkpoint
     namespace: bytes  # the root of its block hashes; workers can share blocks only if theirs are equal
-    kinds: list[CacheSpec]  # one for each cache group
+    cache_specs: list[CacheSpec]  # one for each cache group
     kernels: str  # the name of the kernel backend
     exact: bool
     max_model_len: int
     max_num_seqs: int
-    vocabulary: int  # the vocabulary's size
+    vocab_size: int  # the vocabulary's size
     eos_ids: list[int]
     plan: str  # the memory plan, as text for the log
-    crash_record: str  # the path of its crash record, on its own node
+    crash_record_path: str  # the path of its crash record, on its own node
     status: dict[str, Any]  # its status just after loading
 
     @property
     def has_encoder(self) -> bool:
-        return CrossAttention() in self.kinds
+        return CrossAttention() in self.cache_specs
 
 
 class Mailbox(Generic[T]):

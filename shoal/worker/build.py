@@ -23,9 +23,9 @@ from shoal.worker.distributed.shapes import shard_of
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.execution.setup import free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.memory.layout import Layout
+from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.plan import MemoryPlan
-from shoal.worker.memory.sizing import Sizing
+from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.scheduling.grammar import GrammarCompiler
 from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -68,7 +68,7 @@ def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelCon
     """Read the model's config, and raise a ConfigError for whatever can be refused before weights are downloaded."""
     spec = ModelSpec.read(checkpoint.folder())
     cache_specs = shard_of(spec, parallel).cache_specs
-    Layout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
+    KvCacheLayout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
     return spec
 
 
@@ -105,12 +105,12 @@ def build_worker(
     """
     parallel, cache_config = groups.parallel, config.kv_cache_config
     spec = validate(config, checkpoint, parallel)
-    sizing = Sizing(config, spec, device.type, parallel)
-    block_bytes = [group.block_bytes * parallel.tp_size for group in sizing.layout.groups]  # over all shards
+    planner = MemoryPlanner(config, spec, device.type, parallel)
+    block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
-    ops = ops or select_ops(device, sizing.dtype, False if cache_config.cache_reuse else config.exact, threads)
-    model = set_up_runner(config, checkpoint, sizing, ops, host_memory, groups)
-    namespace = _namespace(model.weights_fingerprint, config, sizing, ops, parallel)
+    ops = ops or select_ops(device, planner.dtype, False if cache_config.cache_reuse else config.exact, threads)
+    model = set_up_runner(config, checkpoint, planner, ops, host_memory, groups)
+    namespace = _namespace(model.weights_fingerprint, config, planner, ops, parallel)
     hardware = _hardware_fingerprint(ops, groups)
 
     exports_blocks = connector is not None or config.peer_bytes_per_second > 0
@@ -125,17 +125,17 @@ def build_worker(
     )
     scheduler_config = SchedulerConfig(
         namespace=namespace,
-        max_num_seqs=sizing.max_num_seqs,
-        max_num_batched_tokens=sizing.max_num_batched_tokens,
+        max_num_seqs=planner.limits.max_num_seqs,
+        max_num_batched_tokens=planner.limits.max_num_batched_tokens,
         num_speculative_tokens=config.speculative_tokens,
-        max_tokens_with_drafts=sizing.drafting_rows,
+        max_tokens_with_drafts=planner.limits.max_tokens_with_drafts,
         decoder_start_token_id=spec.decoder_start,
     )
     grammars = GrammarCompiler(checkpoint.folder(), spec.vocabulary, spec.eos_ids)
     core = EngineCore(
         Scheduler(scheduler_config, cache, kv_transfer, grammars),
         Leader(model.runner, groups.tp) if parallel.tp_size > 1 else model.runner,
-        sizing.depth,
+        planner.limits.max_steps_in_flight,
         lockstep=Lockstep(groups) if parallel.ep_size > 1 else None,
         on_isolated=hooks.on_isolated,
     )
@@ -146,7 +146,7 @@ def build_worker(
         ops=ops,
         plan=model.plan,
         spec=spec,
-        max_num_seqs=sizing.max_num_seqs,
+        max_num_seqs=planner.limits.max_num_seqs,
         weights_fingerprint=model.weights_fingerprint,
         namespace=namespace,
         hardware_fingerprint=hardware,
@@ -154,12 +154,21 @@ def build_worker(
     )
 
 
-def _namespace(weights: bytes, config: EngineConfig, sizing: Sizing, ops: Ops, parallel: ParallelConfig) -> bytes:
+def _namespace(
+    weights: bytes, config: EngineConfig, planner: MemoryPlanner, ops: Ops, parallel: ParallelConfig
+) -> bytes:
     """Return the root of all block hashes. The disk tier finds blocks by it, so its encoding must never change."""
     cache = config.kv_cache_config
     # The length is here because it can choose RoPE's frequencies.
-    numerics = (str(ops.dtype), ops.exact, NUMERICS_VERSION, sizing.max_len, parallel.tp_size, parallel.ep_size)
-    layers = list(map(astuple, sizing.layout.cache_specs))
+    numerics = (
+        str(ops.dtype),
+        ops.exact,
+        NUMERICS_VERSION,
+        planner.limits.max_model_len,
+        parallel.tp_size,
+        parallel.ep_size,
+    )
+    layers = list(map(astuple, planner.layout.cache_specs))
     layout = (cache.tokens_per_block, cache.dtype, cache.sink_token_length, layers)
     return digest(weights, json.dumps((numerics, layout)).encode())
 
@@ -180,5 +189,5 @@ def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int
     device = torch.device("cuda" if on_gpu else "cpu")
     ep_size = (config.workers or 1) if config.expert_parallel else 1
     parallel = ParallelConfig(tp_size=config.tensor_parallel_size, ep_size=ep_size)
-    sizing = Sizing(config, validate(config, checkpoint, parallel), device.type, parallel)
-    return device.type, sizing.plan(sizing.left_of(device_memory or free_memory(device, None)))
+    planner = MemoryPlanner(config, validate(config, checkpoint, parallel), device.type, parallel)
+    return device.type, planner.plan(planner.estimate_free_bytes(device_memory or free_memory(device, None)))

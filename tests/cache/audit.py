@@ -132,7 +132,7 @@ class Mirror:
             }
             assert self.groups[group.spec.window_size] == actual
             if (routed := self.map._indexes.get(group.spec.window_size)) is not None:
-                assert routed.holdings(1) == {name: block.tier for name, block in actual.items()}
-                assert not routed.holdings(0)
+                assert routed.tiers_of(1) == {name: block.tier for name, block in actual.items()}
+                assert not routed.tiers_of(0)
             if runs := self.map._runs:
                 assert runs._contents[1].keys() == actual.keys()

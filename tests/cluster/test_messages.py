@@ -1,4 +1,4 @@
-from shoal.cluster.messages import merged
+from shoal.cluster.messages import merge_outputs
 from shoal.request import Output
 
 
@@ -10,4 +10,4 @@ def test_each_requests_outputs_are_merged_and_an_error_stays_last():
         error := Output("b", -1, [], 0, finish_reason="failed", error="NaN"),
     ]
     whole = Output("a", 0, [1, 3, 4], 5, [10, 30, 40], [7], "stop")
-    assert merged(outputs) == [whole, Output("b", 3, [2], 0), error]
+    assert merge_outputs(outputs) == [whole, Output("b", 3, [2], 0), error]

@@ -50,8 +50,8 @@ def test_tokens_and_logprobs_match_the_reference(model):
     expected = run_requests(Driver(model, ops=ReferenceOps(DEVICE, torch.float32), **SETTINGS))
 
     driver = Driver(model, ops=triton_ops(torch.float32), **SETTINGS)
-    assert driver.worker.core._depth == 1
-    driver.worker.core._depth = 2
+    assert driver.worker.core._max_steps_in_flight == 1
+    driver.worker.core._max_steps_in_flight = 2
     actual = run_requests(driver)
 
     for ours, theirs in zip(actual, expected, strict=True):

@@ -95,9 +95,9 @@ class CacheMap:
         for index in self._indexes.values():
             index.remove_pending(rank, blocks)
 
-    def prompt(self, tokens: Iterable[int], salt: str | None) -> HashedPrompt:
+    def hash_prompt(self, tokens: Iterable[int], salt: str | None) -> HashedPrompt:
         """Hash a prompt's blocks."""
-        new_chain = HashChain.of_input if self._has_encoder else HashChain
+        new_chain = HashChain.for_encoder_input if self._has_encoder else HashChain
         chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size)
         hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes()
         return HashedPrompt(len(chain.tokens), list(map(short_hash, hashes)), chain)

@@ -87,7 +87,7 @@ class Controller:
         return list(map(self._route_one, decode(data, list[RoutingRequest])))
 
     def _route_one(self, request: RoutingRequest) -> RoutingDecision | None:
-        prompt = self._router.map.prompt(request.tokens, request.salt)
+        prompt = self._router.map.hash_prompt(request.tokens, request.salt)
         rank = self._router.route(request.id, prompt, has_kv_source=request.has_kv_source)
         return None if rank is None else (rank, self._router.kv_source(request.id))
 

@@ -55,7 +55,7 @@ class ControllerHandle:
         try:
             if workers != self._attached:
                 entries = [(worker.rank, worker.epoch, worker.prefill_only, worker.actor) for worker in workers]
-                await _result_within(timeout, self._actor.attach.remote(entries, model.namespace, model.kinds))
+                await _result_within(timeout, self._actor.attach.remote(entries, model.namespace, model.cache_specs))
                 self._attached = workers
             return list(await _result_within(timeout, self._actor.route.remote(encode(requests), unsent)))
         except (RayError, TimeoutError) as error:

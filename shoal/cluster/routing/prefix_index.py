@@ -46,9 +46,9 @@ class PrefixIndex:
 
     def clear_rank(self, rank: int) -> None:
         """Drop a rank's cached blocks. Its pending blocks stay."""
-        self._clear(self._cached, list(self.holdings(rank)), rank)
+        self._clear(self._cached, list(self.tiers_of(rank)), rank)
 
-    def holdings(self, rank: int) -> dict[int, int]:
+    def tiers_of(self, rank: int) -> dict[int, int]:
         """The tier of each block that a rank has cached, by short hash. It scans the whole index."""
         both_bits = self._rank_masks[rank][DEVICE]
         return {block: int(mask & both_bits != both_bits) for block, mask in self._cached.items() if mask & both_bits}

@@ -48,7 +48,7 @@ class RunIndex:
 
         A run may start at any token. Ranks whose longest run is under `min_run_tokens` are left out.
         """
-        size, scope, data = self._block_size, short_hash(prompt.root), prompt.tokens.tobytes()
+        size, scope, data = self._block_size, short_hash(prompt.root_hash), prompt.tokens.tobytes()
         open_runs: dict[tuple[int, int], int] = {}  # (rank, position at which the next block must start) -> blocks
         longest: dict[int, int] = {}
         for start in range(min(overlaps, default=0) * size, len(prompt.tokens) - size):

@@ -23,8 +23,9 @@ from statistics import fmean
 from typing import Any
 
 from shoal.cache.events import EventFollower
+from shoal.cache.group import GroupPlan
 from shoal.cache.hashing import HashChain
-from shoal.cache.kv_cache import GroupPlan, KvCache
+from shoal.cache.kv_cache import KvCache
 from shoal.cache.lease import Lease
 from shoal.cache.pool import DEVICE
 from shoal.cache.specs import FullAttention
@@ -36,7 +37,7 @@ from shoal.errors import ConfigError
 
 
 @dataclass(slots=True)
-class Served:
+class SimulatedRequest:
     """The outcome of one simulated request. Times are in seconds from the trace's start."""
 
     arrival: float
@@ -55,7 +56,7 @@ class _SimulatedWorker:
 
     cache: KvCache
     follower: EventFollower = field(default_factory=EventFollower)
-    queue: deque[tuple[str, Served, HashChain]] = field(default_factory=deque)  # the str is the request id
+    queue: deque[tuple[str, SimulatedRequest, HashChain]] = field(default_factory=deque)  # the str is the request id
     running: int = 0
     prefilling: bool = False
 
@@ -88,7 +89,7 @@ class Simulation:
         cache_map = CacheMap(cache, b"", [plan.spec])
         self._router = Router(config.routing, len(self._workers), cache_map, pull_cost=self._pull_cost)
         self._token_of: dict[int, int] = {}  # by hash id: the token id that is repeated to stand for its text
-        self.served: list[Served] = []
+        self.served: list[SimulatedRequest] = []
         self.too_long = 0  # the number of requests that were skipped because no KV cache could hold them
 
     def run(self, trace: Sequence[TracedRequest], on_arrival: Callable[[], object] = lambda: None) -> None:
@@ -122,10 +123,10 @@ class Simulation:
         for hash_id in request.hash_ids:
             tokens += array("i", [self._token_of.setdefault(hash_id, len(self._token_of))]) * TOKENS_PER_HASH
         del tokens[request.input_length :]
-        prompt, request_id = self._router.map.prompt(tokens, None), str(len(self.served))
+        prompt, request_id = self._router.map.hash_prompt(tokens, None), str(len(self.served))
         rank = self._router.route(request_id, prompt)
         assert rank is not None
-        self.served.append(Served(self._now, request.input_length, request.output_length, rank))
+        self.served.append(SimulatedRequest(self._now, request.input_length, request.output_length, rank))
         self._workers[rank].queue.append((request_id, self.served[-1], prompt.chain))
         self._start_next(self._workers[rank])
 
@@ -135,22 +136,22 @@ class Simulation:
             return
         request_id, request, chain = worker.queue[0]
         cache, length = worker.cache, request.prompt_tokens + max(request.output_tokens - 1, 0)
-        match = cache.match(chain, request.prompt_tokens - 1)
-        if not cache.fits(match, length, ()):
+        match = cache.match_prefix(chain, request.prompt_tokens - 1)
+        if not cache.can_admit(match, length, ()):
             return
-        lease = cache.lease(chain, match, request.prompt_tokens, None)
+        lease = cache.acquire(chain, match, request.prompt_tokens, None)
         onboarded = 0
-        while cache.grow(lease, match.tokens, length) < length:
+        while cache.allocate(lease, match.num_tokens, length) < length:
             for transfer in cache.take_copies()[1]:
                 onboarded += len(transfer.device_block_ids) * self._block_size * (transfer.destination == DEVICE)
                 cache.finish_transfer(transfer.id, succeeded=True)
         cache.take_copies()
-        request.cached_tokens, request.host_tokens = match.tokens, min(onboarded, match.tokens)
+        request.cached_tokens, request.host_tokens = match.num_tokens, min(onboarded, match.num_tokens)
         seconds = 0.0
         if (kv_source := self._router.kv_source(request_id)) is not None:
-            available = self._workers[kv_source].cache.match(chain, request.prompt_tokens - 1).tokens
+            available = self._workers[kv_source].cache.match_prefix(chain, request.prompt_tokens - 1).num_tokens
             available -= available % self._block_size  # only full blocks are pulled
-            request.pulled_tokens = max(available - match.tokens, 0)
+            request.pulled_tokens = max(available - match.num_tokens, 0)
             request.cached_tokens += request.pulled_tokens
             seconds = request.pulled_tokens * self._pull_cost / self._timing.prefill_tokens_per_second
         worker.queue.popleft()
@@ -161,10 +162,10 @@ class Simulation:
         seconds += (request.prompt_tokens - request.cached_tokens) / timing.prefill_tokens_per_second
         self._call_later(seconds, partial(self._end_prefill, request_id, request, lease))
 
-    def _end_prefill(self, request_id: str, request: Served, lease: Lease) -> None:
+    def _end_prefill(self, request_id: str, request: SimulatedRequest, lease: Lease) -> None:
         worker = self._workers[request.rank]
         request.first_token, worker.prefilling = self._now, False
-        worker.cache.publish(lease, request.prompt_tokens)
+        worker.cache.commit(lease, request.prompt_tokens)
         self._report(request.rank, partial(self._router.prefilled, request_id, request.cached_tokens))
         steps = max(request.output_tokens - 1, 0)
         # The trace has no output tokens. These stand-ins are unique to the request: they take blocks, but never hit.
@@ -172,9 +173,9 @@ class Simulation:
         self._call_later(steps * self._timing.decode_step_ms / 1000, partial(self._finish, request_id, request, lease))
         self._start_next(worker)
 
-    def _finish(self, request_id: str, request: Served, lease: Lease) -> None:
+    def _finish(self, request_id: str, request: SimulatedRequest, lease: Lease) -> None:
         worker, written = self._workers[request.rank], len(lease.chain.tokens)
-        worker.cache.publish(lease, written)
+        worker.cache.commit(lease, written)
         worker.cache.release(lease, written, written)
         worker.running -= 1
         self._report(request.rank, partial(self._router.ended, request_id))
@@ -185,7 +186,7 @@ class Simulation:
         worker = self._workers[rank]
         events = worker.follower.accept(worker.cache.log.take())
         if events is None:
-            events = worker.follower.accept(worker.cache.snapshot())
+            events = worker.follower.accept(worker.cache.event_snapshot())
 
         def gather() -> None:
             for event in events or ():
@@ -213,7 +214,7 @@ class Simulation:
         }
 
 
-def _totals(requests: Sequence[Served]) -> dict[str, int]:
+def _totals(requests: Sequence[SimulatedRequest]) -> dict[str, int]:
     """The requests' number and their token counts. "computed_tokens" includes the output tokens."""
     prompt, cached = sum(each.prompt_tokens for each in requests), sum(each.cached_tokens for each in requests)
     return {

@@ -26,14 +26,14 @@ class CrashRecord:
 
     def __init__(self) -> None:
         self.path = str(ray_internals.logs_dir() / f"shoal-{os.getpid()}.crash")
-        self.alone: str | None = None  # the id of the request that is isolated in the current step
+        self.isolated_id: str | None = None  # the id of the request that is isolated in the current step
         self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         os.write(self._file, b"\n".rjust(_HEADER_BYTES))
         faulthandler.enable(self._file)
 
     def note_isolated(self, request_id: str | None) -> None:
         """Record which request is isolated in the current step, or None if no request is."""
-        self.alone = request_id
+        self.isolated_id = request_id
         os.pwrite(self._file, (request_id or "").encode().ljust(_HEADER_BYTES - 1), 0)
 
 

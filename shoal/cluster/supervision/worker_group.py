@@ -48,7 +48,7 @@ class WorkerGroup:
         jobs = [
             *(job for worker in self.workers for job in (worker.send_commands(), worker.receive_outputs(on_outputs))),
             # A leader's crash ends its stream of outputs. A follower has none, so a call waits for its crash.
-            *(shard.actor.crash.remote() for worker in self.workers for shard in worker.shards[1:]),
+            *(shard.actor.wait_for_crash.remote() for worker in self.workers for shard in worker.shards[1:]),
             watch_heartbeats(self.shards, config),
             self._wait_for_stop_request(),
         ]
@@ -84,7 +84,7 @@ async def _recorded_crash(shard: Shard) -> Failure | None:
     """The crash in a shard's crash record. None if it shows none, or cannot be read."""
     if shard.node and shard.info:
         with suppress(RayError, TimeoutError):
-            reading = read_crash_record(shard.node.id, shard.info.crash_record)
+            reading = read_crash_record(shard.node.id, shard.info.crash_record_path)
             return await asyncio.wait_for(reading, _DIAGNOSIS_TIMEOUT_SECONDS)
     return None
 
@@ -106,13 +106,16 @@ async def watch_heartbeats(shards: Sequence[Shard], config: EngineConfig) -> Fai
         if not all(call.done() for call in calls):
             continue
         current: list[Heartbeat] = [call.result() for call in calls]
-        if all(new.turns is None or new.turns != old.turns for new, old in zip(current, at_last_step, strict=True)):
+        if all(
+            new.iterations is None or new.iterations != old.iterations
+            for new, old in zip(current, at_last_step, strict=True)
+        ):
             at_last_step, since_step, since_work = current, 0, 0
-        if any(new.busy_seconds > old.busy_seconds for new, old in zip(current, latest, strict=True)):
+        if any(new.cpu_seconds > old.cpu_seconds for new, old in zip(current, latest, strict=True)):
             since_work = 0
         latest, since_answer = current, 0
         calls = [shard.actor.heartbeat.remote().future() for shard in shards]
     if since_answer > since_step / 2:
         return Failure(f"it did not answer for {since_answer:g} s: it froze, or its node was cut off")
-    isolated_id = next((heartbeat.alone for heartbeat in latest if heartbeat.alone), None)
+    isolated_id = next((heartbeat.isolated_id for heartbeat in latest if heartbeat.isolated_id), None)
     return Failure(f"a step did not end within {since_step:g} s", crashed=True, isolated_id=isolated_id)

@@ -96,7 +96,7 @@ class WorkerPool:
         groups = [slot.group for slot in self._slots]
         for group in groups:
             startup.create_shards(self._placement, group)
-        node_calls = [shard.actor.node.remote() for group in groups for shard in group.shards]
+        node_calls = [shard.actor.node_info.remote() for group in groups for shard in group.shards]
         self._placement.wait_until_placed(node_calls)
         nodes = iter(startup.startup_results(node_calls))
         for slot in self._slots:
@@ -192,7 +192,7 @@ class WorkerPool:
         """Give the workers a moment to finish writing to the KV store, and then kill them."""
         try:
             if (self._config.kv_connector or self._config.kv_cache_config.disk_cache_dir) and ray.is_initialized():
-                flushes = [worker.actor.settle.remote() for worker in self.ready_workers()]
+                flushes = [worker.actor.finish_kv_transfers.remote() for worker in self.ready_workers()]
                 ray.wait(flushes, num_returns=len(flushes), timeout=_FLUSH_TIMEOUT_SECONDS)
         finally:
             for slot in self._slots:
@@ -297,7 +297,7 @@ class WorkerPool:
             num_cached = {w: status["cache"]["cached_num_blocks"] for w, status in zip(ready, statuses, strict=True)}
             recipient = min(ready, key=lambda worker: (worker.prefill_only, num_cached[worker]))
             await recipient.actor.import_blocks.remote(drained.name, hot_blocks)
-        await drained.actor.settle.remote()
+        await drained.actor.finish_kv_transfers.remote()
 
     async def _watch_draining_nodes(self) -> None:
         """Stop each ready group that has a shard on a node that Ray is draining, so that it restarts elsewhere."""
@@ -324,7 +324,7 @@ async def _diagnose(slot: _WorkerSlot, group: WorkerGroup, failure: Failure) -> 
 
 async def _ask_nodes(group: WorkerGroup, timeout: float) -> list[NodeInfo]:
     """Ask each shard for its node. Raises TimeoutError if one is not placed, or does not answer, in time."""
-    calls = asyncio.gather(*(shard.actor.node.remote() for shard in group.shards))
+    calls = asyncio.gather(*(shard.actor.node_info.remote() for shard in group.shards))
     return list(await asyncio.wait_for(calls, timeout))
 
 

@@ -30,7 +30,7 @@ from shoal.cluster.messages import (
     WorkerInfo,
     decode,
     encode,
-    merged,
+    merge_outputs,
 )
 from shoal.cluster.supervision.crash_record import CrashRecord, WorkerCrashError
 from shoal.cluster.worker_actor.engine_loop import EngineLoop
@@ -42,7 +42,7 @@ from shoal.config import EngineConfig
 from shoal.request import Output
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.memory.plan import free_host_memory
+from shoal.worker.memory.host import free_host_memory
 from shoal.worker.step import BlockBytes
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ class _Loaded:
 
 
 class WorkerActor:
-    """One process of a worker. The supervisor calls `node`, `validate` and `load`, and only then anything else."""
+    """One process of a worker. The supervisor calls `node_info`, `validate` and `load`, and only then anything else."""
 
     def __init__(
         self, config: EngineConfig, checkpoint: Checkpoint, device: str, parallel: ParallelConfig = SINGLE_PROCESS
@@ -95,7 +95,7 @@ class WorkerActor:
 
     # Starting.
 
-    async def node(self) -> NodeInfo:
+    async def node_info(self) -> NodeInfo:
         node_id = ray.get_runtime_context().get_node_id()
         return NodeInfo(node_id, ray.util.get_node_ip_address(), usable_cores(), free_host_memory())
 
@@ -123,15 +123,15 @@ class WorkerActor:
         return WorkerInfo(
             weights=worker.weights_fingerprint,
             namespace=worker.namespace,
-            kinds=[each.spec for each in plan.groups],
+            cache_specs=[each.spec for each in plan.groups],
             kernels=ops.name,
             exact=ops.exact,
             max_model_len=plan.max_model_len,
             max_num_seqs=worker.max_num_seqs,
-            vocabulary=worker.spec.vocabulary,
+            vocab_size=worker.spec.vocabulary,
             eos_ids=worker.spec.eos_ids,
             plan=str(plan),
-            crash_record=self._crash_record.path,
+            crash_record_path=self._crash_record.path,
             status=await self.status(),
         )
 
@@ -154,7 +154,7 @@ class WorkerActor:
     async def outputs(self) -> AsyncIterator[bytes]:
         """Stream encoded lists of outputs: at most one a step, and fewer when the front end falls behind."""
         self._crashed.add_done_callback(lambda _: self._outputs.put())
-        while outputs := merged(await self._outputs.take()):
+        while outputs := merge_outputs(await self._outputs.take()):
             self._num_unacknowledged += len(outputs)
             yield encode(outputs)
             while self._num_unacknowledged >= 2 * ACKNOWLEDGED_OUTPUTS:
@@ -168,13 +168,13 @@ class WorkerActor:
         self._num_unacknowledged -= num_outputs
         self._acknowledged.set()
 
-    async def crash(self) -> None:
+    async def wait_for_crash(self) -> None:
         """Wait until the engine thread ends, and raise the exception that ended it."""
         await asyncio.shield(self._crashed)
 
     async def heartbeat(self) -> Heartbeat:
         iterations = None if self._parallel.tp_rank else self._loaded.loop.num_iterations
-        return Heartbeat(iterations, self._loaded.cpu_seconds(), self._crash_record.alone)
+        return Heartbeat(iterations, self._loaded.cpu_seconds(), self._crash_record.isolated_id)
 
     async def status(self) -> dict[str, Any]:
         """Return this worker's entry of the public status, without waiting for the current step to end."""
@@ -314,7 +314,7 @@ class WorkerActor:
             if self._loading.done():
                 _log.exception("the worker failed")
                 reason = f"it crashed ({type(error).__name__}: {error})"
-                error = WorkerCrashError(reason, True, self._crash_record.alone)
+                error = WorkerCrashError(reason, True, self._crash_record.isolated_id)
             self._crash.set_exception(error)
 
     def _init_process_groups(self, group: Sequence[Any], secret: bytes) -> "ProcessGroups":

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.cache.kv_cache import Transfer
-from shoal.cache.lease import BlockCopy
+from shoal.cache.copies import BlockCopy, TierTransfer
 from shoal.cache.pool import DEVICE, HOST
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Ops
@@ -22,7 +21,7 @@ from shoal.worker.step import BlockBytes, BlockRead, BlockWrite
 _log = logging.getLogger(__name__)
 
 
-def _contiguous_runs(transfer: Transfer) -> list[tuple[slice, slice]]:
+def _contiguous_runs(transfer: TierTransfer) -> list[tuple[slice, slice]]:
     """A transfer as (device, host) slices of block ids. Blocks that are adjacent in both tiers go in one copy."""
     pairs = sorted(zip(transfer.device_block_ids, transfer.host_block_ids, strict=True))
     runs = []
@@ -97,13 +96,13 @@ class BlockStorage:
     def copy(self, copy: BlockCopy) -> None:
         self.device[copy.destination] = self.device[copy.source]
 
-    def start(self, transfer: Transfer) -> None:
+    def start(self, transfer: TierTransfer) -> None:
         """Start an offload or an onboard. It runs after all launched steps, which may still use its blocks."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
         self._transfers.append((transfer.id, self._thread.submit(self._run_transfer, transfer)))
 
-    def _run_transfer(self, transfer: Transfer) -> None:
+    def _run_transfer(self, transfer: TierTransfer) -> None:
         with torch.cuda.stream(self._stream), torch.inference_mode():
             try:
                 for device, host in _contiguous_runs(transfer):

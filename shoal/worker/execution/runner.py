@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from shoal.cache.lease import BlockCopy, TokenMove
+from shoal.cache.copies import BlockCopy, TokenMove
 from shoal.cache.specs import Recurrent
 from shoal.kernels.ops import Ops, PagedKvCache
 from shoal.worker.distributed.groups import ProcessGroups

@@ -127,9 +127,6 @@ class KvCacheLayout:
         return views
 
 
-Layout = KvCacheLayout
-
-
 def _apply_windows(
     cache_specs: Sequence[LayerCacheSpec], windows: Sequence[int] | None, max_len: int
 ) -> list[LayerCacheSpec]:

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from shoal._fields import format_size
-from shoal.cache.kv_cache import GroupPlan
+from shoal.cache.group import GroupPlan
 from shoal.cache.specs import CrossAttention, Recurrent, SlidingWindow
-from shoal.worker.memory.host import free_host_memory as free_host_memory
 
 
 @dataclass(frozen=True)

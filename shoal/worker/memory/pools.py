@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from shoal._fields import format_size
-from shoal.cache.kv_cache import GroupPlan
+from shoal.cache.group import GroupPlan
 from shoal.cache.specs import CrossAttention, Recurrent, SlidingWindow
 from shoal.config import KvCacheConfig
 from shoal.errors import ConfigError
@@ -103,9 +103,9 @@ class PoolSizer:
         widest, counts = self.groups[0], []
         for spec, block_bytes in self.groups:
             if isinstance(spec, SlidingWindow):
-                windows = spec.most_blocks + _WINDOWS_PER_SEQ * self.max_num_seqs * spec.least_blocks
+                windows = spec.max_blocks + _WINDOWS_PER_SEQ * self.max_num_seqs * spec.min_blocks
                 useful = block_cap if spec == widest.spec else windows
-                counts.append(min(self_attention, spec.most_blocks + spare, useful))
+                counts.append(min(self_attention, spec.max_blocks + spare, useful))
             elif isinstance(spec, Recurrent):
                 by_bytes = min(spare, block_cap) * widest.block_bytes // (_BLOCK_BYTES_PER_SNAPSHOT_BYTE * block_bytes)
                 by_tokens = self_attention * config.tokens_per_block // _MIN_TOKENS_PER_SNAPSHOT
@@ -136,7 +136,7 @@ class PoolSizer:
         lengths = [
             count * self.config.tokens_per_block
             for count, (spec, _) in zip(self._device_blocks(scale, max_len), self.groups, strict=True)
-            if not (isinstance(spec, Recurrent) or (isinstance(spec, SlidingWindow) and count >= spec.least_blocks))
+            if not (isinstance(spec, Recurrent) or (isinstance(spec, SlidingWindow) and count >= spec.min_blocks))
         ]
         return min([max_len, *lengths])
 

@@ -90,7 +90,7 @@ def test_the_longest_common_run_counts_where_runs_can_be_moved():
         router = make_router("cache-aware", 4, [FullAttention(WINDOW)], cache_reuse=shortest)
         for event in events:
             router.map.apply(2, event)
-        chosen[name] = router.route(name, router.map.prompt(text[:10] + text[501:], salt))
+        chosen[name] = router.route(name, router.map.hash_prompt(text[:10] + text[501:], salt))
     assert chosen == {"on": 2, "off": 0, "salted": 0, "too short": 0}
 
 

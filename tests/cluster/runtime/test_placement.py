@@ -54,7 +54,7 @@ def test_it_logs_its_progress_while_it_waits(shared_ray, tiny, monkeypatch, capl
     with ExitStack() as cleanup, caplog.at_level(logging.INFO, "shoal"):
         unplaceable = create_actor(cleanup, WorkerActor, config, None, "cpu", resources={"absent": 1})
         with pytest.raises(ConfigError, match="after 1 s, 0 of 1 worker"):
-            placer.wait_until_placed([unplaceable.node.remote()])
+            placer.wait_until_placed([unplaceable.node_info.remote()])
     assert "Waiting: 0 of 1 worker(s) have started" in caplog.text
 
 
@@ -90,7 +90,7 @@ def test_a_worker_with_other_weights_is_refused(shared_ray, tiny, tmp_path):
         checkpoints = [Checkpoint.pin(str(folder), None) for folder in (tiny, tmp_path)]
         actors = [create_actor(cleanup, WorkerActor, config, each, "cpu", num_cpus=0) for each in checkpoints]
         with pytest.raises(ConfigError, match=r"worker 1 on .* found other weights"):
-            load_workers(config, worker_groups(actors, ray.get([actor.node.remote() for actor in actors])))
+            load_workers(config, worker_groups(actors, ray.get([actor.node_info.remote() for actor in actors])))
 
 
 def test_host_pools_that_together_exceed_the_node_are_refused():

@@ -55,7 +55,7 @@ class Sharded:
         answers = {each.id: Answer() for load in loads for each in load}
         for worker, load in zip(self.workers, loads, strict=False):
             for each in load:
-                worker.core.scheduler.add(each)
+                worker.core.add(each)
         running = [
             self._threads.submit(self._run_process, *each, answers)
             for each in zip(self._groups, self.processes, strict=True)
@@ -73,11 +73,11 @@ class Sharded:
         while True:
             for output in worker.core.step():
                 answers[output.request_id].add(output)
-            if worker.core.stalled:
-                if worker.core.idle and all(answer.finish_reason for answer in answers.values()):
+            if worker.core.is_stalled:
+                if worker.core.is_idle and all(answer.finish_reason for answer in answers.values()):
                     break
                 with suppress(queue.Empty):
                     vote = self._inboxes[groups.parallel.ep_rank].get(timeout=0.001)
-                    worker.lockstep.call(vote)
+                    worker.core.wake(vote)
         for shard in range(1, groups.parallel.tp_size):
             groups.tp.send(Step(isolated="stop"), shard)

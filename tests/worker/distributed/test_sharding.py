@@ -146,15 +146,15 @@ def test_a_profile_run_on_all_processes_changes_no_answer(model, family, tp_size
 def test_idle_workers_take_no_step_and_no_vote(model):
     sharded = Sharded(model("qwen3_moe")[0], ep_size=2)
     sharded.run([request(PROMPT, 5)])
-    assert [worker.core.steps for worker in sharded.workers] == [5, 5]
+    assert [worker.core.num_steps for worker in sharded.workers] == [5, 5]
     for worker in sharded.workers:  # one at a time, so that a vote would never end
-        assert worker.core.step() == [] and worker.core.stalled
+        assert worker.core.step() == [] and worker.core.is_stalled
 
 
 def test_quarantined_requests_on_different_workers_never_run_at_once(model):
     sharded, steps = Sharded(model("qwen3_moe")[0], ep_size=2), [[], []]
     for worker, alone in zip(sharded.workers, steps, strict=True):
-        worker.core.on_isolated = lambda name, loop=worker.core, alone=alone: name and alone.append(loop.steps)
+        worker.core._on_isolated = lambda name, core=worker.core, alone=alone: name and alone.append(core.num_steps)
     quarantined = [[replace(request(PROMPT, 9), quarantined_until=4)] for _ in range(2)]
     assert sharded.run(*quarantined) == sharded.run([request(PROMPT, 9)]) * 2
     assert steps == [[0, 2, 4, 6], [1, 3, 5, 7]]

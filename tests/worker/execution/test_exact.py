@@ -39,7 +39,7 @@ def test_in_a_batch_of_16(driver, alone):
 def test_in_any_prefill_chunks(driver, chunk):
     whole, chunked = driver(), driver(max_num_batched_tokens=chunk)
     assert chunked.run(subject(prompt_logprobs=2)) == whole.run(subject(prompt_logprobs=2))
-    assert chunked.worker.core.steps == whole.worker.core.steps + (len(PROMPT) - 1) // chunk
+    assert chunked.worker.core.num_steps == whole.worker.core.num_steps + (len(PROMPT) - 1) // chunk
 
 
 @pytest.mark.parametrize("settings", [{"threads": 1}, {"threads": 3}, {"tokens_per_block": 2}, {"enforce_eager": True}])
@@ -75,7 +75,7 @@ def test_prompt_logprobs_at_cached_positions(driver):
 def test_after_preemption(driver, alone, reuse):
     tight = driver(kv_max_tokens=416, enable_block_reuse=reuse)
     _, answer = tight.run(request(random_tokens(90, seed=1), 200), subject())
-    assert tight.scheduler.preemptions > 0
+    assert tight.scheduler.queues.num_preemptions > 0
     assert answer == alone
     assert answer.cached_tokens == 0  # finding its own blocks again is no hit
 
@@ -100,5 +100,5 @@ def test_the_real_model_in_bfloat16(real):
     others = [request([seed], 12) for seed in range(15)]
     answer = busy.run(*others, request(PROMPT[:90], 24, **SAMPLED))[-1]
     assert answer.cached_tokens == 41
-    assert busy.scheduler.preemptions > 0
+    assert busy.scheduler.queues.num_preemptions > 0
     assert answer == expected

@@ -71,7 +71,7 @@ def test_onboarded_from_the_host_tier(driver, alone):
     tiered.run(subject())
     for seed in range(1, 9):
         tiered.ask(random_tokens(340, seed=seed), 40)
-    before = [[block.on_device for block in group.index.blocks.values()] for group in tiered.scheduler.cache.groups]
+    before = [[block.on_device for block in group.tree.blocks.values()] for group in tiered.scheduler.cache.groups]
     assert all(False in group for group in before)
     [answer] = tiered.run(subject())
     assert tiered.stats["onboarded_blocks"] >= 2 * len(before)
@@ -83,7 +83,7 @@ def test_onboarded_from_the_host_tier(driver, alone):
 def test_after_preemption(driver, alone, reuse):
     one_at_a_time = driver(max_num_seqs=1, enable_block_reuse=reuse)
     answer, _ = one_at_a_time.run(subject(), later=(5, request(random_tokens(50, seed=1), priority=-1)))
-    assert one_at_a_time.scheduler.preemptions == 1
+    assert one_at_a_time.scheduler.queues.num_preemptions == 1
     assert answer == alone
 
 

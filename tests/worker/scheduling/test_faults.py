@@ -37,7 +37,7 @@ def test_blocks_with_nan_are_never_cached(tiny, chunk):
         out[tokens == 255] = float("nan")
 
     driver.worker.ops.embed = poisoned
-    driver.worker.core._runner._capture_sizes = ()
+    driver.worker.core._runner.graphs.capture_sizes = ()
     failed, beside = driver.run(request(prompt), request(sound))
     assert (failed.finish_reason, failed.tokens, beside) == ("failed", [], expected)
     assert driver.ask([*sound, 255], 0).finish_reason == "failed"

@@ -48,7 +48,9 @@ def _patch_runner(module):
             if fault == "segfault" and fatal:
                 ctypes.string_at(0)
             if fault == "nan" and chunk.start:
-                runner._stores[0].device[runner._tables[0][chunk.req_index, 0]] = 255  # NaN in every type
+                runner.storages[0].device[runner.requests.block_tables[0][chunk.req_index, 0]] = (
+                    255  # NaN in every type
+                )
             if fault == "busy" and not chunk.start:
                 until = time.monotonic() + float(argument)
                 while time.monotonic() < until:
@@ -61,17 +63,21 @@ def _patch_runner(module):
 def always_draft(module):
     from shoal.worker.scheduling.ngram import NgramProposer
 
-    sizing, speculate = module.Sizing, module.Scheduler.speculate
+    planner, scheduler_config = module.MemoryPlanner, module.SchedulerConfig
 
-    def drafting(config, *others):
+    def planner_with_drafts(config, *others):
         most = config.speculative_tokens or min(4, (config.max_num_batched_tokens or 512) - 1)
-        return sizing(replace(config, speculative_tokens=most), *others)
+        return planner(replace(config, speculative_tokens=most), *others)
+
+    def config_with_drafts(num_speculative_tokens, **others):
+        most = num_speculative_tokens or (others["max_tokens_with_drafts"] and 4)
+        return scheduler_config(num_speculative_tokens=most, **others)
 
     def propose(proposer, tokens, propose=NgramProposer.propose):
         return propose(proposer, tokens) or (tokens[-1],) * proposer.max_draft_tokens
 
-    module.Sizing, NgramProposer.propose = drafting, propose
-    module.Scheduler.speculate = lambda self, tokens, rows: speculate(self, tokens or (rows and 4), rows)
+    module.MemoryPlanner, module.SchedulerConfig = planner_with_drafts, config_with_drafts
+    NgramProposer.propose = propose
 
 
 class _Patcher:
