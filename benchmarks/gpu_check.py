@@ -196,13 +196,13 @@ def time_host_copies(ops: Ops, shape: ModelShape, blocks: int) -> None:
     """Time the offload and onboard of scattered blocks, beside one contiguous copy of as many bytes."""
     block_bytes = shape.num_hidden_layers * 2 * shape.num_key_value_heads * 32 * shape.head_dim * ops.dtype.itemsize
     store, on_gpu = BlockStorage(ops, block_bytes, blocks, blocks), ops.device.type == "cuda"
-    original = store.device.random_().clone()
+    original = store.device_blocks.random_().clone()
     device, host = torch.empty_like(original), torch.empty_like(original, device="cpu", pin_memory=on_gpu)
     scattered = random.Random(0).sample(range(blocks), blocks)
 
     def transfer(destination: int) -> None:
-        store.start(TierTransfer(0, 0, destination, list(range(blocks)), scattered))
-        while not (ended := store.finished()):
+        store.start_transfer(TierTransfer(0, 0, destination, list(range(blocks)), scattered))
+        while not (ended := store.finished_transfers()):
             time.sleep(1e-4)
         _require(ended == [(0, True)], "a transfer failed")
 
@@ -211,8 +211,8 @@ def time_host_copies(ops: Ops, shape: ModelShape, blocks: int) -> None:
         size = original.nbytes / 1e9
         print(f"blocks to the {name}: {size / ours:.4g} GB/s, one pinned copy {size / plain:.4g} GB/s")
         if tier == HOST:
-            store.device.zero_()
-    assert_equal("blocks after a round trip", store.device, original)
+            store.device_blocks.zero_()
+    assert_equal("blocks after a round trip", store.device_blocks, original)
 
 
 def time_worker(ops: Ops, shape: ModelShape, graphs: bool, scale: int) -> None:

@@ -50,7 +50,7 @@ def main() -> None:
     workers = [start_worker(config, checkpoint, "cpu", CORES, 4 << 30) for _ in range(2)]
     for name, (text, params) in TASKS.items():
         prompt: Any = tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
-        request = Request(name, prompt["input_ids"], params, 200, list(workers[0].spec.eos_ids), 1)
+        request = Request(name, prompt["input_ids"], params, 200, list(workers[0].spec.eos_token_ids), 1)
         rates = []
         for _ in range(ROUNDS):
             workers.reverse()  # in case one's memory is faster

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.attention import AttentionPlan
 from shoal.kernels.mla import mla_decode, plan_splits
-from shoal.kernels.ops import SEGMENT, ForwardBatch, HeadNorm, Ops, PagedKvCache, head_width
+from shoal.kernels.ops import SEGMENT, ForwardBatch, Ops, PagedKvCache, QkNorm, head_width
 from shoal.kernels.reference import ReferenceOps
 
 from .tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
@@ -64,7 +64,7 @@ class AttentionLayer:
         angles = torch.outer(torch.arange(max(lengths)), 1e4 ** -torch.linspace(0, 1, rotary_dim // 2))
         self.rotary = torch.cat((angles.cos(), angles.sin()), dim=1).to(ops.device) if rotary_dim else None
         self.gains = [1 + noise(ops, self.value_dim, seed=seed) / 4 for seed in (1, 2)]
-        self.norm = HeadNorm(self.gains[0], self.gains[1], 1e-6) if heads.normed else None
+        self.norm = QkNorm(self.gains[0], self.gains[1], 1e-6) if heads.normed else None
         self.bias = noise(ops, query_heads, 2 * heads.max_distance + 1, seed=3) if heads.max_distance else None
 
         counts = [-(-length // heads.tokens_per_block) for length in lengths]
@@ -120,7 +120,7 @@ class AttentionLayer:
     def step(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
         """Store the spans and attend. Returns [rows, 2, out_width]: the rotated queries' ends, and the output."""
         qkv, batch = self.store(spans, padding)
-        table, tokens_per_block = self.kv_cache.table.clone(), self.heads.tokens_per_block
+        table, tokens_per_block = self.kv_cache.block_table.clone(), self.heads.tokens_per_block
         if self.heads.window is not None:
             for req_index, first, _ in spans:
                 gone = slice(
@@ -128,7 +128,7 @@ class AttentionLayer:
                 )
                 table[req_index, gone] = self._unwritten
         out = nans(self.ops, len(qkv), self.out_width, dtype=qkv.dtype)
-        kv_cache = replace(self.kv_cache, table=table)
+        kv_cache = replace(self.kv_cache, block_table=table)
         self.attend(self.plan(batch, kv_cache), qkv, kv_cache, out)
         ends = qkv[:, : self.width].unflatten(1, (-1, self.heads.head_dim))[..., -self.value_dim :].flatten(1)
         return torch.stack((ends, out), dim=1)[: len(qkv) - padding]
@@ -220,7 +220,7 @@ def check_shift(ops: Ops, heads: AttentionCase, length: int, offset: int = 0) ->
     for backend in (ops, ReferenceOps(ops.device, ops.dtype)):
         layer = AttentionLayer(backend, heads, [length, length], offset)
         layer.store([(0, 0, length)])
-        table, tokens = layer.kv_cache.table, ((0, moved + 3), (1, moved))
+        table, tokens = layer.kv_cache.block_table, ((0, moved + 3), (1, moved))
         sources, destinations = (
             (table[req_index, at // tokens_per_block] * tokens_per_block + at % tokens_per_block).int()
             for req_index, at in tokens

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import DeltaRule, Ops, RecurrentStateCache
+from shoal.kernels.ops import DeltaNetWeights, Ops, RecurrentStateCache
 from shoal.kernels.reference import ReferenceOps
 
 from .tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
@@ -36,7 +36,7 @@ class DeltaNetLayer:
         ]
         rate, bias = noise(ops, 2, heads, seed=1)
         convolution, norm = noise(ops, delta.kernel, channels, seed=2) / 2, 1 + noise(ops, delta.value_dim, seed=3) / 4
-        self.rule = DeltaRule(convolution, -(rate - 2).exp(), bias, norm, 1e-3, delta.key_heads)
+        self.rule = DeltaNetWeights(convolution, -(rate - 2).exp(), bias, norm, 1e-3, delta.key_heads)
 
         past_bytes, state_bytes = (delta.kernel - 1) * channels * ops.dtype.itemsize, 4 * self.width * delta.key_dim
         state_start = past_bytes + -past_bytes % 64

@@ -11,7 +11,7 @@ from .tools import assert_equal, nans, noise, weights
 
 def _rows(weight: Tensor | Fp8Weight, part: slice) -> Tensor | Fp8Weight:
     if isinstance(weight, Fp8Weight):
-        return Fp8Weight(weight.values[part], weight.scales[part], weight.block)
+        return Fp8Weight(weight.values[part], weight.scales[part], weight.scale_block)
     return weight[part]
 
 

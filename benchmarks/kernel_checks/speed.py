@@ -109,7 +109,7 @@ class _BandwidthTimer:
             f"rotate and store {heads}, {tokens}", 2 * qkv.nbytes, _seconds(ops, lambda: layer.write(qkv, batch))
         )
         at, size = batch.positions, heads.tokens_per_block
-        sources, destinations = layer.kv_cache.table[:, at // size] * size + at % size
+        sources, destinations = layer.kv_cache.block_table[:, at // size] * size + at % size
         assert layer.rotary is not None
         cos_sin, moved = layer.rotary[1], 2 * tokens * layer.kv_cache.data[0, :, :, 0].nbytes
         self._report(

@@ -8,7 +8,7 @@ from shoal.api.results import NormalisedPrompt
 from shoal.api.text.detokenizer import Detokenizer
 from shoal.api.text.grammar import refuse_if_unsafe, structured_output_grammar, tool_call_grammar
 from shoal.api.text.parsers import ForcedToolCallParser, OutputParser, TemplateParser
-from shoal.api.text.response_templates import can_parse_responses, require_tool_call_parser
+from shoal.api.text.response_templates import require_tool_call_parser
 from shoal.api.text.tokenizer import ModelTokenizer
 from shoal.cache.hashing import digest
 from shoal.errors import RequestError
@@ -43,7 +43,7 @@ class InputProcessor:
         grammar = self._make_grammar(chat, params)
 
         # Output that follows a grammar has none of the model's own markup.
-        template = tokenizer.response_template if chat and not grammar and can_parse_responses() else None
+        template = tokenizer.response_template if chat and not grammar else None
         prompt_suffix = tokenizer.decode(tokens[-_PROMPT_SUFFIX_TOKENS:]) if template else ""
         skip_special = params.skip_special_tokens and not (template and tokenizer.markup_has_special_tokens)
         preceding_tokens = [] if self._has_encoder else tokens
@@ -120,10 +120,9 @@ class InputProcessor:
         return grammar
 
     def _validate_auto_tool_choice(self) -> None:
-        template = self._tokenizer.response_template
-        if not (template and self._tokenizer.supports_auto_tool_choice):
+        require_tool_call_parser()
+        if not self._tokenizer.supports_auto_tool_choice:
             raise RequestError(
                 "this model has no known format for calling tools by its own choice: set tool_choice to required, "
                 "or to a function"
             )
-        require_tool_call_parser(template)

@@ -41,7 +41,7 @@ def plan_key(kv_cache: PagedKvCache, num_heads: int, value_dim: int | None = Non
         kv_cache.encoding,
         kv_cache.window,
         kv_cache.sinks,
-        kv_cache.table.data_ptr(),
+        kv_cache.block_table.data_ptr(),
         None if kv_cache.lengths is None else kv_cache.lengths.data_ptr(),
     )
 

@@ -18,12 +18,12 @@ from shoal.kernels.attention import AttentionBackend
 from shoal.kernels.types import (
     NVFP4_GROUP,
     Activation,
-    DeltaRule,
+    DeltaNetWeights,
     ForwardBatch,
     Fp8Weight,
-    HeadNorm,
     Matrix,
     PagedKvCache,
+    QkNorm,
     RecurrentStateCache,
     Routing,
     SamplingBatch,
@@ -35,13 +35,13 @@ __all__ = [
     "NVFP4_GROUP",
     "SEGMENT",
     "Activation",
-    "DeltaRule",
+    "DeltaNetWeights",
     "ForwardBatch",
     "Fp8Weight",
-    "HeadNorm",
     "Matrix",
     "Ops",
     "PagedKvCache",
+    "QkNorm",
     "RecurrentStateCache",
     "Routing",
     "SamplingBatch",
@@ -58,7 +58,7 @@ SEGMENT = 256
 
 def _describe(weight: Tensor | Fp8Weight) -> tuple[int, int, int | None]:
     """A weight's rows, its inputs, and its FP8 block if it has one."""
-    values, block = (weight.values, weight.block) if isinstance(weight, Fp8Weight) else (weight, None)
+    values, block = (weight.values, weight.scale_block) if isinstance(weight, Fp8Weight) else (weight, None)
     return values.shape[0], values.shape[1], block
 
 
@@ -132,12 +132,12 @@ class Ops(ABC):
             self._write_weight(
                 matrix, data, weight.dequantize() if isinstance(weight, Fp8Weight) else weight, first_row
             )
-        elif isinstance(weight, Fp8Weight) and weight.block == matrix.block:
+        elif isinstance(weight, Fp8Weight) and weight.scale_block == matrix.scale_block:
             scales = matrix.scales if index is None else matrix.scales[index]
             self._write_weight(matrix, data, weight.values.view(torch.uint8), first_row)
             scales[:, first_row : first_row + shape[0]].copy_(weight.scales.T)
         else:
-            raise ValueError(f"this matrix takes only FP8 weights with one scale for every {matrix.block} inputs")
+            raise ValueError(f"this matrix takes only FP8 weights with one scale for every {matrix.scale_block} inputs")
 
     def load_bias(self, matrix: Matrix, bias: Tensor, *, first_row: int = 0) -> None:
         """Copy an [n] bias, of any float type and device, to the matrix's rows from `first_row` on."""
@@ -256,7 +256,7 @@ class Ops(ABC):
 
     @abstractmethod
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
+        self, qkv: Tensor, rotary: Tensor | None, norm: QkNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
     ) -> None:
         """Apply QK norm and RoPE, to the queries in place and to the keys, and write the keys and values to the cache.
 
@@ -291,7 +291,7 @@ class Ops(ABC):
 
     @abstractmethod
     def delta_net(
-        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+        self, projected: Tensor, rule: DeltaNetWeights, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
         """A gated delta net (linear attention) from its convolution to its gated norm: see the reference.
 

@@ -11,12 +11,12 @@ from torch import Tensor
 from shoal.kernels.attention import AttentionBackend, AttentionPlan, PlanKey
 from shoal.kernels.ops import (
     NVFP4_GROUP,
-    DeltaRule,
+    DeltaNetWeights,
     ForwardBatch,
-    HeadNorm,
     Matrix,
     Ops,
     PagedKvCache,
+    QkNorm,
     RecurrentStateCache,
     Routing,
     SamplingBatch,
@@ -102,7 +102,7 @@ def _store(batch: ForwardBatch, kv_cache: PagedKvCache, *halves: Tensor) -> None
     """Write each row's key and value, or its latent, at the row's position. Padding rows are skipped."""
     valid, tokens_per_block = batch.req_indices >= 0, kv_cache.data.shape[3]
     positions = batch.positions[valid]
-    block_ids = kv_cache.table[batch.req_indices[valid], positions // tokens_per_block]
+    block_ids = kv_cache.block_table[batch.req_indices[valid], positions // tokens_per_block]
     for half, x in enumerate(halves):
         _write(kv_cache, half, block_ids, positions % tokens_per_block, x[valid])
 
@@ -164,7 +164,7 @@ class ReferenceAttention(AttentionBackend[AttentionPlan]):
             if bias is not None:
                 max_distance = bias.shape[1] // 2
                 mask = mask + bias[:, max_distance + (context - own).clamp(-max_distance, max_distance)]
-            locations = kv_cache.table[req_index, context // tokens_per_block], context % tokens_per_block
+            locations = kv_cache.block_table[req_index, context // tokens_per_block], context % tokens_per_block
             key = _read(kv_cache, 0, *locations)
             value = key[..., : plan.key.value_dim] if kv_cache.is_latent else _read(kv_cache, 1, *locations)
             query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
@@ -241,7 +241,7 @@ class ReferenceOps(Ops):
         out.copy_(total + out if add else total)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
+        self, qkv: Tensor, rotary: Tensor | None, norm: QkNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
     ) -> None:
         kv_heads = kv_cache.data.shape[2]
         heads = qkv.unflatten(1, (-1, kv_cache.head_dim))
@@ -275,13 +275,13 @@ class ReferenceOps(Ops):
         kv_cache.data[new[0], 1:, :, new[1]] = kv_cache.data[old[0], 1:, :, old[1]]
 
     def delta_net(
-        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+        self, projected: Tensor, rule: DeltaNetWeights, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
         _, heads, key_dim, value_dim = states.recurrent.shape
         keys, channels = rule.key_heads * key_dim, rule.convolution.shape[1]
         for req_index, rows in _sequences(batch):
             conv_state, state = (
-                pool[int(states.table[req_index, 0])] for pool in (states.convolution, states.recurrent)
+                pool[int(states.block_table[req_index, 0])] for pool in (states.convolution, states.recurrent)
             )
             if batch.positions[rows.start] == 0:
                 conv_state.zero_(), state.zero_()

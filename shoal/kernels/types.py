@@ -16,10 +16,10 @@ class Fp8Weight:
 
     values: Tensor  # [outputs, inputs] float8_e4m3fn
     scales: Tensor  # [outputs, ceil(inputs / block)] float32
-    block: int  # a multiple of 16, or all of the inputs
+    scale_block: int  # a multiple of 16, or all of the inputs
 
     def dequantize(self) -> Tensor:
-        return self.values.float() * self.scales.repeat_interleave(self.block, 1)[:, : self.values.shape[1]]
+        return self.values.float() * self.scales.repeat_interleave(self.scale_block, 1)[:, : self.values.shape[1]]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Matrix:
     inputs: int
     activation: Activation | None = None  # applied to the outputs, or to a gated matrix's gate
     scales: Tensor | None = None  # [scale blocks, rows] float32, if `data` holds FP8 weights (as uint8)
-    block: int = 0  # how many inputs a scale block has
+    scale_block: int = 0  # how many inputs a scale block has
     gated: bool = False  # it holds the gate and up projections of a gated MLP
     count: int | None = None  # of the matrices in a stack, which lie along an added first axis of `data` and `scales`
 
@@ -74,7 +74,7 @@ class PagedKvCache:
     """
 
     data: Tensor  # [blocks, halves, kv_heads, tokens_per_block, width]; only the first axis is strided
-    table: Tensor  # the block table, [max_num_seqs, blocks] int32. Entries past a sequence's end are arbitrary
+    block_table: Tensor  # [max_num_seqs, blocks] int32. Entries past a sequence's end are arbitrary
     encoding: str = "auto"  # the weights' type; or quantised, "fp8" or "nvfp4"
     scales: tuple[float, float] = (1.0, 1.0)  # by which keys and values are divided before they are quantised
     window: int | None = None
@@ -105,11 +105,11 @@ class RecurrentStateCache:
 
     convolution: Tensor  # [blocks, kernel - 1, channels], of the weights' type: the convolution's latest inputs
     recurrent: Tensor  # [blocks, value_heads, key_dim, value_dim] float32
-    table: Tensor  # the block table, [max_num_seqs, 1] int32
+    block_table: Tensor  # [max_num_seqs, 1] int32
 
 
 @dataclass(frozen=True)
-class DeltaRule:
+class DeltaNetWeights:
     """A gated delta net's weights other than its projections, all float32."""
 
     convolution: Tensor  # [kernel, channels], the last row for the newest token
@@ -134,7 +134,7 @@ class Routing:
 
 
 @dataclass(frozen=True)
-class HeadNorm:
+class QkNorm:
     """The weights of QK norm: an RMS norm over each query head and key head, applied before RoPE."""
 
     query: Tensor  # [head_dim] float32

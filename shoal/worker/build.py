@@ -19,7 +19,7 @@ from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups
 from shoal.worker.distributed.leader import Leader
 from shoal.worker.distributed.lockstep import Lockstep
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
-from shoal.worker.distributed.shapes import shard_of
+from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.execution.setup import free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -129,9 +129,9 @@ def build_worker(
         max_num_batched_tokens=planner.limits.max_num_batched_tokens,
         num_speculative_tokens=config.speculative_tokens,
         max_tokens_with_drafts=planner.limits.max_tokens_with_drafts,
-        decoder_start_token_id=spec.decoder_start,
+        decoder_start_token_id=spec.decoder_start_token_id,
     )
-    grammars = GrammarCompiler(checkpoint.folder(), spec.vocabulary, spec.eos_ids)
+    grammars = GrammarCompiler(checkpoint.folder(), spec.vocab_size, spec.eos_token_ids)
     core = EngineCore(
         Scheduler(scheduler_config, cache, kv_transfer, grammars),
         Leader(model.runner, groups.tp) if parallel.tp_size > 1 else model.runner,
@@ -176,7 +176,7 @@ def _namespace(
 def _hardware_fingerprint(ops: Ops, groups: ProcessGroups) -> bytes:
     """Return a hash of the kernels that every process of the model runs, which decide how its sums round."""
     own = torch.tensor(list(digest(ops.name.encode(), ops.build.encode())), dtype=torch.uint8)
-    return digest(groups.ep.gather(groups.tp.gather(own)).numpy().tobytes())
+    return digest(groups.ep.all_gather(groups.tp.all_gather(own)).numpy().tobytes())
 
 
 def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int | None) -> tuple[str, MemoryPlan]:

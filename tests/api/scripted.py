@@ -24,7 +24,7 @@ CHAT_TEMPLATE = (
 )
 
 
-def needs_parser(version="5.13"):
+def needs_parser(version="5.15"):
     is_older = Version(transformers.__version__) < Version(version)
     return pytest.mark.skipif(is_older, reason=f"needs the response parser of transformers {version}")
 

@@ -24,11 +24,11 @@ from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.kernels.ops import (
-    DeltaRule,
+    DeltaNetWeights,
     ForwardBatch,
     Fp8Weight,
-    HeadNorm,
     PagedKvCache,
+    QkNorm,
     RecurrentStateCache,
     Routing,
     SamplingBatch,
@@ -78,11 +78,11 @@ def launch_attention(ops, shape, *variants):
     head_dim, group = map(int, shape.split("x"))
     kv_heads = 8
     kv_cache = large_cache(ops, 2, kv_heads, head_dim, variants)
-    norm = HeadNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6) if group % 2 else None
+    norm = QkNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6) if group % 2 else None
     bias = torch.empty(group * kv_heads, 257) if "bias" in variants else None
     rotary = None if "bias" in variants else torch.empty(8, head_dim)
     for batch, rows in batches():
-        kv_cache = replace(kv_cache, table=integers(256, rows))
+        kv_cache = replace(kv_cache, block_table=integers(256, rows))
         qkv = ops.empty((rows, (group + 2) * kv_heads * head_dim), ops.dtype)
         ops.rotate_and_store(qkv, rotary, norm, batch, kv_cache)
         out = ops.empty((rows, group * kv_heads * head_dim), ops.dtype)
@@ -101,7 +101,7 @@ def launch_latent(ops, heads, *variants):
         else:  # as `mla_decode` launches it
             queries, out, splits = queries.view(rows, heads, -1), out.view(rows, heads, -1), (rows, integers(rows + 1))
             decode_latents(
-                queries, kv_cache.data[:, 0, 0], kv_cache.table, batch.req_indices, 0.1, splits, out, ops._gpu
+                queries, kv_cache.data[:, 0, 0], kv_cache.block_table, batch.req_indices, 0.1, splits, out, ops._gpu
             )
 
 
@@ -151,7 +151,7 @@ def launch_experts(ops, row_counts, block="0"):
 
 
 def launch_delta(ops):
-    rule = DeltaRule(torch.empty(4, 8192), torch.empty(32), torch.empty(32), torch.empty(128), 1e-6, 16)
+    rule = DeltaNetWeights(torch.empty(4, 8192), torch.empty(32), torch.empty(32), torch.empty(128), 1e-6, 16)
     pool = ops.empty((1024, 1 << 22), torch.uint8)
     conv_states = pool.view(ops.dtype)[:, : 3 * 8192].unflatten(1, (3, -1))
     recurrent = pool.view(torch.float32)[:, 1 << 19 :].unflatten(1, (32, 128, 128))

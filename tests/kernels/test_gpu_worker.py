@@ -39,7 +39,7 @@ def model(request, tmp_path_factory):
 
 def run_requests(driver):
     """Chunks, a mixed step and decode steps; then a repeat, and a prompt that diverges inside a block."""
-    scored = 0 if driver.worker.spec.decoder_start is None else None
+    scored = 0 if driver.worker.spec.decoder_start_token_id is None else None
     sampled = request(random_tokens(2, seed=1), 3, temperature=0.9, top_k=20, seed=3, frequency_penalty=0.5)
     together = driver.run(sampled, request(PROMPT, 2, prompt_logprobs=scored))
     return [*together, driver.ask(PROMPT, 1), driver.ask([*PROMPT[:6], 7], 1)]

@@ -39,8 +39,8 @@ def test_plans_for_cross_attention_and_latents_in_a_mixed_step(backend):
     ("change", "named"),
     [
         (lambda cache: replace(cache, window=4), "window"),
-        (lambda cache: replace(cache, table=cache.table.clone()), "block_table_address"),
-        (lambda cache: replace(cache, lengths=cache.table[:, 0]), "lengths_address"),
+        (lambda cache: replace(cache, block_table=cache.block_table.clone()), "block_table_address"),
+        (lambda cache: replace(cache, lengths=cache.block_table[:, 0]), "lengths_address"),
     ],
     ids=["window", "block-table", "lengths"],
 )

@@ -15,7 +15,12 @@ from tokenizers import Tokenizer
 
 from shoal.api.chat import Chat
 from shoal.api.results import NOT_A_PROMPT, NormalisedPrompt
-from shoal.api.text.response_templates import BUILT_IN_TEMPLATES, PARSER_VERSION, ResponseTemplate, can_parse_responses
+from shoal.api.text.response_templates import (
+    PARSER_VERSION,
+    ResponseTemplate,
+    can_parse_responses,
+    template_for_model_type,
+)
 from shoal.errors import ConfigError, RequestError
 from shoal.worker.loading.checkpoint import read_json
 
@@ -49,18 +54,19 @@ class TokenizerFiles(NamedTuple):
 
 
 def _find_response_template(tokenizer: Any, folder: Path) -> ResponseTemplate | None:
-    """The tokenizer's own response template; or, if its chat template has tools or reasoning, a built-in one."""
-    # A transformers that does not know this setting leaves it among the constructor's arguments.
+    """The tokenizer's own response template; or, if its chat template has tools or reasoning, its model type's."""
+    has_markup = re.search("tool|think", str(tokenizer.chat_template))
+    if not can_parse_responses():
+        if has_markup:
+            _log.warning(
+                "Warning: this model's reasoning is returned as content, and tool_choice auto is refused. To parse "
+                "them, install 'transformers>=%s'.",
+                PARSER_VERSION,
+            )
+        return None
     template: ResponseTemplate | None = getattr(tokenizer, "response_template", None)
-    template = template or tokenizer.init_kwargs.get("response_template")
-    if not template and re.search("tool|think", str(tokenizer.chat_template)):
-        template = BUILT_IN_TEMPLATES.get(read_json(folder / "config.json").get("model_type", ""))
-    if template and not can_parse_responses():
-        _log.warning(
-            "Warning: this model's reasoning is returned as content, and tool_choice auto is refused. To parse them, "
-            "install 'transformers>=%s'.",
-            PARSER_VERSION,
-        )
+    if template is None and has_markup:
+        return template_for_model_type(read_json(folder / "config.json").get("model_type"))
     return template
 
 

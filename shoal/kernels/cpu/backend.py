@@ -12,12 +12,12 @@ from shoal.kernels.cpu.core import Argument, Core, Opcode
 from shoal.kernels.cpu.launcher import TYPES, Launcher, batch_fields, kv_cache_fields, row_bytes
 from shoal.kernels.cpu.memory import HugePageAllocator
 from shoal.kernels.ops import (
-    DeltaRule,
+    DeltaNetWeights,
     ForwardBatch,
-    HeadNorm,
     Matrix,
     Ops,
     PagedKvCache,
+    QkNorm,
     RecurrentStateCache,
     Routing,
     SamplingBatch,
@@ -184,7 +184,7 @@ class CpuOps(Ops):
         return (*batch_fields(batch, rows), *kv_cache_fields(kv_cache, self.dtype))
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
+        self, qkv: Tensor, rotary: Tensor | None, norm: QkNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
     ) -> None:
         heads = qkv.shape[1] // kv_cache.head_dim - 2 * kv_cache.data.shape[2]
         rotary_dim = 0 if rotary is None else rotary.shape[1]
@@ -211,14 +211,14 @@ class CpuOps(Ops):
         self._launch(Opcode.SHIFT, *cache, sources, destinations, cos_sin, len(sources), len(cos_sin))
 
     def delta_net(
-        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+        self, projected: Tensor, rule: DeltaNetWeights, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
         _, heads, key_dim, value_dim = states.recurrent.shape
         pools = (states.convolution, states.recurrent)
-        memory = (projected, out, batch.positions, batch.req_indices, batch.query_start_loc, states.table, *pools)
+        memory = (projected, out, batch.positions, batch.req_indices, batch.query_start_loc, states.block_table, *pools)
         weights = (rule.convolution, rule.decay_rate, rule.decay_bias, rule.norm)
         sizes = (len(batch.query_start_loc) - 1, rule.key_heads, key_dim, heads, value_dim, *rule.convolution.shape)
-        strides = (*map(row_bytes, (projected, *pools)), states.table.stride(0))
+        strides = (*map(row_bytes, (projected, *pools)), states.block_table.stride(0))
         self._launch(Opcode.DELTA_NET, *memory, *weights, self._type, *sizes, *strides, float(rule.eps))
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:

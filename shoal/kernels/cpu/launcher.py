@@ -60,7 +60,7 @@ def batch_fields(batch: ForwardBatch, rows: int) -> tuple[Argument, ...]:
 
 def kv_cache_fields(kv_cache: PagedKvCache, dtype: torch.dtype) -> tuple[Argument, ...]:
     """The fields of `KvCache` in kv_cache.h. `dtype` is the weights' type."""
-    data, table = kv_cache.data, kv_cache.table
+    data, table = kv_cache.data, kv_cache.block_table
     _, halves, kv_heads, tokens_per_block, width = data.shape
     types = (TYPES[dtype], _ENCODINGS.index(kv_cache.encoding))
     sizes = (halves, kv_heads, kv_cache.head_dim, tokens_per_block)

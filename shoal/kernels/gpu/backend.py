@@ -11,12 +11,12 @@ from shoal.kernels.gpu.attention import TritonAttention
 from shoal.kernels.gpu.graphs import GraphCapturer, Replay
 from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import (
-    DeltaRule,
+    DeltaNetWeights,
     ForwardBatch,
-    HeadNorm,
     Matrix,
     Ops,
     PagedKvCache,
+    QkNorm,
     RecurrentStateCache,
     Routing,
     SamplingBatch,
@@ -125,7 +125,7 @@ class TritonOps(Ops):
             moe.experts(self._gpu, x, topk_ids, topk_weights, gate_up, down, out, self._scratch, add=add)
 
     def rotate_and_store(
-        self, qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
+        self, qkv: Tensor, rotary: Tensor | None, norm: QkNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
     ) -> None:
         with self._on_device():
             rope.rotate_and_store(qkv, rotary, norm, batch, kv_cache)
@@ -148,7 +148,7 @@ class TritonOps(Ops):
             rope.shift(kv_cache, sources, destinations, cos_sin)
 
     def delta_net(
-        self, projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
+        self, projected: Tensor, rule: DeltaNetWeights, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
         with self._on_device():
             delta_net.delta_net(projected, rule, batch, states, out, self._scratch)

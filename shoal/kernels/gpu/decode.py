@@ -260,7 +260,7 @@ class DecodeAttention:
         programs = _LATENT_PROGRAMS_PER_SM if shape.layout.latent else _PROGRAMS_PER_SM
         target_splits = ceil_div(programs * self._gpu.num_sms, self._programs_per_split(shape))
         splits_per_seq = max(
-            ceil_div(kv_cache.table.shape[1] * shape.layout.block_tokens, _SHORTEST_SPLIT.value), 1
+            ceil_div(kv_cache.block_table.shape[1] * shape.layout.block_tokens, _SHORTEST_SPLIT.value), 1
         )  # at most
         seqs_per_table = min(capacity, _MAX_SEQUENCES.value)
 

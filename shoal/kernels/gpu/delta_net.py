@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal.kernels.gpu.matmul import activate
 from shoal.kernels.gpu.scratch import split_scratch
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
-from shoal.kernels.ops import DeltaRule, ForwardBatch, RecurrentStateCache
+from shoal.kernels.ops import DeltaNetWeights, ForwardBatch, RecurrentStateCache
 
 _TILE = 1024  # values, before and after the recurrence
 _STATE_TILE = 2048
@@ -209,7 +209,12 @@ def _gated_norm(
 
 
 def delta_net(
-    projected: Tensor, rule: DeltaRule, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor, scratch: Tensor
+    projected: Tensor,
+    rule: DeltaNetWeights,
+    batch: ForwardBatch,
+    states: RecurrentStateCache,
+    out: Tensor,
+    scratch: Tensor,
 ) -> None:
     """`Ops.delta_net`, in three launches for each chunk of rows that fits the scratch memory."""
     _, heads, key_dim, value_dim = states.recurrent.shape
@@ -219,7 +224,7 @@ def delta_net(
     sizes = _Sizes(rule.key_heads, key_dim, heads, value_dim, keys, values, channels, width, history, dims)
     tile_rows, tile_values = ceil_div(_TILE, dims), min(ceil_div(_STATE_TILE, key_lanes), power_of_two(value_dim))
     mixed, gates, outputs = split_scratch(scratch, *((size, torch.float32) for size in (channels, 2 * heads, values)))
-    batch_fields = batch.positions, batch.req_indices, states.table, states.table.stride(0)
+    batch_fields = batch.positions, batch.req_indices, states.block_table, states.block_table.stride(0)
     conv_states = states.convolution, states.convolution.stride(0)
 
     for first in range(0, rows, mixed.shape[0]):

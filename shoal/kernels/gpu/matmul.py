@@ -42,8 +42,8 @@ class MatmulConfig:
             tile.columns // 2 if gated else tile.columns,
             depth,
             matrix.inputs % depth == 0,
-            matrix.block,
-            matrix.block % depth == 0 or matrix.block >= matrix.inputs,
+            matrix.scale_block,
+            matrix.scale_block % depth == 0 or matrix.scale_block >= matrix.inputs,
         )
 
 

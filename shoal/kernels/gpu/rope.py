@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shoal.kernels.gpu.kv_cache import BlockLayout, copy, gather, kv_scales, write
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
-from shoal.kernels.ops import ForwardBatch, HeadNorm, PagedKvCache
+from shoal.kernels.ops import ForwardBatch, PagedKvCache, QkNorm
 
 _TILE = 1024  # values
 
@@ -118,7 +118,7 @@ def _rotate_and_store(
 
 
 def rotate_and_store(
-    qkv: Tensor, rotary: Tensor | None, norm: HeadNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
+    qkv: Tensor, rotary: Tensor | None, norm: QkNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache
 ) -> None:
     layout = BlockLayout.of(kv_cache)
     rows, width = qkv.shape
@@ -133,8 +133,8 @@ def rotate_and_store(
         batch.req_indices,
         kv_cache.data,
         kv_cache.data.stride(0),
-        kv_cache.table,
-        kv_cache.table.stride(0),
+        kv_cache.block_table,
+        kv_cache.block_table.stride(0),
         *kv_scales(kv_cache),
         LAYOUT=layout,
         HEADS=heads,
@@ -217,8 +217,8 @@ def rotate_and_store_latent(
         batch.req_indices,
         kv_cache.data,
         kv_cache.data.stride(0),
-        kv_cache.table,
-        kv_cache.table.stride(0),
+        kv_cache.block_table,
+        kv_cache.block_table.stride(0),
         kv_scales(kv_cache)[0],
         LAYOUT=layout,
         HEADS=heads,

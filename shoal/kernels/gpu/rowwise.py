@@ -42,7 +42,7 @@ def embed(tokens: Tensor, table: Matrix, out: Tensor, scale: float) -> None:
         float(scale),
         out,
         width,
-        SCALE_BLOCK=table.block,
+        SCALE_BLOCK=table.scale_block,
         **options(warps=2),
     )
 

@@ -71,7 +71,7 @@ class ProcessGroup:
                 raise
             raise ProcessLostError(str(error)) from error
 
-    def gather(self, x: Tensor) -> Tensor:
+    def all_gather(self, x: Tensor) -> Tensor:
         """All-gather: every process gets all processes' x, as [size, *x.shape]."""
         if self.size == 1:
             return x[None]
@@ -89,7 +89,7 @@ class ProcessGroup:
             return
         if not in_rank_order:
             return self._run(x, lambda backend: backend.allreduce([x]))
-        first, *rest = self.gather(x)
+        first, *rest = self.all_gather(x)
         total = first.float()
         for term in rest:
             total += term
@@ -133,7 +133,9 @@ class ProcessGroups:
     parallel: ParallelConfig = SINGLE_PROCESS
     tp: ProcessGroup = ProcessGroup()  # the shards of its worker
     ep: ProcessGroup = ProcessGroup()  # the shard with its tp_rank in every worker that holds some of the experts
-    wake_ranks: Callable[[int], object] = lambda _: None  # wakes those workers' `Lockstep` for the vote of that number
+    wake_workers: Callable[[int], object] = lambda _: (
+        None
+    )  # wakes those workers' `Lockstep` for the vote of that number
 
 
 NO_GROUPS = ProcessGroups()

@@ -39,8 +39,8 @@ class Lockstep:
         if not self._is_awake and self._last_called_vote < self._next_vote:
             if own == _Vote.IDLE:
                 return False, False
-            self._groups.wake_ranks(self._next_vote)
+            self._groups.wake_workers(self._next_vote)
         self._next_vote += 1
-        votes = self._groups.ep.gather(torch.tensor(int(own))).tolist()
+        votes = self._groups.ep.all_gather(torch.tensor(int(own))).tolist()
         self._is_awake = any(votes)
         return self._is_awake, own == _Vote.RUN_ISOLATED and votes.index(own) != self._groups.parallel.ep_rank

@@ -48,7 +48,7 @@ class BlockStorage:
     """One cache group's blocks, as [num_blocks, block_bytes] bytes in each tier, indexed by block id."""
 
     def __init__(self, ops: Ops, block_bytes: int, num_device_blocks: int, num_host_blocks: int) -> None:
-        self.device = ops.empty((num_device_blocks, block_bytes), torch.uint8)
+        self.device_blocks = ops.empty((num_device_blocks, block_bytes), torch.uint8)
         on_gpu = ops.device.type == "cuda"
         allocate = _pinned if on_gpu and num_host_blocks else ops.empty
         self._host = allocate((num_host_blocks, block_bytes), torch.uint8)
@@ -60,10 +60,10 @@ class BlockStorage:
 
     def write(self, write: BlockWrite) -> None:
         """Write blocks that came from a peer or a store into the device tier."""
-        device = self.device.device
+        device = self.device_blocks.device
         # As 8-byte words, because torch scatters one element at a time.
         blocks = upload(write.blocks, np.uint8, device).view(torch.int64)
-        self.device.view(torch.int64).index_copy_(0, upload(write.block_ids, np.int64, device), blocks)
+        self.device_blocks.view(torch.int64).index_copy_(0, upload(write.block_ids, np.int64, device), blocks)
 
     def read(self, read: BlockRead) -> None:
         """Start reading blocks for a peer or a store; `finished_reads` returns them.
@@ -71,7 +71,7 @@ class BlockStorage:
         Device blocks are copied at once, in step order. Host blocks are copied after the transfers started so far.
         """
         block_ids = [block_id for tier, block_id in read.locations if tier == DEVICE]
-        copied = self.device.index_select(0, upload(block_ids, np.int64, self.device.device))
+        copied = self.device_blocks.index_select(0, upload(block_ids, np.int64, self.device_blocks.device))
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
         self._reads.append((read.id, self._thread.submit(self._collect, read, copied)))
@@ -94,9 +94,9 @@ class BlockStorage:
         return finished
 
     def copy(self, copy: BlockCopy) -> None:
-        self.device[copy.destination] = self.device[copy.source]
+        self.device_blocks[copy.destination] = self.device_blocks[copy.source]
 
-    def start(self, transfer: TierTransfer) -> None:
+    def start_transfer(self, transfer: TierTransfer) -> None:
         """Start an offload or an onboard. It runs after all launched steps, which may still use its blocks."""
         if self._stream is not None:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -107,14 +107,14 @@ class BlockStorage:
             try:
                 for device, host in _contiguous_runs(transfer):
                     if transfer.destination == HOST:
-                        self._host[host].copy_(self.device[device], non_blocking=True)
+                        self._host[host].copy_(self.device_blocks[device], non_blocking=True)
                     else:
-                        self.device[device].copy_(self._host[host], non_blocking=True)
+                        self.device_blocks[device].copy_(self._host[host], non_blocking=True)
             finally:
                 if self._stream is not None:
                     self._stream.synchronize()
 
-    def finished(self) -> list[tuple[int, bool]]:
+    def finished_transfers(self) -> list[tuple[int, bool]]:
         """The id and the success of each offload or onboard that has finished since the last call."""
         finished = []
         while self._transfers and self._transfers[0][1].done():

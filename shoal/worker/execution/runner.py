@@ -41,15 +41,15 @@ class ModelRunner:
         self._can_capture = can_capture(ops.device, groups.parallel)
         self._has_recurrent_state = any(spec == Recurrent() for spec, _ in self._layout.groups)
         self._inputs = InputBuffers(self.requests, planner.limits, ops.device)
-        self._logits = ops.empty((planner.limits.max_num_logits, planner.spec.vocabulary), torch.float32)
-        self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, planner.spec.vocabulary)
+        self._logits = ops.empty((planner.limits.max_num_logits, planner.spec.vocab_size), torch.float32)
+        self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, planner.spec.vocab_size)
         minimal = [BlockStorage(ops, block_bytes, 1, 0) for _, block_bytes in self._layout.groups]
         self.initialize_kv_cache(minimal, use_graphs=False)
 
     def initialize_kv_cache(self, storages: Sequence[BlockStorage], *, use_graphs: bool) -> None:
         """Run later steps on these storages, one for each cache group. Graphs hold addresses, so they start afresh."""
         self.storages = storages
-        pools, requests = [storage.device for storage in storages], self.requests
+        pools, requests = [storage.device_blocks for storage in storages], self.requests
         caches = self._layout.views(pools, requests.block_tables, requests.encoder_lens, self.model.kv_scales)
         self._forward = ForwardPass(self.model, self._ops, caches)
         max_decode_rows = min(len(self._logits), self._max_num_tokens)
@@ -57,7 +57,7 @@ class ModelRunner:
         self.graphs = GraphDispatcher(self._ops, self._forward, self._inputs, capture_sizes)
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
-        return [finished for storage in self.storages for finished in storage.finished()]
+        return [finished for storage in self.storages for finished in storage.finished_transfers()]
 
     def finished_reads(self) -> list[tuple[int, BlockBytes]]:
         return [finished for storage in self.storages for finished in storage.finished_reads()]
@@ -95,7 +95,7 @@ class ModelRunner:
             else:
                 self._move_tokens(copy)
         for transfer in step.transfers:
-            self.storages[transfer.group].start(transfer)
+            self.storages[transfer.group].start_transfer(transfer)
         for read in step.reads:
             self.storages[read.group].read(read)
 

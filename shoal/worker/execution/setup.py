@@ -57,7 +57,7 @@ def set_up_runner(
 
     def plan_memory(free_bytes: int) -> MemoryPlan:
         # The shards share one block table, so all plan for the one with the least memory.
-        return planner.plan(int(groups.tp.gather(torch.tensor([free_bytes])).min()))
+        return planner.plan(int(groups.tp.all_gather(torch.tensor([free_bytes])).min()))
 
     estimated_free = planner.estimate_free_bytes(
         free_memory(ops.device, host_memory)
@@ -95,7 +95,9 @@ def profile_run(runner: ModelRunner, planner: MemoryPlanner) -> None:
     params = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
     request = Request("", [0], params, 1, [], 0)
     new_requests = [NewRequest(req_index, request, array("i", [0])) for req_index in req_indices]
-    if planner.spec.decoder_start is not None:  # the longest encoder input, which only the first request computes
+    if (
+        planner.spec.decoder_start_token_id is not None
+    ):  # the longest encoder input, which only the first request computes
         inputs = [EncoderInput(req_index, array("i", [0] * end), req_index > 0) for req_index in req_indices]
         runner.launch(Step(encoder_inputs=inputs)).result()
     for query_len in (min(max_num_tokens // len(req_indices), end), 1):  # a full batch of prefills, then of decodes

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import HeadNorm
+from shoal.kernels.ops import QkNorm
 from shoal.worker.layers.context import Buffer, LayerContext
 from shoal.worker.layers.linear import ColumnParallelLinear, Projection, QkvParallelLinear, RowParallelLinear
 from shoal.worker.layers.parameter import KvScales, norm_weight
@@ -37,7 +37,9 @@ class AttentionConfig:
         return self.num_heads % tp_size == 0 and (self.num_kv_heads % tp_size == 0 or tp_size % self.num_kv_heads == 0)
 
     def cache_spec(self, tp_size: int) -> AttentionCacheSpec:
-        return AttentionCacheSpec(max(self.num_kv_heads // tp_size, 1), self.head_dim, window=self.sliding_window)
+        return AttentionCacheSpec(
+            max(self.num_kv_heads // tp_size, 1), self.head_dim, sliding_window=self.sliding_window
+        )
 
     def build(self, context: LayerContext, layer_prefix: str, cache_index: int) -> "Attention":
         return Attention(context, f"{layer_prefix}.self_attn", self, cache_index)
@@ -65,7 +67,7 @@ class Attention:
                 norm_weight(context, f"{prefix}.{name}", config.head_dim, zero_centered=config.zero_centered_norm)
                 for name in ("q_norm", "k_norm")
             )
-            self._qk_norm = HeadNorm(q_norm, k_norm, config.rms_norm_eps)
+            self._qk_norm = QkNorm(q_norm, k_norm, config.rms_norm_eps)
         output = Projection(f"{prefix}.o_proj", hidden_size)
         self.o_proj = RowParallelLinear(context, output, query_size, bias=config.output_bias)
         self._qkv = context.workspace.get(Buffer.QKV, self.qkv_proj.out_features)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import DeltaRule, RecurrentStateCache
+from shoal.kernels.ops import DeltaNetWeights, RecurrentStateCache
 from shoal.worker.layers.context import Buffer, LayerContext
 from shoal.worker.layers.linear import MergedColumnParallelLinear, Projection, RowParallelLinear
 from shoal.worker.layers.parameter import Parameter, norm_weight
@@ -67,13 +67,13 @@ class DeltaNet:
         self.out_proj(attention_output, out)
 
 
-def _delta_rule(context: LayerContext, prefix: str, config: DeltaNetConfig) -> DeltaRule:
+def _delta_rule(context: LayerContext, prefix: str, config: DeltaNetConfig) -> DeltaNetWeights:
     """This shard's part of the layer's small weights."""
     sizes, num_heads = config.qkv_sizes, config.num_value_heads
     heads = context.tp_slice(num_heads)
     channels = torch.cat([run[context.tp_slice(len(run))] for run in torch.arange(sum(sizes)).split(sizes)])
     conv_shape = sum(sizes), 1, config.conv_kernel_size
-    return DeltaRule(
+    return DeltaNetWeights(
         Parameter(context, f"{prefix}.conv1d.weight", conv_shape, lambda x: x[channels, 0].T).data,
         Parameter(context, f"{prefix}.A_log", (num_heads,), lambda x: -x[heads].double().exp().float()).data,
         Parameter(context, f"{prefix}.dt_bias", (num_heads,), lambda x: x[heads]).data,

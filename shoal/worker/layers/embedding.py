@@ -88,5 +88,5 @@ class ParallelLmHead(Linear):
         if self._tp_group.size == 1:
             return super().__call__(x, out)
         super().__call__(x, own := out.new_empty(len(x), self.out_features))
-        for token_ids, logits in zip(self._token_ids, self._tp_group.gather(own), strict=True):
+        for token_ids, logits in zip(self._token_ids, self._tp_group.all_gather(own), strict=True):
             out[:, token_ids.start : token_ids.stop] = logits

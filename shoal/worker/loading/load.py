@@ -8,7 +8,7 @@ from shoal.kernels.ops import Ops
 from shoal.kernels.reference import ReferenceOps
 from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
-from shoal.worker.distributed.shapes import validate_parallel
+from shoal.worker.distributed.sharding import validate_parallel
 from shoal.worker.layers.context import LayerContext
 from shoal.worker.models.interface import Model
 from shoal.worker.models.spec import ModelSpec
@@ -19,7 +19,7 @@ class Footprint:
     """The device memory that one shard of a model needs, apart from its KV cache."""
 
     weight_bytes: int  # RoPE tables included
-    row_bytes: int  # of activations, for each token of a step
+    activation_bytes_per_token: int  # of activations, for each token of a step
 
 
 def build_model(
@@ -31,7 +31,12 @@ def build_model(
 
 
 def footprint(
-    spec: ModelSpec, dtype: torch.dtype, *, keeps_fp8: bool, max_len: int, parallel: ParallelConfig = SINGLE_PROCESS
+    spec: ModelSpec,
+    dtype: torch.dtype,
+    *,
+    keeps_fp8: bool,
+    max_model_len: int,
+    parallel: ParallelConfig = SINGLE_PROCESS,
 ) -> Footprint:
     """Count a shard's memory from the config alone, without a backend's padding.
 
@@ -39,6 +44,6 @@ def footprint(
     """
     validate_parallel(spec, parallel)
     ops = ReferenceOps(torch.device("meta"), dtype)  # which allocates nothing
-    context = LayerContext(ops, ProcessGroups(parallel), spec.quant if keeps_fp8 else None, max_len, 1)
+    context = LayerContext(ops, ProcessGroups(parallel), spec.quant if keeps_fp8 else None, max_model_len, 1)
     spec.config.build(context)
     return Footprint(sum(weight.nbytes for weight in context.weights), context.workspace.bytes_per_token)

@@ -83,10 +83,10 @@ class KvCacheLayout:
     def _group_spec(self, layer: LayerCacheSpec, max_len: int, tokens_in_flight: int) -> CacheSpec:
         if isinstance(layer, StateCacheSpec):
             return Recurrent()
-        if layer.window is None:
-            return CrossAttention() if layer.cross else FullAttention(max_len)
+        if layer.sliding_window is None:
+            return CrossAttention() if layer.is_cross_attention else FullAttention(max_len)
         sink_tokens = self._config.sink_token_length or 0
-        return SlidingWindow.of(layer.window, sink_tokens, self._config.tokens_per_block, tokens_in_flight)
+        return SlidingWindow.of(layer.sliding_window, sink_tokens, self._config.tokens_per_block, tokens_in_flight)
 
     def _tensors_per_block(
         self, layer: LayerCacheSpec, dtype: torch.dtype
@@ -97,7 +97,7 @@ class KvCacheLayout:
         kv_dtype = self._config.dtype
         if kv_dtype == "nvfp4" and layer.head_dim % NVFP4_GROUP:
             raise ConfigError(f"nvfp4 needs a head size that {NVFP4_GROUP} divides, not {layer.head_dim}: use fp8")
-        shape = (layer.halves, layer.heads, self._config.tokens_per_block, head_width(layer.head_dim, kv_dtype))
+        shape = (layer.halves, layer.num_kv_heads, self._config.tokens_per_block, head_width(layer.head_dim, kv_dtype))
         return [(shape, dtype if kv_dtype == "auto" else torch.uint8)]
 
     def views(
@@ -119,10 +119,10 @@ class KvCacheLayout:
             if isinstance(layer, StateCacheSpec):
                 views.append(RecurrentStateCache(tensors[0], tensors[1], table))
                 continue
-            sink_tokens = (layer.window and self._config.sink_token_length) or 0
-            lengths = encoder_lengths if layer.cross else None
+            sink_tokens = (layer.sliding_window and self._config.sink_token_length) or 0
+            lengths = encoder_lengths if layer.is_cross_attention else None
             views.append(
-                PagedKvCache(tensors[0], table, self._config.dtype, scales, layer.window, sink_tokens, lengths)
+                PagedKvCache(tensors[0], table, self._config.dtype, scales, layer.sliding_window, sink_tokens, lengths)
             )
         return views
 
@@ -136,18 +136,21 @@ def _apply_windows(
     """
     narrowed, index = list[LayerCacheSpec](), 0
     for layer in cache_specs:
-        if isinstance(layer, AttentionCacheSpec) and not layer.cross:
-            window = min(layer.window or max_len, windows[index % len(windows)] if windows else max_len)
-            layer = replace(layer, window=window if window < max_len else None)
-        index += not (isinstance(layer, AttentionCacheSpec) and layer.cross)
+        if isinstance(layer, AttentionCacheSpec) and not layer.is_cross_attention:
+            window = min(layer.sliding_window or max_len, windows[index % len(windows)] if windows else max_len)
+            layer = replace(layer, sliding_window=window if window < max_len else None)
+        index += not (isinstance(layer, AttentionCacheSpec) and layer.is_cross_attention)
         narrowed.append(layer)
     return narrowed
 
 
 def _refuse_inapplicable_settings(cache_specs: Sequence[LayerCacheSpec], config: KvCacheConfig) -> None:
     attention = [layer for layer in cache_specs if isinstance(layer, AttentionCacheSpec)]
-    has_windows, has_encoder = any(layer.window for layer in attention), any(layer.cross for layer in attention)
-    if any(layer.window and layer.halves == 1 for layer in attention):
+    has_windows, has_encoder = (
+        any(layer.sliding_window for layer in attention),
+        any(layer.is_cross_attention for layer in attention),
+    )
+    if any(layer.sliding_window and layer.halves == 1 for layer in attention):
         raise ConfigError("latent attention has no windows: leave max_attention_window unset")
     if config.sink_token_length and not has_windows:
         raise ConfigError("sink_token_length needs a window below max_model_len: set max_attention_window")

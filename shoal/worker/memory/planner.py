@@ -6,7 +6,7 @@ from shoal._fields import format_size
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
-from shoal.worker.distributed.shapes import shard_of
+from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.loading.load import footprint
 from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.limits import StepLimits
@@ -33,16 +33,18 @@ class MemoryPlanner:
         tokens_in_flight = limits.max_steps_in_flight * limits.max_num_batched_tokens
         self.layout = KvCacheLayout(cache_specs, config.kv_cache_config, self.dtype, max_len, tokens_in_flight)
         self._config = config
-        self._footprint = footprint(spec, self.dtype, keeps_fp8=not self.on_cpu, max_len=max_len, parallel=parallel)
+        self._footprint = footprint(
+            spec, self.dtype, keeps_fp8=not self.on_cpu, max_model_len=max_len, parallel=parallel
+        )
         # The sampler's share for one request: float32 logits with room to penalise them, and int32 token ids.
-        self._bytes_per_seq = 4 * (6 * spec.vocabulary + max_len)
+        self._bytes_per_seq = 4 * (6 * spec.vocab_size + max_len)
 
     def estimate_free_bytes(self, device_memory: int) -> int:
         """Bytes that weights and activations will leave of `device_memory`. Raises ConfigError if they do not fit."""
         # On a CPU, the host tier comes out of the same memory.
         free = device_memory - ((self._config.kv_cache_config.host_cache_size or 0) if self.on_cpu else 0)
         weights = self._footprint.weight_bytes
-        activations = self.limits.max_forward_tokens * self._footprint.row_bytes
+        activations = self.limits.max_forward_tokens * self._footprint.activation_bytes_per_token
         activations += self.limits.max_num_logits * self._bytes_per_seq
         if weights >= free:
             halved = "set dtype to bfloat16, which halves them, or " if self.dtype == torch.float32 else ""

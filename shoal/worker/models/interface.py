@@ -20,11 +20,11 @@ from shoal.worker.loading.weights import WeightSource
 class AttentionCacheSpec:
     """What an attention layer caches for each token, on one shard."""
 
-    heads: int  # KV heads
+    num_kv_heads: int
     head_dim: int
     halves: int = 2  # 2 for a key and a value; 1 for an MLA latent
-    window: int | None = None  # the sliding window, in tokens
-    cross: bool = False  # cross-attention: the tokens are the encoder's
+    sliding_window: int | None = None  # in tokens
+    is_cross_attention: bool = False  # the tokens are the encoder's
 
 
 @dataclass(frozen=True)

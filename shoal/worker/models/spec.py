@@ -20,10 +20,10 @@ class ModelSpec:
 
     config: ModelConfig
     cache_specs: tuple[LayerCacheSpec, ...]
-    vocabulary: int
-    max_len: int  # the longest sequence that the model supports
-    eos_ids: list[int]
-    decoder_start: int | None  # the decoder's first token if the prompt goes to an encoder; else None
+    vocab_size: int
+    max_model_len: int  # the longest sequence that the model supports
+    eos_token_ids: list[int]
+    decoder_start_token_id: int | None  # the decoder's first token if the prompt goes to an encoder; else None
     dtype: torch.dtype  # in which the model runs by default
     quant: QuantConfig | None
 
@@ -44,19 +44,19 @@ class ModelSpec:
         return cls(
             config=config,
             cache_specs=config.cache_specs(tp_size=1),
-            vocabulary=config.vocab_size,
-            max_len=config.max_model_len,
-            eos_ids=_eos_ids(hf_config, generation, raw),
-            decoder_start=_decoder_start_token_id(hf_config, generation, raw) if config.has_encoder else None,
+            vocab_size=config.vocab_size,
+            max_model_len=config.max_model_len,
+            eos_token_ids=_eos_ids(hf_config, generation, raw),
+            decoder_start_token_id=_decoder_start_token_id(hf_config, generation, raw) if config.has_encoder else None,
             dtype=_default_dtype(hf_config, family),
             quant=quant,
         )
 
     def context_length(self, wanted: int | None) -> int:
         """The `max_model_len` to run with: the one that is wanted, if the model supports it, or else the model's."""
-        if wanted is not None and wanted > self.max_len:
-            raise ConfigError(f"max_model_len is {wanted}, but this model takes at most {self.max_len}")
-        return wanted or self.max_len
+        if wanted is not None and wanted > self.max_model_len:
+            raise ConfigError(f"max_model_len is {wanted}, but this model takes at most {self.max_model_len}")
+        return wanted or self.max_model_len
 
 
 def _default_dtype(config: PreTrainedConfig, family: ModelFamily) -> torch.dtype:

@@ -19,7 +19,7 @@ def qwen3_5(tmp_path_factory):
     return scripted_frontend(save_chat_model(tmp_path_factory.mktemp("qwen3_5"), "qwen3_5_text"))
 
 
-@needs_parser("5.15")
+@needs_parser()
 def test_xml_tool_calls_get_the_types_of_their_schema(qwen3_5):
     parameters = "<parameter=city>\nÅre\n</parameter>\n<parameter=days>\n3\n</parameter>"
     script = f"<think>Hm</think>So\n<tool_call>\n<function=forecast>\n{parameters}\n</function>\n</tool_call>"
@@ -27,6 +27,7 @@ def test_xml_tool_calls_get_the_types_of_their_schema(qwen3_5):
     assert response == ("Hm", "So", [("forecast", '{"city": "Åre", "days": 3}')], "tool_calls")
 
 
+@needs_parser()
 def test_a_tokenizers_own_template_wins(qwen, tmp_path):
     own = {"start_anchor": "assistant", "fields": {"content": {"content": "text"}}}
     config = shutil.copytree(qwen, tmp_path / "model") / "tokenizer_config.json"
@@ -38,15 +39,9 @@ def test_without_a_parser_only_auto_tool_choice_is_refused(qwen, monkeypatch, ca
     monkeypatch.setattr(response_templates, "_installed_version", lambda: "5.10.1")
     frontend = scripted_frontend(qwen)
     assert "reasoning is returned as content" in caplog.text
-    with pytest.raises(RequestError, match=r"5\.10\.1 is installed: install 'transformers>=5\.13'"):
+    with pytest.raises(RequestError, match=r"5\.10\.1 is installed: install 'transformers>=5\.15'"):
         chat_response(frontend, "a", tools=TOOLS)
     for body in ({}, {"tools": TOOLS, "tool_choice": "none"}):
         assert chat_response(frontend, "<think>Hm</think>Yes", **body) == ("", "<think>Hm</think>Yes", [], "stop")
     forced = chat_response(frontend, "{}", tools=TOOLS, tool_choice={"function": {"name": "time"}})
     assert forced == ("", "", [("time", "{}")], "tool_calls")
-
-
-def test_xml_tool_calls_are_refused_by_a_parser_that_would_leave_them_untyped(qwen3_5, monkeypatch):
-    monkeypatch.setattr(response_templates, "_installed_version", lambda: "5.14.0")
-    with pytest.raises(RequestError, match=r"install 'transformers>=5\.15'"):
-        chat_response(qwen3_5, "a", tools=TOOLS)

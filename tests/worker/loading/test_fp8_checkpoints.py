@@ -133,7 +133,7 @@ def test_fp8_weights_are_read_as_they_were_rounded_and_stay_8_bit(tmp_path, fami
     # Two kinds are dequantised: what MLA absorbs, and what shares its matrix with a delta net's unquantised rows.
     kept = [x for name, x in read_tensors(tmp_path).items() if x.itemsize == 1 and not re.search("kv_b|in_proj", name)]
     assert held[torch.uint8] == sum(x.nbytes for x in kept)
-    assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_len=100).weight_bytes
+    assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_model_len=100).weight_bytes
     assert held == held_bytes(spec, DummyWeights(CPU, torch.bfloat16), Fp8KeepingOps(CPU, torch.bfloat16))
 
 
@@ -155,7 +155,7 @@ def test_the_config_alone_gives_the_weights_bytes(tmp_path, family):
     save_model(tmp_path, family)
     spec, weights = ModelSpec.read(tmp_path), SafetensorsWeights([tmp_path / "model.safetensors"])
     held = held_bytes(spec, weights, ReferenceOps(CPU, torch.bfloat16))
-    assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_len=100).weight_bytes
+    assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_model_len=100).weight_bytes
 
 
 def test_deepseek_v3_has_its_671_billion_parameters(tmp_path):
@@ -164,7 +164,7 @@ def test_deepseek_v3_has_its_671_billion_parameters(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     spec = ModelSpec.read(tmp_path)
     in_bf16, in_fp8 = (
-        footprint(spec, torch.bfloat16, keeps_fp8=x, max_len=1).weight_bytes / 1e9 for x in (False, True)
+        footprint(spec, torch.bfloat16, keeps_fp8=x, max_model_len=1).weight_bytes / 1e9 for x in (False, True)
     )
     assert round(in_bf16 / 2) == 671
     assert 671 < in_fp8 < 671 * 1.04  # each row has a scale of 4 bytes for every 128 values

@@ -236,7 +236,7 @@ def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, kind, tied, fus
     del text["tie_word_embeddings"]
     edit_config(tmp_path, text_config=text, eos_token_id=[END_OF_TURN])
     driver = Driver(tmp_path)
-    assert driver.worker.spec.eos_ids == [EOS, END_OF_TURN]
+    assert driver.worker.spec.eos_token_ids == [EOS, END_OF_TURN]
     assert error_on_prompt(driver, reference) < 1e-3
 
 
@@ -310,6 +310,6 @@ def test_the_real_t5_is_greedy_as_in_transformers():
     reference = AutoModelForSeq2SeqLM.from_pretrained(folder, dtype=torch.float32)
     expected = reference.generate(torch.tensor([prompt]), max_new_tokens=40, do_sample=False)[0, 1:]
     driver = Driver(folder)
-    answer = driver.ask(prompt, 40, stop_ids=driver.worker.spec.eos_ids)
+    answer = driver.ask(prompt, 40, stop_ids=driver.worker.spec.eos_token_ids)
     assert answer.tokens == expected.tolist() and len(expected) > 16
     assert largest_error(answer, reference, prompt) < 1e-3

@@ -48,7 +48,7 @@ def alone(driver):
 
 
 def has_encoder(driver):
-    return driver.worker.spec.decoder_start is not None
+    return driver.worker.spec.decoder_start_token_id is not None
 
 
 def test_in_a_batch_with_other_chunks_blocks_and_threads(driver, alone):
@@ -120,7 +120,9 @@ def test_a_window_hides_all_but_its_sinks(folder):
 def test_quantised_blocks_are_stored_at_their_size(folder, encoding, head_bytes):
     worker = Driver(folder("llama"), dtype="bfloat16", kv_cache_dtype=encoding).worker
     [storage] = worker.runner.storages
-    assert storage.device.nbytes == worker.plan.device_bytes == 8192 * 2 * 2 * 2 * head_bytes  # layers, K and V, heads
+    assert (
+        storage.device_blocks.nbytes == worker.plan.device_bytes == 8192 * 2 * 2 * 2 * head_bytes
+    )  # layers, K and V, heads
 
 
 def test_the_cache_holds_latents_only(folder):

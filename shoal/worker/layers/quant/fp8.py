@@ -61,26 +61,30 @@ class Fp8Method(QuantMethod[Fp8Weight]):
         return Fp8Weight((values / scale).to(torch.float8_e4m3fn), scales, group_size)
 
     def shard(self, weight: Fp8Weight, part: WeightSlice) -> Fp8Weight:
-        values, scales, group_size = part.select_rows(weight.values), part.select_rows(weight.scales), weight.block
+        values, scales, group_size = (
+            part.select_rows(weight.values),
+            part.select_rows(weight.scales),
+            weight.scale_block,
+        )
         columns = range(values.shape[1])[part.columns]
         if scales.shape[1] == 1:
             group_size = len(columns)
         elif len(columns) < values.shape[1]:
-            group_size = math.gcd(weight.block, len(columns))  # a shard may begin inside a group
-            scales = scales[:, torch.arange(columns.start, columns.stop, group_size) // weight.block]
+            group_size = math.gcd(weight.scale_block, len(columns))  # a shard may begin inside a group
+            scales = scales[:, torch.arange(columns.start, columns.stop, group_size) // weight.scale_block]
         return Fp8Weight(values[:, part.columns], scales, group_size)
 
     def dequantize(self, weight: Fp8Weight) -> Tensor:
         return weight.dequantize()
 
     def can_merge(self, weights: Sequence[Fp8Weight]) -> bool:
-        group_size, columns = weights[0].block, weights[0].values.shape[1]
+        group_size, columns = weights[0].scale_block, weights[0].values.shape[1]
         is_aligned = group_size % _GROUP_ALIGNMENT == 0 or group_size == columns
-        return is_aligned and all(weight.block == group_size for weight in weights)
+        return is_aligned and all(weight.scale_block == group_size for weight in weights)
 
     def allocate(self, ops: Ops, shape: MatrixShape, like: Fp8Weight) -> Matrix:
         """A matrix that stays 8-bit if the backend `keeps_fp8`. Other backends dequantise what is written to it."""
-        return shape.allocate(ops, fp8_block=like.block)
+        return shape.allocate(ops, fp8_block=like.scale_block)
 
     def write(self, ops: Ops, matrix: Matrix, weight: Fp8Weight, first_row: int, index: int | None) -> None:
         ops.load_matrix(matrix, weight, first_row=first_row, index=index)

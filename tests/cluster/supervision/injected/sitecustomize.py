@@ -48,7 +48,7 @@ def _patch_runner(module):
             if fault == "segfault" and fatal:
                 ctypes.string_at(0)
             if fault == "nan" and chunk.start:
-                runner.storages[0].device[runner.requests.block_tables[0][chunk.req_index, 0]] = (
+                runner.storages[0].device_blocks[runner.requests.block_tables[0][chunk.req_index, 0]] = (
                     255  # NaN in every type
                 )
             if fault == "busy" and not chunk.start:
