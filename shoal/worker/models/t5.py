@@ -175,8 +175,8 @@ class T5(Model):
     def encode(self, input_ids: Tensor, step: ForwardContext) -> None:
         encoder_output = self._run(self.encoder, input_ids, step)
         for layer in self.decoder.layers:
-            assert layer.is_cross_attention_attention is not None
-            layer.is_cross_attention_attention.store_kv(encoder_output, step)
+            assert layer.cross_attention is not None
+            layer.cross_attention.store_kv(encoder_output, step)
 
     def forward(self, input_ids: Tensor, step: ForwardContext) -> None:
         self._run(self.decoder, input_ids, step)
@@ -190,9 +190,9 @@ class T5(Model):
         for index, layer in enumerate(stack.layers):
             ops.add_rms_norm(residual, output if index else None, layer.norms[0], eps, x)
             layer.self_attention(x, step, output)
-            if layer.is_cross_attention_attention is not None:
+            if layer.cross_attention is not None:
                 ops.add_rms_norm(residual, output, layer.norms[1], eps, x)
-                layer.is_cross_attention_attention(x, step, output)
+                layer.cross_attention(x, step, output)
             ops.add_rms_norm(residual, output, layer.norms[-1], eps, x)
             layer.mlp(x, output)
         ops.add_rms_norm(residual, output, stack.norm, eps, x)
