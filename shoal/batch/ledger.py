@@ -21,10 +21,11 @@ CREATE TABLE stale (position INTEGER PRIMARY KEY);
 
 
 class Ledger:
-    """An index of the input's rows and the output's results, in a temporary database so that memory stays constant.
+    """Tracks which input rows already have a result, so that a job can resume.
 
-    Constructing it reads the input. Then call `scan_output`, `drop_stale_results` and `pending_rows`, in that order.
-    The output is not changed until `drop_stale_results` has accepted it.
+    It is a temporary database, so memory stays constant. Constructing it reads the input. Then call `scan_output`,
+    `drop_stale_results` and `pending_rows`, in that order. Only `drop_stale_results` changes the output: it checks that
+    the output came from this model, and removes partial lines, duplicates and results that are to be redone.
     """
 
     def __init__(self, cleanup: ExitStack, source: Location, config: BatchConfig) -> None:

@@ -23,10 +23,10 @@ class Lease:
     num_prompt_tokens: int
     retention: KvCacheRetention | None
     tables: list["BlockTable"]
-    is_onboarded: bool = False  # every matched block is on the device, so it can start to compute
-    num_allocated_tokens: int = 0  # it can compute up to this position without more blocks
+    is_onboarded: bool = False  # every matched block is on the device, so the request can start to compute
+    num_allocated_tokens: int = 0  # the request can compute up to this position without more blocks
     next_commit_at: int = 0  # with fewer computed tokens than this, there is nothing new to commit
-    moved_runs: list[TokenRun] = field(default_factory=list)  # still ahead of it, whose KV is copied and not computed
+    moved_runs: list[TokenRun] = field(default_factory=list)  # not yet reached; their KV is copied, not computed
     table_updates: list[tuple[int, int, int]] = field(default_factory=list)  # (group, block index, id) for the runner
 
     @property

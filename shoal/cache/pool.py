@@ -39,17 +39,17 @@ class Block:
 
     @property
     def on_device(self) -> bool:
-        """Whether a step can read it now."""
+        """Whether a step can read the block now."""
         return self.ids[DEVICE] != NO_BLOCK and self.copying_to != DEVICE
 
     @property
     def referenced_on_device(self) -> bool:
-        """Whether it already counts against the device pool, so that one more reference costs no room."""
+        """Whether the block already counts against the device pool, so that one more reference costs no room."""
         return self.ref_count > 0 and self.ids[DEVICE] != NO_BLOCK
 
     @property
     def idle(self) -> bool:
-        """Whether no lease references it and no copy pins it, so that it may be evicted."""
+        """Whether no lease references the block and no copy pins it, so that it may be evicted."""
         return not self.ref_count and self.copying_to is None
 
 

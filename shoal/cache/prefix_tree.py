@@ -82,7 +82,7 @@ class PrefixTree:
         self._log.append(self._window_size, self._stored_event(block))
 
     def remove(self, block: Block) -> None:
-        """Remove a block that has no dependants. It becomes private again."""
+        """Remove a block and clear its hash. If the spec `needs_ancestors`, the block must have no children."""
         siblings = self._children[block.parent_hash]
         if len(siblings) == 1:
             del self._children[block.parent_hash]

@@ -146,7 +146,7 @@ class EngineCore:
 
     @property
     def is_idle(self) -> bool:
-        """Whether it has no request, no step in flight and no block being copied."""
+        """Whether the core has no request, no step in flight and no block being copied."""
         queues = self.scheduler.queues
         is_copying = self._cache.is_transferring or self._kv_transfer.is_busy
         return not (queues.running or queues.waiting or self._in_flight or self._postponed or is_copying)

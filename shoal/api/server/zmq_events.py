@@ -131,7 +131,10 @@ class _WorkerPublisher:
             await self._pub_socket.send_multipart([self._topic, self._sequence_number.to_bytes(8), payload])
 
     async def serve_replays(self) -> None:
-        """Answer replay requests. One that starts before the buffer gets a snapshot, numbered as the latest message."""
+        """Answer replay requests.
+
+        If the first message asked for has left the buffer, send a snapshot instead, with the latest sequence number.
+        """
         while self._replay_socket:
             *envelope, request = await self._replay_socket.recv_multipart()
             if len(request) != 8:

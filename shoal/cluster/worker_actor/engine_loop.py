@@ -54,7 +54,7 @@ class EngineLoop:
                 self.reporter.note([], [command])
 
     def iterate(self) -> None:
-        """Take one engine step, and pass its outputs to the front end and its news to the controller."""
+        """Take one engine step, and pass its outputs to the front end and its KV events to the controller."""
         self.num_iterations += 1
         outputs, prefilled = self.core.step(), []
         if awaiting := self._awaiting_first_output:

@@ -8,7 +8,7 @@ from shoal.worker.core import EngineCore
 
 
 class ControllerReporter:
-    """Collects news between the controller's long polls, and answers the waiting poll as soon as there is any."""
+    """Collects updates between the controller's long polls, and answers the waiting poll as soon as there is one."""
 
     def __init__(self, core: EngineCore, kv_bytes_per_token: float, peer_bytes_per_second: float) -> None:
         self._core = core
@@ -17,7 +17,7 @@ class ControllerReporter:
         self._poll: Future[bytes] | None = None
         self._prefilled: list[tuple[str, int]] = []  # (request id, its cached tokens)
         self._ended: list[str] = []
-        self._oldest_news_at: float | None = None
+        self._oldest_update_at: float | None = None
 
     def attach(self, controller_epoch: int) -> None:
         """Report to this controller from now on, unless a newer one has attached already."""
@@ -36,12 +36,12 @@ class ControllerReporter:
     def report_if_polled(self) -> None:
         if not (self._core.has_kv_events or self._prefilled or self._ended):
             return
-        self._oldest_news_at = self._oldest_news_at or time.monotonic()
+        self._oldest_update_at = self._oldest_update_at or time.monotonic()
         if self._poll:
-            age = time.monotonic() - self._oldest_news_at
+            age = time.monotonic() - self._oldest_update_at
             report = Report(self._core.take_kv_events(), self._prefilled, self._ended, age, self._pull_cost())
             self._poll.set_result(encode(report))
-            self._poll, self._oldest_news_at, self._prefilled, self._ended = None, None, [], []
+            self._poll, self._oldest_update_at, self._prefilled, self._ended = None, None, [], []
 
     def _pull_cost(self) -> float | None:
         """Return the time to pull a token's KV from a peer, over the time to compute it."""

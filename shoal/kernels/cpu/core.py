@@ -1,4 +1,4 @@
-"""Loading the builds of the C core that this processor can run, and running programs on them."""
+"""Loads the C kernel libraries that this processor supports, and runs recorded lists of ops (`Program`) on them."""
 
 import ctypes
 import struct

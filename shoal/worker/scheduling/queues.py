@@ -38,8 +38,10 @@ class RequestQueues:
         """Admit waiting requests in order while there is room, preempting only those of a strictly worse priority.
 
         A request is passed over while its grammar compiles, while its prefix is being fetched, and while a running
-        prefill is computing its prefix. Return those prefills, each with the fewest tokens that a request waiting for
-        it has left; and the requests whose grammar failed to compile, which have been removed.
+        prefill is computing its prefix.
+
+        Return (awaited, refused). `awaited` maps each running prefill that others wait for to the fewest tokens that
+        any of them has left. `refused` lists the requests that were removed because their grammar failed to compile.
         """
         awaited: dict[Sequence, int] = {}
         refused: list[Sequence] = []

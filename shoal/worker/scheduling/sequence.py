@@ -80,12 +80,12 @@ class Sequence:
 
     @property
     def is_quarantined(self) -> bool:
-        """Whether it is suspected of crashing a worker, and so may share no step with another request."""
+        """Whether the request is suspected of crashing a worker, and so may share no step with another request."""
         return len(self.tokens) - self.num_prompt_tokens < self.request.quarantined_until
 
     @property
     def num_schedulable_tokens(self) -> int:
-        """The position up to which it can be scheduled now.
+        """The position up to which the request can be scheduled now.
 
         A grammar's bitmask and a draft both depend on the latest token, so with either it waits for the step in flight.
         """
@@ -95,6 +95,6 @@ class Sequence:
 
     @property
     def max_cached_tokens(self) -> int:
-        """The longest prefix hit that it can use. A position whose logits are wanted must be computed."""
+        """The longest prefix hit that the request can use. A position whose logits are wanted must be computed."""
         num_scored = len(self.prompt_logprobs)
         return num_scored if num_scored < self.num_prompt_logprobs else self.num_tokens - 1
