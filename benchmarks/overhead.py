@@ -39,6 +39,9 @@ class InstantRunner:
         )
         return self
 
+    def sample(self, grammar_bitmasks: dict[int, bytes]) -> "InstantRunner":
+        return self
+
     def result(self) -> StepResult:
         return self._result
 

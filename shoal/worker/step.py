@@ -77,6 +77,7 @@ class Step:
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     scheduled: list[ScheduledRequest] = field(default_factory=list)
     grammar_bitmasks: dict[int, bytes] = field(default_factory=dict)  # by req_index: a bit for each allowed token
+    defers_sampling: bool = False  # a bitmask depends on the step in flight, so `Runner.sample` brings them all
     isolated: str | None = None  # the quarantined request that has this step to itself, and is to blame for a crash
     is_dummy_batch: bool = False  # nothing is scheduled, but other expert-parallel workers need this one's experts
 
@@ -106,7 +107,13 @@ class Runner(Protocol):
     """Executes steps in the order in which they are launched."""
 
     def launch(self, step: Step) -> PendingStep:
-        """Start a step. On a GPU this returns without waiting for the device."""
+        """Start a step. On a GPU this returns without waiting for the device.
+
+        If the step `defers_sampling`, the return value is not used, and the next work to be launched is `sample`.
+        """
+
+    def sample(self, grammar_bitmasks: dict[int, bytes]) -> PendingStep:
+        """Start the sampling that the last step deferred, and return that whole step."""
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
         """Return the id and success of each tier transfer that has ended since the last call."""

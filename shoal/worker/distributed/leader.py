@@ -30,6 +30,11 @@ class Leader:
             self._tp_group.send(self._part(step, shard), shard)
         return self._runner.launch(self._part(step, 0))
 
+    def sample(self, grammar_bitmasks: dict[int, bytes]) -> PendingStep:
+        for shard in range(1, self._tp_group.size):
+            self._tp_group.send(grammar_bitmasks, shard)
+        return self._runner.sample(grammar_bitmasks)
+
     def _part(self, step: Step, shard: int) -> Step:
         """Return a step in which each block write holds only that shard's part of the blocks."""
         writes = [write._replace(blocks=np.hsplit(write.blocks, self._tp_group.size)[shard]) for write in step.writes]
@@ -60,12 +65,15 @@ def _finished(runner: Runner) -> tuple[list[tuple[int, bool]], list[tuple[int, B
 
 
 def follow(runner: Runner, tp_group: ProcessGroup, on_isolated: Callable[[str | None], None]) -> NoReturn:
-    """Run a shard other than 0: execute each step that the leader sends, and answer its polls, which are None."""
+    """Run a shard other than 0. The leader sends it steps, a deferred step's grammar bitmasks, and None as a poll."""
     isolated = None
     while True:
-        if (step := tp_group.receive(0)) is None:
-            tp_group.send(_finished(runner), 0)
-            continue
-        if step.isolated != isolated:
-            on_isolated(isolated := step.isolated)
-        runner.launch(step)
+        match tp_group.receive(0):
+            case None:
+                tp_group.send(_finished(runner), 0)
+            case Step() as step:
+                if step.isolated != isolated:
+                    on_isolated(isolated := step.isolated)
+                runner.launch(step)
+            case grammar_bitmasks:
+                runner.sample(grammar_bitmasks)
