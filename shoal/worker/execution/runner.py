@@ -1,6 +1,7 @@
 """The model runner: carries out the scheduler's steps on one device, without waiting for the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,6 +21,19 @@ from shoal.worker.execution.staging import download, upload
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
+
+
+class _Logits(NamedTuple):
+    """The logits from which a step samples: a row after each request's last token, and one for each draft token."""
+
+    values: torch.Tensor  # [rows, vocab_size]
+    req_indices: Sequence[int]
+    positions: Sequence[int]  # of the tokens to sample
+    token_index: torch.Tensor  # their places in the request table's flat token ids
+
+
+# What a step has computed before it samples.
+_ForwardOutputs = tuple[_Logits | None, Sequence[PromptLogprobs], HiddenStateSums | None]
 
 
 class ModelRunner:
@@ -43,6 +57,7 @@ class ModelRunner:
         self._inputs = InputBuffers(self.requests, planner.limits, ops.device)
         self._logits = ops.empty((planner.limits.max_num_logits, planner.spec.vocab_size), torch.float32)
         self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, planner.spec.vocab_size)
+        self._deferred: _ForwardOutputs | None = None  # of a step that awaits `sample`
         minimal = [BlockStorage(ops, block_bytes, 1, 0) for _, block_bytes in self._layout.groups]
         self.initialize_kv_cache(minimal, use_graphs=False)
 
@@ -64,17 +79,34 @@ class ModelRunner:
 
     @torch.no_grad()
     def launch(self, step: Step) -> PendingOutputs:
+        assert self._deferred is None, "the last step has not sampled, and this one would overwrite its logits"
         self._update_state(step)
         if step.encoder_inputs:
             self._run_encoder(step.encoder_inputs)
-        sampled, prompt_logprobs, unsampled, done = None, [], None, None
+        outputs: _ForwardOutputs = None, (), None
         if step.scheduled:
             query_ends = self._run_forward(step.scheduled)
             prompt_logprobs = self._compute_prompt_logprobs(step.scheduled, query_ends)
             unsampled = self._sum_unsampled(step.scheduled, query_ends)
-            sampled = self._sample(step, query_ends)
+            outputs = self._compute_logits(step.scheduled, query_ends), prompt_logprobs, unsampled
         elif step.is_dummy_batch:
             self.graphs.run_dummy_batch()
+        if step.defers_sampling:
+            self._deferred = outputs
+            return PendingOutputs(None, (), None, None)
+        return self._finish(outputs, step.grammar_bitmasks)
+
+    @torch.no_grad()
+    def sample(self, grammar_bitmasks: dict[int, bytes]) -> PendingOutputs:
+        assert self._deferred is not None, "no step has deferred its sampling"
+        outputs, self._deferred = self._deferred, None
+        return self._finish(outputs, grammar_bitmasks)
+
+    def _finish(self, outputs: _ForwardOutputs, bitmasks: dict[int, bytes]) -> PendingOutputs:
+        """Sample, and mark the end of the step's work on the device."""
+        logits, prompt_logprobs, unsampled = outputs
+        sampled = None if logits is None else self._sample(logits, bitmasks)
+        done = None
         if self._device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
@@ -150,11 +182,10 @@ class ModelRunner:
         states = self.model.hidden_states.index_select(0, upload(list(last_rows.values()), np.int64, self._device))
         return HiddenStateSums(list(last_rows), download(states.sum(1, dtype=torch.float32)))
 
-    def _sample(self, step: Step, query_ends: list[int]) -> SampledTokens | None:
-        """Sample after each request's last token and in place of each draft token, into the request table."""
+    def _compute_logits(self, scheduled: list[ScheduledRequest], query_ends: list[int]) -> _Logits | None:
         targets = [
             (end - 1 + offset, each.req_index, each.end + offset)
-            for each, end in zip(step.scheduled, query_ends, strict=True)
+            for each, end in zip(scheduled, query_ends, strict=True)
             if each.samples
             for offset in range(-len(each.draft), 1)
         ]
@@ -165,13 +196,17 @@ class ModelRunner:
         row_index, token_index = upload([rows, flat_positions], np.int64, self._device)
         logits = self._logits[: len(rows)]
         self.model.compute_logits(self.model.hidden_states.index_select(0, row_index), logits)
-        logit_sums = download(logits.sum(1))
+        return _Logits(logits, req_indices, positions, token_index)
 
+    def _sample(self, rows: _Logits, bitmasks: dict[int, bytes]) -> SampledTokens:
+        """Sample a token from each row, into the request table."""
+        requests, (logits, req_indices, positions, token_index) = self.requests, rows
+        logit_sums = download(logits.sum(1))
         num_top = {row: n for row, req in enumerate(req_indices) if (n := requests.params[req].logprobs) is not None}
         if num_top:  # logprobs are of the raw logits, which sampling changes in place
             logprob_index = upload(list(num_top), np.int64, self._device)
             raw_logits = logits[logprob_index]
-        token_ids = self._sampler.sample(logits, req_indices, positions, step.grammar_bitmasks)
+        token_ids = self._sampler.sample(logits, req_indices, positions, bitmasks)
         requests.flat_token_ids.index_copy_(0, token_index, token_ids)
         logprobs = self._sampler.logprobs(raw_logits, token_ids[logprob_index]) if num_top else None
         logprob_rows = [(req_indices[row], n) for row, n in num_top.items()]
