@@ -277,6 +277,18 @@ class EngineConfig(Settings):
     enforce_eager: bool = setting(
         False, BOOLEAN, "Run every step op by op, without captured graphs (CUDA graphs on a GPU)."
     )
+    kernels: str = setting(
+        "auto",
+        choice("auto", "reference"),
+        "auto runs the device's own kernels. reference runs every op in plain PyTorch, which is slow and not exact, "
+        "and avoids a kernel that fails the start-up check.",
+    )
+    startup_check: bool | None = setting(
+        None,
+        BOOLEAN.or_none,
+        "Before a worker serves, compare each of its ops with the reference, and a replayed step with an eager one. "
+        "Default: on for GPUs, off for CPUs.",
+    )
     routing: str = setting(
         "cache-aware",
         choice("cache-aware", "least-loaded", "round-robin"),
@@ -305,6 +317,10 @@ class EngineConfig(Settings):
                               "set routing to least-loaded")  # fmt: skip
         if self.exact and self.kv_cache_config.cache_reuse:
             raise ConfigError("cache_reuse is approximate, so it cannot go with exact: leave one of them out")
+        if self.kernels == "reference" and self.exact:
+            raise ConfigError("the reference kernels are not exact: leave out exact, or set kernels to auto")
+        if self.kernels == "reference" and self.startup_check:
+            raise ConfigError("startup_check compares the kernels with the reference: set kernels to auto")
         self._check_transfer_and_parallelism()
 
     def _check_transfer_and_parallelism(self) -> None:

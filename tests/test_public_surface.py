@@ -117,7 +117,7 @@ ENGINE_FLAGS = """
     --no-expert-parallel --no-use-uvm --peer-bytes-per-second --placement-timeout --prefill-min-tokens --prefill-workers
     --ray-address --revision --routing --secondary-offload-min-priority --served-model-name --sink-token-length
     --speculative-tokens --step-timeout --stream-period-ms --tensor-parallel-size --tokens-per-block --use-uvm
-    --worker-timeout --workers
+    --worker-timeout --workers --kernels --startup-check --no-startup-check
 """
 COMMANDS = {
     "generate": """
@@ -134,6 +134,11 @@ COMMANDS = {
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
         --tensor-parallel-size --tokens-per-block --workers
+    """,
+    "check": """
+        --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype
+        --kv-max-tokens --load-format --max-attention-window --max-model-len --max-num-batched-tokens --max-num-seqs
+        --no-enforce-eager --no-exact --only --report --revision --sink-token-length --timeout --tokens-per-block
     """,
     "status": "--address --api-key --json --ssl-ca-certs --tls",
     "scale": "--address --api-key --drain --ssl-ca-certs --tls",

@@ -10,6 +10,7 @@ import click
 from shoal.cli.admin import events, scale, status
 from shoal.cli.batch import batch
 from shoal.cli.bench import bench
+from shoal.cli.check import check
 from shoal.cli.generate import generate
 from shoal.cli.plan import plan
 from shoal.cli.serve import serve
@@ -18,7 +19,7 @@ from shoal.errors import ShoalError
 
 
 @click.group(
-    commands=[generate, serve, batch, plan, status, scale, events, bench, simulate],
+    commands=[generate, serve, batch, plan, check, status, scale, events, bench, simulate],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="shoal")

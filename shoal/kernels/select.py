@@ -9,8 +9,15 @@ from shoal.kernels.ops import Ops
 from shoal.kernels.reference import ReferenceOps
 
 
-def select_ops(device: torch.device, dtype: torch.dtype, exact: bool | None, threads: int) -> Ops:
-    """The fastest backend that runs there. `exact=None` means exact on the CPU kernels, and not exact elsewhere."""
+def select_ops(
+    device: torch.device, dtype: torch.dtype, exact: bool | None, threads: int, kernels: str = "auto"
+) -> Ops:
+    """The fastest backend that runs there, unless `kernels` is "reference".
+
+    `exact=None` means exact on the CPU kernels, and not exact elsewhere.
+    """
+    if kernels == "reference":
+        return ReferenceOps(device, dtype)
     if device.type == "cuda":
         from shoal.kernels.gpu import TritonOps
 

@@ -21,7 +21,7 @@ from shoal.worker.distributed.lockstep import Lockstep
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.execution.runner import ModelRunner
-from shoal.worker.execution.setup import free_memory, open_device, set_up_runner
+from shoal.worker.execution.setup import LoadedModel, free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.plan import MemoryPlan
@@ -62,6 +62,7 @@ class Worker:
     namespace: bytes  # the root of its block hashes: all that shapes a block's bytes, except the hardware
     hardware_fingerprint: bytes  # blocks are exchanged only between workers that share it
     kv_bytes_per_token: float  # over all layers and shards
+    checked: list[str]  # the ops and steps that passed the start-up check; empty if it did not run
 
 
 def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelConfig = SINGLE_PROCESS) -> ModelSpec:
@@ -108,8 +109,9 @@ def build_worker(
     planner = MemoryPlanner(config, spec, device.type, parallel)
     block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
-    ops = ops or select_ops(device, planner.dtype, False if cache_config.cache_reuse else config.exact, threads)
-    model = set_up_runner(config, checkpoint, planner, ops, host_memory, groups)
+    exact = False if cache_config.cache_reuse else config.exact
+    ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
+    model, checked = _set_up_and_check(config, checkpoint, planner, ops, host_memory, groups)
     namespace = _namespace(model.weights_fingerprint, config, planner, ops, parallel)
     hardware = _hardware_fingerprint(ops, groups)
 
@@ -151,7 +153,27 @@ def build_worker(
         namespace=namespace,
         hardware_fingerprint=hardware,
         kv_bytes_per_token=sum(per_token) / cache_config.tokens_per_block,
+        checked=checked,
     )
+
+
+def _set_up_and_check(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    planner: MemoryPlanner,
+    ops: Ops,
+    host_memory: int | None,
+    groups: ProcessGroups,
+) -> tuple[LoadedModel, list[str]]:
+    """Set up the runner and, on a GPU, run the start-up check. Returns the model, and what was checked."""
+    by_default = ops.device.type == "cuda" and config.kernels == "auto"
+    if not (by_default if config.startup_check is None else config.startup_check):
+        return set_up_runner(config, checkpoint, planner, ops, host_memory, groups), []
+    from shoal.worker.startup_check.run import naming_failed_ops, run_startup_check  # a CPU worker never imports it
+
+    with naming_failed_ops(config, ops):  # the profile run compiles the kernels
+        model = set_up_runner(config, checkpoint, planner, ops, host_memory, groups)
+    return model, run_startup_check(config, model, planner, groups)
 
 
 def _namespace(

@@ -4,9 +4,8 @@ import math
 
 import torch
 
-from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks.tools import make_batch
-from shoal.kernels import reference
+from shoal.kernels import checks, reference
+from shoal.kernels.checks.tools import make_batch
 from shoal.kernels.ops import PagedKvCache, head_width
 
 

@@ -1,6 +1,6 @@
 """The layers on which both the CPU and the Triton kernels are checked."""
 
-from benchmarks.kernel_checks import AttentionCase, DeltaNetCase
+from shoal.kernels.checks import AttentionCase, DeltaNetCase
 
 WINDOWED = AttentionCase(16, 2, 1, tokens_per_block=4, window=9, sinks=3)
 LATENT = AttentionCase(48, 3, 1, rotary_dim=16, latent=True)

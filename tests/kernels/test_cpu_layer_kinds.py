@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import AttentionCase, AttentionLayer, DeltaNetCase, DeltaNetLayer
+from shoal.kernels import checks
+from shoal.kernels.checks import AttentionCase, AttentionLayer, DeltaNetCase, DeltaNetLayer
 from shoal.kernels.ops import SEGMENT
 from tests.kernels.encoding_cases import check_stored_values
 from tests.kernels.layer_cases import ATTENTION_KINDS, DELTA, LATENT, WINDOWED

@@ -9,8 +9,8 @@ import math
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import AttentionCase, AttentionLayer
+from shoal.kernels import checks
+from shoal.kernels.checks import AttentionCase, AttentionLayer
 from shoal.kernels.cpu import available_cores
 from shoal.kernels.ops import SEGMENT
 from shoal.kernels.reference import ReferenceOps

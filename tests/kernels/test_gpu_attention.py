@@ -8,9 +8,9 @@ import dataclasses
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import AttentionCase, AttentionLayer
 from shoal.errors import ConfigError
+from shoal.kernels import checks
+from shoal.kernels.checks import AttentionCase, AttentionLayer
 from shoal.kernels.ops import SEGMENT, ForwardBatch, PagedKvCache
 from shoal.kernels.reference import ReferenceOps
 from tests.kernels.gpu_backend import DEVICE, count_launches, each_mode, triton_ops

@@ -9,10 +9,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import AttentionCase, AttentionLayer, DeltaNetLayer
-from benchmarks.kernel_checks.tools import make_batch
 from shoal.errors import ConfigError
+from shoal.kernels import checks
+from shoal.kernels.checks import AttentionCase, AttentionLayer, DeltaNetLayer
+from shoal.kernels.checks.tools import make_batch
 from shoal.kernels.ops import SEGMENT, ForwardBatch, Fp8Weight, PagedKvCache, Routing
 from tests.kernels.encoding_cases import check_stored_values
 from tests.kernels.gpu_backend import DEVICE, attend, count_launches, each_mode, triton_ops

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
+from shoal.kernels import checks
 from tests.kernels.gpu_backend import DEVICE, each_dtype, triton_ops
 from tests.kernels.wrong_ops import with_wrong_scale
 

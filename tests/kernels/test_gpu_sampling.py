@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
+from shoal.kernels import checks
 from shoal.kernels.reference import exponential_noise
 from tests.kernels import sampling_cases
 from tests.kernels.gpu_backend import DEVICE, triton_ops

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from benchmarks import kernel_checks as checks
-from benchmarks.kernel_checks import AttentionCase, AttentionLayer
+from shoal.kernels import checks
+from shoal.kernels.checks import AttentionCase, AttentionLayer
 from shoal.kernels.cpu import CpuOps, available_cores
 from shoal.kernels.ops import SEGMENT
 from shoal.kernels.reference import ReferenceOps

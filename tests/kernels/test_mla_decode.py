@@ -8,8 +8,8 @@ import sys
 import pytest
 import torch
 
-from benchmarks.kernel_checks import MlaDecodeInputs, integers
 from shoal.kernels import mla_decode
+from shoal.kernels.checks import MlaDecodeInputs, integers
 from shoal.kernels.mla import plan_splits
 from shoal.kernels.ops import SEGMENT
 from shoal.kernels.reference import ReferenceOps

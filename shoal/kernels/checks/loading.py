@@ -4,9 +4,8 @@ from itertools import pairwise
 
 from torch import Tensor
 
+from shoal.kernels.checks.tools import assert_equal, nans, noise, weights
 from shoal.kernels.ops import Fp8Weight, Matrix, Ops
-
-from .tools import assert_equal, nans, noise, weights
 
 
 def _rows(weight: Tensor | Fp8Weight, part: slice) -> Tensor | Fp8Weight:

@@ -1,7 +1,7 @@
 """The layers that are both checked and timed, so that their kernels are compiled once."""
 
-from .attention import AttentionCase
-from .delta_net import DeltaNetCase
+from shoal.kernels.checks.attention import AttentionCase
+from shoal.kernels.checks.delta_net import DeltaNetCase
 
 WINDOWED = AttentionCase(128, 4, 8, rotary_dim=32, window=1000, sinks=4)
 FP8 = AttentionCase(128, 4, 8, encoding="fp8")

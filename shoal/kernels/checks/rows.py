@@ -7,10 +7,17 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
+from shoal.kernels.checks.tools import (
+    assert_close,
+    assert_equal,
+    check_batch_invariance,
+    integers,
+    nans,
+    noise,
+    weights,
+)
 from shoal.kernels.ops import Activation, Fp8Weight, Ops, Routing, SamplingBatch
 from shoal.kernels.reference import ReferenceOps
-
-from .tools import assert_close, assert_equal, check_batch_invariance, integers, nans, noise, weights
 
 
 def check_embed(ops: Ops, vocab_size: int, width: int) -> None:

@@ -3,9 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from shoal.kernels.ops import SEGMENT, Ops
-
-from .attention import (
+from shoal.kernels.checks.attention import (
     AttentionCase,
     AttentionLayer,
     MlaDecodeInputs,
@@ -17,9 +15,9 @@ from .attention import (
     check_replay,
     check_shift,
 )
-from .delta_net import DeltaNetCase, DeltaNetLayer, check_delta_net
-from .loading import check_load_matrix, check_load_stack
-from .rows import (
+from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer, check_delta_net
+from shoal.kernels.checks.loading import check_load_matrix, check_load_stack
+from shoal.kernels.checks.rows import (
     check_embed,
     check_experts,
     check_head_linear,
@@ -30,9 +28,10 @@ from .rows import (
     check_route,
     check_sample,
 )
-from .shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
-from .speed import time_kernels
-from .tools import assert_close, assert_equal, integers, noise, weights
+from shoal.kernels.checks.shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
+from shoal.kernels.checks.speed import time_kernels
+from shoal.kernels.checks.tools import assert_close, assert_equal, integers, noise, weights
+from shoal.kernels.ops import SEGMENT, Ops
 
 __all__ = [
     "AttentionCase",

@@ -8,12 +8,11 @@ from itertools import cycle
 import torch
 import torch.nn.functional as F
 
+from shoal.kernels.checks.attention import AttentionCase, AttentionLayer
+from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer
+from shoal.kernels.checks.shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
+from shoal.kernels.checks.tools import make_batch, noise, weights
 from shoal.kernels.ops import Ops, Routing
-
-from .attention import AttentionCase, AttentionLayer
-from .delta_net import DeltaNetCase, DeltaNetLayer
-from .shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
-from .tools import make_batch, noise, weights
 
 
 def _seconds(ops: Ops, run: Callable[[], object]) -> float:

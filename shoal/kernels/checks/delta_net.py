@@ -7,10 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shoal.kernels.checks.tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
 from shoal.kernels.ops import DeltaNetWeights, Ops, RecurrentStateCache
 from shoal.kernels.reference import ReferenceOps
-
-from .tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.attention import AttentionPlan
+from shoal.kernels.checks.tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
 from shoal.kernels.mla import mla_decode, plan_splits
 from shoal.kernels.ops import SEGMENT, ForwardBatch, Ops, PagedKvCache, QkNorm, head_width
 from shoal.kernels.reference import ReferenceOps
-
-from .tools import Span, assert_close, assert_equal, integers, make_batch, nans, noise
 
 _INVALID_BLOCK_ID = 2**31 - 1  # far outside any pool
 _NAN_BYTE = 0xFF  # in every type and encoding
@@ -214,21 +213,25 @@ def check_plans(ops: Ops, groups: Sequence[AttentionCase], chunks: Sequence[tupl
         assert_equal(f"an early plan for {layer.heads}", out, attend(layer, layer.plan(batch, layer.kv_cache), qkv))
 
 
+def step_after_shift(ops: Ops, heads: AttentionCase, length: int, offset: int = 0) -> Tensor:
+    """Move all but the first three tokens of a sequence to the start of another, and return a step of both."""
+    moved, tokens_per_block = torch.arange(length - 3, device=ops.device), heads.tokens_per_block
+    layer = AttentionLayer(ops, heads, [length, length], offset)
+    layer.store([(0, 0, length)])
+    table, tokens = layer.kv_cache.block_table, ((0, moved + 3), (1, moved))
+    sources, destinations = (
+        (table[req_index, at // tokens_per_block] * tokens_per_block + at % tokens_per_block).int()
+        for req_index, at in tokens
+    )
+    assert layer.rotary is not None
+    ops.shift(layer.kv_cache, sources, destinations, layer.rotary[2])
+    return layer.step([(0, length - 1, length), (1, length - 3, length - 2)])
+
+
 def check_shift(ops: Ops, heads: AttentionCase, length: int, offset: int = 0) -> None:
-    """All but the first three tokens of a sequence move to the start of another, which then takes a step."""
-    moved, tokens_per_block, results = torch.arange(length - 3, device=ops.device), heads.tokens_per_block, []
-    for backend in (ops, ReferenceOps(ops.device, ops.dtype)):
-        layer = AttentionLayer(backend, heads, [length, length], offset)
-        layer.store([(0, 0, length)])
-        table, tokens = layer.kv_cache.block_table, ((0, moved + 3), (1, moved))
-        sources, destinations = (
-            (table[req_index, at // tokens_per_block] * tokens_per_block + at % tokens_per_block).int()
-            for req_index, at in tokens
-        )
-        assert layer.rotary is not None
-        backend.shift(layer.kv_cache, sources, destinations, layer.rotary[2])
-        results.append(layer.step([(0, length - 1, length), (1, length - 3, length - 2)]))
-    assert_close("after a shift", results[0], results[1], ops.dtype)
+    backends = ops, ReferenceOps(ops.device, ops.dtype)
+    actual, expected = (step_after_shift(backend, heads, length, offset) for backend in backends)
+    assert_close("after a shift", actual, expected, ops.dtype)
 
 
 class MlaDecodeInputs:

@@ -1,0 +1,138 @@
+"""Runs the start-up check, and turns its first failure into the ConfigError that stops the start."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError, ShoalError
+from shoal.kernels.ops import Ops
+from shoal.worker.distributed.groups import ProcessGroups, ProcessLostError
+from shoal.worker.execution.setup import LoadedModel
+from shoal.worker.memory.planner import MemoryPlanner
+from shoal.worker.startup_check.calls import CallRecorder, Check, describe_call, intercept
+from shoal.worker.startup_check.compare import BatchDependenceError, MismatchError, describe_difference
+from shoal.worker.startup_check.reference import ChunkedReference
+from shoal.worker.startup_check.steps import TrialSteps
+
+_MESSAGE_BYTES = 2048
+# Of a replayed step outside exact mode, for the median row. The kernels and shapes are those of the eager step, so the
+# error is normally 0. But NCCL may sum in another order in a graph, which can even send one row to another expert.
+_REPLAY_TOLERANCE = 0.1
+
+_AVOID_GRAPHS = "--enforce-eager runs without graphs"
+_AVOID_EXACT = "Leaving out --exact (or giving --no-exact) runs without batch invariance"
+_AVOID_MEMORY = "A lower --free-gpu-memory-fraction leaves more room, and --no-startup-check leaves the check out"
+
+
+def _avoid_kernels(config: EngineConfig) -> str:
+    return f"--kernels reference{', in place of --exact,' if config.exact else ''} runs slowly without this kernel"
+
+
+def _message(subject: str, problem: str, remedy: str) -> str:
+    return f"the start-up check failed at {subject}: {problem}. {remedy}. `shoal check MODEL` writes a report for a bug"
+
+
+def _describe_error(error: BaseException) -> str:
+    """An exception on one line. A compiler's message can run to pages, with the cause at its end."""
+    text = " ".join(str(error).split())
+    return f"it raised {type(error).__name__}: {text if len(text) < 600 else f'{text[:200]} ... {text[-400:]}'}"
+
+
+@contextmanager
+def naming_failed_ops(config: EngineConfig, ops: Ops) -> Iterator[None]:
+    """Within the block, an op or a capture that raises, as when a kernel does not compile, raises a ConfigError."""
+
+    def call(name: str, op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        try:
+            return op(*arguments, **keywords)
+        except (torch.OutOfMemoryError, ProcessLostError):
+            raise
+        except Exception as error:
+            if name == "capture":  # every op in it has run eagerly before
+                problem = _describe_error(error.__cause__ or error)
+                raise ConfigError(_message("the capture of a decode step", problem, _AVOID_GRAPHS)) from error
+            if isinstance(error, ShoalError):
+                raise
+            subject = describe_call(name, arguments, keywords)
+            raise ConfigError(_message(subject, _describe_error(error), _avoid_kernels(config))) from error
+
+    with intercept(ops, call):
+        yield
+
+
+@torch.no_grad()
+def run_startup_check(
+    config: EngineConfig, model: LoadedModel, planner: MemoryPlanner, groups: ProcessGroups
+) -> list[str]:
+    """Check a loaded model's ops and steps, and return what was checked. All processes of the groups must call it.
+
+    If any of them finds a failure, all raise a ConfigError that names it.
+    """
+    ops = model.ops
+    # Three rows are padded to a graph of four. Outside exact mode that could change the bits, so four are run.
+    steps = TrialSteps(model.runner, planner, model.plan, max_requests=3 if ops.exact else 4)
+    recorder = CallRecorder(with_shift=bool(config.kv_cache_config.cache_reuse))
+    shape = f"[{steps.num_requests}, {model.runner.model.hidden_states.shape[1]}] hidden states"
+    with steps.borrow():
+        with naming_failed_ops(config, ops), intercept(ops, recorder):
+            steps.run(steps.num_requests, sample=True)
+        _raise_together(groups, _check_ops(config, ops, recorder.checks))
+        checked, eager = list(recorder.checks), steps.run(steps.num_requests)
+        if model.runner.graphs.capture_sizes:
+            checked.append(subject := f"a replayed decode step ({shape})")
+            problem = _check_replay(steps, eager, ops.exact)
+            _raise_together(groups, problem and _message(subject, problem, _AVOID_GRAPHS))
+        if ops.exact:
+            checked.append(subject := f"a whole step's batch invariance ({shape})")
+            difference = describe_difference(steps.run(1), eager[:1])
+            problem = difference and f"a request has other bits alone than in a batch ({difference})"
+            _raise_together(groups, problem and _message(subject, problem, _AVOID_EXACT))
+    return checked
+
+
+def _check_ops(config: EngineConfig, ops: Ops, checks: Mapping[str, Check]) -> str | None:
+    """Return the message for the first op that fails. No check calls a collective, so a process may stop early."""
+    reference = ChunkedReference(ops)
+    for subject, check in checks.items():
+        try:
+            check(ops, reference)
+        except BatchDependenceError as error:
+            return _message(subject, str(error), _AVOID_EXACT)
+        except MismatchError as error:
+            return _message(subject, str(error), _avoid_kernels(config))
+        except torch.OutOfMemoryError:
+            return _message(subject, "the KV cache left it too little memory", _AVOID_MEMORY)
+        except Exception as error:
+            return _message(subject, _describe_error(error), _avoid_kernels(config))
+    return None
+
+
+def _check_replay(steps: TrialSteps, eager: Tensor, exact: bool) -> str | None:
+    """Say what is wrong with a replayed step, given the same step run op by op on ops that passed their checks."""
+    try:
+        replayed = steps.run(steps.num_requests, replay=True)
+    except ProcessLostError:
+        raise
+    except Exception as error:  # the other processes may be in a collective, so there is no agreeing with them
+        raise ConfigError(_message("a replayed decode step", _describe_error(error), _AVOID_GRAPHS)) from error
+    if not (difference := describe_difference(replayed, eager)):
+        return None
+    errors = ((replayed.double() - eager).norm(dim=1) / eager.double().norm(dim=1))[eager.isfinite().all(1)]
+    if exact or (len(errors) and not errors.quantile(0.5, interpolation="higher") <= _REPLAY_TOLERANCE):  # or NaN
+        return f"it differs from the same step run op by op ({difference})"
+    return None
+
+
+def _raise_together(groups: ProcessGroups, message: str | None) -> None:
+    """Raise, in every process, the first process's message if any has one. So none waits for one that has stopped."""
+    own = torch.tensor(list((message or "").encode()[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)), dtype=torch.uint8)
+    gathered = groups.ep.all_gather(groups.tp.all_gather(own))
+    for ep_rank, shards in enumerate(gathered):
+        for tp_rank, data in enumerate(shards):
+            if text := bytes(data.tolist()).decode(errors="ignore").rstrip():
+                places = [f"worker {ep_rank}"] * (len(gathered) > 1) + [f"shard {tp_rank}"] * (len(shards) > 1)
+                raise ConfigError(f"on {', '.join(places)}, {text}" if places else text)

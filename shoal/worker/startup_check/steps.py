@@ -1,0 +1,84 @@
+"""Small steps on a worker's own runner, KV cache and graphs. The scheduler and the cache's bookkeeping never see them.
+
+Every process of a worker group launches the same number of steps, whatever they give, so their collectives match.
+"""
+
+import random
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from shoal.request import Request, SamplingParams
+from shoal.worker.execution.runner import ModelRunner
+from shoal.worker.memory.plan import MemoryPlan
+from shoal.worker.memory.planner import MemoryPlanner
+from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step
+
+_MAX_PROMPT_TOKENS = 5
+
+
+class TrialSteps:
+    """Runs a few requests, each through a prefill and one decode step. Request i has row i, and block i of each group.
+
+    There are `max_requests` of them, or as many as the worker's limits allow.
+    """
+
+    def __init__(self, runner: ModelRunner, planner: MemoryPlanner, plan: MemoryPlan, max_requests: int) -> None:
+        limits, blocks = planner.limits, min(group.num_device_blocks for group in plan.groups)
+        self.num_requests = min(max_requests, limits.max_num_seqs, limits.max_num_batched_tokens, blocks)
+        self._runner = runner
+        self._has_encoder = planner.spec.decoder_start_token_id is not None
+        self._prompt_len = min(
+            _MAX_PROMPT_TOKENS,
+            plan.tokens_per_block - 1,
+            limits.max_model_len - 1,
+            limits.max_num_batched_tokens // self.num_requests,
+        )
+        tokens = range(planner.spec.vocab_size)
+        self._tokens = [
+            array("i", random.Random(seed).choices(tokens, k=self._prompt_len + 1)) for seed in range(self.num_requests)
+        ]
+
+    @contextmanager
+    def borrow(self) -> Iterator[None]:
+        """Put back, after the block, the KV blocks and the rows of the request table that the trials use."""
+        requests = self._runner.requests
+        pools = [storage.device_blocks for storage in self._runner.storages]
+        tables = [requests.token_ids, requests.encoder_lens, *requests.block_tables]
+        parts = [tensor[: self.num_requests] for tensor in (*pools, *tables)]
+        saved, params = [part.to("cpu", copy=True) for part in parts], dict(requests.params)
+        yield  # a failure stops the start, and may have left the device unusable
+        for part, original in zip(parts, saved, strict=True):
+            part.copy_(original)
+        requests.params.clear()
+        requests.params.update(params)
+
+    def run(self, num_requests: int, *, replay: bool = False, sample: bool = False) -> Tensor:
+        """Run the first requests from their starts, and return the hidden states of their decode step.
+
+        That step is replayed from its graph if `replay` is set. With `sample`, the prefill also samples a token.
+        """
+        for storage in self._runner.storages:  # a step must not find the keys that an earlier trial wrote
+            storage.device_blocks[: self.num_requests].zero_()
+        indices, end = range(num_requests), self._prompt_len
+        request = Request("", [0], SamplingParams(temperature=0, logprobs=1), 1, [], 0)
+        prefill = Step(
+            new_requests=[NewRequest(i, request, self._tokens[i]) for i in indices],
+            block_table_updates=[(group, i, 0, i) for group in range(len(self._runner.storages)) for i in indices],
+            encoder_inputs=[EncoderInput(i, self._tokens[i], False) for i in indices if self._has_encoder],
+            scheduled=[ScheduledRequest(i, 0, end, sample, range(0)) for i in indices],
+        )
+        self._launch(prefill, replay=False)
+        self._launch(Step(scheduled=[ScheduledRequest(i, end, end + 1, False, range(0)) for i in indices]), replay)
+        return self._runner.model.hidden_states[:num_requests].to("cpu", copy=True)
+
+    def _launch(self, step: Step, replay: bool) -> None:
+        graphs = self._runner.graphs
+        capture_sizes = graphs.capture_sizes
+        graphs.capture_sizes = capture_sizes if replay else ()
+        try:
+            self._runner.launch(step).result()
+        finally:
+            graphs.capture_sizes = capture_sizes
