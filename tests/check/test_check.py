@@ -67,6 +67,14 @@ def test_a_section_that_hangs_is_ended():
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
+def test_a_section_also_runs_in_a_fresh_interpreter_as_on_a_gpu():
+    section = next(section for section in builtin_sections(CPU) if section.name == "kernels")
+    (outcome,) = run_sections([section], jobs=1, gpu_bytes=1 << 30, timeout=300)
+    assert outcome.passed, outcome.output
+    assert "sample 7 1003: ok" in outcome.output
+
+
 def test_an_interrupt_ends_the_sections_that_still_run():
     sections = [Section("hangs", failing.hangs, 1), Section("passes", failing.passes, 1)]
     outcomes = run_sections(sections, jobs=2, gpu_bytes=None, timeout=300)

@@ -41,12 +41,25 @@ def intercept(ops: Ops, interceptor: Interceptor) -> Iterator[None]:
     """Pass every op of this backend, its attention and its `capture` through the interceptor, within the block.
 
     The layers hold the backend itself, so its methods are shadowed on the instance. Serving then pays for no wrapper.
+    A call that one op makes to another is the backend's own affair, and is not passed through.
     """
+    in_op = False
+
+    def call(name: str, op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        nonlocal in_op
+        if in_op:
+            return op(*arguments, **keywords)
+        in_op = name != "capture"
+        try:
+            return interceptor(name, op, *arguments, **keywords)
+        finally:
+            in_op = False
+
     attention = copy.copy(ops.attention_backend)  # which several backends may share
     for method, name in _ATTENTION_METHODS.items():
-        setattr(attention, method, partial(interceptor, name, getattr(ops.attention_backend, method)))
+        setattr(attention, method, partial(call, name, getattr(ops.attention_backend, method)))
     names = (*Ops.__abstractmethods__, "capture")
-    shadows = {name: partial(interceptor, name, getattr(ops, name)) for name in names}
+    shadows = {name: partial(call, name, getattr(ops, name)) for name in names}
     shadows["attention_backend"] = attention  # type: ignore[assignment]
     shadowed = {name: vars(ops)[name] for name in shadows if name in vars(ops)}
     vars(ops).update(shadows)

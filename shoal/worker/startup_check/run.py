@@ -1,7 +1,7 @@
 """Runs the start-up check, and turns its first failure into the ConfigError that stops the start."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from shoal.worker.startup_check.reference import ChunkedReference
 from shoal.worker.startup_check.steps import TrialSteps
 
 _MESSAGE_BYTES = 2048
+_NOT_A_KERNELS_FAULT = (torch.OutOfMemoryError, ProcessLostError, ShoalError)
 # Of a replayed step outside exact mode, for the median row. The kernels and shapes are those of the eager step, so the
 # error is normally 0. But NCCL may sum in another order in a graph, which can even send one row to another expert.
 _REPLAY_TOLERANCE = 0.1
@@ -33,7 +34,7 @@ def _avoid_kernels(config: EngineConfig) -> str:
 
 
 def _message(subject: str, problem: str, remedy: str) -> str:
-    return f"the start-up check failed at {subject}: {problem}. {remedy}. `shoal check MODEL` writes a report for a bug"
+    return f"the start-up check failed at {subject}: {problem}. {remedy}. `shoal check MODEL` writes a bug report"
 
 
 def _describe_error(error: BaseException) -> str:
@@ -42,26 +43,61 @@ def _describe_error(error: BaseException) -> str:
     return f"it raised {type(error).__name__}: {text if len(text) < 600 else f'{text[:200]} ... {text[-400:]}'}"
 
 
-@contextmanager
-def naming_failed_ops(config: EngineConfig, ops: Ops) -> Iterator[None]:
-    """Within the block, an op or a capture that raises, as when a kernel does not compile, raises a ConfigError."""
+class FailureNamer:
+    """An `Interceptor` that turns an op's exception, as when a kernel does not compile, into a ConfigError.
 
-    def call(name: str, op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        try:
+    A capture runs its step once as a warm-up. What fails after that is the graph's fault, and not an op's.
+    """
+
+    def __init__(self, config: EngineConfig, ops: Ops) -> None:
+        self._config = config
+        self._ops = ops
+        self._in_capture = False
+        self._is_warmed_up = False
+        self._seen: set[tuple[object, ...]] = set()
+
+    def __call__(self, name: str, op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if name == "capture":
+            return self._capture(op, *arguments)
+        if self._in_capture and self._is_warmed_up:
             return op(*arguments, **keywords)
-        except (torch.OutOfMemoryError, ProcessLostError):
+        try:
+            result = op(*arguments, **keywords)
+            # A GPU reports a bad address at some later call, unless the host waits. Once for each shape is enough.
+            if (key := (name, *(x.shape for x in arguments if isinstance(x, Tensor)))) not in self._seen:
+                self._seen.add(key)
+                _wait_for(self._ops.device)
+        except _NOT_A_KERNELS_FAULT:
             raise
         except Exception as error:
-            if name == "capture":  # every op in it has run eagerly before
-                problem = _describe_error(error.__cause__ or error)
-                raise ConfigError(_message("the capture of a decode step", problem, _AVOID_GRAPHS)) from error
-            if isinstance(error, ShoalError):
-                raise
             subject = describe_call(name, arguments, keywords)
-            raise ConfigError(_message(subject, _describe_error(error), _avoid_kernels(config))) from error
+            raise ConfigError(_message(subject, _describe_error(error), _avoid_kernels(self._config))) from error
+        return result
 
-    with intercept(ops, call):
-        yield
+    def _capture(self, capture: Callable[..., Any], run: Callable[[], None]) -> Any:
+        def run_and_note() -> None:
+            run()
+            self._is_warmed_up = True
+
+        self._in_capture, self._is_warmed_up = True, False
+        try:
+            return capture(run_and_note)
+        except _NOT_A_KERNELS_FAULT:
+            raise
+        except Exception as error:
+            message = _message("the capture of a decode step", _describe_error(error), _AVOID_GRAPHS)
+            raise ConfigError(message) from error
+        finally:
+            self._in_capture = False
+
+
+def _wait_for(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def naming_failed_ops(config: EngineConfig, ops: Ops) -> AbstractContextManager[None]:
+    """Within the block, an op or a capture that raises stops the start with a ConfigError that names it."""
+    return intercept(ops, FailureNamer(config, ops))
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
@@ -18,9 +19,10 @@ from shoal.worker.distributed.parallel_config import ParallelConfig
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.startup_check.calls import intercept
 from shoal.worker.startup_check.compare import MismatchError, require_close
+from shoal.worker.startup_check.run import naming_failed_ops
 from tests.kernels.gpu_backend import DEVICE, triton_ops
 from tests.kernels.wrong_ops import with_wrong_scale
-from tests.models import save_config, save_model
+from tests.models import save_config, save_model, slow_except
 from tests.worker.comparison import edit_config, read_tensors, write_tensors
 from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
@@ -76,7 +78,7 @@ def spoiling(broken, argument, spoil):
     return fault
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+@pytest.mark.parametrize("dtype", slow_except(["bfloat16", "float16", "float32"], "bfloat16"))
 @pytest.mark.parametrize("family", OPS_OF)
 def test_the_cpu_kernels_pass_for_each_kind_of_layer(config_of, family, dtype):
     worker = Driver(config_of(family), dtype=dtype, threads=1, **DUMMY).worker
@@ -200,6 +202,26 @@ def test_an_op_that_raises_is_named(config_of, rows):
     assert "--kernels reference, in place of --exact," in message
 
 
+@pytest.mark.parametrize(
+    ("failing_call", "subject", "flag"),
+    [(1, "rms_norm(float32[rows, 16])", REFERENCE), (2, "the capture of a decode step", EAGER)],
+)
+def test_a_failure_in_the_warm_up_is_the_ops_and_one_in_the_capture_is_the_graphs(failing_call, subject, flag):
+    calls, ops = count(1), cpu_ops()
+
+    def fault(name, op, *arguments):
+        if name == "capture":
+            arguments[0]()  # the warm-up, as on a GPU
+        elif next(calls) == failing_call:
+            raise RuntimeError("operation not permitted")
+        return op(*arguments)
+
+    naming = naming_failed_ops(EngineConfig(model="m"), ops)
+    with intercept(ops, fault), naming, pytest.raises(ConfigError) as raised:
+        ops.capture(lambda: ops.rms_norm(torch.ones(1, 16), torch.ones(16), 1e-6))
+    assert f"failed at {subject}: it raised RuntimeError: operation not permitted. {flag}" in str(raised.value)
+
+
 def test_the_reference_kernels_start_and_give_the_same_tokens(tiny):
     reference = Driver(tiny, kernels="reference")
     assert type(reference.worker.ops) is ReferenceOps
@@ -305,7 +327,7 @@ def test_the_tolerance_admits_a_vendors_roundings_but_not_tf32():
         require_close(x.half().float() @ weight.T, x @ weight.T, torch.float32)  # float16 has TF32's ten bits
 
 
-@pytest.mark.parametrize(("tp_size", "ep_size"), [(2, 1), (1, 2), (2, 2)])
+@pytest.mark.parametrize(("tp_size", "ep_size"), [(2, 1), (1, 2), pytest.param(2, 2, marks=pytest.mark.slow)])
 def test_it_runs_under_tensor_and_expert_parallelism(config_of, tp_size, ep_size):
     model = config_of("qwen3_moe")
     checked, plain = (Sharded(model, tp_size, ep_size, load_format="dummy", startup_check=on) for on in (True, False))
@@ -331,8 +353,8 @@ def test_one_shards_failure_stops_every_process(config_of):
 
 @pytest.mark.slow
 def test_the_triton_kernels_pass_with_fp8_weights_and_a_wrong_one_is_named(config_of):
-    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    model = config_of("qwen3_moe", num_experts=3, num_experts_per_tok=2, **sizes)
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 32}
+    model = config_of("deepseek_v3", n_routed_experts=4, n_group=2, topk_group=1, num_experts_per_tok=2, **sizes)
     edit_config(model, quantization_config={"quant_method": "fp8", "weight_block_size": [16, 16]})
     limits = {"max_num_seqs": 2, "max_num_batched_tokens": 4, "max_model_len": 32, "kv_max_tokens": 128}
     config = EngineConfig.from_dict({"model": str(model), "dtype": "float16", **DUMMY, **limits})
@@ -341,8 +363,8 @@ def test_the_triton_kernels_pass_with_fp8_weights_and_a_wrong_one_is_named(confi
         return build_worker(config, Checkpoint.pin(config.model, None), DEVICE, ops=ops)
 
     worker = start(triton_ops(scratch_bytes=1 << 20))
-    assert checked_ops(worker) == (COMMON - {"gated_linear"}) | ATTENTION | MOE
-    assert "3 x [64, 32] weights (fp8 in blocks of 16 silu)" in "\n".join(worker.checked)
+    assert checked_ops(worker) == COMMON | OPS_OF["deepseek_v3"]
+    assert "4 x [64, 32] weights (fp8 in blocks of 16 silu)" in "\n".join(worker.checked)
     with (
         intercept(ops := triton_ops(scratch_bytes=1 << 20), spoiling("linear", 2, five_percent)),
         pytest.raises(ConfigError, match=r"failed at linear\(.*fp8 in blocks of 16"),
