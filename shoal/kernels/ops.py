@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.attention import AttentionBackend
+from shoal.kernels.device import DeviceRuntime, runtime_for
 from shoal.kernels.types import (
     NVFP4_GROUP,
     Activation,
@@ -71,8 +72,9 @@ class Ops(ABC):
     keeps_fp8 = False  # FP8 weights stay 8-bit in memory, and are not dequantised as they load
     captures_cheaply = False  # capturing and replaying a step once is faster than calling its ops one by one
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, runtime: DeviceRuntime | None = None) -> None:
         self.device = device
+        self.runtime = runtime or runtime_for(device)  # ops are queued on its current stream
         self.dtype = dtype  # of weights and unquantised blocks
         self.build = f"torch {torch.__version__}"  # backends with the same name and build round their sums alike
         self.activation_dtype = dtype  # of everything between ops, except the residual and the logits

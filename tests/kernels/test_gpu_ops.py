@@ -1,9 +1,12 @@
 """The Triton ops other than attention and sampling. Exact mode also compares bits: see gpu_backend.py."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
 from shoal.kernels import checks
+from shoal.kernels.device import DeviceRuntime, GpuRuntime
 from tests.kernels.gpu_backend import DEVICE, each_dtype, triton_ops
 from tests.kernels.wrong_ops import with_wrong_scale
 
@@ -51,9 +54,7 @@ def test_a_gated_matmul_larger_than_the_scratch_memory_runs_in_chunks():
 
 @pytest.mark.parametrize("max_rows", [1, 3, 8, 100, 256, 1000])
 def test_capture_sizes_ascend_to_the_limit_and_waste_little(max_rows):
-    ops = triton_ops()
-    ops.device = torch.device("cuda")
-    sizes = list(ops.capture_sizes(max_rows))
+    sizes = list(triton_ops(runtime=Mock(GpuRuntime)).capture_sizes(max_rows))
     assert sizes == sorted(set(sizes))
     assert sizes[-1] == max_rows
     for rows in range(1, max_rows + 1):
@@ -61,6 +62,4 @@ def test_capture_sizes_ascend_to_the_limit_and_waste_little(max_rows):
 
 
 def test_the_interpreter_has_nothing_to_capture():
-    ops = triton_ops()
-    ops.device = torch.device("cpu")
-    assert not ops.capture_sizes(256)
+    assert not triton_ops(runtime=DeviceRuntime(torch.device("cpu"))).capture_sizes(256)

@@ -7,8 +7,10 @@ from itertools import count
 import torch
 
 from shoal.config import EngineConfig
+from shoal.kernels.device import GpuRuntime
 from shoal.request import Request, SamplingParams
 from shoal.worker.build import build_worker
+from shoal.worker.distributed.groups import NO_GROUPS
 from shoal.worker.loading.checkpoint import Checkpoint
 
 _ids = count()
@@ -41,9 +43,12 @@ class Answer:
 
 
 class Driver:
-    def __init__(self, model, *, ops=None, threads=2, **settings):
+    """A worker on the CPU. If its `ops` have a GPU's runtime, it gets a GPU's limits and memory plan."""
+
+    def __init__(self, model, *, ops=None, threads=2, groups=NO_GROUPS, **settings):
         config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 8192} | settings)
-        self.worker = build_worker(config, Checkpoint.pin(config.model, None), torch.device("cpu"), threads, ops=ops)
+        device = torch.device("cuda" if ops and isinstance(ops.runtime, GpuRuntime) else "cpu")
+        self.worker = build_worker(config, Checkpoint.pin(config.model, None), device, threads, ops=ops, groups=groups)
         self.core = self.worker.core
         self.scheduler = self.core.scheduler
 

@@ -6,9 +6,10 @@ import torch
 import triton
 from torch import Tensor
 
+from shoal.kernels.device import DeviceRuntime, GpuRuntime
 from shoal.kernels.gpu import delta_net, matmul, moe, rope, rowwise, sampling
 from shoal.kernels.gpu.attention import TritonAttention
-from shoal.kernels.gpu.graphs import GraphCapturer, Replay
+from shoal.kernels.gpu.graphs import GraphCapturer, graph_sizes
 from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import (
     DeltaNetWeights,
@@ -42,31 +43,26 @@ class TritonOps(Ops):
         exact: bool,
         scratch_bytes: int = SCRATCH_BYTES,
         gpu: GpuInfo | None = None,  # choose tiles for this GPU, and not for the device's own
+        runtime: DeviceRuntime | None = None,
     ) -> None:
-        super().__init__(device, dtype)
+        super().__init__(device, dtype, runtime)
         self.exact = exact
         self._gpu = gpu or GpuInfo.of(device)
         if device.type == "cuda":
             self.build = f"Triton {triton.__version__} on {torch.cuda.get_device_name(device)}"
         self._scratch = self.empty((scratch_bytes,), torch.uint8)
         self.attention_backend = TritonAttention(self._gpu, dtype, self._scratch, exact=exact)
-        self._graphs = GraphCapturer()
+        self._graphs = GraphCapturer(self.runtime) if isinstance(self.runtime, GpuRuntime) else None
 
     def _on_device(self) -> torch.cuda.device:
         """Select this backend's GPU. Triton launches on the thread's current GPU, wherever its arguments are."""
         return torch.cuda.device(self._scratch.get_device())  # -1, the CPU, selects nothing
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
-        if self.device.type != "cuda":
-            return ()
-        sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 64))
-        return (*(size for size in sizes if size < max_rows), max_rows)
+        return () if self._graphs is None else graph_sizes(max_rows)
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
-        if self.device.type != "cuda":
-            return run
-        with self._on_device():
-            return Replay(self._graphs.capture(run), owners=(self, run))
+        return run if self._graphs is None else self._graphs.capture(run, owner=self)
 
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         with self._on_device():

@@ -1,17 +1,24 @@
 """CUDA graphs, which repeat a step's launches without Python."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
-import torch
+from shoal.kernels.device import GpuRuntime, Graph
 
 
-@dataclass(frozen=True)
+def graph_sizes(max_rows: int) -> Sequence[int]:
+    """The row counts for which a GPU captures decode steps, ascending to `max_rows`."""
+    sizes = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 64))
+    return (*(size for size in sizes if size < max_rows), max_rows)
+
+
+@dataclass(frozen=True, eq=False)
 class Replay:
-    """A captured CUDA graph, which is replayed by calling it."""
+    """A captured graph, which is replayed by calling it."""
 
-    graph: torch.cuda.CUDAGraph
+    graph: Graph
     owners: object  # a graph holds bare addresses, so this keeps the memory behind them alive
 
     def __call__(self) -> None:
@@ -19,33 +26,29 @@ class Replay:
 
 
 class GraphCapturer:
-    """Captures graphs that share one memory pool, on the current device."""
+    """Captures graphs that share one memory pool."""
 
-    def __init__(self) -> None:
-        self._stream: torch.cuda.Stream | None = None  # a pool's memory is reused only within one stream
-        self._pool_owner: torch.cuda.CUDAGraph | None = None  # a pool cannot outlive its last graph
+    def __init__(self, runtime: GpuRuntime) -> None:
+        self._runtime = runtime
+        self._stream = runtime.new_stream()  # a pool's memory is reused only within one stream
+        self._replays: WeakSet[Replay] = WeakSet()  # a pool ends with its last graph, and the next graph starts one
 
-    def capture(self, run: Callable[[], None]) -> torch.cuda.CUDAGraph:
-        """Execute `run` once as a warm-up, then capture it."""
-        if self._stream is None:
-            self._stream = torch.cuda.Stream()
+    def capture(self, run: Callable[[], None], owner: object) -> Replay:
+        """Execute `run` once as a warm-up, then capture it. `owner` holds any memory that `run` uses and does not."""
+        runtime = self._runtime
         # Compiling a kernel, loading it and making this stream's BLAS workspace cannot be captured.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+        inputs_ready = runtime.record_event()
+        with runtime.use_stream(self._stream):
+            runtime.wait_event(inputs_ready)
             run()
-        self._stream.synchronize()
+            runtime.record_event().synchronize()
 
-        graph = torch.cuda.CUDAGraph()
-        pool = None if self._pool_owner is None else self._pool_owner.pool()
         collecting = gc.isenabled()
         gc.disable()  # collecting an old graph would spoil the capture
         try:
-            # So would a CUDA call from any other thread, in the default mode.
-            with torch.cuda.graph(graph, pool=pool, stream=self._stream, capture_error_mode="thread_local"):
-                run()
+            graph = runtime.capture(run, self._stream, next((replay.graph for replay in self._replays), None))
         finally:
             if collecting:
                 gc.enable()
-        if self._pool_owner is None:
-            self._pool_owner = graph
-        return graph
+        self._replays.add(replay := Replay(graph, owners=(owner, run)))
+        return replay

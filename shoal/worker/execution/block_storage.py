@@ -1,11 +1,22 @@
-"""The memory that holds KV blocks in the device and host tiers, and the copies between the two."""
+"""The memory that holds KV blocks in the device and host tiers, and the copies between them and to other processes.
+
+Copies run beside the steps, in three queues that each have a thread and a stream. A copy starts after the steps that
+were launched before it, which may still use its blocks. What waits for its end differs:
+
+    offload, onboard    the scheduler, which uses neither block until `finished_transfers` reports it
+    read                nothing: a step gathers the device blocks into a temporary, and the queue downloads that
+    write               the first step that uses one of its blocks, in `await_writes`
+"""
 
 import logging
 import mmap
 import weakref
 from collections import deque
+from collections.abc import Callable, Iterable, Set
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, partial
 from itertools import groupby
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -14,16 +25,24 @@ from torch import Tensor
 from shoal.cache.copies import BlockCopy, TierTransfer
 from shoal.cache.pool import DEVICE, HOST
 from shoal.errors import ConfigError
+from shoal.kernels.device import DeviceRuntime, Event, GpuRuntime, Stream
 from shoal.kernels.ops import Ops
-from shoal.worker.execution.staging import upload
 from shoal.worker.step import BlockBytes, BlockRead, BlockWrite
 
 _log = logging.getLogger(__name__)
+_MAX_READ_BYTES = 128 << 20  # of device memory, in the temporaries of one cache group's unfinished reads
+
+_T = TypeVar("_T")
 
 
-def _contiguous_runs(transfer: TierTransfer) -> list[tuple[slice, slice]]:
-    """A transfer as (device, host) slices of block ids. Blocks that are adjacent in both tiers go in one copy."""
-    pairs = sorted(zip(transfer.device_block_ids, transfer.host_block_ids, strict=True))
+def max_read_bytes(block_bytes: int) -> int:
+    """The device memory that a cache group's reads may take beside its pool."""
+    return max(_MAX_READ_BYTES, block_bytes)
+
+
+def _contiguous_runs(device_block_ids: Iterable[int], host_rows: Iterable[int]) -> list[tuple[slice, slice]]:
+    """Pairs of blocks as (device, host) slices. Blocks that are adjacent on both sides go in one copy."""
+    pairs = sorted(zip(device_block_ids, host_rows, strict=True))
     runs = []
     for _, group in groupby(enumerate(pairs), lambda item: (item[1][0] - item[0], item[1][1] - item[0])):
         run = [pair for _, pair in group]
@@ -31,17 +50,51 @@ def _contiguous_runs(transfer: TierTransfer) -> list[tuple[slice, slice]]:
     return runs
 
 
-def _pinned(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _pinned_blocks(runtime: GpuRuntime, num_blocks: int, block_bytes: int) -> Tensor:
     """Allocate pinned host memory of the exact size. torch's own allocator would round it up to a power of two."""
-    size = torch.Size(shape).numel() * dtype.itemsize
+    size = num_blocks * block_bytes
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    tensor = torch.frombuffer(memory, dtype=dtype).view(shape)
-    runtime = torch.cuda.cudart()
-    if int(runtime.cudaHostRegister(tensor.data_ptr(), size, 0)):
+    tensor = torch.frombuffer(memory, dtype=torch.uint8).view(num_blocks, block_bytes)
+    if not runtime.register_host_memory(address := tensor.data_ptr(), size):
         raise ConfigError(f"{size} bytes of host memory could not be pinned: lower host_cache_size")
-    address = tensor.data_ptr()
-    weakref.finalize(tensor, lambda keep=memory: runtime.cudaHostUnregister(address))  # type: ignore[misc]
+    weakref.finalize(tensor, lambda keep=memory: runtime.unregister_host_memory(address))  # type: ignore[misc]
     return tensor
+
+
+class _CopyQueue:
+    """A thread with a stream of its own. Neither exists before the first copy."""
+
+    def __init__(self, runtime: DeviceRuntime, name: str) -> None:
+        self.thread = ThreadPoolExecutor(1, name)
+        self._runtime = runtime
+
+    @cached_property
+    def _stream(self) -> Stream:
+        return self._runtime.new_stream()
+
+    def submit(self, copy: Callable[[], _T]) -> Future[_T]:
+        """Call `copy` on the thread. What it queues on the device runs after all that has been launched so far."""
+        return self.thread.submit(self._run, self._runtime.record_event(), copy)
+
+    def _run(self, launched: Event, copy: Callable[[], _T]) -> _T:
+        with self._runtime.use_stream(self._stream), torch.inference_mode():
+            self._runtime.wait_event(launched)
+            return copy()
+
+
+class _Read(NamedTuple):
+    """A read that `finished_reads` has not yet returned."""
+
+    id: int
+    blocks: Future[BlockBytes]
+    device_bytes: int  # of its temporary, which is freed when `blocks` is done
+
+
+class _Write(NamedTuple):
+    """A write for which no step has waited."""
+
+    block_ids: list[int]
+    written: Future[Event]  # the future is done when the copies are queued, and the event when they have run
 
 
 class BlockStorage:
@@ -49,70 +102,91 @@ class BlockStorage:
 
     def __init__(self, ops: Ops, block_bytes: int, num_device_blocks: int, num_host_blocks: int) -> None:
         self.device_blocks = ops.empty((num_device_blocks, block_bytes), torch.uint8)
-        on_gpu = ops.device.type == "cuda"
-        allocate = _pinned if on_gpu and num_host_blocks else ops.empty
-        self._host = allocate((num_host_blocks, block_bytes), torch.uint8)
-        # Transfers overlap with the steps: they run in a thread, and on a GPU also on a stream of their own.
-        self._stream = torch.cuda.Stream(ops.device) if on_gpu else None
-        self._thread = ThreadPoolExecutor(1, "shoal-transfers")
+        self.pending_writes: list[_Write] = []
+        self._runtime = runtime = ops.runtime
+        if isinstance(runtime, GpuRuntime) and num_host_blocks:
+            self._host = _pinned_blocks(runtime, num_host_blocks, block_bytes)
+        else:
+            self._host = ops.empty((num_host_blocks, block_bytes), torch.uint8)
+        self._transfer_queue = _CopyQueue(runtime, "shoal-transfers")
+        self._read_queue = _CopyQueue(runtime, "shoal-block-reads")
+        self._write_queue = _CopyQueue(runtime, "shoal-block-writes")
         self._transfers: deque[tuple[int, Future[None]]] = deque()
-        self._reads: deque[tuple[int, Future[BlockBytes]]] = deque()
+        self._reads: deque[_Read] = deque()
 
     def write(self, write: BlockWrite) -> None:
-        """Write blocks that came from a peer or a store into the device tier."""
-        device = self.device_blocks.device
-        # As 8-byte words, because torch scatters one element at a time.
-        blocks = upload(write.blocks, np.uint8, device).view(torch.int64)
-        self.device_blocks.view(torch.int64).index_copy_(0, upload(write.block_ids, np.int64, device), blocks)
+        """Start writing blocks from a peer or a store into the device tier. Call `await_writes` before using them."""
+        self.pending_writes.append(_Write(write.block_ids, self._write_queue.submit(partial(self._upload, write))))
+
+    def _upload(self, write: BlockWrite) -> Event:
+        blocks = self._runtime.pin(torch.from_numpy(np.ascontiguousarray(write.blocks)))
+        for device, rows in _contiguous_runs(write.block_ids, range(len(blocks))):
+            self.device_blocks[device].copy_(blocks[rows], non_blocking=True)
+        return self._runtime.record_event()
+
+    def await_writes(self, block_ids: Set[int]) -> None:
+        """Order what is launched from here on after the writes to these device blocks. Other writes hold up nothing."""
+        still_pending = []
+        for write in self.pending_writes:
+            if not block_ids.isdisjoint(write.block_ids):
+                self._runtime.wait_event(write.written.result())
+            elif not (write.written.done() and write.written.result().query()):
+                still_pending.append(write)
+        self.pending_writes = still_pending
 
     def read(self, read: BlockRead) -> None:
         """Start reading blocks for a peer or a store; `finished_reads` returns them.
 
         Device blocks are copied at once, in step order. Host blocks are copied after the transfers started so far.
         """
-        block_ids = [block_id for tier, block_id in read.locations if tier == DEVICE]
-        copied = self.device_blocks.index_select(0, upload(block_ids, np.int64, self.device_blocks.device))
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        self._reads.append((read.id, self._thread.submit(self._collect, read, copied)))
+        device_ids, host_ids = ([i for tier, i in read.locations if tier == each] for each in (DEVICE, HOST))
+        self._make_room_to_read(device_bytes := len(device_ids) * self.device_blocks.shape[1])
+        gathered = self.device_blocks.index_select(0, self._runtime.upload(device_ids, np.int64))
+        from_host = self._transfer_queue.thread.submit(lambda: self._host.numpy()[host_ids]) if host_ids else None
+        blocks = self._read_queue.submit(partial(self._download, read, gathered, from_host))
+        self._reads.append(_Read(read.id, blocks, device_bytes))
 
-    def _collect(self, read: BlockRead, copied: Tensor) -> BlockBytes:
+    def _make_room_to_read(self, device_bytes: int) -> None:
+        """Wait for the oldest reads, until the others and this one fit the memory that the plan leaves for reads."""
+        for read in reversed(self._reads):
+            device_bytes += read.device_bytes
+            if device_bytes > _MAX_READ_BYTES:
+                read.blocks.result()  # reads end in order
+                return
+
+    def _download(self, read: BlockRead, gathered: Tensor, from_host: Future[BlockBytes] | None) -> BlockBytes:
         """Bring a read's device blocks to the host, and put its host blocks in their places among them."""
-        with torch.cuda.stream(self._stream):
-            blocks = copied.cpu().numpy()
-        if len(blocks) == len(read.locations):
-            return blocks
-        rows = iter(blocks)
-        return np.stack([next(rows) if tier == DEVICE else self._host[i].numpy() for tier, i in read.locations])
+        blocks = self._runtime.download(gathered)
+        self._runtime.record_event().synchronize()
+        if from_host is None:
+            return blocks.numpy()
+        rows = {DEVICE: iter(blocks.numpy()), HOST: iter(from_host.result())}
+        return np.stack([next(rows[tier]) for tier, _ in read.locations])
 
     def finished_reads(self) -> list[tuple[int, BlockBytes]]:
         """The id and the blocks of each read that has finished since the last call."""
         finished = []
-        while self._reads and self._reads[0][1].done():
-            read_id, future = self._reads.popleft()
-            finished.append((read_id, future.result()))
+        while self._reads and self._reads[0].blocks.done():
+            read = self._reads.popleft()
+            finished.append((read.id, read.blocks.result()))
         return finished
 
     def copy(self, copy: BlockCopy) -> None:
         self.device_blocks[copy.destination] = self.device_blocks[copy.source]
 
     def start_transfer(self, transfer: TierTransfer) -> None:
-        """Start an offload or an onboard. It runs after all launched steps, which may still use its blocks."""
-        if self._stream is not None:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        self._transfers.append((transfer.id, self._thread.submit(self._run_transfer, transfer)))
+        """Start an offload or an onboard; `finished_transfers` reports its end."""
+        self._transfers.append((transfer.id, self._transfer_queue.submit(partial(self._run_transfer, transfer))))
 
     def _run_transfer(self, transfer: TierTransfer) -> None:
-        with torch.cuda.stream(self._stream), torch.inference_mode():
-            try:
-                for device, host in _contiguous_runs(transfer):
-                    if transfer.destination == HOST:
-                        self._host[host].copy_(self.device_blocks[device], non_blocking=True)
-                    else:
-                        self.device_blocks[device].copy_(self._host[host], non_blocking=True)
-            finally:
-                if self._stream is not None:
-                    self._stream.synchronize()
+        try:
+            for device, host in _contiguous_runs(transfer.device_block_ids, transfer.host_block_ids):
+                if transfer.destination == HOST:
+                    self._host[host].copy_(self.device_blocks[device], non_blocking=True)
+                else:
+                    self.device_blocks[device].copy_(self._host[host], non_blocking=True)
+        finally:
+            self._runtime.record_event().synchronize()
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
         """The id and the success of each offload or onboard that has finished since the last call."""

@@ -9,9 +9,9 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from shoal.kernels.device import DeviceRuntime
 from shoal.kernels.ops import ForwardBatch
 from shoal.worker.execution.request_table import RequestTable
-from shoal.worker.execution.staging import upload
 from shoal.worker.memory.limits import StepLimits
 from shoal.worker.step import EncoderInput, ScheduledRequest
 
@@ -36,9 +36,10 @@ class BatchLayout(NamedTuple):
 class InputBuffers:
     """The inputs of a forward pass. They stay at fixed addresses, so that a captured graph reads each step's values."""
 
-    def __init__(self, requests: RequestTable, limits: StepLimits, device: torch.device) -> None:
+    def __init__(self, requests: RequestTable, limits: StepLimits, runtime: DeviceRuntime) -> None:
+        device = runtime.device
         self._requests = requests
-        self._device = device
+        self._runtime = runtime
         self._input_ids = torch.zeros(limits.max_forward_tokens, dtype=torch.int32, device=device)
         self._positions = torch.zeros_like(self._input_ids)
         self._req_indices = torch.zeros_like(self._input_ids)
@@ -53,14 +54,14 @@ class InputBuffers:
         inputs[1, :num_tokens] = req_indices.repeat(query_lens)
         inputs[2] = inputs[1] * self._requests.max_model_len + inputs[0]
         inputs[1, num_tokens:] = -1
-        positions, row_req_indices, token_index = upload(inputs, np.int64, self._device)
+        positions, row_req_indices, token_index = self._runtime.upload(inputs, np.int64)
         self._positions[:num_rows] = positions
         self._req_indices[:num_rows] = row_req_indices
         torch.index_select(self._requests.flat_token_ids, 0, token_index, out=self._input_ids[:num_rows])
 
     def stage_query_start_loc(self, layout: BatchLayout) -> None:
         """Write the requests' row boundaries, which `mixed_batch` reads and `decode_batch` does not."""
-        self._query_start_loc[1 : len(layout.query_ends) + 1] = upload(layout.query_ends, np.int32, self._device)
+        self._query_start_loc[1 : len(layout.query_ends) + 1] = self._runtime.upload(layout.query_ends, np.int32)
 
     def stage_padding(self, num_rows: int) -> None:
         """Make the first rows padding, which belongs to no request and writes nothing to the KV cache."""
@@ -80,7 +81,7 @@ class InputBuffers:
 
 
 def encoder_batches(
-    inputs: Sequence[EncoderInput], max_num_tokens: int, device: torch.device
+    inputs: Sequence[EncoderInput], max_num_tokens: int, runtime: DeviceRuntime
 ) -> Iterator[tuple[Tensor, ForwardBatch]]:
     """The input ids and batches for an encoder: each input whole, and as many together as `max_num_tokens` allows."""
     batches: list[list[EncoderInput]] = []
@@ -94,6 +95,6 @@ def encoder_batches(
     for batch in batches:
         lengths = [len(each.tokens) for each in batch]
         parts = [(each.tokens, range(n), [each.req_index] * n) for each, n in zip(batch, lengths, strict=True)]
-        input_ids, positions, req_indices = upload(np.hstack(parts), np.int32, device)
-        query_start_loc = upload(list(accumulate(lengths, initial=0)), np.int32, device)
+        input_ids, positions, req_indices = runtime.upload(np.hstack(parts), np.int32)
+        query_start_loc = runtime.upload(list(accumulate(lengths, initial=0)), np.int32)
         yield input_ids, ForwardBatch(positions, req_indices, query_start_loc, max(lengths))

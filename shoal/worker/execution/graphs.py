@@ -6,8 +6,7 @@ A graph is what `Ops.capture` returns: a CUDA graph on a GPU, and a recorded lis
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
-import torch
-
+from shoal.kernels.device import DeviceRuntime, GpuRuntime
 from shoal.kernels.ops import Ops
 from shoal.worker.distributed.parallel_config import ParallelConfig
 from shoal.worker.execution.forward_batch import BatchLayout, InputBuffers
@@ -18,13 +17,13 @@ _MAX_MIXED_GRAPHS = 4  # the chunks of a long prompt repeat one shape
 Graph = Callable[[], None]
 
 
-def can_capture(device: torch.device, parallel: ParallelConfig) -> bool:
+def can_capture(runtime: DeviceRuntime, parallel: ParallelConfig) -> bool:
     """Whether the collectives in a forward pass allow it to be captured.
 
     A CUDA graph can hold NCCL's all-reduce, but a CPU's list of ops holds no collective. Expert parallelism reads the
     sizes of its all-to-all on the host, which no graph can do.
     """
-    return parallel.ep_size == 1 and (parallel.tp_size == 1 or device.type == "cuda")
+    return parallel.ep_size == 1 and (parallel.tp_size == 1 or isinstance(runtime, GpuRuntime))
 
 
 class GraphDispatcher:
@@ -41,10 +40,15 @@ class GraphDispatcher:
         self._inputs = inputs
         self._decode_graphs: dict[int, Graph] = {}
         self._mixed_graph = lru_cache(_MAX_MIXED_GRAPHS)(self._capture_mixed)
-        if capture_sizes and ops.device.type == "cuda":  # a CUDA graph is too slow to capture while serving
+        if capture_sizes and not ops.captures_cheaply:  # a CUDA graph is too slow to capture while serving
             inputs.stage_padding(capture_sizes[-1])  # capturing runs the step, which must not write to the cache
             for num_rows in reversed(capture_sizes):
                 self.decode_graph(num_rows)
+
+    def release(self) -> None:
+        """Free the decode graphs, and run all later steps eagerly."""
+        self.capture_sizes = ()
+        self._decode_graphs.clear()
 
     def decode_graph(self, num_rows: int) -> Graph:
         """The graph of a decode step with that many rows, captured on first use."""

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
+from shoal.kernels.device import Event
 from shoal.request import Logprob
 from shoal.worker.step import StepResult
 
@@ -58,11 +58,10 @@ class PendingOutputs:
     sampled: SampledTokens | None
     prompt_logprobs: Sequence[PromptLogprobs]
     unsampled: HiddenStateSums | None
-    done: torch.cuda.Event | None
+    done: Event
 
     def result(self) -> StepResult:
-        if self.done is not None:
-            self.done.synchronize()
+        self.done.synchronize()
         result = StepResult()
         if (sampled := self.sampled) is not None:
             for req_index, token_id in zip(sampled.req_indices, sampled.token_ids.tolist(), strict=True):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from shoal.cache.specs import Recurrent
+from shoal.kernels.device import DeviceRuntime
 from shoal.request import SamplingParams
-from shoal.worker.execution.staging import upload
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.step import NewRequest, ScheduledRequest
 
@@ -19,9 +19,9 @@ class RequestTable:
     Sampled tokens are written here on the device, so the next step can be launched before the host has seen them.
     """
 
-    def __init__(self, planner: MemoryPlanner, tokens_per_block: int, device: torch.device) -> None:
-        max_num_seqs = planner.limits.max_num_seqs
-        self._device = device
+    def __init__(self, planner: MemoryPlanner, tokens_per_block: int, runtime: DeviceRuntime) -> None:
+        max_num_seqs, device = planner.limits.max_num_seqs, runtime.device
+        self._runtime = runtime
         self.max_model_len = planner.limits.max_model_len
         self.params: dict[int, SamplingParams] = {}
         self.token_ids = torch.zeros(max_num_seqs, self.max_model_len, dtype=torch.int32, device=device)
@@ -36,7 +36,7 @@ class RequestTable:
         self.block_tables = [table.view(max_num_seqs, -1) for table in self._block_ids.split(sizes)]  # by cache group
 
     def add_request(self, new: NewRequest) -> None:
-        self.token_ids[new.req_index, : len(new.tokens)] = upload(new.tokens, np.int32, self._device)
+        self.token_ids[new.req_index, : len(new.tokens)] = self._runtime.upload(new.tokens, np.int32)
         self.params[new.req_index] = new.request.params
 
     def update_block_tables(self, updates: Sequence[tuple[int, int, int, int]]) -> None:
@@ -46,8 +46,8 @@ class RequestTable:
             offsets[group] + req_index * widths[group] + block_index: block_id
             for group, req_index, block_index, block_id in updates
         }
-        index = upload(list(entries), np.int64, self._device)
-        self._block_ids.index_copy_(0, index, upload(list(entries.values()), np.int32, self._device))
+        index = self._runtime.upload(list(entries), np.int64)
+        self._block_ids.index_copy_(0, index, self._runtime.upload(list(entries.values()), np.int32))
 
     def write_draft_tokens(self, scheduled: Sequence[ScheduledRequest]) -> int:
         """Write each request's draft tokens at its last scheduled positions, and return how many there are in all."""
@@ -58,6 +58,6 @@ class RequestTable:
             for offset in range(-len(each.draft), 0)
         }
         if drafts:
-            index = upload(list(drafts), np.int64, self._device)
-            self.flat_token_ids.index_copy_(0, index, upload(list(drafts.values()), np.int32, self._device))
+            index = self._runtime.upload(list(drafts), np.int64)
+            self.flat_token_ids.index_copy_(0, index, self._runtime.upload(list(drafts.values()), np.int32))
         return len(drafts)

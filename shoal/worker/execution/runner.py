@@ -7,7 +7,9 @@ import numpy as np
 import torch
 
 from shoal.cache.copies import BlockCopy, TokenMove
+from shoal.cache.pool import DEVICE
 from shoal.cache.specs import Recurrent
+from shoal.kernels.device import PASSED_EVENT
 from shoal.kernels.ops import Ops, PagedKvCache
 from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.execution.block_storage import BlockStorage
@@ -17,7 +19,6 @@ from shoal.worker.execution.graphs import GraphDispatcher, can_capture
 from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs, SampledTokens
 from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.sampler import Sampler
-from shoal.worker.execution.staging import download, upload
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
@@ -47,14 +48,15 @@ class ModelRunner:
         self, model: Model, ops: Ops, planner: MemoryPlanner, tokens_per_block: int, groups: ProcessGroups
     ) -> None:
         self.model = model
-        self.requests = RequestTable(planner, tokens_per_block, ops.device)
+        self.requests = RequestTable(planner, tokens_per_block, ops.runtime)
         self._ops = ops
-        self._device = ops.device
+        self._runtime = ops.runtime
+        self._tokens_per_block = tokens_per_block
         self._layout = planner.layout
         self._max_num_tokens = planner.limits.max_forward_tokens
-        self._can_capture = can_capture(ops.device, groups.parallel)
+        self._can_capture = can_capture(ops.runtime, groups.parallel)
         self._has_recurrent_state = any(spec == Recurrent() for spec, _ in self._layout.groups)
-        self._inputs = InputBuffers(self.requests, planner.limits, ops.device)
+        self._inputs = InputBuffers(self.requests, planner.limits, ops.runtime)
         self._logits = ops.empty((planner.limits.max_num_logits, planner.spec.vocab_size), torch.float32)
         self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, planner.spec.vocab_size)
         self._deferred: _ForwardOutputs | None = None  # of a step that awaits `sample`
@@ -93,7 +95,7 @@ class ModelRunner:
             self.graphs.run_dummy_batch()
         if step.defers_sampling:
             self._deferred = outputs
-            return PendingOutputs(None, (), None, None)
+            return PendingOutputs(None, (), None, PASSED_EVENT)
         return self._finish(outputs, step.grammar_bitmasks)
 
     @torch.no_grad()
@@ -106,16 +108,15 @@ class ModelRunner:
         """Sample, and mark the end of the step's work on the device."""
         logits, prompt_logprobs, unsampled = outputs
         sampled = None if logits is None else self._sample(logits, bitmasks)
-        done = None
-        if self._device.type == "cuda":
-            done = torch.cuda.Event()
-            done.record()
-        return PendingOutputs(sampled, prompt_logprobs, unsampled, done)
+        return PendingOutputs(sampled, prompt_logprobs, unsampled, self._runtime.record_event())
 
     def _update_state(self, step: Step) -> None:
         """Apply a step's changes to the request table and to the KV cache, in the order of the step's fields."""
         for write in step.writes:
             self.storages[write.group].write(write)
+        for group, storage in enumerate(self.storages):
+            if storage.pending_writes:
+                storage.await_writes(self._blocks_taken_up(step, group))
         for new in step.new_requests:
             self.requests.add_request(new)
             self._sampler.add_request(new.req_index, new.request)
@@ -131,18 +132,31 @@ class ModelRunner:
         for read in step.reads:
             self.storages[read.group].read(read)
 
+    def _blocks_taken_up(self, step: Step, group: int) -> set[int]:
+        """The device blocks of a cache group that a step uses, apart from those that are already in a block table."""
+        block_ids = {block_id for each, _, _, block_id in step.block_table_updates if each == group}
+        for copy in step.copies:
+            if copy.group == group and isinstance(copy, BlockCopy):
+                block_ids |= {copy.source, copy.destination}
+            elif copy.group == group and isinstance(copy, TokenMove):
+                block_ids |= {address // self._tokens_per_block for address in copy.sources + copy.destinations}
+        block_ids |= {i for transfer in step.transfers if transfer.group == group for i in transfer.device_block_ids}
+        block_ids |= {i for read in step.reads if read.group == group for tier, i in read.locations if tier == DEVICE}
+        return block_ids
+
     def _move_tokens(self, move: TokenMove) -> None:
         """Copy cached tokens to other positions in each layer of a cache group, and rotate their keys to match."""
-        sources, destinations = upload([move.sources, move.destinations], np.int32, self._device)
-        for cache_index, (group, cache) in enumerate(zip(self._layout.group_of, self._forward.caches, strict=True)):
+        sources, destinations = self._runtime.upload([move.sources, move.destinations], np.int32)
+        rotations = self.model.rope_shifts(move.distance)
+        for group, cache, cos_sin in zip(self._layout.group_of, self._forward.caches, rotations, strict=True):
             if group == move.group and isinstance(cache, PagedKvCache):
-                self._ops.shift(cache, sources, destinations, self.model.rope_shift(cache_index, move.distance))
+                self._ops.shift(cache, sources, destinations, cos_sin)
 
     def _run_encoder(self, inputs: list[EncoderInput]) -> None:
         for each in inputs:
             self.requests.encoder_lens[each.req_index].fill_(len(each.tokens))
         uncached = [each for each in inputs if not each.is_cached]
-        for input_ids, batch in encoder_batches(uncached, self._max_num_tokens, self._device):
+        for input_ids, batch in encoder_batches(uncached, self._max_num_tokens, self._runtime):
             self._forward.encode(input_ids, batch)
 
     def _run_forward(self, scheduled: list[ScheduledRequest]) -> list[int]:
@@ -179,8 +193,8 @@ class ModelRunner:
         }
         if not last_rows:
             return None
-        states = self.model.hidden_states.index_select(0, upload(list(last_rows.values()), np.int64, self._device))
-        return HiddenStateSums(list(last_rows), download(states.sum(1, dtype=torch.float32)))
+        states = self.model.hidden_states.index_select(0, self._runtime.upload(list(last_rows.values()), np.int64))
+        return HiddenStateSums(list(last_rows), self._runtime.download(states.sum(1, dtype=torch.float32)))
 
     def _compute_logits(self, scheduled: list[ScheduledRequest], query_ends: list[int]) -> _Logits | None:
         targets = [
@@ -193,7 +207,7 @@ class ModelRunner:
             return None
         requests, (rows, req_indices, positions) = self.requests, zip(*targets, strict=True)
         flat_positions = [req_index * requests.max_model_len + position for _, req_index, position in targets]
-        row_index, token_index = upload([rows, flat_positions], np.int64, self._device)
+        row_index, token_index = self._runtime.upload([rows, flat_positions], np.int64)
         logits = self._logits[: len(rows)]
         self.model.compute_logits(self.model.hidden_states.index_select(0, row_index), logits)
         return _Logits(logits, req_indices, positions, token_index)
@@ -201,13 +215,13 @@ class ModelRunner:
     def _sample(self, rows: _Logits, bitmasks: dict[int, bytes]) -> SampledTokens:
         """Sample a token from each row, into the request table."""
         requests, (logits, req_indices, positions, token_index) = self.requests, rows
-        logit_sums = download(logits.sum(1))
+        logit_sums = self._runtime.download(logits.sum(1))
         num_top = {row: n for row, req in enumerate(req_indices) if (n := requests.params[req].logprobs) is not None}
         if num_top:  # logprobs are of the raw logits, which sampling changes in place
-            logprob_index = upload(list(num_top), np.int64, self._device)
+            logprob_index = self._runtime.upload(list(num_top), np.int64)
             raw_logits = logits[logprob_index]
         token_ids = self._sampler.sample(logits, req_indices, positions, bitmasks)
         requests.flat_token_ids.index_copy_(0, token_index, token_ids)
         logprobs = self._sampler.logprobs(raw_logits, token_ids[logprob_index]) if num_top else None
         logprob_rows = [(req_indices[row], n) for row, n in num_top.items()]
-        return SampledTokens(req_indices, download(token_ids), logit_sums, logprobs, logprob_rows)
+        return SampledTokens(req_indices, self._runtime.download(token_ids), logit_sums, logprobs, logprob_rows)

@@ -15,7 +15,6 @@ from shoal.kernels.ops import Ops, SamplingBatch
 from shoal.request import MAX_LOGPROBS, Request, SamplingParams
 from shoal.worker.distributed.groups import ProcessGroup
 from shoal.worker.execution.outputs import LogprobTensors
-from shoal.worker.execution.staging import download, upload
 
 _MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow, and could not change the token
 
@@ -42,6 +41,7 @@ class Sampler:
 
     def __init__(self, ops: Ops, tp_group: ProcessGroup, token_ids: Tensor, vocab_size: int) -> None:
         self._ops = ops
+        self._runtime = ops.runtime
         self._tp_group = tp_group
         self._token_ids = token_ids
         self._vocab_size = vocab_size
@@ -79,9 +79,9 @@ class Sampler:
         token_ids = torch.empty(len(req_indices), dtype=torch.int32, device=device)
         if self._tp_group.rank == 0:
             index = np.array(req_indices)
-            temperature, top_p, min_p = upload(self._float_params[:, index], np.float32, device)
-            top_k = upload(self._top_k[index], np.int32, device)
-            keys = upload(_noise_keys(self._seeds[index], np.array(positions, np.uint64)), np.int64, device)
+            temperature, top_p, min_p = self._runtime.upload(self._float_params[:, index], np.float32)
+            top_k = self._runtime.upload(self._top_k[index], np.int32)
+            keys = self._runtime.upload(_noise_keys(self._seeds[index], np.array(positions, np.uint64)), np.int64)
             self._ops.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, keys), token_ids)
         self._tp_group.broadcast(token_ids)
         return token_ids
@@ -90,8 +90,8 @@ class Sampler:
         """Forbid the tokens whose bit is 0 in their row's grammar bitmask. The bits are unpacked on the device."""
         packed = np.array([np.frombuffer(bitmask, np.uint8) for bitmask in bitmasks.values()])
         shifts = torch.arange(8, dtype=torch.uint8, device=logits.device)
-        allowed = (upload(packed, np.uint8, logits.device)[:, :, None] >> shifts & 1).flatten(1)
-        rows = upload(list(bitmasks), np.int64, logits.device)
+        allowed = (self._runtime.upload(packed, np.uint8)[:, :, None] >> shifts & 1).flatten(1)
+        rows = self._runtime.upload(list(bitmasks), np.int64)
         logits[rows] = logits[rows].masked_fill_(allowed[:, : self._vocab_size] == 0, -np.inf)
 
     def _process_logits(self, logits: Tensor, rows: list[_Row]) -> None:
@@ -107,8 +107,8 @@ class Sampler:
             if _has_penalty(request.params):
                 penalised.append((row, req_index, position))
         if biases:
-            index = upload(list(biases), np.int64, logits.device)
-            logits.view(-1).index_add_(0, index, upload(list(biases.values()), np.float32, logits.device))
+            index = self._runtime.upload(list(biases), np.int64)
+            logits.view(-1).index_add_(0, index, self._runtime.upload(list(biases.values()), np.float32))
         if penalised:
             self._apply_penalties(logits, penalised)
 
@@ -116,11 +116,11 @@ class Sampler:
         """The repetition penalty counts the prompt and the output; frequency and presence count only the output."""
         device, requests = logits.device, [self._processed[req_index] for _, req_index, _ in rows]
         columns = np.transpose([(*row, len(request.prompt)) for row, request in zip(rows, requests, strict=True)])
-        row_index, req_indices, seq_lens, prompt_lens = upload(columns, np.int64, device)
+        row_index, req_indices, seq_lens, prompt_lens = self._runtime.upload(columns, np.int64)
         penalties = [
             (r.params.repetition_penalty, r.params.frequency_penalty, r.params.presence_penalty) for r in requests
         ]
-        repetition, frequency, presence = upload(np.transpose(penalties), np.float32, device)[:, :, None]
+        repetition, frequency, presence = self._runtime.upload(np.transpose(penalties), np.float32)[:, :, None]
 
         max_seq_len = max(position for _, _, position in rows)
         token_ids = self._token_ids[req_indices, :max_seq_len].long()
@@ -141,4 +141,5 @@ class Sampler:
         self._ops.logsumexp(logits, normaliser)
         top, top_token_ids = logits.topk(min(MAX_LOGPROBS, self._vocab_size))
         logprobs = logits.gather(1, token_ids[:, None].long())[:, 0] - normaliser
-        return LogprobTensors(*map(download, (token_ids.clone(), logprobs, top_token_ids, top - normaliser[:, None])))
+        tensors = token_ids.clone(), logprobs, top_token_ids, top - normaliser[:, None]
+        return LogprobTensors(*map(self._runtime.download, tensors))

@@ -100,6 +100,9 @@ class FusedMoe:
         # Under expert parallelism every worker's tokens may come here, and dispatch and combine each copy our own.
         copies = parallel.ep_size + 2 if parallel.ep_size > 1 else 1
         context.workspace.reserve(Buffer.MOE_SCRATCH, copies * config.top_k * (size // context.tp_size + hidden_size))
+        if parallel.ep_size > 1:  # an input and an output for each of our experts that each worker's token can choose
+            max_received = parallel.ep_size * min(config.top_k, self._num_local_experts)
+            context.workspace.reserve_dispatch(2 * max_received * hidden_size)
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, out: Tensor, *, add: bool) -> None:
         """out = (or with `add`, +=) the weighted sum of each token's experts' outputs."""
@@ -119,9 +122,12 @@ class FusedMoe:
         """Send each token to its experts' workers by all-to-all. Returns the [num_tokens, top_k, hidden] outputs."""
         group, num_local, expert_ids = self._ep_group, self._num_local_experts, topk_ids.flatten()
         order = expert_ids.argsort()  # by expert, and so by worker
-        counts_out = expert_ids.bincount(minlength=group.size * num_local).view(group.size, num_local)
+        counts_out = torch.zeros(group.size, num_local, dtype=torch.int64, device=x.device)
+        counts_out.view(-1).index_add_(0, expert_ids, torch.ones_like(order))  # bincount would spin until the GPU ends
         counts_in = group.all_to_all(counts_out, [1] * group.size, [1] * group.size)
-        send_sizes, receive_sizes = torch.stack((counts_out, counts_in)).sum(2).tolist()
+        sizes = self._ops.runtime.download(torch.stack((counts_out, counts_in)).sum(2))
+        self._ops.runtime.record_event().synchronize()
+        send_sizes, receive_sizes = sizes.tolist()
         received = group.all_to_all(x[order // topk_ids.shape[1]], send_sizes, receive_sizes)
         outputs = torch.empty_like(received)
         if len(received):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -115,10 +116,11 @@ class Decoder(Model):
     def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:
         self.lm_head(hidden_states, out)
 
-    def rope_shift(self, cache_index: int, distance: int) -> Tensor:
-        attention = self._config.attention[cache_index]
-        if isinstance(attention, DeltaNetConfig):
-            raise TypeError("a recurrent state has no keys to move")
-        if attention.rope is None:  # a rotation by zero: the cosine and the sine for one pair of elements
-            return torch.tensor([1.0, 0.0], device=self._ops.device)
-        return attention.rope.shift(self._max_model_len, distance).to(self._ops.device)
+    def rope_shifts(self, distance: int) -> list[Tensor]:
+        ropes = [None if isinstance(each, DeltaNetConfig) else each.rope for each in self._config.attention]
+        uploaded = {}  # layers with equal RoPE share one upload
+        for rope in set(ropes):
+            # Without RoPE it is a rotation by zero: the cosine and the sine for one pair of elements.
+            cos_sin = np.array([1.0, 0.0]) if rope is None else rope.shift(self._max_model_len, distance).numpy()
+            uploaded[rope] = self._ops.runtime.upload(cos_sin, np.float32)
+        return [uploaded[rope] for rope in ropes]

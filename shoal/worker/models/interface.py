@@ -70,6 +70,7 @@ class Model(ABC):
         self.weights = context.weights
         self.cache_uses = cache_uses  # by cache index
         self.hidden_states = hidden_states  # [max_num_tokens, hidden_size]: where `forward` leaves its result
+        self.max_dispatch_bytes = context.workspace.max_dispatch_bytes
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource) -> None:
@@ -98,8 +99,8 @@ class Model(ABC):
         """Run the encoder on whole inputs, and write the cross-attention caches, whose `lengths` are already set."""
         raise TypeError("this model has no encoder")
 
-    def rope_shift(self, cache_index: int, distance: int) -> Tensor:
-        """The rotation with which `Ops.shift` moves that layer's cached keys by `distance` positions."""
+    def rope_shifts(self, distance: int) -> list[Tensor]:
+        """The rotations with which `Ops.shift` moves cached keys by `distance` positions, by cache index."""
         raise TypeError("this model's keys cannot be moved")
 
 

@@ -14,7 +14,7 @@ from shoal.kernels.ops import Fp8Weight
 from shoal.worker.build import plan_worker, validate
 from shoal.worker.distributed.groups import ProcessLostError
 from shoal.worker.distributed.parallel_config import ParallelConfig
-from shoal.worker.execution.setup import profile_run
+from shoal.worker.execution.profile import profile_run
 from shoal.worker.layers.matrix import MatrixWeight
 from shoal.worker.layers.quant.fp8 import Fp8Method
 from shoal.worker.layers.quant.method import WeightSlice
