@@ -100,6 +100,8 @@ class EngineCore:
         if step is not None:
             if step.isolated:
                 self._on_isolated(step.isolated)
+            if step.defers_sampling:
+                return self._launch_with_deferred_sampling(step) + self.scheduler.take_refusals()
             self._in_flight.append((step, time.monotonic(), self._runner.launch(step)))
         self.is_stalled = not self._in_flight
         if self.is_stalled or (step is not None and len(self._in_flight) < self._max_steps_in_flight):
@@ -120,6 +122,15 @@ class EngineCore:
         if step:
             step.is_dummy_batch = model_runs and not step.scheduled
         return False
+
+    def _launch_with_deferred_sampling(self, step: Step) -> list[Output]:
+        """Launch a step's forward pass, finish the step before it meanwhile, and then sample under the new bitmasks."""
+        launched_at = time.monotonic()
+        self._runner.launch(step)
+        outputs = self._finish_oldest_step()
+        self._in_flight.append((step, launched_at, self._runner.sample(self.scheduler.deferred_grammar_bitmasks())))
+        self.is_stalled = False
+        return outputs
 
     def _finish_oldest_step(self) -> list[Output]:
         step, launched_at, pending = self._in_flight.popleft()

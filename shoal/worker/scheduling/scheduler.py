@@ -105,7 +105,7 @@ class Scheduler:
 
     def schedule(self) -> Step | None:
         """Return the next step, or None if nothing can start now. Pass the steps to `update` in the same order."""
-        if self._isolated_step_in_flight:
+        if self._in_flight and self._must_wait_for_results():
             return None
         self.cache.expire_priorities()
         step = Step(writes=self.kv_transfer.take_writes())
@@ -128,6 +128,25 @@ class Scheduler:
             step.isolated, self._isolated_step_in_flight = isolated.request.id, True
         self._in_flight.append(batch)
         return step
+
+    def _must_wait_for_results(self) -> bool:
+        """Return whether the next step can be scheduled only after the steps in flight have ended.
+
+        A draft must follow its request's latest token, and that request's next position depends on how much of it is
+        accepted. Scheduling the others ahead would leave it out of every second step.
+        """
+        if self._isolated_step_in_flight:
+            return True
+        return bool(self.config.num_speculative_tokens) and any(sequence.draft for sequence in self.queues.running)
+
+    def deferred_grammar_bitmasks(self) -> dict[int, bytes]:
+        """Return the bitmasks for the latest step, which deferred its sampling. All earlier steps must be updated."""
+        [batch] = self._in_flight
+        return {
+            sequence.req_index: sequence.grammar.bitmask
+            for sequence, lease in batch
+            if sequence.grammar and sequence.lease is lease and sequence.status is not _FINISHING
+        }
 
     @property
     def _max_tokens_with_drafts(self) -> int:
@@ -198,9 +217,10 @@ class Scheduler:
             scored = range(max(start, len(sequence.prompt_logprobs)), min(end, sequence.num_prompt_logprobs))
         step.scheduled.append(ScheduledRequest(req_index, start, end, samples, scored, draft))
         if samples:
-            sequence.num_tokens += 1
             if sequence.grammar:
                 step.grammar_bitmasks[req_index] = sequence.grammar.bitmask
+                step.defers_sampling |= sequence.num_tokens > len(sequence.tokens)  # its latest token is in flight
+            sequence.num_tokens += 1
         sequence.num_scheduled_tokens = lease.skip_moved_runs(end) if lease.moved_runs else end
 
     def _add_new_request(self, step: Step, sequence: Sequence) -> None:

@@ -85,12 +85,8 @@ class Sequence:
 
     @property
     def num_schedulable_tokens(self) -> int:
-        """The position up to which the request can be scheduled now.
-
-        A grammar's bitmask and a draft both depend on the latest token, so with either it waits for the step in flight.
-        """
-        known = len(self.tokens) if self.grammar or self.draft else self.num_tokens
-        limit = self.max_computed_tokens
+        """The position up to which the request can be scheduled now."""
+        known, limit = self.num_tokens, self.max_computed_tokens
         return known if known < limit else limit  # faster than `min`, and this runs for every request in every step
 
     @property
