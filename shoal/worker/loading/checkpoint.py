@@ -1,6 +1,5 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and pins their revision."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +9,7 @@ from typing import Any
 
 from shoal.cache.hashing import digest
 from shoal.errors import ConfigError
+from shoal.worker.loading.file_hash import file_sha256
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 _WEIGHTS = "model.safetensors"
@@ -98,10 +98,5 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def fingerprint(files: Sequence[Path]) -> bytes:
     """Hash the files' content, so that changed weights under an old name are noticed."""
-
-    def hash_file(path: Path) -> bytes:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").digest()
-
     with ThreadPoolExecutor(8) as threads:
-        return digest(*threads.map(hash_file, files))
+        return digest(*threads.map(file_sha256, files))
