@@ -12,13 +12,15 @@ import httpx
 import pytest
 from hypothesis import settings
 
+from tests.gpu_access import GpuAccess, open_gpu, uses_gpu
 from tests.processes import Server, wait_until_idle
 
-_GPU_DEVICE_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, WSL
 # Session fixtures that only provide files. Each pytest process can afford its own, so they tie no tests together.
 _CHEAP_FIXTURES = ("tiny", "real")
 
-if not (any(map(os.path.exists, _GPU_DEVICE_FILES)) and import_module("torch").cuda.is_available()):
+_HAS_GPU = open_gpu()
+_GPU_ACCESS = GpuAccess(_HAS_GPU)
+if not _HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined
 
 # A shell's background job ignores Ctrl-C, and so would the processes that tests interrupt.
@@ -35,6 +37,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "sets_speculation: it depends on when drafts are made, so --speculate skips it")
+    config.addinivalue_line("markers", "gpu: it may use the host's GPU, which is hidden from other tests")
     if config.getoption("--speculate"):
         from tests.cluster.supervision.injected.sitecustomize import ALWAYS_DRAFT, always_draft
         from tests.cluster.supervision.streams import with_faults
@@ -49,6 +52,12 @@ def pytest_collection_modifyitems(config, items):
         if config.getoption("--speculate") and item.get_closest_marker("sets_speculation"):
             item.add_marker(pytest.mark.skip("it sets speculation itself"))
     _group_by_shared_fixtures(items)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Runs before the test's fixtures of any scope are set up, so that a server or a Ray which they start obeys it."""
+    _GPU_ACCESS.allow(uses_gpu(item))
 
 
 def pytest_collection_finish():

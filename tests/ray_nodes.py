@@ -10,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from tests.gpu_access import VISIBLE_GPUS
 from tests.processes import is_alive, wait_for
 
 RAY = str(Path(sys.executable).with_name("ray"))
@@ -26,9 +27,12 @@ def free_port(in_a_row=1):
 
 
 class RayNodes(ExitStack):
-    """A Ray cluster whose nodes are killed on exit. Any process that connects to it needs `env` as its environment."""
+    """A Ray cluster whose nodes are killed on exit. Any process that connects to it needs `env` as its environment.
 
-    def __init__(self, head="127.0.0.1"):
+    A node may claim up to `fake_gpus` GPUs. Their ids are no real GPU's, so torch finds none on any host.
+    """
+
+    def __init__(self, head="127.0.0.1", fake_gpus=0):
         super().__init__()
         self.home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")  # or Ray asks cloud metadata addresses
@@ -42,6 +46,7 @@ class RayNodes(ExitStack):
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_worker_niceness": "0",  # or other tests starve its actors
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(head != "127.0.0.1")),
+            **dict.fromkeys(VISIBLE_GPUS, ",".join(f"GPU-fake-{index}" for index in range(fake_gpus))),
         }
 
     def start_head(self, *flags, **options):

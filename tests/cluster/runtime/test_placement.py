@@ -6,7 +6,6 @@ from contextlib import ExitStack
 import psutil
 import pytest
 import ray
-import torch
 
 from shoal import Client, ConfigError, Engine, SamplingParams
 from shoal.cluster.messages import NodeInfo
@@ -26,7 +25,7 @@ from tests.ray_nodes import RayNodes
 @pytest.fixture(scope="module")
 def cluster():
     """A head with no resources, and a node that claims to have a GPU."""
-    with RayNodes() as nodes:
+    with RayNodes(fake_gpus=1) as nodes:
         nodes.start_on_loopback({"num_cpus": 0, "num_gpus": 0}, {"num_cpus": 1, "num_gpus": 1})
         yield nodes
 
@@ -59,7 +58,6 @@ def test_it_logs_its_progress_while_it_waits(shared_ray, tiny, monkeypatch, capl
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the claimed GPU is real")
 def test_a_gpu_that_torch_cannot_use(cluster, tiny):
     assert "Ray found a GPU, but this torch cannot use it" in generate(cluster, tiny).stderr
 
