@@ -1,5 +1,6 @@
 # A long-lived Ray cluster for `ray job submit`. It needs KubeRay 1.6 or later, and the secret in serve.yaml.
 # KubeRay makes the token, in a Secret with the cluster's name.
+# Give each job `--device cuda`. By default, one that starts before the GPU pods have joined runs on their CPUs.
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:

@@ -5,7 +5,7 @@ metadata:
   name: shoal-batch
 spec:
   entrypoint: >-
-    shoal batch HuggingFaceTB/SmolLM2-135M-Instruct --workers 2
+    shoal batch HuggingFaceTB/SmolLM2-135M-Instruct --device cuda --workers 2
     -i s3://bucket/requests.jsonl -o s3://bucket/results
   backoffLimit: 3 # each retry gets a new cluster, and resumes
   shutdownAfterJobFinishes: true

@@ -18,7 +18,13 @@ spec:
       containers:
         - name: shoal
           image: registry.example.com/shoal:0.1.0
-          args: [shoal, serve, HuggingFaceTB/SmolLM2-135M-Instruct, --host, 0.0.0.0, --drain-timeout, "30"]
+          args:
+            - shoal
+            - serve
+            - HuggingFaceTB/SmolLM2-135M-Instruct
+            - --device=cuda # by default, a pod that finds no driver would serve on its CPUs
+            - --host=0.0.0.0
+            - --drain-timeout=30
           env:
             - name: SHOAL_API_KEY
               valueFrom:

@@ -7,10 +7,13 @@ from importlib.metadata import version
 
 import kubernetes_validate
 import pytest
+import ray
 import yaml
 
+from shoal import ConfigError
 from shoal.cli.main import shoal
-from shoal.config import ServerConfig
+from shoal.cluster.runtime.placement import Placement
+from shoal.config import EngineConfig, ServerConfig
 from tests.batch.fake_engine import ROOT
 
 DEPLOY = ROOT / "deploy"
@@ -69,6 +72,23 @@ def test_the_ray_manifests_agree_with_the_image_and_the_runtime_env():
     runtime_env = yaml.safe_load((DEPLOY / "runtime-env.yaml").read_text())
     assert yaml.safe_load(job["runtimeEnvYAML"]) == runtime_env
     assert int(runtime_env["env_vars"]["RAY_JOB_STOP_WAIT_TIME_S"]) > ServerConfig().drain_timeout
+
+
+def test_every_command_in_a_manifest_demands_the_gpu_and_fails_without_one(monkeypatch):
+    (container,) = find("Deployment")["template"]["spec"]["containers"]
+    for words in (container["args"], shlex.split(find("RayJob")["entrypoint"])):
+        assert parse_command(words)["device"] == "cuda"
+    for resources in ("cluster_resources", "available_resources"):
+        monkeypatch.setattr(ray, resources, lambda: {"CPU": 4})
+    with pytest.raises(ConfigError, match="this machine has 0: check that the GPU's driver is found"):
+        Placement(EngineConfig(model="m", device="cuda"), None, is_private=True)
+
+
+def test_the_image_looks_for_the_driver_where_gke_mounts_it():
+    (variables,) = re.findall(r"^ENV (.*)", (DEPLOY / "Dockerfile").read_text().replace("\\\n", ""), re.MULTILINE)
+    environment = dict(each.split("=") for each in variables.split())
+    assert "/usr/local/nvidia/lib64" in environment["LD_LIBRARY_PATH"].split(":")
+    assert environment["PATH"].split(":") == ["${PATH}", "/usr/local/nvidia/bin"]
 
 
 def test_a_node_without_the_heads_token_is_told_where_to_put_it(tmp_path):

@@ -64,7 +64,7 @@ class Placement:
             most = self._num_gpus // self._tp_size
             each = "a GPU" if self._tp_size == 1 else f"{self._tp_size} GPUs"
             advice = f"set workers to {most} or fewer" if most else "lower tensor_parallel_size"
-            advice = advice if self._num_gpus else "set device to cpu"
+            advice = advice if self._num_gpus else "check that the GPU's driver is found, or set device to cpu"
             raise ConfigError(
                 f"{num_workers} worker(s) need {each} each, but this machine has {self._num_gpus}: {advice}"
             )
