@@ -70,8 +70,9 @@ class Heartbeat:
     """Shard to supervisor: the progress of the shard's engine thread."""
 
     iterations: int | None  # iterations of the engine loop, which also runs when idle; None on a follower shard
-    cpu_seconds: float  # the thread's CPU time, which tells a long step from a hung one
+    cpu_seconds: float  # the thread's CPU time, which tells a long step from a hung one; on a GPU, a `HostWorkClock`
     isolated_id: str | None  # the id of the request that is isolated in the current step, if any
+    max_gpu_seconds: float | None = None  # that the steps in flight may take on a healthy GPU; None on a CPU
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Failure:
     reason: str
     crashed: bool = False  # it failed by itself, and was not killed or cut off; only then can a request be the cause
     isolated_id: str | None = None  # the id of the request that was isolated in the fatal step, if any
+    gpu_hung: bool = False  # a crash whose likeliest cause is the hardware, unless it happens to a request twice
 
 
 @dataclass(slots=True)
@@ -136,7 +138,9 @@ class WorkerInfo:
     cache_specs: list[CacheSpec]  # one for each cache group
     kernels: str  # the name of the kernel backend
     exact: bool
-    max_model_len: int
+    max_model_len: int  # the longest request that it holds
+    promised_model_len: int  # the longest that a replacement can be relied on to hold
+    margin_warning: str | None  # why a replacement may not start at all
     max_num_seqs: int
     vocab_size: int  # the vocabulary's size
     eos_ids: list[int]

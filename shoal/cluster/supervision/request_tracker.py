@@ -83,6 +83,7 @@ class TrackedRequest:
     kv_source: Worker | None = None  # a live worker that it has just left, and that still has its blocks
     paused: bool = False
     num_crashes: int = 0  # crashes of its workers since its last output
+    hang_repeats_until: int = 0  # a GPU that hangs before it has generated so many tokens repeats an earlier hang
 
     @property
     def is_quarantined(self) -> bool:
@@ -288,6 +289,8 @@ class RequestTracker:
             return
         failure = diagnosis.result()
         for each in interrupted:
+            if failure.gpu_hung and not _note_hang(each):
+                continue
             if each.attempt_id == failure.isolated_id:
                 _log.error("Request %r crashed a worker while it ran in isolation", each.tracked.request.id)
                 message = f"this request crashed a worker, even in isolation: {failure.reason}"
@@ -309,3 +312,11 @@ class RequestTracker:
             # It was resubmitted before the diagnosis, so its new worker does not know of the quarantine.
             self._withdraw(tracked)
             self._start_attempt(tracked)
+
+
+def _note_hang(interrupted: _Interrupted) -> bool:
+    """Note that a GPU hung while it ran a request. Returns whether one had hung at about the same token before."""
+    tracked, until = interrupted.tracked, interrupted.quarantine_until
+    is_repeat = until - _QUARANTINE_TOKENS < tracked.hang_repeats_until
+    tracked.hang_repeats_until = until
+    return is_repeat

@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -60,6 +61,16 @@ def load_workers(config: EngineConfig, groups: Sequence[WorkerGroup]) -> list[Wo
     if any(info.kernels == "reference" for info in infos):
         _log.warning("Using the slow reference ops, without exact mode: %s.", NO_CPU_KERNELS)
     return infos
+
+
+def served_model(infos: Sequence[WorkerInfo]) -> WorkerInfo:
+    """The model as clients see it. The first shards set its `max_model_len`, and every later one must hold as much."""
+    tightest = min(infos, key=lambda info: info.promised_model_len)
+    if tightest.promised_model_len < tightest.max_model_len:
+        _log.info("max_model_len is %d, so that a worker with less memory can take over", tightest.promised_model_len)
+    if warning := next((info.margin_warning for info in infos if info.margin_warning), None):
+        _log.warning("%s", warning)
+    return replace(tightest, max_model_len=tightest.promised_model_len)
 
 
 def mark_ready(group: WorkerGroup, infos: Sequence[WorkerInfo], expected: WorkerInfo) -> None:

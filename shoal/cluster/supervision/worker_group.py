@@ -95,12 +95,16 @@ async def watch_heartbeats(shards: Sequence[Shard], config: EngineConfig) -> Fai
     That is when no step has ended for `step_timeout`, or for `worker_timeout` while no shard used CPU time either.
     Any shard's CPU time counts for all, since the others may be waiting for it in a collective. Time is counted in
     iterations of this loop, so a pause of this process does not count against the group.
+
+    A GPU computes without CPU time. So steps that are large enough to take a slow GPU longer than `worker_timeout`
+    get that long instead, for as long as every shard answers.
     """
     latest = [Heartbeat(-1, 0.0, None)] * len(shards)
     at_last_step = latest  # the heartbeats from when every leader was last seen to have advanced
     calls = [shard.actor.heartbeat.remote().future() for shard in shards]
     since_step = since_work = since_answer = 0.0
-    while since_work < config.worker_timeout and since_step < config.step_timeout:
+    idle_limit, earlier_gpu_seconds = config.worker_timeout, 0.0
+    while since_answer < config.worker_timeout and since_work < idle_limit and since_step < config.step_timeout:
         await asyncio.sleep(_HEARTBEAT_SECONDS)
         since_step, since_work, since_answer = (x + _HEARTBEAT_SECONDS for x in (since_step, since_work, since_answer))
         if not all(call.done() for call in calls):
@@ -111,11 +115,21 @@ async def watch_heartbeats(shards: Sequence[Shard], config: EngineConfig) -> Fai
             for new, old in zip(current, at_last_step, strict=True)
         ):
             at_last_step, since_step, since_work = current, 0, 0
+            earlier_gpu_seconds = _max_gpu_seconds(latest)  # an aborted request is left out, though its step runs on
         if any(new.cpu_seconds > old.cpu_seconds for new, old in zip(current, latest, strict=True)):
             since_work = 0
+        idle_limit = max(config.worker_timeout, _max_gpu_seconds(current), earlier_gpu_seconds)
         latest, since_answer = current, 0
         calls = [shard.actor.heartbeat.remote().future() for shard in shards]
-    if since_answer > since_step / 2:
+    if since_answer > since_step / 2 or since_answer >= config.worker_timeout:
         return Failure(f"it did not answer for {since_answer:g} s: it froze, or its node was cut off")
     isolated_id = next((heartbeat.isolated_id for heartbeat in latest if heartbeat.isolated_id), None)
-    return Failure(f"a step did not end within {since_step:g} s", crashed=True, isolated_id=isolated_id)
+    reason = f"a step did not end within {since_step:g} s"
+    if gpu_hung := latest[0].max_gpu_seconds is not None and since_work >= config.worker_timeout:
+        reason += ": its GPU, or a link between its GPUs, seems to have hung"
+    return Failure(reason, crashed=True, isolated_id=isolated_id, gpu_hung=gpu_hung)
+
+
+def _max_gpu_seconds(heartbeats: Sequence[Heartbeat]) -> float:
+    """The workers' bounds add up, since under expert parallelism one GPU may compute for all of their tokens."""
+    return sum(heartbeat.max_gpu_seconds or 0 for heartbeat in heartbeats)

@@ -102,11 +102,11 @@ class WorkerPool:
         for slot in self._slots:
             self._record_nodes(slot, nodes)
         validated.result()
-        startup.startup_results([self._slots[0].worker.actor.validate.remote()])
+        first_actors = [shard.actor for shard in groups[0].shards]
+        startup.startup_results([first_actors[0].validate.remote(first_actors)])
         if is_private and config.load_format != "dummy":
             checkpoint.weight_files()  # download once, and in this process, where the user can see the progress
-        # The shard with the least room sets `max_model_len`. Every later worker must hold as much.
-        self.model = min(startup.load_workers(config, groups), key=lambda info: info.max_model_len)
+        self.model = startup.served_model(startup.load_workers(config, groups))
 
     def workers(self) -> list[WorkerHandle]:
         """The current worker of every rank, in any state, in order of rank."""

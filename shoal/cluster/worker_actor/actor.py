@@ -10,7 +10,6 @@ import logging
 import os
 import threading
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -37,7 +36,9 @@ from shoal.cluster.worker_actor.engine_loop import EngineLoop
 from shoal.cluster.worker_actor.output_batcher import OutputBatcher
 from shoal.cluster.worker_actor.peer import Peer, wait_for
 from shoal.cluster.worker_actor.processor import thread_cpu_clock, usable_cores
+from shoal.cluster.worker_actor.rendezvous import RendezvousTable
 from shoal.cluster.worker_actor.reporter import ControllerReporter
+from shoal.cluster.worker_actor.visible_gpus import AssignedGpu, assigned_gpu, set_visible_gpus
 from shoal.config import EngineConfig
 from shoal.request import Output
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
@@ -46,6 +47,7 @@ from shoal.worker.memory.host import free_host_memory
 from shoal.worker.step import BlockBytes
 
 if TYPE_CHECKING:
+    from shoal.cluster.worker_actor.gpu_progress import GpuTimeBound
     from shoal.worker.build import Worker
     from shoal.worker.distributed.groups import ProcessGroups
 
@@ -65,6 +67,7 @@ class _Loaded:
     worker: "Worker"
     loop: EngineLoop
     cpu_seconds: Callable[[], float]  # of the engine thread
+    gpu_time_bound: "GpuTimeBound | None"  # None on a CPU
 
 
 class WorkerActor:
@@ -74,8 +77,13 @@ class WorkerActor:
         self, config: EngineConfig, checkpoint: Checkpoint, device: str, parallel: ParallelConfig = SINGLE_PROCESS
     ) -> None:
         gc.disable()  # until the model is loaded: collections would slow that down, and free little
-        # torch is slow to import, so only the actor's own process imports it, starting at once.
-        threading.Thread(target=import_module, args=("shoal.worker.build",), daemon=True).start()
+        self._gpu = assigned_gpu() if device == "cuda" else None
+        if self._gpu:
+            set_visible_gpus(self._gpu)
+        # torch is slow to import, so only the actor's own process imports it, starting at once. An import may call
+        # the GPU's driver, though, so a process that must see other GPUs waits until it knows which.
+        if not self._gpu or parallel == SINGLE_PROCESS:
+            threading.Thread(target=import_module, args=("shoal.worker.build",), daemon=True).start()
         self._config = config
         self._checkpoint = checkpoint
         self._device = device
@@ -83,7 +91,7 @@ class WorkerActor:
         self._loading: Future[_Loaded] = Future()
         self._crash: Future[None] = Future()  # gets the exception that ends the engine thread
         self._crash_record = CrashRecord()
-        self._rendezvous: defaultdict[str, asyncio.Future[bytes]] = defaultdict(asyncio.Future)
+        self._rendezvous = RendezvousTable()
         self._outputs: Mailbox[Output] = Mailbox()
         self._num_unacknowledged = 0
         self._acknowledged = asyncio.Event()
@@ -99,8 +107,16 @@ class WorkerActor:
         node_id = ray.get_runtime_context().get_node_id()
         return NodeInfo(node_id, ray.util.get_node_ip_address(), usable_cores(), free_host_memory())
 
-    async def validate(self) -> None:
-        """Raise a ConfigError for whatever can be refused before weights are downloaded."""
+    async def gpu(self) -> AssignedGpu | None:
+        return self._gpu
+
+    async def _show_gpus_of(self, group: Sequence[Any]) -> None:
+        if self._gpu:
+            set_visible_gpus(self._gpu, await asyncio.gather(*(actor.gpu.remote() for actor in group)))
+
+    async def validate(self, group: Sequence[Any]) -> None:
+        """Raise a ConfigError for whatever can be refused before weights are downloaded. `group` is as for `load`."""
+        await self._show_gpus_of(group)
         from shoal.worker.build import validate
 
         validate(self._config, self._checkpoint, self._parallel)
@@ -111,6 +127,7 @@ class WorkerActor:
         `group` is every actor that holds a part of this model, this one included, worker by worker. `secret` signs
         the messages between them.
         """
+        await self._show_gpus_of(group)
         event_loop = asyncio.get_running_loop()
 
         def send_outputs(outputs: list[Output]) -> None:
@@ -120,6 +137,11 @@ class WorkerActor:
         threading.Thread(target=self._run_engine_thread, args=arguments, daemon=True).start()
         worker = (await self._result_or_crash(self._loading)).worker
         ops, plan = worker.ops, worker.plan
+        promised_model_len, margin_warning = plan.max_model_len, None
+        if self._gpu:
+            from shoal.cluster.worker_actor.margin import length_with_margin
+
+            promised_model_len, margin_warning = length_with_margin(self._config, worker.spec, self._parallel, plan)
         return WorkerInfo(
             weights=worker.weights_fingerprint,
             namespace=worker.namespace,
@@ -127,6 +149,8 @@ class WorkerActor:
             kernels=ops.name,
             exact=ops.exact,
             max_model_len=plan.max_model_len,
+            promised_model_len=promised_model_len,
+            margin_warning=margin_warning,
             max_num_seqs=worker.max_num_seqs,
             vocab_size=worker.spec.vocab_size,
             eos_ids=worker.spec.eos_token_ids,
@@ -135,14 +159,11 @@ class WorkerActor:
             status=await self.status(),
         )
 
-    async def rendezvous_set(self, key: str, value: bytes) -> None:
-        """Set a key of the torch.distributed store, which a worker group's first actor hosts."""
-        if self._rendezvous[key].done():
-            del self._rendezvous[key]
-        self._rendezvous[key].set_result(value)
+    async def rendezvous_swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:
+        return self._rendezvous.swap(key, expected, value)
 
     async def rendezvous_get(self, key: str, wait: bool) -> bytes | None:
-        return await self._rendezvous[key] if wait or self._rendezvous[key].done() else None
+        return await self._rendezvous.get(key, wait)
 
     # Calls from the front end.
 
@@ -173,8 +194,10 @@ class WorkerActor:
         await asyncio.shield(self._crashed)
 
     async def heartbeat(self) -> Heartbeat:
-        iterations = None if self._parallel.tp_rank else self._loaded.loop.num_iterations
-        return Heartbeat(iterations, self._loaded.cpu_seconds(), self._crash_record.isolated_id)
+        loop, bound = self._loaded.loop, self._loaded.gpu_time_bound
+        iterations = None if self._parallel.tp_rank else loop.num_iterations
+        max_gpu_seconds = bound.seconds(loop.core.scheduler.queues.running.copy()) if bound else None
+        return Heartbeat(iterations, self._loaded.cpu_seconds(), self._crash_record.isolated_id, max_gpu_seconds)
 
     async def status(self) -> dict[str, Any]:
         """Return this worker's entry of the public status, without waiting for the current step to end."""
@@ -304,7 +327,7 @@ class WorkerActor:
             loop = EngineLoop(worker.core, OutputBatcher(config, self._device, send_outputs), reporter)
             gc.freeze()
             gc.enable()
-            self._loading.set_result(_Loaded(worker, loop, thread_cpu_clock(threading.current_thread())))
+            self._loading.set_result(self._with_clocks(worker, loop))
             if self._parallel.tp_rank:
                 follow(worker.runner, groups.tp, note_isolated)
             loop.run()
@@ -317,6 +340,16 @@ class WorkerActor:
                 error = WorkerCrashError(reason, True, self._crash_record.isolated_id)
             self._crash.set_exception(error)
 
+    def _with_clocks(self, worker: "Worker", loop: EngineLoop) -> _Loaded:
+        """Add what a heartbeat reads about the calling thread, which is the engine thread."""
+        from shoal.cluster.worker_actor.gpu_progress import GpuTimeBound, HostWorkClock
+
+        thread, tp_size = threading.current_thread(), self._parallel.tp_size
+        if not self._gpu:
+            return _Loaded(worker, loop, thread_cpu_clock(thread), None)
+        bound = GpuTimeBound(worker.plan.weight_bytes, worker.spec.config.cache_specs(tp_size), tp_size)
+        return _Loaded(worker, loop, HostWorkClock(thread, thread_cpu_clock(thread)), bound)
+
     def _init_process_groups(self, group: Sequence[Any], secret: bytes) -> "ProcessGroups":
         from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups, RendezvousStore, init_groups
         from shoal.worker.execution.setup import open_device
@@ -327,8 +360,8 @@ class WorkerActor:
         del other_leaders[parallel.ep_rank]
         # Keep a reference: torch holds only the store's C++ object.
         self._rendezvous_store = RendezvousStore(
-            lambda key, value: wait_for(host.rendezvous_set.remote(key, value)),
             lambda key, wait: wait_for(host.rendezvous_get.remote(key, wait)),
+            lambda key, expected, value: wait_for(host.rendezvous_swap.remote(key, expected, value)),
         )
         address, device = ray.util.get_node_ip_address(), open_device(self._device)
         tp, ep = init_groups(parallel, self._rendezvous_store, address, device, secret)

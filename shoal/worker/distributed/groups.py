@@ -23,20 +23,56 @@ class ProcessLostError(Exception):
     """A collective or a message failed because of another process in the group."""
 
 
+def _as_bytes(value: str | bytes) -> bytes:
+    return value.encode() if isinstance(value, str) else value
+
+
 class RendezvousStore(Store):
     """The key-value store through which processes exchange their addresses, built on two callbacks.
 
     torch's TCPStore would open a port and look names up in the DNS. `read(key, wait)` returns the key's value; if
-    there is none yet, it waits for one or returns None.
+    there is none yet, it waits for one or returns None. `swap(key, expected, value)` atomically sets the value if it
+    is `expected`, and returns what it was; there too, None stands for no value. NCCL calls from threads of its own, so
+    both must be thread-safe.
     """
 
-    def __init__(self, post: Callable[[str, bytes], object], read: Callable[[str, bool], bytes | None]) -> None:
+    def __init__(
+        self,
+        read: Callable[[str, bool], bytes | None],
+        swap: Callable[[str, bytes | None, bytes | None], bytes | None],
+    ) -> None:
         super().__init__()
-        self._post = post
         self._read = read
+        self._swap = swap
+
+    def _update(self, key: str, change: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        """Atomically replace a key's value by `change(value)`, and return the old value."""
+        expected = None
+        while (found := self._swap(key, expected, change(expected))) != expected:
+            expected = found
+        return found
+
+    def clone(self) -> "RendezvousStore":
+        """A store for another thread. It is this one, since torch would not keep a new Python object alive."""
+        return self
 
     def set(self, key: str, value: str | bytes) -> None:
-        self._post(key, value.encode() if isinstance(value, str) else value)
+        self._update(key, lambda _: _as_bytes(value))
+
+    def add(self, key: str, value: int) -> int:
+        """Add to a counter, which is stored in decimal and starts at 0. Returns the sum."""
+        return int(self._update(key, lambda old: b"%d" % (int(old or 0) + value)) or 0) + value
+
+    def compare_set(self, key: str, expected_value: str | bytes, desired_value: str | bytes) -> bytes:
+        """Set a key if it has the expected value, where a missing key has the empty one. Returns its value then."""
+        expected, desired = _as_bytes(expected_value), _as_bytes(desired_value)
+        old = self._update(key, lambda old: desired if (old or b"") == expected else old)
+        return desired if (old or b"") == expected else expected if old is None else old
+
+    def delete_key(self, key: str) -> bool:
+        return self._update(key, lambda _: None) is not None
+
+    deleteKey = delete_key  # the name under which torch's C++ looks for the override
 
     def get(self, key: str) -> bytes:
         return self._read(key, True) or b""

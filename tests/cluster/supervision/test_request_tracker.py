@@ -4,7 +4,7 @@ import asyncio
 import functools
 import subprocess
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import pytest
 
@@ -179,6 +179,33 @@ async def test_a_crash_quarantines_every_request_and_a_crash_in_isolation_fails_
     cluster.emit(await cluster.next_attempt(), 7)
     assert "even in isolation" in str(*guilty) and [output.tokens for output in innocent] == [[7]]
     assert cluster.workers[0].submitted.empty()
+
+
+@on_a_fake_cluster
+async def test_a_hung_gpu_counts_against_a_request_only_when_it_hangs_again_at_the_same_place(cluster):
+    hang = Failure("it hung", crashed=True, gpu_hung=True)
+    tracked, received = cluster.submit()
+    for _ in range(2):
+        cluster.emit(await cluster.next_attempt(), *range(8))
+        await diagnose(cluster.replace_first_worker(), hang)
+        assert not tracked.is_quarantined
+    await cluster.next_attempt()
+    await diagnose(cluster.replace_first_worker(), hang)
+    isolated = await cluster.next_attempt()
+    assert isolated.quarantined_until == 24
+    await diagnose(cluster.replace_first_worker(), replace(hang, isolated_id=isolated.id))
+    assert "even in isolation" in str(received[-1])
+
+
+@on_a_fake_cluster
+async def test_a_first_hang_does_not_fail_a_request_that_is_isolated_for_another_reason(cluster):
+    _, received = cluster.submit()
+    await cluster.next_attempt()
+    await diagnose(cluster.replace_first_worker(), CRASH)
+    isolated = await cluster.next_attempt()
+    await diagnose(cluster.replace_first_worker(), Failure("it hung", True, isolated.id, gpu_hung=True))
+    cluster.emit(await cluster.next_attempt(), 7)
+    assert [output.tokens for output in received] == [[7]]
 
 
 @on_a_fake_cluster
