@@ -58,7 +58,7 @@ def load_workers(config: EngineConfig, groups: Sequence[WorkerGroup]) -> list[Wo
     group_size = len(infos) // len(groups)
     for index, group in enumerate(groups):
         mark_ready(group, infos[index * group_size : (index + 1) * group_size], infos[0])
-    if any(info.kernels == "reference" for info in infos):
+    if config.kernels == "auto" and any(info.kernels == "reference" for info in infos):
         _log.warning("Using the slow reference ops, without exact mode: %s.", NO_CPU_KERNELS)
     return infos
 

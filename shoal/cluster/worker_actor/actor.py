@@ -348,6 +348,8 @@ class WorkerActor:
         if not self._gpu:
             return _Loaded(worker, loop, thread_cpu_clock(thread), None)
         bound = GpuTimeBound(worker.plan.weight_bytes, worker.spec.config.cache_specs(tp_size), tp_size)
+        if worker.ops.name == "reference":  # these ops loop in Python, so their CPU time is a sign of progress
+            return _Loaded(worker, loop, thread_cpu_clock(thread), bound)
         return _Loaded(worker, loop, HostWorkClock(thread, thread_cpu_clock(thread)), bound)
 
     def _init_process_groups(self, group: Sequence[Any], secret: bytes) -> "ProcessGroups":
