@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from shoal.kernels.cpu import CpuOps
 from shoal.kernels.ops import Fp8Weight, Matrix, Ops
 from shoal.kernels.reference import ReferenceOps
 
@@ -20,14 +19,13 @@ class ChunkedReference(ReferenceOps):
     def __init__(self, owner: Ops) -> None:
         super().__init__(owner.device, owner.dtype)
         self.activation_dtype = owner.activation_dtype
-        self._has_panels = isinstance(owner, CpuOps)
 
     def _read(self, matrix: Matrix, outputs: Tensor, index: int | None = None) -> Matrix:
         """The rows that give those outputs, as a row-major float64 matrix. `index` picks the matrix of a stack."""
         data, bias = matrix.data if index is None else matrix.data[index], matrix.bias
         halves = torch.arange(1 + matrix.gated, device=self.device).repeat_interleave(len(outputs))
         outputs = outputs.repeat(1 + matrix.gated)
-        if self._has_panels:  # see `CpuOps._allocate_weight`
+        if data.ndim > 2:  # packed in panels: see `CpuOps._allocate_weight`
             panels, columns = outputs // data.shape[3], outputs % data.shape[3]
             weight = data[panels, :, halves, columns].flatten(1)[:, : matrix.inputs]
             bias = None if bias is None else bias.view(-1, *data.shape[2:4])[panels, halves, columns]

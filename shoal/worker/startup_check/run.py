@@ -66,7 +66,7 @@ class FailureNamer:
             # A GPU reports a bad address at some later call, unless the host waits. Once for each shape is enough.
             if (key := (name, *(x.shape for x in arguments if isinstance(x, Tensor)))) not in self._seen:
                 self._seen.add(key)
-                _wait_for(self._ops.device)
+                self._ops.runtime.record_event().synchronize()
         except _NOT_A_KERNELS_FAULT:
             raise
         except Exception as error:
@@ -89,10 +89,6 @@ class FailureNamer:
             raise ConfigError(message) from error
         finally:
             self._in_capture = False
-
-
-def _wait_for(device: torch.device) -> None:
-    torch.get_device_module(device).synchronize(device)
 
 
 def naming_failed_ops(config: EngineConfig, ops: Ops) -> AbstractContextManager[None]:

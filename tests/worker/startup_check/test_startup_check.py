@@ -26,6 +26,7 @@ from tests.models import save_config, save_model, slow_except
 from tests.worker.comparison import edit_config, read_tensors, write_tensors
 from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
+from tests.worker.execution.simulated_gpu import SimulatedGpu, SimulatedOps
 
 CPU = torch.device("cpu")
 DUMMY = {"load_format": "dummy", "startup_check": True}
@@ -137,6 +138,15 @@ def test_it_leaves_no_trace_and_a_cpu_worker_skips_it(config_of, family, monkeyp
     assert set(vars(ops)) == attributes
     assert torch.equal(torch.random.get_rng_state(), state)
     assert checked.ask(random_tokens(50)) == plain.ask(random_tokens(50))
+
+
+def test_it_passes_on_a_simulated_gpu_after_the_profile_run_and_with_captured_graphs(tiny):
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_model_len": 128, "kv_max_tokens": 256}
+    expected = Driver(tiny, **limits).ask(random_tokens(9))
+    with SimulatedGpu() as gpu:
+        driver = Driver(tiny, ops=SimulatedOps(gpu), startup_check=True, **limits)
+        assert "a replayed decode step ([3, 96] hidden states)" in driver.worker.checked
+        assert driver.ask(random_tokens(9)) == expected
 
 
 def five_percent(x):
