@@ -50,6 +50,8 @@ _API_KEY = Rule("printable ASCII without spaces", _parse_api_key).or_none
 _BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
 # Made absolute here, because a worker has its own working folder and home.
 _FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduser(TEXT.parse(os.fspath(path)))), "DIR")
+_NAME_LIST = list_of(TEXT, 64).where("a name, or a list of 1 to 64 names", bool)
+_NAMES = Rule(_NAME_LIST.expected, lambda x: names if len(names := _NAME_LIST.parse(x)) > 1 else names[0])
 _JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
 _BLOCK_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
@@ -87,7 +89,8 @@ class KvCacheConfig(Settings):
     host_cache_size: int | None = setting(
         None,
         SIZE.or_none,
-        "Host memory for each worker's KV offloading: blocks evicted from the device are kept there. Default: none.",
+        "Host memory for KV offloading, for each worker or, with tensor parallelism, each shard. Blocks evicted from "
+        "the device are kept there. Default: none.",
     )
     secondary_offload_min_priority: int = setting(
         30,
@@ -193,7 +196,28 @@ class EngineConfig(Settings):
 
     model: str = setting("", TEXT)
     revision: str | None = setting(None, TEXT.or_none, "The branch, tag or commit of a Hugging Face Hub model.")
-    served_model_name: str | None = setting(None, TEXT.or_none, "The model's name in the API. Default: MODEL.")
+    served_model_name: str | tuple[str, ...] | None = setting(
+        None, _NAMES.or_none, "The model's name in the API. Default: MODEL. Of several, metrics use the first."
+    )
+    model_impl: str = setting(
+        "auto",
+        choice("auto", "shoal", "transformers"),
+        "Whose code runs the model. auto: Shoal's own if it has the model's family, else that of transformers.",
+    )
+    chat_template: str | None = setting(
+        None, TEXT.or_none, "A file with a Jinja chat template, to use in place of the checkpoint's."
+    )
+    response_template: str | None = setting(
+        None,
+        TEXT.or_none,
+        "How to read tool calls and reasoning from the output: a format's name, or a JSON file. Default: derived from "
+        "the chat template.",
+    )
+    generation_config: str = setting(
+        "none",
+        choice("none", "auto"),
+        "auto takes the sampling parameters that a request leaves unset from the checkpoint's generation_config.json.",
+    )
     load_format: str = setting(
         "auto", choice("auto", "dummy"), "auto loads the checkpoint's weights; dummy makes random ones from its config."
     )
@@ -377,6 +401,9 @@ class ServerConfig(Settings):
     ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve HTTP and gRPC over TLS, with this PEM certificate.")
     ssl_keyfile: str | None = setting(
         None, TEXT.or_none, "The certificate's private key, if it is in a file of its own."
+    )
+    allowed_origins: tuple[str, ...] = setting(
+        (), list_of(TEXT, 256), "Let web pages from this origin call the HTTP API (CORS). * allows all."
     )
     max_queued_requests: int = setting(
         1024,

@@ -13,6 +13,19 @@ class RequestError(ShoalError, ValueError):
     """A request is invalid, and was refused. No other request is affected."""
 
 
+class ContextLengthError(RequestError):
+    """A prompt of `prompt_tokens`, with the `max_tokens` asked for its answer, is longer than the `limit`.
+
+    Each HTTP API words this error in its own way, since clients shorten their history when they see it.
+    """
+
+    def __init__(self, message: str, prompt_tokens: int = 0, max_tokens: int = 0, limit: int = 0) -> None:
+        super().__init__(message)
+        self.prompt_tokens = prompt_tokens
+        self.max_tokens = max_tokens
+        self.limit = limit
+
+
 class GenerationError(ShoalError, RuntimeError):
     """A request failed while it ran: its logits were NaN, or it crashed a worker. No other request is affected."""
 

@@ -50,7 +50,9 @@ class Frontend:
             files = thread.submit(TokenizerFiles.read, folder)
             self.supervisor = Supervisor(cleanup, config, checkpoint, files)
         model = self.supervisor.model
-        self.model_name = config.served_model_name or config.model
+        names = config.served_model_name or config.model
+        self.model_names = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+        self.model_name = self.model_names[0]
         self.max_model_len = self.supervisor.max_model_len
         self.tokenizer = ModelTokenizer(files.result(), model.vocab_size, model.eos_ids)
         self.metrics = Metrics(self.model_name)

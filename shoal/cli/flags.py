@@ -36,7 +36,7 @@ def flags_for(
                 doc += f" [default: {str(default).lower()}]"
             if field.type in (bool, bool | None):
                 option = click.option(f"--{flag}/--no-{flag}", default=None, help=doc)
-            elif field.type == tuple[str, ...]:
+            elif field.type in (tuple[str, ...], str | tuple[str, ...] | None):
                 option = click.option(f"--{flag}", multiple=True, help=f"{doc} May be repeated.")
             else:
                 metavar = field.metadata["rule"].metavar
