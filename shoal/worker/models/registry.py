@@ -17,6 +17,13 @@ from shoal.worker.models.interface import ModelConfig
 _TOP_LEVEL_SETTINGS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
 
 
+class NotNativeError(ConfigError):
+    """No family of Shoal's own runs this model, or its family lacks a feature. transformers' code may still run it.
+
+    Any other `ConfigError` from a family refuses the model outright.
+    """
+
+
 class Multimodal(NamedTuple):
     """A multimodal model whose `text_config` is of a supported family. Only its language model is loaded."""
 
@@ -59,9 +66,9 @@ def find_family(settings: dict[str, Any]) -> tuple[ModelFamily, dict[str, Any]]:
     renamed = {old: each.architecture for each in all_families().values() for old in each.old_architectures}
     named = [renamed.get(name, name) for name in settings.get("architectures") or [expected]]
     if family is None and named[0] in architectures:
-        raise ConfigError(f"model_type {model_type} is not supported; {', '.join(supported)} are")
+        raise NotNativeError(f"model_type {model_type} is not supported; {', '.join(supported)} are")
     if family is None or expected not in named:
-        raise ConfigError(f"architecture {named[0]} is not supported; {', '.join(architectures)} are")
+        raise NotNativeError(f"architecture {named[0]} is not supported; {', '.join(architectures)} are")
     if model_type == family.model_type:
         return family, dict(settings)
     top_level = {name: settings[name] for name in _TOP_LEVEL_SETTINGS if settings.get(name) is not None}
