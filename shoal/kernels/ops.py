@@ -98,14 +98,14 @@ class Ops(ABC):
 
         A gated matrix has the gate's rows above the up projection's, and its activation is silu unless one is given.
         `fp8_block` says that the weights will be `Fp8Weight`s with that block, which matters only if `keeps_fp8`.
-        `count` makes a stack of that many matrices without bias: one for each expert, or for each head.
+        `count` makes a stack of that many matrices: one for each expert, or for each head (without bias).
         """
         stack = () if count is None else (count,)
         block = (fp8_block or 0) if self.keeps_fp8 else 0
         outputs = rows // 2 if gated else rows
         return Matrix(
             self._allocate_weight(stack, outputs, inputs, gated, torch.uint8 if block else self.dtype),
-            self._allocate_bias(outputs, gated) if bias else None,
+            self._allocate_bias(stack, outputs, gated) if bias else None,
             outputs,
             inputs,
             activation or ("silu" if gated else None),
@@ -141,13 +141,13 @@ class Ops(ABC):
         else:
             raise ValueError(f"this matrix takes only FP8 weights with one scale for every {matrix.scale_block} inputs")
 
-    def load_bias(self, matrix: Matrix, bias: Tensor, *, first_row: int = 0) -> None:
-        """Copy an [n] bias, of any float type and device, to the matrix's rows from `first_row` on."""
+    def load_bias(self, matrix: Matrix, bias: Tensor, *, first_row: int = 0, index: int | None = None) -> None:
+        """Copy an [n] bias, of any float type and device, to the rows from `first_row` on of a matrix, or of a stack's."""
         if matrix.bias is None:
             raise ValueError("this matrix was allocated without a bias")
         if bias.ndim != 1 or not 0 <= first_row <= matrix.rows - len(bias):
             raise ValueError(f"a {list(bias.shape)} bias does not fit {matrix.rows} rows from row {first_row}")
-        self._write_bias(matrix, matrix.bias, bias.to(self.dtype), first_row)
+        self._write_bias(matrix, matrix.bias if index is None else matrix.bias[index], bias.to(self.dtype), first_row)
 
     def pack(
         self,
@@ -181,8 +181,8 @@ class Ops(ABC):
     ) -> Tensor:
         return self.empty((*stack, outputs << gated, inputs), dtype)
 
-    def _allocate_bias(self, outputs: int, gated: bool) -> Tensor:
-        return self.empty((outputs << gated,), self.dtype)
+    def _allocate_bias(self, stack: tuple[int, ...], outputs: int, gated: bool) -> Tensor:
+        return self.empty((*stack, outputs << gated), self.dtype)
 
     def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
         destination[first_row : first_row + len(weight)].copy_(weight)
@@ -212,6 +212,26 @@ class Ops(ABC):
     @abstractmethod
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
         """x = norm(x) * weight, on activations."""
+
+    @abstractmethod
+    def group_rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        """`rms_norm` on each run of len(weight) columns, such as a head. x may be some columns of a wider tensor."""
+
+    @abstractmethod
+    def scale(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        """Multiply each row by factors[indices[row]], or without indices by factors[0].
+
+        factors is [n] float32 and indices [rows] int32. x is activations or float32, and may be some columns of a
+        wider tensor.
+        """
+
+    @abstractmethod
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        """x += addend, both activations of one shape."""
+
+    @abstractmethod
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap), in float32."""
 
     @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
@@ -253,7 +273,7 @@ class Ops(ABC):
     ) -> None:
         """Fused MoE: out = the weighted sum of down(gate_up(x)) over each row's experts, plus the old out if `add`.
 
-        The matrices are stacks. A row's terms are summed in float32, in the order of its topk_ids.
+        The matrices are stacks, and may have biases. A row's terms are summed in float32, in the order of its topk_ids.
         """
 
     @abstractmethod

@@ -21,6 +21,7 @@ from shoal.kernels.ops import (
     Routing,
     SamplingBatch,
 )
+from shoal.kernels.types import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 _LOW_32 = 0xFFFFFFFF
 _FP8_MAX = 448.0
@@ -31,6 +32,15 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
 }
+
+
+def _activate_gated(activation: str | None, sums: Tensor) -> Tensor:
+    """A gated matrix's outputs, from the sums of its gate rows and then of its up rows."""
+    gate, up = sums.float().chunk(2, dim=-1)
+    if activation != "clamped_swiglu":
+        return _ACTIVATIONS[activation](gate) * up
+    gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
+    return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -190,6 +200,18 @@ class ReferenceOps(Ops):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
         x.copy_(_rms_norm(x.float(), weight, eps))
 
+    def group_rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        x.copy_(_rms_norm(x.float().unflatten(1, (-1, len(weight))), weight, eps).flatten(1))
+
+    def scale(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        x.copy_(x.float() * (factors[:1] if indices is None else factors[indices])[:, None])
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        x += addend
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.copy_(cap * (logits / cap).tanh())
+
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         x.copy_(x * gate.float().sigmoid())
 
@@ -197,8 +219,7 @@ class ReferenceOps(Ops):
         out.copy_(_ACTIVATIONS[matrix.activation](F.linear(x, matrix.data, matrix.bias).float()))
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        gate, up = F.linear(x, matrix.data, matrix.bias).float().chunk(2, dim=-1)
-        out.copy_(_ACTIVATIONS[matrix.activation](gate) * up)
+        out.copy_(_activate_gated(matrix.activation, F.linear(x, matrix.data, matrix.bias)))
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         own, extra = x.unflatten(1, (len(stack.data), -1)).tensor_split([stack.inputs], dim=-1)
@@ -235,8 +256,9 @@ class ReferenceOps(Ops):
         total = torch.zeros_like(out, dtype=torch.float32)
         for expert in topk_ids.unique().tolist():
             rows, ks = (topk_ids == expert).nonzero(as_tuple=True)
-            gate, up = F.linear(x[rows], gate_up.data[expert]).float().chunk(2, dim=-1)
-            update = F.linear((_ACTIVATIONS[gate_up.activation](gate) * up).to(x.dtype), down.data[expert])
+            gate_up_bias, down_bias = (None if each.bias is None else each.bias[expert] for each in (gate_up, down))
+            hidden = _activate_gated(gate_up.activation, F.linear(x[rows], gate_up.data[expert], gate_up_bias))
+            update = F.linear(hidden.to(x.dtype), down.data[expert], down_bias)
             total[rows] += update * topk_weights[rows, ks, None]
         out.copy_(total + out if add else total)
 

@@ -23,7 +23,7 @@ from shoal.kernels.ops import (
     SamplingBatch,
 )
 
-_ACTIVATIONS = (None, "silu", "gelu", "relu")  # `Activation` in activation.h
+_ACTIVATIONS = (None, "silu", "gelu", "relu", "clamped_swiglu")  # `Activation` in activation.h
 _MAX_LANES = 16  # in a vector of any build
 _FEW_ROWS, _MAX_STREAMS = 3, 4  # as in linear.h
 
@@ -41,6 +41,11 @@ def _write_panels(panels: Tensor, rows: Tensor, first_row: int, outputs: int) ->
             destination = panels[panel : panel + (whole or 1), half, column : column + count]
             destination.copy_(rows[start - offset : start - offset + count].unflatten(0, (whole or 1, -1)))
             start += count
+
+
+def _row_fields(x: Tensor) -> tuple[Argument, ...]:
+    """The fields of `Rows` in elementwise.h."""
+    return (x, TYPES[x.dtype], *x.shape, row_bytes(x))
 
 
 class CpuOps(Ops):
@@ -90,8 +95,8 @@ class CpuOps(Ops):
         data[..., -1, :, :, :, :] = 0  # the last panel's padding
         return data
 
-    def _allocate_bias(self, outputs: int, gated: bool) -> Tensor:
-        return torch.zeros(math.prod(self._panel_shape(outputs, gated)), dtype=torch.float32, device="cpu")
+    def _allocate_bias(self, stack: tuple[int, ...], outputs: int, gated: bool) -> Tensor:
+        return torch.zeros(*stack, math.prod(self._panel_shape(outputs, gated)), dtype=torch.float32, device="cpu")
 
     def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
         pair = destination.shape[-1]
@@ -116,6 +121,18 @@ class CpuOps(Ops):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
         self._launch(Opcode.RMS_NORM, x, weight, TYPES[x.dtype], *x.shape, float(eps))
+
+    def group_rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        self._launch(Opcode.GROUP_RMS_NORM, *_row_fields(x), weight, len(weight), float(eps))
+
+    def scale(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        self._launch(Opcode.SCALE_ROWS, *_row_fields(x), factors, indices)
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        self._launch(Opcode.ADD_ROWS, *_row_fields(x), addend)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._launch(Opcode.SOFT_CAP, *_row_fields(logits), float(cap))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._launch(Opcode.SIGMOID_GATE, x, gate, TYPES[x.dtype], *x.shape, gate.shape[1])

@@ -31,8 +31,12 @@ class Opcode(IntEnum):
     DELTA_NET = 13
     LOGSUMEXP = 14
     INTERLEAVED_GEMV = 15
-    ATTENTION = 16
-    SAMPLE = 17
+    GROUP_RMS_NORM = 16
+    SCALE_ROWS = 17
+    ADD_ROWS = 18
+    SOFT_CAP = 19
+    ATTENTION = 20
+    SAMPLE = 21
 
 
 Argument = Tensor | int | float | None

@@ -2,10 +2,15 @@
 #pragma once
 #include "simd.h"
 
-typedef enum { IDENTITY, SILU, GELU, RELU } Activation;
+typedef enum { IDENTITY, SILU, GELU, RELU, CLAMPED_SWIGLU } Activation;
+
+#define SWIGLU_ALPHA 1.702f  // as in types.py
+#define SWIGLU_LIMIT 7.0f
 
 INLINE vec times_sigmoid(vec x, vec gate) { return x / (1.0f + vexp(-vmax(splat(-80), gate))); }
 INLINE vec silu(vec x) { return times_sigmoid(x, x); }
+
+INLINE vec at_most(vec x, float limit) { return choose(x > limit, splat(limit), x); }
 
 INLINE vec activate(Activation activation, vec x) {
     switch (activation) {
@@ -13,8 +18,14 @@ INLINE vec activate(Activation activation, vec x) {
     // The tanh form, since (1 + tanh(u)) / 2 = sigmoid(2 u).
     case GELU: return times_sigmoid(x, x * fused(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
     case RELU: return choose(x < 0.0f, splat(0), x);
+    case CLAMPED_SWIGLU: return times_sigmoid(at_most(x, SWIGLU_LIMIT), at_most(x, SWIGLU_LIMIT) * SWIGLU_ALPHA);
     default: return x;
     }
+}
+
+// What a gated layer's activated gate is multiplied by.
+INLINE vec activate_up(Activation activation, vec up) {
+    return activation == CLAMPED_SWIGLU ? 1.0f - at_most(-at_most(up, SWIGLU_LIMIT), SWIGLU_LIMIT) : up;
 }
 
 typedef struct {

@@ -12,6 +12,7 @@
 
 #include "attention.h"
 #include "delta_net.h"
+#include "elementwise.h"
 #include "experts.h"
 #include "rotary.h"
 #include "route.h"
@@ -39,7 +40,11 @@
     OP(shift, Shift, x->tokens)                                      \
     OP(delta_net, DeltaNet, x->sequences * x->key_heads)             \
     OP(logsumexp, LogSumExp, x->rows)                                \
-    OP(interleaved_gemv, InterleavedGemv, interleaved_tasks(x))
+    OP(interleaved_gemv, InterleavedGemv, interleaved_tasks(x))      \
+    OP(group_rms_norm, GroupRmsNorm, x->own.rows)                    \
+    OP(scale_rows, ScaleRows, x->own.rows)                           \
+    OP(add_rows, AddRows, x->own.rows)                               \
+    OP(soft_cap, SoftCap, x->own.rows)
 // The last opcodes. These ops have scratch memory for each thread, so their functions also take the thread's index.
 #define OPS_WITH_SCRATCH(OP)                     \
     OP(attention, Attention, attention_tasks(x)) \

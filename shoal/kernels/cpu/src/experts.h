@@ -48,6 +48,7 @@ OUTLINE void expert_linear(const ExpertLinear *op, i64 task) {
     if (!group.count) return;
     Linear own = op->first;
     own.weights += group.expert * matrix_bytes(&own);
+    if (own.bias) own.bias += group.expert * panels * PANEL;
     linear_panel(&own, task % panels, group.first, group.count);
 }
 

@@ -51,7 +51,7 @@ OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile res
     for (i64 c = 0, column = panel * PANEL >> gated; c < TILE_VECS >> gated && column < outputs; c++, column += LANES)
         for (i64 r = 0; r < rows; r++) {
             vec y = activate(activation, results[r][c]);
-            if (gated) y *= results[r][c + TILE_VECS / 2];
+            if (gated) y *= activate_up(activation, results[r][c + TILE_VECS / 2]);
             store_activations(out_type, out + r * stride + column * size_of(out_type), y, outputs - column);
         }
 }
