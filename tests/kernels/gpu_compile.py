@@ -167,6 +167,11 @@ def launch_rowwise(ops):
         ops.embed(integers(rows), table, residual)
         ops.add_rms_norm(residual, out, torch.empty(4096), 1e-6, out)
         ops.sigmoid_gate(out, out)
+        ops.group_rms_norm(out[:, 2048:], torch.empty(256), 1e-6)
+        ops.scale(out[:, :2048], torch.empty(8), integers(rows))
+        ops.scale(residual, torch.empty(1))
+        ops.add(out, out)
+        ops.soft_cap(residual, 30)
 
 
 def launch_sampling(ops):

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
-from shoal.kernels.gpu import delta_net, matmul, moe, rope, rowwise, sampling
+from shoal.kernels.gpu import delta_net, elementwise, matmul, moe, rope, rowwise, sampling
 from shoal.kernels.gpu.attention import TritonAttention
 from shoal.kernels.gpu.graphs import GraphCapturer, graph_sizes
 from shoal.kernels.gpu.tiles import GpuInfo
@@ -74,6 +74,22 @@ class TritonOps(Ops):
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
         self.add_rms_norm(x, None, weight, eps, x)
+
+    def group_rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
+        with self._on_device():
+            elementwise.group_rms_norm(x, weight, eps)
+
+    def scale(self, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+        with self._on_device():
+            elementwise.update_rows(x, factors=factors, indices=indices)
+
+    def add(self, x: Tensor, addend: Tensor) -> None:
+        with self._on_device():
+            elementwise.update_rows(x, addend=addend)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        with self._on_device():
+            elementwise.update_rows(logits, cap=float(cap))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         with self._on_device():

@@ -15,6 +15,7 @@ from shoal.kernels.ops import Matrix
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they find the same weights in L2
 _ACTIVATE_TILE = tl.constexpr(1024)
 _GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2 * x)
+_SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)  # as in kernels/types.py
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,18 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp(-(x + 0.044715 * x * x * x) * _GELU_SLOPE))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # a maximum would drop a NaN
+    elif ACTIVATION == "clamped_swiglu":
+        x = tl.where(x > _SWIGLU_LIMIT, _SWIGLU_LIMIT, x)
+        x = x / (1 + tl.exp(-x * _SWIGLU_ALPHA))
     return x
+
+
+@triton.jit
+def activate_up(up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """What a gated layer's activated gate is multiplied by."""
+    if ACTIVATION == "clamped_swiglu":
+        up = tl.where(up > _SWIGLU_LIMIT, _SWIGLU_LIMIT, tl.where(up < -_SWIGLU_LIMIT, -_SWIGLU_LIMIT, up)) + 1
+    return up
 
 
 @triton.jit
@@ -103,10 +115,10 @@ def multiply(
         weight_pointers += CONFIG.depth
 
     if bias is not None:
-        sums += tl.load(bias + weight_row, mask=output < outputs, other=0.0).to(tl.float32)
+        sums += tl.load(bias + first_row + weight_row, mask=output < outputs, other=0.0).to(tl.float32)
     if CONFIG.gated:
         gate, up = tl.split(tl.reshape(sums, (CONFIG.rows, CONFIG.outputs, 2)))
-        results = activate(gate, CONFIG.activation) * up
+        results = activate(gate, CONFIG.activation) * activate_up(up, CONFIG.activation)
     else:
         results = activate(sums, CONFIG.activation)
     stored = first_output + tl.arange(0, CONFIG.outputs)[None, :]
@@ -175,7 +187,7 @@ def _activate_rows(
     valid, own = column < outputs, sums + row * (2 * outputs if GATED else outputs) + column
     results = activate(tl.load(own, mask=valid, other=0.0).to(tl.float32), ACTIVATION)
     if GATED:
-        results *= tl.load(own + outputs, mask=valid, other=0.0).to(tl.float32)
+        results *= activate_up(tl.load(own + outputs, mask=valid, other=0.0).to(tl.float32), ACTIVATION)
     tl.store(out + row * outputs + column, results, mask=valid)
 
 

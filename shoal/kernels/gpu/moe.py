@@ -121,6 +121,7 @@ def _grouped_matmul(
     x: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor | None,
+    bias: tl.tensor | None,
     out: tl.tensor,  # a row for each pair
     order: tl.tensor,
     spans: tl.tensor,
@@ -145,7 +146,7 @@ def _grouped_matmul(
     valid = within < tl.load(spans + 2 * expert + 1)
     pairs = tl.load(order + tl.load(spans + 2 * expert) + within, mask=valid, other=0).to(tl.int64)
     own_x, own_out = x + pairs // PAIRS_PER_ROW * inputs, out + pairs * outputs
-    multiply(own_x, own_out, valid, weight, scales, None, expert, first_output, outputs, inputs, CONFIG)
+    multiply(own_x, own_out, valid, weight, scales, bias, expert, first_output, outputs, inputs, CONFIG)
 
 
 @triton.jit(do_not_specialize=["topk_weights"])
@@ -182,6 +183,7 @@ def _multiply_pairs(gpu: GpuInfo, x: Tensor, stack: Matrix, out: Tensor, order: 
         x,
         stack.data,
         stack.scales,
+        stack.bias,
         out,
         order,
         spans,
