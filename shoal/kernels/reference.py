@@ -132,8 +132,8 @@ def _rotate(x: Tensor, cos_sin: Tensor, *, at_end: bool = False) -> Tensor:
 
 def _sequences(batch: ForwardBatch) -> list[tuple[int, slice]]:
     """The request index and the rows of each sequence in the batch, without the padding."""
-    req_indices = batch.req_indices.tolist()
-    return [(req_indices[a], slice(a, b)) for a, b in pairwise(batch.query_start_loc.tolist()) if req_indices[a] >= 0]
+    req_indices, edges = batch.req_indices.tolist(), pairwise(batch.query_start_loc.tolist())
+    return [(req_indices[a], slice(a, b)) for a, b in edges if a < b and req_indices[a] >= 0]
 
 
 def _top_indices(scores: Tensor, count: int) -> Tensor:
@@ -155,6 +155,7 @@ class ReferenceAttention(AttentionBackend[AttentionPlan]):
         out: Tensor,
         scale: float,
         bias: Tensor | None,
+        sink_logits: Tensor | None = None,
     ) -> None:
         tokens_per_block = kv_cache.data.shape[3]
         batch, queries = (
@@ -178,6 +179,10 @@ class ReferenceAttention(AttentionBackend[AttentionPlan]):
             key = _read(kv_cache, 0, *locations)
             value = key[..., : plan.key.value_dim] if kv_cache.is_latent else _read(kv_cache, 1, *locations)
             query, key, value = (x.float().transpose(0, 1)[None] for x in (queries[rows], key, value))
+            if sink_logits is not None:  # one more key and value, both zero, whose score is the head's logit
+                key, value = (F.pad(x, (0, 0, 0, 1)) for x in (key, value))
+                mask = F.pad(mask.expand(len(sink_logits), -1, -1), (0, 1))
+                mask[..., -1] = sink_logits[:, None]
             attended = F.scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=scale, enable_gqa=True)
             out[rows] = attended[0].transpose(0, 1).flatten(1)
 

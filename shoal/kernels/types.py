@@ -1,7 +1,8 @@
 """The plain data that ops take: weights, batch metadata and views of the caches. Import it from `ops`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -45,18 +46,27 @@ class Matrix:
         return 2 * self.outputs if self.gated else self.outputs
 
 
+class HostLens(NamedTuple):
+    """The lengths of a batch's sequences, on the host. A captured step has none, since its replays differ in them."""
+
+    query_lens: Sequence[int]  # each sequence's rows
+    seq_lens: Sequence[int]  # its last position plus one
+
+
 @dataclass(frozen=True)
 class ForwardBatch:
     """The layout of a forward pass: for each row (token), its request and its position.
 
-    One sequence's rows are adjacent, at consecutive positions. Padding rows come last, each as a sequence of its own,
-    with request index -1 and position 0. They write no block, and what ops leave in their outputs is unspecified.
+    One sequence's rows are adjacent, at consecutive positions. Padding rows come last, with request index -1 and
+    position 0, in sequences of their own or in none. They write no block, and what ops leave in their outputs is
+    unspecified. A sequence may be empty.
     """
 
     positions: Tensor  # [rows] int32
     req_indices: Tensor  # [rows] int32: the request's row in the block table
     query_start_loc: Tensor  # [sequences + 1] int32: sequence i has the rows from entry i to entry i + 1
-    max_query_len: int  # the most rows that any sequence has; 1 in a decode step
+    max_query_len: int  # no sequence has more rows; 1 in a decode step
+    host_lens: HostLens | None = None
 
 
 @dataclass(frozen=True)
