@@ -9,6 +9,7 @@ row's sequence was cut into steps or blocks.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +17,12 @@ from torch import Tensor
 
 from shoal.kernels.attention import AttentionBackend
 from shoal.kernels.device import DeviceRuntime, runtime_for
+from shoal.kernels.grouped import GroupFormat, GroupWeight
+from shoal.kernels.storage import MatrixStorage
 from shoal.kernels.types import (
     NVFP4_GROUP,
     Activation,
+    AnyWeight,
     DeltaNetWeights,
     ForwardBatch,
     Fp8Weight,
@@ -36,9 +40,12 @@ __all__ = [
     "NVFP4_GROUP",
     "SEGMENT",
     "Activation",
+    "AnyWeight",
     "DeltaNetWeights",
     "ForwardBatch",
     "Fp8Weight",
+    "GroupFormat",
+    "GroupWeight",
     "Matrix",
     "Ops",
     "PagedKvCache",
@@ -57,19 +64,12 @@ NUMERICS_VERSION = 1
 SEGMENT = 256
 
 
-def _describe(weight: Tensor | Fp8Weight) -> tuple[int, int, int | None]:
-    """A weight's rows, its inputs, and its FP8 block if it has one."""
-    values, block = (weight.values, weight.scale_block) if isinstance(weight, Fp8Weight) else (weight, None)
-    return values.shape[0], values.shape[1], block
-
-
-class Ops(ABC):
+class Ops(MatrixStorage, ABC):
     """A backend: the kernels for one device and weight type, and the layout in which they keep weights."""
 
     name: str  # "reference", "cpu" or "triton"
     exact: bool
     attention_backend: AttentionBackend[Any]
-    keeps_fp8 = False  # FP8 weights stay 8-bit in memory, and are not dequantised as they load
     captures_cheaply = False  # capturing and replaying a step once is faster than calling its ops one by one
 
     def __init__(self, device: torch.device, dtype: torch.dtype, runtime: DeviceRuntime | None = None) -> None:
@@ -78,117 +78,6 @@ class Ops(ABC):
         self.dtype = dtype  # of weights and unquantised blocks
         self.build = f"torch {torch.__version__}"  # backends with the same name and build round their sums alike
         self.activation_dtype = dtype  # of everything between ops, except the residual and the logits
-
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Allocate something large and long-lived. The KV pool must come from here: kernels may read past its end."""
-        return torch.empty(tuple(shape), dtype=dtype, device=self.device)
-
-    def allocate_matrix(
-        self,
-        rows: int,
-        inputs: int,
-        *,
-        bias: bool = False,
-        gated: bool = False,
-        activation: Activation | None = None,
-        fp8_block: int | None = None,
-        count: int | None = None,
-    ) -> Matrix:
-        """Memory for [rows, inputs] weights, which `load_matrix` and `load_bias` fill.
-
-        A gated matrix has the gate's rows above the up projection's, and its activation is silu unless one is given.
-        `fp8_block` says that the weights will be `Fp8Weight`s with that block, which matters only if `keeps_fp8`.
-        `count` makes a stack of that many matrices: one for each expert, or for each head (without bias).
-        """
-        stack = () if count is None else (count,)
-        block = (fp8_block or 0) if self.keeps_fp8 else 0
-        outputs = rows // 2 if gated else rows
-        return Matrix(
-            self._allocate_weight(stack, outputs, inputs, gated, torch.uint8 if block else self.dtype),
-            self._allocate_bias(stack, outputs, gated) if bias else None,
-            outputs,
-            inputs,
-            activation or ("silu" if gated else None),
-            self.empty((*stack, -(-inputs // block), rows), torch.float32) if block else None,
-            block,
-            gated,
-            count,
-        )
-
-    def load_matrix(
-        self, matrix: Matrix, weight: Tensor | Fp8Weight, *, first_row: int = 0, index: int | None = None
-    ) -> None:
-        """Copy [n, inputs] weights, of any float type and device, to the matrix's rows from `first_row` on.
-
-        No address changes, so captured steps compute with the new weights. `index` picks the matrix of a stack.
-        """
-        shape = (weight.values if isinstance(weight, Fp8Weight) else weight).shape
-        if len(shape) != 2 or shape[1] != matrix.inputs or not 0 <= first_row <= matrix.rows - shape[0]:
-            raise ValueError(
-                f"{list(shape)} weights do not fit a [{matrix.rows}, {matrix.inputs}] matrix from row {first_row}"
-            )
-        if index not in ((None,) if matrix.count is None else range(matrix.count)):
-            raise ValueError(f"index {index} does not fit a matrix that was allocated with count={matrix.count}")
-        data = matrix.data if index is None else matrix.data[index]
-        if matrix.scales is None:
-            self._write_weight(
-                matrix, data, weight.dequantize() if isinstance(weight, Fp8Weight) else weight, first_row
-            )
-        elif isinstance(weight, Fp8Weight) and weight.scale_block == matrix.scale_block:
-            scales = matrix.scales if index is None else matrix.scales[index]
-            self._write_weight(matrix, data, weight.values.view(torch.uint8), first_row)
-            scales[:, first_row : first_row + shape[0]].copy_(weight.scales.T)
-        else:
-            raise ValueError(f"this matrix takes only FP8 weights with one scale for every {matrix.scale_block} inputs")
-
-    def load_bias(self, matrix: Matrix, bias: Tensor, *, first_row: int = 0, index: int | None = None) -> None:
-        """Copy an [n] bias, of any float type and device, to the rows from `first_row` on of a matrix, or of a stack's."""
-        if matrix.bias is None:
-            raise ValueError("this matrix was allocated without a bias")
-        if bias.ndim != 1 or not 0 <= first_row <= matrix.rows - len(bias):
-            raise ValueError(f"a {list(bias.shape)} bias does not fit {matrix.rows} rows from row {first_row}")
-        self._write_bias(matrix, matrix.bias if index is None else matrix.bias[index], bias.to(self.dtype), first_row)
-
-    def pack(
-        self,
-        weight: Tensor | Fp8Weight,
-        bias: Tensor | None = None,
-        *,
-        gated: bool = False,
-        activation: Activation | None = None,
-    ) -> Matrix:
-        """Allocate a matrix and load all of it."""
-        rows, inputs, block = _describe(weight)
-        has_bias = bias is not None
-        matrix = self.allocate_matrix(rows, inputs, bias=has_bias, gated=gated, activation=activation, fp8_block=block)
-        self.load_matrix(matrix, weight)
-        if bias is not None:
-            self.load_bias(matrix, bias)
-        return matrix
-
-    def stack(self, weights: Sequence[Tensor | Fp8Weight], *, gated: bool = False) -> Matrix:
-        """Allocate a stack of matrices, all of one shape and quantisation, and load all of it."""
-        rows, inputs, block = _describe(weights[0])
-        stack = self.allocate_matrix(rows, inputs, gated=gated, fp8_block=block, count=len(weights))
-        for index, weight in enumerate(weights):
-            self.load_matrix(stack, weight, index=index)
-        return stack
-
-    # A matrix is row-major, unless a backend overrides these four methods. `destination` is one matrix, not a stack.
-
-    def _allocate_weight(
-        self, stack: tuple[int, ...], outputs: int, inputs: int, gated: bool, dtype: torch.dtype
-    ) -> Tensor:
-        return self.empty((*stack, outputs << gated, inputs), dtype)
-
-    def _allocate_bias(self, stack: tuple[int, ...], outputs: int, gated: bool) -> Tensor:
-        return self.empty((*stack, outputs << gated), self.dtype)
-
-    def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
-        destination[first_row : first_row + len(weight)].copy_(weight)
-
-    def _write_bias(self, matrix: Matrix, destination: Tensor, bias: Tensor, first_row: int) -> None:
-        destination[first_row : first_row + len(bias)].copy_(bias)
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         """The row counts for which decode steps are worth capturing, ascending to `max_rows`; or none."""
@@ -201,9 +90,20 @@ class Ops(ABC):
         """
         return run
 
+    def quantizes_activations(self, matrix: Matrix) -> bool:
+        """Whether a matmul by this matrix may round its inputs to FP8 first. An exact backend never does."""
+        return False
+
+    def tuning(self, *, use_graphs: bool) -> AbstractContextManager[None]:
+        """A block in which the largest steps run once, uncaptured. At its end the backend tunes what they launched."""
+        return nullcontext()
+
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
-        """Embedding lookup: out [rows, inputs] float32 = the table's rows at tokens [rows] int32, times the scale."""
+        """Embedding lookup: out [rows, inputs] float32 = the table's rows at tokens [rows] int32, times the scale.
+
+        The table is not group-quantised.
+        """
 
     @abstractmethod
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
@@ -239,7 +139,10 @@ class Ops(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """out = activation(x @ matrix.T + bias). `out` has the activations' type, or is float32 (for logits)."""
+        """out = activation(x @ matrix.T + bias). `out` has the activations' type, or is float32 (for logits).
+
+        `out` may be some columns of a wider tensor.
+        """
 
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
@@ -250,6 +153,7 @@ class Ops(ABC):
         """A matmul for each head, as in MLA: x [rows, heads * (inputs + extra)] by a stack of `heads` matrices.
 
         out is [rows, heads * (outputs + extra)]. Each head's last `extra` values are copied through unchanged.
+        The stack is not group-quantised, and has no bias.
         """
 
     @abstractmethod

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.attention import AttentionBackend, AttentionPlan, PlanKey
+from shoal.kernels.grouped import E2M1
 from shoal.kernels.ops import (
     NVFP4_GROUP,
     DeltaNetWeights,
@@ -25,7 +26,6 @@ from shoal.kernels.types import SWIGLU_ALPHA, SWIGLU_LIMIT
 
 _LOW_32 = 0xFFFFFFFF
 _FP8_MAX = 448.0
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
     "silu": F.silu,
@@ -74,9 +74,9 @@ def encode(x: Tensor, encoding: str, scale: float) -> Tensor:
     if encoding == "fp8":
         return x.clamp(-_FP8_MAX, _FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
     groups = x.unflatten(-1, (-1, NVFP4_GROUP))
-    group_scales = encode(groups.abs().amax(-1), "fp8", _E2M1[-1])
+    group_scales = encode(groups.abs().amax(-1), "fp8", E2M1[-1])
     magnitudes = (groups.abs() / group_scales.view(torch.float8_e4m3fn).float()[..., None]).nan_to_num(0)
-    edges = [(low + high) / 2 for low, high in pairwise(_E2M1)]
+    edges = [(low + high) / 2 for low, high in pairwise(E2M1)]
     codes = torch.stack([magnitudes >= edge if i % 2 else magnitudes > edge for i, edge in enumerate(edges)]).sum(0)
     codes = (codes + 8 * (groups < 0)).flatten(-2).to(torch.uint8)
     return torch.cat((codes[..., ::2] | codes[..., 1::2] << 4, group_scales), dim=-1)
@@ -87,7 +87,7 @@ def decode(data: Tensor, encoding: str, scale: float) -> Tensor:
     if encoding == "fp8":
         return data.view(torch.float8_e4m3fn).float() * scale
     pairs, group_scales = data.tensor_split([-data.shape[-1] // (NVFP4_GROUP // 2 + 1)], dim=-1)
-    values = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=data.device)
+    values = torch.tensor([*E2M1, *(-x for x in E2M1)], device=data.device)
     codes = torch.stack((pairs & 15, pairs >> 4), dim=-1).flatten(-2).long()
     return values[codes] * group_scales.view(torch.float8_e4m3fn).float().repeat_interleave(NVFP4_GROUP, -1) * scale
 

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
+from shoal.kernels.grouped import GroupFormat, GroupWeight
+
 NVFP4_GROUP = 16  # how many NVFP4 values have one scale
 
 # gelu is the tanh approximation. clamped_swiglu is gpt-oss's, and only for gated matrices: with the gate at most
@@ -22,23 +24,41 @@ class Fp8Weight:
     scales: Tensor  # [outputs, ceil(inputs / block)] float32
     scale_block: int  # a multiple of 16, or all of the inputs
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape)
+
     def dequantize(self) -> Tensor:
         return self.values.float() * self.scales.repeat_interleave(self.scale_block, 1)[:, : self.values.shape[1]]
 
 
+AnyWeight = Tensor | Fp8Weight | GroupWeight
+
+
 @dataclass(frozen=True)
 class Matrix:
-    """A linear layer's weights, packed in a layout that only the backend which allocated them knows."""
+    """A linear layer's weights, packed in a layout that only the backend which allocated them knows.
+
+    The shapes given here are those of the default layout, in which `data` is [rows, inputs], or is the uint8 codes of
+    quantised weights. A stack adds a first axis to every tensor.
+    """
 
     data: Tensor
     bias: Tensor | None
     outputs: int  # of the op: for a gated matrix, half of `rows`
     inputs: int
     activation: Activation | None = None  # applied to the outputs, or to a gated matrix's gate
-    scales: Tensor | None = None  # [scale blocks, rows] float32, if `data` holds FP8 weights (as uint8)
-    scale_block: int = 0  # how many inputs a scale block has
+    scales: Tensor | None = None  # [scale blocks or groups, rows], if quantised. float32 for FP8; 8-bit ones are uint8
+    scale_block: int = 0  # how many inputs a scale block of FP8 weights has
     gated: bool = False  # it holds the gate and up projections of a gated MLP
-    count: int | None = None  # of the matrices in a stack, which lie along an added first axis of `data` and `scales`
+    count: int | None = None  # of the matrices in a stack
+    group_format: GroupFormat | None = None  # if it holds `GroupWeight`s. It says which of the following there are
+    zeros: Tensor | None = None  # [groups, rows] uint8
+    row_scales: Tensor | None = None  # [1, rows] float32
+    # Weights with group ids are held sorted by group: column j multiplies input input_order[j], and is in group
+    # group_ids[j]. If the groups are all full (inputs == num_groups * group_size), that is j // group_size.
+    input_order: Tensor | None = None  # [inputs] int32
+    group_ids: Tensor | None = None  # [inputs] int32
 
     @property
     def rows(self) -> int:

@@ -89,7 +89,7 @@ def test_a_decode_step_reads_no_values_on_the_host_and_allocates_only_attention_
     assert {function for function in calls.seen if not function.is_view} <= matmuls
 
 
-ALLOCATING_AND_LOADING = {"empty", "allocate_matrix", "load_matrix", "load_bias", "pack", "stack"}
+ALLOCATING_AND_LOADING = {"quantizes_activations", "tuning"}
 
 
 def test_no_op_is_left_to_the_base_class():

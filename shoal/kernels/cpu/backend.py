@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.cpu.attention import CpuAttention
 from shoal.kernels.cpu.core import Argument, Core, Opcode
 from shoal.kernels.cpu.launcher import TYPES, Launcher, batch_fields, kv_cache_fields, row_bytes
 from shoal.kernels.cpu.memory import HugePageAllocator
+from shoal.kernels.cpu.panels import PanelStorage
 from shoal.kernels.ops import (
     DeltaNetWeights,
     ForwardBatch,
@@ -28,27 +28,12 @@ _MAX_LANES = 16  # in a vector of any build
 _FEW_ROWS, _MAX_STREAMS = 3, 4  # as in linear.h
 
 
-def _write_panels(panels: Tensor, rows: Tensor, first_row: int, outputs: int) -> None:
-    """Copy rows [n, ...] into panels [panels, halves, width, ...], where half h starts at row h * outputs."""
-    width = panels.shape[2]
-    for half in range(panels.shape[1]):
-        offset = first_row - half * outputs  # the output that rows[0] would be in this half
-        start, stop = max(offset, 0), min(offset + len(rows), outputs)
-        while start < stop:  # at most three times: the end of a panel, whole panels, and the start of a panel
-            panel, column = divmod(start, width)
-            whole = 0 if column else (stop - start) // width
-            count = whole * width or min(width - column, stop - start)
-            destination = panels[panel : panel + (whole or 1), half, column : column + count]
-            destination.copy_(rows[start - offset : start - offset + count].unflatten(0, (whole or 1, -1)))
-            start += count
-
-
 def _row_fields(x: Tensor) -> tuple[Argument, ...]:
     """The fields of `Rows` in elementwise.h."""
     return (x, TYPES[x.dtype], *x.shape, row_bytes(x))
 
 
-class CpuOps(Ops):
+class CpuOps(PanelStorage, Ops):
     """The ops on one build of the C core.
 
     The kernels are batch-invariant whatever `exact` says: it is only what the backend reports. `allocate` returns a
@@ -71,6 +56,7 @@ class CpuOps(Ops):
         self.exact = exact
         self.activation_dtype = dtype if dtype == torch.bfloat16 and core.bf16_dot else torch.float32
         self.build = core.name
+        self.panel = core.panel
         self._type = TYPES[dtype]
         self._allocate = allocate or HugePageAllocator()
         self._launcher = Launcher(core, threads, self._allocate)
@@ -79,33 +65,6 @@ class CpuOps(Ops):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(*shape)
-
-    def _panel_shape(self, outputs: int, gated: bool) -> tuple[int, int, int]:
-        """The (panels, halves, width) of packed weights. A gated panel has `width` gate rows, then their up rows."""
-        width = self._launcher.core.panel >> gated
-        return -(-outputs // width), 1 + gated, width
-
-    def _allocate_weight(
-        self, stack: tuple[int, ...], outputs: int, inputs: int, gated: bool, dtype: torch.dtype
-    ) -> Tensor:
-        """Weights are [panels, depth, halves, width, pair]. bfloat16 keeps two adjacent inputs together: see tile.h."""
-        panels, halves, width = self._panel_shape(outputs, gated)
-        pair = 2 if dtype == torch.bfloat16 else 1
-        data = self.empty((*stack, panels, -(-inputs // pair), halves, width, pair), dtype)
-        data[..., -1, :, :, :, :] = 0  # the last panel's padding
-        return data
-
-    def _allocate_bias(self, stack: tuple[int, ...], outputs: int, gated: bool) -> Tensor:
-        return torch.zeros(*stack, math.prod(self._panel_shape(outputs, gated)), dtype=torch.float32, device="cpu")
-
-    def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
-        pair = destination.shape[-1]
-        pairs = torch.unflatten(F.pad(weight, (0, 1)) if matrix.inputs % pair else weight, 1, (-1, pair))
-        _write_panels(destination.permute(0, 2, 3, 1, 4), pairs.cpu(), first_row, matrix.outputs)
-
-    def _write_bias(self, matrix: Matrix, destination: Tensor, bias: Tensor, first_row: int) -> None:
-        panels = destination.view(self._panel_shape(matrix.outputs, matrix.gated))
-        _write_panels(panels, bias, first_row, matrix.outputs)
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)

@@ -63,6 +63,10 @@ class MatrixWeight(Weight):
             return self._quant.method
         return UNQUANTIZED
 
+    def _is_in(self, source: WeightSource, name: str) -> bool:
+        """Whether the source has the weight `name`, quantised or not."""
+        return name in source or (self._quant is not None and self._quant.method.is_stored(source, name))
+
     def _read(self, source: WeightSource, name: str, shape: tuple[int, ...]) -> LoadedWeight:
         """Read the whole tensor `name`, in the format that the source has it in."""
         if source.is_dummy:

@@ -37,6 +37,7 @@ class MatrixShape:
     bias: bool = False
     gated: bool = False
     activation: Activation | None = None
+    total_columns: int | None = None  # in the checkpoint, if the shards divide them
 
     def allocate(self, ops: Ops, fp8_block: int | None = None) -> Matrix:
         return ops.allocate_matrix(
