@@ -166,6 +166,7 @@ def launch_rowwise(ops):
         residual, out = torch.empty(rows, 4096), ops.empty((rows, 4096), ops.dtype)
         ops.embed(integers(rows), table, residual)
         ops.add_rms_norm(residual, out, torch.empty(4096), 1e-6, out)
+        ops.add_layer_norm(residual, out, torch.empty(4096), torch.empty(4096), 1e-6, out)
         ops.sigmoid_gate(out, out)
         ops.group_rms_norm(out[:, 2048:], torch.empty(256), 1e-6)
         ops.scale(out[:, :2048], torch.empty(8), integers(rows))

@@ -91,7 +91,7 @@ def test_quantised_blocks_spill_no_more_than_the_manual_says(target, kernels):
 
 
 def test_weights_blocks_and_logits_are_read_16_bytes_at_a_time(kernels):
-    streaming = select(kernels, "", MATRIX_KERNELS | {"_add_rms_norm", "_sample", "_logsumexp"})
+    streaming = select(kernels, "", MATRIX_KERNELS | {"_add_rms_norm", "_add_layer_norm", "_sample", "_logsumexp"})
     assert [kernel for kernel in streaming if not kernel["wide_loads"]] == []
 
 

@@ -7,7 +7,7 @@ import triton
 from torch import Tensor
 
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
-from shoal.kernels.gpu import delta_net, elementwise, matmul, moe, rope, rowwise, sampling
+from shoal.kernels.gpu import delta_net, elementwise, layer_norm, matmul, moe, rope, rowwise, sampling
 from shoal.kernels.gpu.attention import TritonAttention
 from shoal.kernels.gpu.graphs import GraphCapturer, graph_sizes
 from shoal.kernels.gpu.tiles import GpuInfo
@@ -90,6 +90,12 @@ class TritonOps(Ops):
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         with self._on_device():
             elementwise.update_rows(logits, cap=float(cap))
+
+    def add_layer_norm(
+        self, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        with self._on_device():
+            layer_norm.add_layer_norm(residual, delta, weight, bias, eps, out)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         with self._on_device():

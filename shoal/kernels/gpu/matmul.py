@@ -54,6 +54,8 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         x = x / (1 + tl.exp(-x))
     elif ACTIVATION == "gelu":
         x = x / (1 + tl.exp(-(x + 0.044715 * x * x * x) * _GELU_SLOPE))
+    elif ACTIVATION == "gelu_erf":
+        x = 0.5 * x * (1 + tl.erf(x * 0.7071067811865476))
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)  # a maximum would drop a NaN
     elif ACTIVATION == "clamped_swiglu":
