@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.ops import Ops
+from shoal.worker.distributed.expert_dispatch import expert_dispatcher
 from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.layers.quant.config import QuantConfig
 from shoal.worker.layers.rope import Rope
@@ -95,6 +96,7 @@ class LayerContext:
         self.ops = ops
         self.groups = groups
         self.tp_rank, self.tp_size = groups.parallel.tp_rank, groups.parallel.tp_size
+        self.expert_dispatcher = expert_dispatcher(groups.ep, ops.runtime)
         self.quant = quant
         self.max_model_len = max_model_len
         self.workspace = Workspace(ops, max_num_tokens)

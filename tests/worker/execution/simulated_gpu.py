@@ -280,6 +280,10 @@ class SimulatedOps(type("QueuedOps", (Ops,), {name: _queued(name) for name in Op
     def empty(self, shape, dtype):
         return self.runtime.adopt(self._kernels.empty(shape, dtype))
 
+    def experts(self, x, topk_ids, topk_weights, *arguments, add):
+        """The CPU's kernel cannot skip a pair, so it gets one of weight zero."""
+        super().experts(x, topk_ids.clamp(min=0), topk_weights.masked_fill(topk_ids < 0, 0), *arguments, add=add)
+
     def capture_sizes(self, max_rows):
         return graph_sizes(max_rows)
 
