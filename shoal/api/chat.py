@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from shoal.errors import RequestError
@@ -19,16 +20,21 @@ class Chat:
         Chat([{"role": "user", "content": "Is it cold in Oslo?"}], tools=[weather], tool_choice="required")
 
     Attributes:
-        messages: The conversation, in OpenAI's format. Content is text, or a list of text parts.
+        messages: The conversation, in OpenAI's format. Content is text, or a list of text parts. System and developer
+            messages may come anywhere.
         tools: The functions that the model may call, each as
-            `{"type": "function", "function": {"name": ..., "description": ..., "parameters": <JSON schema>}}`.
-        tool_choice: "auto" lets the model choose, and needs a model whose tool call format is known. "none" reads no
-            calls from the output. "required" forces a call, and `{"function": {"name": ...}}` a call of that function.
+            `{"type": "function", "function": {"name": ..., "description": ..., "parameters": <JSON schema>}}`. With
+            `"strict": true` beside the name, a call's arguments always follow the schema.
+        tool_choice: "auto" lets the model choose, and "none" reads no calls from the output. "required" forces a call,
+            and `{"function": {"name": ...}}` a call of that function. To allow only some of the tools, give
+            `{"type": "allowed_tools", "allowed_tools": {"mode": "auto" or "required", "tools": [...]}}`.
         parallel_tool_calls: Whether one output may hold several calls.
         add_generation_prompt: Whether to open an assistant message after the last message. By default it does,
             unless `continue_final_message` is set.
         continue_final_message: Whether the model continues the last message, and does not answer it.
         chat_template_kwargs: Further variables for the chat template, such as `enable_thinking`.
+        reasoning_effort: How much the model should reason, such as "low" or "high". "none" turns reasoning off. It sets
+            the template variables for this that `chat_template_kwargs` leaves unset.
 
     Raises:
         RequestError: A message, a tool or the tool choice is malformed.
@@ -41,6 +47,7 @@ class Chat:
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.messages, list | tuple) or not self.messages:
@@ -57,15 +64,18 @@ class Chat:
         names = [_read_function(tool, f"tools[{i}]")["name"] for i, tool in enumerate(self.tools)]
         if len(set(names)) < len(names):
             raise RequestError("two tools have the same name")
-        if self.tool_choice not in _TOOL_CHOICES and self.named_tool not in names:
-            raise RequestError(f"tool_choice names {self.named_tool!r:.100}, which is not among the tools")
-        if self.tool_choice == "required" and not names:
+        if unknown := [name for name in self._chosen_names or () if name not in names]:
+            raise RequestError(f"tool_choice names {unknown[0]!r:.100}, which is not among the tools")
+        if self.forces_call and not self.callable_functions:
             raise RequestError("tool_choice is required, but there are no tools")
+        if self.reasoning_effort is not None:
+            variables = _effort_variables(self.reasoning_effort) | dict(self.chat_template_kwargs)
+            object.__setattr__(self, "chat_template_kwargs", variables)
 
     @property
     def named_tool(self) -> str | None:
         """The name of the function that `tool_choice` forces, if it names one."""
-        if self.tool_choice in _TOOL_CHOICES:
+        if self.tool_choice in _TOOL_CHOICES or self._allowed_tools:
             return None
         if isinstance(self.tool_choice, str):
             raise RequestError(f"tool_choice must be {', '.join(_TOOL_CHOICES)}, or an object that names a function")
@@ -74,7 +84,36 @@ class Chat:
     @property
     def forces_call(self) -> bool:
         """Whether the output must be a tool call."""
-        return self.tool_choice not in ("auto", "none")
+        return (self._allowed_tools["mode"] if self._allowed_tools else self.tool_choice) not in ("auto", "none")
+
+    @cached_property
+    def callable_functions(self) -> dict[str, Mapping[str, Any]]:
+        """The `function` objects of the tools that `tool_choice` lets the model call, by name."""
+        functions = {tool["function"]["name"]: tool["function"] for tool in self.tools}
+        return functions if (names := self._chosen_names) is None else {name: functions[name] for name in names}
+
+    @property
+    def _chosen_names(self) -> list[str] | None:
+        """The names to which `tool_choice` narrows the tools, or None if it allows all."""
+        if allowed := self._allowed_tools:
+            return [_read_function(tool, "each of tool_choice's allowed_tools")["name"] for tool in allowed["tools"]]
+        return [self.named_tool] if self.named_tool else [] if self.tool_choice == "none" else None
+
+    @property
+    def _allowed_tools(self) -> Mapping[str, Any] | None:
+        if not isinstance(self.tool_choice, Mapping) or self.tool_choice.get("type") != "allowed_tools":
+            return None
+        match self.tool_choice.get("allowed_tools"):
+            case {"mode": "auto" | "required", "tools": [*_]} as allowed:
+                return dict(allowed)
+        raise RequestError("tool_choice's allowed_tools needs a mode, auto or required, and a list of tools")
+
+
+def _effort_variables(effort: object) -> dict[str, Any]:
+    """The variables by which chat templates take a reasoning effort. A template ignores those that it does not know."""
+    if not isinstance(effort, str) or not effort.isalpha():
+        raise RequestError("reasoning_effort must be a word such as none, low, medium or high")
+    return {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
 
 
 def _validate_json(name: str, value: object) -> None:
@@ -93,6 +132,8 @@ def _read_function(tool: Any, where: str) -> Mapping[str, Any]:
         raise RequestError(f'{where} must be like {{"type": "function", "function": {{"name": "..."}}}}')
     if not isinstance(function.get("parameters") or {}, Mapping):
         raise RequestError(f"{where}'s parameters must be a JSON schema")
+    if not isinstance(function.get("strict"), bool | None):
+        raise RequestError(f"{where}'s strict must be true or false")
     return function
 
 
@@ -125,20 +166,26 @@ def _content_text(content: Any, where: str) -> str:
     for part in content if isinstance(content, list | tuple) else [None]:
         text = part.get("text", part.get("refusal")) if isinstance(part, Mapping) else part
         if not isinstance(text, str):
-            raise RequestError(f"{where}'s content must be text or a list of text parts: this model reads only text")
+            kind = part.get("type") if isinstance(part, Mapping) else None
+            fault = f"has a part of type {kind!r:.50}" if kind not in (None, "text") else "is not text or text parts"
+            raise RequestError(f"{where}'s content {fault}: Shoal reads only text, and no images, audio or files")
         texts.append(text)
     return "\n".join(texts)
 
 
 def _normalise_tool_call(given: Any, where: str) -> dict[str, Any]:
-    """A tool call with its arguments as an object, as chat templates expect. Clients send them as JSON text."""
     function = _read_function(given, where)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            raise RequestError(f"{where}'s arguments are not valid JSON") from None
-        _validate_json(f"{where}'s arguments", arguments)
-    normalised = {"name": function["name"], "arguments": arguments}
+    normalised = {"name": function["name"], "arguments": _normalise_arguments(function.get("arguments") or {})}
     return {"id": str(given.get("id") or ""), "type": "function", "function": normalised}
+
+
+def _normalise_arguments(given: Any) -> dict[str, Any] | str:
+    """An earlier call's arguments as an object. Those that are no JSON object, as a model may write, stay text."""
+    if not isinstance(given, str):
+        return dict(given) if isinstance(given, Mapping) else json.dumps(given, ensure_ascii=False)
+    try:
+        arguments = json.loads(given)
+        _validate_json("arguments", arguments)
+    except (ValueError, RecursionError):
+        return given
+    return {} if arguments is None else arguments if isinstance(arguments, dict) else given

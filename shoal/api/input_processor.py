@@ -9,7 +9,7 @@ from shoal.api.text.detokenizer import Detokenizer
 from shoal.api.text.grammar import refuse_if_unsafe, structured_output_grammar, tool_call_grammar
 from shoal.api.text.parsers import ForcedToolCallParser, OutputParser, TemplateParser
 from shoal.api.text.response_templates import require_tool_call_parser
-from shoal.api.text.tokenizer import ModelTokenizer
+from shoal.api.text.tokenizer import ModelTokenizer, context_length_error
 from shoal.cache.hashing import digest
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
@@ -17,6 +17,7 @@ from shoal.worker.scheduling.grammar import GrammarCompiler
 
 # A parser sees this much of the prompt's end, where the chat template may have opened a tag such as <think>.
 _PROMPT_SUFFIX_TOKENS = 4096
+_NO_SEED = -1  # as in vLLM and llama.cpp
 
 
 class InputProcessor:
@@ -33,11 +34,16 @@ class InputProcessor:
         self._max_model_len = max_model_len
         self._has_encoder = has_encoder
 
-    def process(self, prompt: NormalisedPrompt, params: SamplingParams, request_id: str) -> list[OutputProcessor]:
-        """Make a `Request` for each of the `n` choices, each inside the processor that will read its outputs."""
+    def process(
+        self, prompt: NormalisedPrompt, params: SamplingParams, request_id: str, *, clamp_max_tokens: bool = False
+    ) -> list[OutputProcessor]:
+        """Make a `Request` for each of the `n` choices, each inside the processor that will read its outputs.
+
+        With `clamp_max_tokens`, a `max_tokens` that does not fit after the prompt is lowered, and not refused.
+        """
         tokenizer, chat = self._tokenizer, prompt if isinstance(prompt, Chat) else None
         tokens = self._tokenize(prompt, params)
-        max_tokens = self._resolve_max_tokens(len(tokens), params)
+        max_tokens = self._resolve_max_tokens(len(tokens), params, clamp_max_tokens)
         stop_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)})
         self._validate(tokens, params, stop_ids)
         grammar = self._make_grammar(chat, params)
@@ -47,7 +53,7 @@ class InputProcessor:
         prompt_suffix = tokenizer.decode(tokens[-_PROMPT_SUFFIX_TOKENS:]) if template else ""
         skip_special = params.skip_special_tokens and not (template and tokenizer.markup_has_special_tokens)
         preceding_tokens = [] if self._has_encoder else tokens
-        seed = str(secrets.randbits(63) if params.seed is None else params.seed).encode()
+        seed = str(secrets.randbits(63) if params.seed in (None, _NO_SEED) else params.seed).encode()
         choices = []
         for index in range(params.n):
             choice_id = f"{request_id}/{index}" if params.n > 1 else request_id
@@ -68,25 +74,28 @@ class InputProcessor:
             return tokens
         return tokens[-(max(1, limit - (params.max_tokens or 1)) if keep < 0 else keep) :]
 
-    def _resolve_max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+    def _resolve_max_tokens(self, prompt_length: int, params: SamplingParams, clamp: bool) -> int:
         """The request's `max_tokens`, which by default is all that `max_model_len` leaves after the prompt."""
         limit = self._max_model_len
         available = limit - prompt_length
-        needed = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        wanted = None if clamp and (params.max_tokens or 0) > available else params.max_tokens
+        needed = max(params.min_tokens, 1) if wanted is None else wanted
         if not prompt_length:
             raise RequestError("the prompt is empty: it needs at least one token")
         if available < min(needed, 1):
-            raise RequestError(
+            fault = (
                 f"the prompt has {prompt_length} tokens, but a prompt and its answer may have {limit} together: "
                 f"shorten it to {limit - min(max(needed, 0), limit // 2)} or fewer"
             )
+            raise context_length_error(fault, prompt_length, needed, limit)
         if needed > available:
-            name = "min_tokens" if params.max_tokens is None else "max_tokens"
-            raise RequestError(
+            name = "min_tokens" if wanted is None else "max_tokens"
+            fault = (
                 f"the prompt's {prompt_length} tokens and {name} of {needed} exceed the limit of {limit}: "
                 f"set {name} to {available} or fewer"
             )
-        return available if params.max_tokens is None else params.max_tokens
+            raise context_length_error(fault, prompt_length, needed, limit)
+        return available if wanted is None else wanted
 
     def _validate(self, tokens: list[int], params: SamplingParams, stop_ids: list[int]) -> None:
         tokenizer = self._tokenizer

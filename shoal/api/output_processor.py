@@ -14,13 +14,18 @@ class OutputProcessor:
 
     def __init__(self, index: int, request: Request, detokenizer: Detokenizer, parser: OutputParser) -> None:
         self.request = request
-        self.num_output_tokens = 0
+        self.num_output_tokens = self.num_reasoning_tokens = 0
         self.cached_tokens = self.moved_tokens = 0  # as in `Usage`
         self._index = index
         self._detokenizer = detokenizer
         self._stop_strings = StopStrings(request.params.stop, keep=request.params.include_stop_str_in_output)
         self._parser = parser
         self._has_tool_calls = False
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the output, if one did."""
+        return self._stop_strings.found
 
     def process(self, output: Output) -> Choice:
         """The delta for a worker's output. It goes token by token, so the text does not depend on their grouping."""
@@ -32,7 +37,9 @@ class OutputProcessor:
             self.num_output_tokens += 1
             delta.token_ids.append(token)
             if token not in self.request.stop_ids:
+                reasoning_length = len(delta.reasoning)
                 parser.add(self._apply_stop_strings(self._detokenizer.add(token)), delta)
+                self.num_reasoning_tokens += len(delta.reasoning) > reasoning_length
             if stop_strings.stopped or parser.is_done:
                 break
         if delta.finish_reason and not (stop_strings.stopped or parser.is_done):

@@ -82,6 +82,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], *, keep: bool = False) -> None:
         self._keep = keep
         self.stopped = False
+        self.found: str | None = None  # the stop string that ended the text
         self._stops = stops
         self._pending = ""
 
@@ -94,6 +95,7 @@ class StopStrings:
         if found and may_stop:
             self.stopped, self._pending = True, ""
             at, length = min(found)
+            self.found = text[at : at + length]
             return text[: at + length * self._keep]
         first = max(0, len(text) - max(map(len, self._stops)) + 1)
         starts = (at for at in range(first, len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))

@@ -21,11 +21,17 @@ from shoal.api.text.response_templates import (
     can_parse_responses,
     template_for_model_type,
 )
-from shoal.errors import ConfigError, RequestError
+from shoal.errors import ConfigError, ContextLengthError, RequestError
 from shoal.worker.loading.checkpoint import read_json
 
 _log = logging.getLogger("shoal")
 _MAX_UNCHECKED_CHARACTERS = 2**20  # longer text is tokenised only if it might fit
+
+
+def context_length_error(fault: str, prompt_tokens: int, max_tokens: int, limit: int) -> ContextLengthError:
+    """The error for a prompt that is too long. It has OpenAI's words, on which clients shorten their history."""
+    words = f"This model's maximum context length is {limit} tokens (context_length_exceeded)"
+    return ContextLengthError(f"{fault}. {words}", prompt_tokens, max_tokens, limit)
 
 
 class TokenizerFiles(NamedTuple):
@@ -84,6 +90,7 @@ class ModelTokenizer:
         self.eos_ids = sorted({token for token in candidates if token is not None and 0 <= token < vocab_size})
         self._chat_template = str(getattr(self._tokenizer, "chat_template", None) or "")
         self.token_text = cache(self._token_text)
+        self.token_bytes = cache(self._token_bytes)
 
     def encode(
         self,
@@ -106,7 +113,8 @@ class ModelTokenizer:
         text = prompt if isinstance(prompt, str) else self._apply_chat_template(prompt)
         if len(text) > _MAX_UNCHECKED_CHARACTERS and len(text) > (max_length := limit * self._max_token_length):
             if not truncate:
-                raise RequestError(f"the prompt has {len(text)} characters, far more than the {limit} tokens allowed")
+                fault = f"the prompt has {len(text)} characters, far more than the {limit} tokens allowed"
+                raise context_length_error(fault, -(-len(text) // self._max_token_length), 0, limit)  # a lower bound
             text = text[-2 * max_length :]
         # A chat template writes the special tokens itself, so adding them would double BOS.
         return self._encode_text(text, isinstance(prompt, str) if add_special_tokens is None else add_special_tokens)
@@ -174,22 +182,23 @@ class ModelTokenizer:
         return str(self.backend.decode_batch([list(ids)], skip_special_tokens=False)[0]) if self.backend else ""
 
     def _token_text(self, token: int) -> str:
-        """One token's text, as it reads inside a text. A partial character gives the token's vocabulary name."""
-        if self.backend is None or (name := self.backend.id_to_token(token)) is None:
-            return f"token_id:{token}"
-        once = self.backend.decode([token], skip_special_tokens=False)  # a text's first token may lose its space
-        text = self.backend.decode([token, token], skip_special_tokens=False)[len(once) :]
-        return str(name if "\ufffd" in once else text)
+        r"""One token's text, as it reads inside a text. A token that is not whole UTF-8 is like `bytes:\xe7\x9a`."""
+        data = self.token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def token_bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         """One token's UTF-8 bytes, which may be only a part of a character."""
-        text = self.token_text(token)
-        if self.backend is None or "\ufffd" not in self.backend.decode([token]):
-            return text.encode()
-        if re.fullmatch("<0x[0-9A-F]{2}>", text):
-            return bytes.fromhex(text[3:5])
-        alphabet = _byte_alphabet()
-        return bytes(map(alphabet.__getitem__, text)) if alphabet.keys() >= set(text) else text.encode()
+        if self.backend is None or (name := self.backend.id_to_token(token)) is None:
+            return f"token_id:{token}".encode()
+        once = self.backend.decode([token], skip_special_tokens=False)  # a text's first token may lose its space
+        if "\ufffd" in once and re.fullmatch("<0x[0-9A-F]{2}>", name):
+            return bytes.fromhex(name[3:5])
+        if "\ufffd" in once and (alphabet := _byte_alphabet()).keys() >= set(name):
+            return bytes(map(alphabet.__getitem__, name))
+        return str(self.backend.decode([token, token], skip_special_tokens=False)[len(once) :]).encode()
 
 
 @cache
