@@ -12,6 +12,7 @@ from shoal.cache.kv_cache import KvCache
 from shoal.cache.specs import Recurrent
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
+from shoal.kernels.device import GpuRuntime
 from shoal.kernels.ops import NUMERICS_VERSION, Ops
 from shoal.kernels.select import select_ops
 from shoal.worker.core import EngineCore
@@ -23,6 +24,7 @@ from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.execution.setup import LoadedModel, free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.memory.host import free_host_memory
 from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
@@ -81,10 +83,13 @@ def start_worker(
     host_memory: int,
     groups: ProcessGroups = NO_GROUPS,
     hooks: WorkerHooks = NO_HOOKS,
+    min_model_len: int = 1,
 ) -> Worker:
     """Build a worker that has this process to itself, and so may set torch's number of threads."""
     torch.set_num_threads(threads)
-    worker = build_worker(config, checkpoint, open_device(device), threads, host_memory, groups=groups, hooks=hooks)
+    worker = build_worker(
+        config, checkpoint, open_device(device), threads, host_memory, None, groups, hooks, min_model_len
+    )
     if worker.ops.name != "reference":
         torch.set_num_threads(1)  # torch's threads would spin on the cores that the kernels need
     return worker
@@ -99,10 +104,12 @@ def build_worker(
     ops: Ops | None = None,
     groups: ProcessGroups = NO_GROUPS,
     hooks: WorkerHooks = NO_HOOKS,
+    min_model_len: int = 1,
 ) -> Worker:
     """Load the model and build everything around it.
 
     `host_memory` is the bytes of its node's memory that this process may use. `ops` overrides the choice of backend.
+    `min_model_len` is the longest request that the server already accepts: default limits give way to hold it.
     """
     parallel, cache_config = groups.parallel, config.kv_cache_config
     spec = validate(config, checkpoint, parallel)
@@ -111,7 +118,9 @@ def build_worker(
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
     exact = False if cache_config.cache_reuse else config.exact
     ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
-    model, checked = _set_up_and_check(config, checkpoint, planner, ops, host_memory, groups)
+    memory = _least_free_memory(ops, host_memory, groups)
+    planner = planner.fit(memory, min_model_len)
+    model, checked = _set_up_and_check(config, checkpoint, planner, ops, memory, groups)
     namespace = _namespace(model.weights_fingerprint, config, planner, ops, parallel)
     hardware = _hardware_fingerprint(ops, groups)
 
@@ -127,7 +136,7 @@ def build_worker(
     )
     scheduler_config = SchedulerConfig(
         namespace=namespace,
-        max_num_seqs=planner.limits.max_num_seqs,
+        max_num_seqs=model.plan.max_num_seqs,
         max_num_batched_tokens=planner.limits.max_num_batched_tokens,
         num_speculative_tokens=config.speculative_tokens,
         max_tokens_with_drafts=planner.limits.max_tokens_with_drafts,
@@ -148,13 +157,19 @@ def build_worker(
         ops=ops,
         plan=model.plan,
         spec=spec,
-        max_num_seqs=planner.limits.max_num_seqs,
+        max_num_seqs=model.plan.max_num_seqs,
         weights_fingerprint=model.weights_fingerprint,
         namespace=namespace,
         hardware_fingerprint=hardware,
         kv_bytes_per_token=sum(per_token) / cache_config.tokens_per_block,
         checked=checked,
     )
+
+
+def _least_free_memory(ops: Ops, host_memory: int | None, groups: ProcessGroups) -> int:
+    """The free bytes of the model's process that has the fewest. All plan for that, so their limits are equal."""
+    own = ops.runtime.free_memory() if isinstance(ops.runtime, GpuRuntime) else host_memory or free_host_memory()
+    return int(groups.ep.all_gather(groups.tp.all_gather(torch.tensor([own]))).min())
 
 
 def _set_up_and_check(
@@ -211,5 +226,6 @@ def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int
     device = torch.device("cuda" if on_gpu else "cpu")
     ep_size = (config.workers or 1) if config.expert_parallel else 1
     parallel = ParallelConfig(tp_size=config.tensor_parallel_size, ep_size=ep_size)
-    planner = MemoryPlanner(config, validate(config, checkpoint, parallel), device.type, parallel)
-    return device.type, planner.plan(planner.estimate_free_bytes(device_memory or free_memory(device, None)))
+    spec, memory = validate(config, checkpoint, parallel), device_memory or free_memory(device, None)
+    planner = MemoryPlanner(config, spec, device.type, parallel).fit(memory)
+    return device.type, planner.plan(planner.estimate_free_bytes(memory))

@@ -17,6 +17,15 @@ _MIN_DEFAULT_BATCHED_TOKENS = 512
 _MEMORY_BOUND_TOKENS = {"cuda": 256, "cpu": 16}
 
 
+def next_lower(limit: int) -> int:
+    """The next number below `limit` among 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on; 0 below 1.
+
+    Defaults are lowered in these coarse steps, so that devices with nearly the same free memory get the same limits.
+    """
+    dropped_bits = max((limit - 1).bit_length() - 2, 0)
+    return (limit - 1) >> dropped_bits << dropped_bits
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepLimits:
     """The most work that one step can hold. The scheduler keeps within these, and the runner sizes buffers by them."""

@@ -19,6 +19,8 @@ class MemoryPlan:
     block_bytes: list[int]  # the size of a block of each cache group
     limited_by: str  # the name of the setting that caps the device pools
     max_model_len: int  # the longest request that the pools can serve
+    max_num_seqs: int  # the most requests that the pools can run at once
+    lowered: tuple[tuple[str, int, int], ...] = ()  # each default that did not fit: its name, and its old and new value
 
     @property
     def device_bytes(self) -> int:
@@ -44,9 +46,11 @@ class MemoryPlan:
     def __str__(self) -> str:
         device = [group.num_device_blocks for group in self.groups]
         host = [group.num_host_blocks for group in self.groups]
+        lowered = ", ".join(f"{name} from {old:,} to {new:,}" for name, old, new in self.lowered)
         return (
             f"weights {format_size(self.weight_bytes)}; {format_size(self.free_bytes)} free; "
             f"KV pool {self._describe_pools(device)} (set by {self.limited_by})"
             f"{f'; host pool {self._describe_pools(host)}' if any(host) else ''}; "
             f"longest request {self.max_model_len:,} tokens"
+            f"{f'; lowered to fit: {lowered}' if lowered else ''}"
         )

@@ -1,5 +1,10 @@
 """Plans a worker's memory from the model's config alone, so that a bad setting is refused before any weights load."""
 
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from dataclasses import replace
+
 import torch
 
 from shoal._fields import format_size
@@ -9,15 +14,19 @@ from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelCon
 from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.loading.load import footprint
 from shoal.worker.memory.layout import KvCacheLayout
-from shoal.worker.memory.limits import StepLimits
+from shoal.worker.memory.limits import StepLimits, next_lower
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.pools import PoolSizer
 from shoal.worker.models.spec import ModelSpec
+
+_MAX_TP_SIZE = 256
+_MIN_LOWERED_BATCHED_TOKENS = 64
 
 
 class MemoryPlanner:
     """Works out one shard's step limits, KV cache layout and memory plan.
 
+    `fit` lowers the default limits to suit a device, from estimates, alike for a worker and for `shoal plan`. Then
     `plan` takes the bytes that are free once the weights and activations have theirs. A GPU worker measures that
     after a profile run. A CPU worker and `shoal plan` take it from `estimate_free_bytes`.
     """
@@ -28,49 +37,145 @@ class MemoryPlanner:
         self.spec = spec
         self.on_cpu = device == "cpu"
         self.dtype: torch.dtype = spec.dtype if config.dtype == "auto" else getattr(torch, config.dtype)
-        self.limits = limits = StepLimits.resolve(config, spec, device, parallel)
-        max_len, cache_specs = limits.max_model_len, shard_of(spec, parallel).cache_specs
-        tokens_in_flight = limits.max_steps_in_flight * limits.max_num_batched_tokens
-        self.layout = KvCacheLayout(cache_specs, config.kv_cache_config, self.dtype, max_len, tokens_in_flight)
+        self.limits = self._wanted_limits = StepLimits.resolve(config, spec, device, parallel)
         self._config = config
+        self._device = device
+        self._parallel = parallel
+        self._min_model_len = 1
+        max_len = self.limits.max_model_len
+        self._cache_specs = shard_of(spec, parallel).cache_specs
+        self.layout = self._lay_out()
         self._footprint = footprint(
             spec, self.dtype, keeps_fp8=not self.on_cpu, max_model_len=max_len, parallel=parallel
         )
         # The sampler's share for one request: float32 logits with room to penalise them, and int32 token ids.
         self._bytes_per_seq = 4 * (6 * spec.vocab_size + max_len)
 
+    def fit(self, device_memory: int, min_model_len: int = 1) -> "MemoryPlanner":
+        """A planner whose default limits are lowered to fit `device_memory`. A limit that the config sets is kept.
+
+        `min_model_len` is the longest request that the server already accepts, which a replacement must hold too.
+        Raises ConfigError if nothing fits, and names the least tensor-parallel size that would.
+        """
+        try:
+            return self._fit(device_memory, min_model_len)
+        except ConfigError as error:
+            if self.on_cpu or not (advice := self._sharding_advice(device_memory)):
+                raise
+            raise ConfigError(f"{error}. {advice}") from None
+
     def estimate_free_bytes(self, device_memory: int) -> int:
         """Bytes that weights and activations will leave of `device_memory`. Raises ConfigError if they do not fit."""
+        room, activations = self._bytes_after_weights(device_memory), sum(self._activation_bytes)
+        if activations >= room:
+            raise ConfigError(
+                f"steps need {format_size(activations)} for activations, but the weights leave "
+                f"{format_size(room)}: divide max_num_seqs, max_num_batched_tokens and max_model_len "
+                f"by {2 * activations // room + 1}"
+            )
+        return room - activations
+
+    def plan(self, free_bytes: int) -> MemoryPlan:
+        """Size the KV pools within `free_bytes`. Raises ConfigError if they cannot serve the configured limits.
+
+        A default max_num_seqs is lowered if its recurrent states do not fit, so the plan's is the one to schedule by.
+        """
+        config, limits, wanted = self._config, self.limits, self._wanted_limits
+        sizer = PoolSizer(
+            config=config.kv_cache_config,
+            groups=self.layout.groups,
+            on_cpu=self.on_cpu,
+            max_num_seqs=limits.max_num_seqs,
+            bytes_per_seq=self._bytes_per_seq,
+            free_bytes=free_bytes,
+        )
+        may_shorten = config.max_model_len is None
+        if config.max_num_seqs is None:
+            sizer = sizer.with_fitting_states(limits.max_model_len, self._min_model_len, may_shorten=may_shorten)
+        else:
+            sizer.check_states_fit(limits.max_model_len, may_shorten=may_shorten)
+        plan = sizer.plan(self._footprint.weight_bytes, limits.max_model_len, may_shorten=may_shorten)
+        changes = (
+            ("max_num_seqs", wanted.max_num_seqs, plan.max_num_seqs),
+            ("max_num_batched_tokens", wanted.max_num_batched_tokens, limits.max_num_batched_tokens),
+            ("max_model_len", wanted.max_model_len, plan.max_model_len),
+        )
+        return replace(plan, lowered=tuple((name, old, new) for name, old, new in changes if new < old))
+
+    def _lay_out(self) -> KvCacheLayout:
+        limits, cache_config = self.limits, self._config.kv_cache_config
+        tokens_in_flight = limits.max_steps_in_flight * limits.max_num_batched_tokens
+        return KvCacheLayout(self._cache_specs, cache_config, self.dtype, limits.max_model_len, tokens_in_flight)
+
+    def _bytes_after_weights(self, device_memory: int) -> int:
         # On a CPU, the host tier comes out of the same memory.
         free = device_memory - ((self._config.kv_cache_config.host_cache_size or 0) if self.on_cpu else 0)
-        weights = self._footprint.weight_bytes
-        activations = self.limits.max_forward_tokens * self._footprint.activation_bytes_per_token
-        activations += self.limits.max_num_logits * self._bytes_per_seq
-        if weights >= free:
+        if (weights := self._footprint.weight_bytes) >= free:
             halved = "set dtype to bfloat16, which halves them, or " if self.dtype == torch.float32 else ""
             raise ConfigError(
                 f"the weights take {format_size(weights)}, but a worker has {format_size(max(free, 0))}: "
                 f"{halved}use a model of under {max(free, 0) * 0.8 / self.dtype.itemsize / 1e9:.2g} billion parameters"
-                f"{'' if self.on_cpu else ', or divide it among more GPUs with tensor_parallel_size'}"
             )
-        if weights + activations >= free:
-            factor = 2 * activations // (free - weights) + 1
-            raise ConfigError(
-                f"steps need {format_size(activations)} for activations, but the weights leave "
-                f"{format_size(free - weights)}: divide max_num_seqs, max_num_batched_tokens and max_model_len "
-                f"by {factor}"
-            )
-        return free - weights - activations
+        return free - weights
 
-    def plan(self, free_bytes: int) -> MemoryPlan:
-        """Size the KV pools within `free_bytes`. Raises ConfigError if they cannot serve the configured limits."""
-        sizer = PoolSizer(
-            config=self._config.kv_cache_config,
-            groups=self.layout.groups,
-            on_cpu=self.on_cpu,
-            max_num_seqs=self.limits.max_num_seqs,
-            bytes_per_seq=self._bytes_per_seq,
-            free_bytes=free_bytes,
-        )
-        may_shorten = self._config.max_model_len is None
-        return sizer.plan(self._footprint.weight_bytes, self.limits.max_model_len, may_shorten=may_shorten)
+    @property
+    def _activation_bytes(self) -> tuple[int, int]:
+        """The activations that grow with max_num_seqs, and those that grow with max_num_batched_tokens."""
+        per_token = self._footprint.activation_bytes_per_token
+        return self.limits.max_num_logits * self._bytes_per_seq, self.limits.max_forward_tokens * per_token
+
+    def _with_limits(self, max_num_seqs: int, max_num_batched_tokens: int) -> "MemoryPlanner":
+        config = replace(self._config, max_num_seqs=max_num_seqs, max_num_batched_tokens=max_num_batched_tokens)
+        planner = copy(self)
+        planner.limits = StepLimits.resolve(config, self.spec, self._device, self._parallel)
+        planner.layout = planner._lay_out()
+        return planner
+
+    def _ever_lower_limits(self) -> Iterator["MemoryPlanner"]:
+        """This planner, then ones with lower defaults. Each lowers the default whose activations are the larger."""
+        config, planner = self._config, self._with_limits(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
+        min_tokens = max(_MIN_LOWERED_BATCHED_TOKENS, config.speculative_tokens + 1)
+        while True:
+            yield planner
+            seqs, tokens = planner.limits.max_num_seqs, planner.limits.max_num_batched_tokens
+            seq_bytes, token_bytes = planner._activation_bytes
+            can_lower_tokens = config.max_num_batched_tokens is None and next_lower(tokens) >= min_tokens
+            if config.max_num_seqs is None and seqs > 1 and (seq_bytes > token_bytes or not can_lower_tokens):
+                planner = planner._with_limits(next_lower(seqs), tokens)
+            elif can_lower_tokens:
+                planner = planner._with_limits(seqs, next_lower(tokens))
+            else:
+                return
+
+    def _fit(self, device_memory: int, min_model_len: int) -> "MemoryPlanner":
+        """Take the highest limits that have a plan, and leave the KV cache half of what the lowest ones would."""
+        room, candidates = self._bytes_after_weights(device_memory), list(self._ever_lower_limits())
+        most_free = candidates[-1].estimate_free_bytes(device_memory)
+        fitted, errors = [], []
+        for planner in candidates:
+            if (free_bytes := room - sum(planner._activation_bytes)) < most_free / 2:
+                continue
+            planner._min_model_len = min_model_len
+            try:
+                plan = planner.plan(free_bytes)
+            except ConfigError as error:
+                errors.append(error)
+                continue
+            fitted.append(planner._with_limits(plan.max_num_seqs, planner.limits.max_num_batched_tokens))
+            if plan.max_model_len >= min_model_len:
+                break
+        if not fitted:
+            raise errors[0]
+        return fitted[-1]
+
+    def _sharding_advice(self, device_memory: int) -> str | None:
+        """Name the least larger tensor-parallel size with which the same settings have a plan."""
+        for tp_size in filter(self.spec.config.supports_tp, range(self._parallel.tp_size + 1, _MAX_TP_SIZE + 1)):
+            parallel = replace(self._parallel, tp_size=tp_size)
+            with suppress(ConfigError):
+                MemoryPlanner(self._config, self.spec, self._device, parallel)._fit(device_memory, 1)
+                return f"The least --tensor-parallel-size that fits is {tp_size}"
+        if self._footprint.weight_bytes < device_memory:
+            return None
+        experts = self.spec.config.num_experts and self._parallel.ep_size == 1
+        return f"No --tensor-parallel-size fits{': try --expert-parallel with more --workers' if experts else ''}"

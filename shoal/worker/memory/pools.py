@@ -11,6 +11,7 @@ from shoal.cache.specs import CrossAttention, Recurrent, SlidingWindow
 from shoal.config import KvCacheConfig
 from shoal.errors import ConfigError
 from shoal.worker.memory.layout import GroupLayout
+from shoal.worker.memory.limits import next_lower
 from shoal.worker.memory.plan import MemoryPlan
 
 _DEFAULT_CPU_POOL_BYTES = 2 << 30
@@ -23,6 +24,8 @@ _SPARE_STATES = 2
 # Beyond one full-length request, attention blocks and state snapshots share the bytes in this ratio.
 _BLOCK_BYTES_PER_SNAPSHOT_BYTE = 3
 _MIN_TOKENS_PER_SNAPSHOT = 32
+# Where the running requests' states and the longest request do not both fit, the states may keep this share.
+_MIN_STATE_FRACTION = 0.25
 
 
 def _largest(limit: int, holds: Callable[[int], bool]) -> int:
@@ -51,8 +54,6 @@ class PoolSizer:
     def plan(self, weight_bytes: int, max_len: int, *, may_shorten: bool) -> MemoryPlan:
         """Size the pools for requests of `max_len` tokens. If they cannot hold one, shorten that or raise."""
         limited_by, cap = min(self._byte_caps().items(), key=lambda item: item[1])
-        if self._state_bytes:
-            self._check_states_fit(limited_by, cap, max_len, may_shorten)
         scale = self._largest_scale(cap, max_len)
         device_blocks, longest = self._device_blocks(scale, max_len), self._longest_request(scale, max_len)
         if self._device_blocks(_UNLIMITED_BLOCKS, max_len)[0] == device_blocks[0]:
@@ -71,7 +72,9 @@ class PoolSizer:
         specs, block_bytes = zip(*self.groups, strict=True)
         groups = list(map(GroupPlan, specs, device_blocks, self._host_blocks(device_blocks)))
         size = self.config.tokens_per_block
-        return MemoryPlan(weight_bytes, self.free_bytes, size, groups, list(block_bytes), limited_by, longest)
+        return MemoryPlan(
+            weight_bytes, self.free_bytes, size, groups, list(block_bytes), limited_by, longest, self.max_num_seqs
+        )
 
     @property
     def _state_bytes(self) -> int:
@@ -146,14 +149,38 @@ class PoolSizer:
         scale = _largest(_UNLIMITED_BLOCKS, lambda scale: uncapped._longest_request(scale, length) < length) + 1
         return uncapped._total_bytes(scale, length)
 
-    def _check_states_fit(self, limited_by: str, cap: int, max_len: int, may_shorten: bool) -> None:
+    def _length_with_ample_memory(self, max_len: int) -> int:
+        """The longest request, up to `max_len`, that the caps other than those on free memory and on bytes allow."""
+        ample = replace(self, config=replace(self.config, max_gpu_total_bytes=0), free_bytes=sys.maxsize)
+        return ample._longest_request(ample._largest_scale(min(ample._byte_caps().values()), max_len), max_len)
+
+    def with_fitting_states(self, max_len: int, min_len: int, *, may_shorten: bool) -> "PoolSizer":
+        """This sizer, with max_num_seqs lowered until the recurrent states leave room for the longest request.
+
+        If that request may be shortened, to `min_len` at the least, it gives way once the states' share is small.
+        """
+        if not self._state_bytes:
+            return self
+        max_len, min_len = (self._length_with_ample_memory(max_len), min_len) if may_shorten else (max_len, max_len)
+        sizer = self
+        while sizer.max_num_seqs > 1:
+            cap = min(sizer._byte_caps().values())
+            is_small = (sizer.max_num_seqs + _SPARE_STATES) * self._state_bytes <= cap * _MIN_STATE_FRACTION
+            if sizer._min_bytes(min_len if is_small else max_len) <= cap:
+                return sizer
+            sizer = replace(sizer, max_num_seqs=next_lower(sizer.max_num_seqs))
+        sizer.check_states_fit(min_len, may_shorten=False)
+        return sizer
+
+    def check_states_fit(self, max_len: int, *, may_shorten: bool) -> None:
         """Refuse recurrent states that would take the room of the longest request, and name limits that would fit.
 
         A small pool may shorten max_model_len, but a large max_num_seqs must not do so unnoticed.
         """
-        if may_shorten:  # to the length that ample memory would allow
-            ample = replace(self, config=replace(self.config, max_gpu_total_bytes=0), free_bytes=sys.maxsize)
-            max_len = ample._longest_request(ample._largest_scale(min(ample._byte_caps().values()), max_len), max_len)
+        if not self._state_bytes:
+            return
+        limited_by, cap = min(self._byte_caps().items(), key=lambda item: item[1])
+        max_len = self._length_with_ample_memory(max_len) if may_shorten else max_len
         if (needed := self._min_bytes(max_len)) <= cap:
             return
 

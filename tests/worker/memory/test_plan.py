@@ -72,7 +72,7 @@ def test_the_advice_counts_the_memory_that_fewer_requests_leave_free(hybrid):
 
 def test_where_even_one_request_does_not_fit_a_length_is_named(hybrid):
     with pytest.raises(ConfigError, match=r"--max-num-seqs 1 and --max-model-len (\d+)") as refusal:
-        Driver(hybrid, kv_max_tokens=None, max_gpu_total_bytes=150_000)
+        Driver(hybrid, kv_max_tokens=None, max_gpu_total_bytes=150_000, max_num_seqs=64)
     length = int(re.search(r"--max-model-len (\d+)", str(refusal.value))[1])
     fitting = Driver(hybrid, kv_max_tokens=None, max_gpu_total_bytes=150_000, max_num_seqs=1, max_model_len=length)
     assert len(fitting.ask(random_tokens(length - 2), 2).tokens) == 2
