@@ -147,7 +147,7 @@ def test_too_little_memory(tiny):
     with pytest.raises(ConfigError, match=r"the weights take .* but a worker has 100KiB: set dtype to bfloat16"):
         with_memory(tiny, 100 << 10)
     with pytest.raises(ConfigError, match=r"steps need .* divide max_num_seqs"):
-        with_memory(tiny, 1 << 20)
+        with_memory(tiny, 1 << 20, max_num_seqs=64, max_num_batched_tokens=512)
 
 
 def test_the_length_that_an_error_suggests_works(tiny):
