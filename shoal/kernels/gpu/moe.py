@@ -149,9 +149,10 @@ def _grouped_matmul(
     multiply(own_x, own_out, valid, weight, scales, bias, expert, first_output, outputs, inputs, CONFIG)
 
 
-@triton.jit(do_not_specialize=["topk_weights"])
+@triton.jit(do_not_specialize=["topk_ids", "topk_weights"])
 def _sum_pairs(
     updates: tl.tensor,
+    topk_ids: tl.tensor,
     topk_weights: tl.tensor,
     out: tl.tensor,
     width: tl.tensor,
@@ -164,9 +165,9 @@ def _sum_pairs(
     valid, total = column < width, tl.full((_TILE,), 0, tl.float32)
     for k in tl.static_range(TOP_K):
         pair = row * TOP_K + k
-        total += tl.load(updates + pair * width + column, mask=valid, other=0.0).to(tl.float32) * tl.load(
-            topk_weights + pair
-        )
+        computed = tl.load(topk_ids + pair) >= 0
+        update = tl.load(updates + pair * width + column, mask=column < tl.where(computed, width, 0), other=0.0)
+        total += update.to(tl.float32) * tl.where(computed, tl.load(topk_weights + pair), 0.0)
     if ADD:
         total += tl.load(out + row * width + column, mask=valid, other=0.0).to(tl.float32)
     tl.store(out + row * width + column, total, mask=valid)
@@ -224,5 +225,12 @@ def experts(
         _multiply_pairs(gpu, x[chunk], gate_up, own_hidden, order, spans)
         _multiply_pairs(gpu, own_hidden, down, own_updates, order, spans)
         _sum_pairs[(rows, ceil_div(down.outputs, _TILE.value))](
-            updates, topk_weights[chunk], out[chunk], down.outputs, TOP_K=k, ADD=add, **options(warps=4)
+            updates,
+            topk_ids[chunk],
+            topk_weights[chunk],
+            out[chunk],
+            down.outputs,
+            TOP_K=k,
+            ADD=add,
+            **options(warps=4),
         )
