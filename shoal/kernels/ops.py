@@ -134,6 +134,12 @@ class Ops(MatrixStorage, ABC):
         """logits = cap * tanh(logits / cap), in float32."""
 
     @abstractmethod
+    def add_layer_norm(
+        self, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        """residual = out = layer_norm(residual + delta) * weight + bias. delta is activations, or float32."""
+
+    @abstractmethod
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         """x *= sigmoid(gate), which has x's shape or is [rows, 1]."""
 

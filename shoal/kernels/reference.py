@@ -31,6 +31,7 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "gelu_erf": F.gelu,
 }
 
 
@@ -216,6 +217,12 @@ class ReferenceOps(Ops):
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.copy_(cap * (logits / cap).tanh())
+
+    def add_layer_norm(
+        self, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        residual.copy_(F.layer_norm(residual + delta, weight.shape, weight, bias, eps))
+        out.copy_(residual)
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         x.copy_(x * gate.float().sigmoid())

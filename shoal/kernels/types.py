@@ -12,7 +12,7 @@ NVFP4_GROUP = 16  # how many NVFP4 values have one scale
 
 # gelu is the tanh approximation. clamped_swiglu is gpt-oss's, and only for gated matrices: with the gate at most
 # SWIGLU_LIMIT and the up projection within it, the output is gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1).
-Activation = Literal["silu", "gelu", "relu", "clamped_swiglu"]
+Activation = Literal["silu", "gelu", "relu", "clamped_swiglu", "gelu_erf"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0  # as in cpu/src/activation.h and gpu/matmul.py
 
 

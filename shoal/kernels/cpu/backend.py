@@ -23,7 +23,7 @@ from shoal.kernels.ops import (
     SamplingBatch,
 )
 
-_ACTIVATIONS = (None, "silu", "gelu", "relu", "clamped_swiglu")  # `Activation` in activation.h
+_ACTIVATIONS = (None, "silu", "gelu", "relu", "clamped_swiglu", "gelu_erf")  # `Activation` in activation.h
 _MAX_LANES = 16  # in a vector of any build
 _FEW_ROWS, _MAX_STREAMS = 3, 4  # as in linear.h
 
@@ -92,6 +92,12 @@ class CpuOps(PanelStorage, Ops):
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         self._launch(Opcode.SOFT_CAP, *_row_fields(logits), float(cap))
+
+    def add_layer_norm(
+        self, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+    ) -> None:
+        types = TYPES[delta.dtype], TYPES[out.dtype]
+        self._launch(Opcode.ADD_LAYER_NORM, residual, delta, weight, bias, out, *types, *out.shape, float(eps))
 
     def sigmoid_gate(self, x: Tensor, gate: Tensor) -> None:
         self._launch(Opcode.SIGMOID_GATE, x, gate, TYPES[x.dtype], *x.shape, gate.shape[1])

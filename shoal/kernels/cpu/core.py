@@ -35,8 +35,9 @@ class Opcode(IntEnum):
     SCALE_ROWS = 17
     ADD_ROWS = 18
     SOFT_CAP = 19
-    ATTENTION = 20
-    SAMPLE = 21
+    ADD_LAYER_NORM = 20
+    ATTENTION = 21
+    SAMPLE = 22
 
 
 Argument = Tensor | int | float | None

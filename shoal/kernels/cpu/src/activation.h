@@ -2,7 +2,7 @@
 #pragma once
 #include "simd.h"
 
-typedef enum { IDENTITY, SILU, GELU, RELU, CLAMPED_SWIGLU } Activation;
+typedef enum { IDENTITY, SILU, GELU, RELU, CLAMPED_SWIGLU, GELU_ERF } Activation;
 
 #define SWIGLU_ALPHA 1.702f  // as in types.py
 #define SWIGLU_LIMIT 7.0f
@@ -12,6 +12,15 @@ INLINE vec silu(vec x) { return times_sigmoid(x, x); }
 
 INLINE vec at_most(vec x, float limit) { return choose(x > limit, splat(limit), x); }
 
+// x times the normal distribution function, by formula 7.1.26 of Abramowitz and Stegun, whose error is below 1e-7.
+INLINE vec gelu_erf(vec x) {
+    const vec t = 1.0f / fused(vmax(x, -x), splat(0.3275911f * 0.70710678f), splat(1));
+    vec series = fused(t, fused(t, splat(1.061405429f), splat(-1.453152027f)), splat(1.421413741f));
+    series = fused(t, fused(t, series, splat(-0.284496736f)), splat(0.254829592f));
+    const vec tail = 0.5f * t * series * vexp(-0.5f * x * x);
+    return x * choose(x < 0.0f, tail, 1.0f - tail);
+}
+
 INLINE vec activate(Activation activation, vec x) {
     switch (activation) {
     case SILU: return silu(x);
@@ -19,6 +28,7 @@ INLINE vec activate(Activation activation, vec x) {
     case GELU: return times_sigmoid(x, x * fused(x * x, splat(1.59576912f * 0.044715f), splat(1.59576912f)));
     case RELU: return choose(x < 0.0f, splat(0), x);
     case CLAMPED_SWIGLU: return times_sigmoid(at_most(x, SWIGLU_LIMIT), at_most(x, SWIGLU_LIMIT) * SWIGLU_ALPHA);
+    case GELU_ERF: return gelu_erf(x);
     default: return x;
     }
 }

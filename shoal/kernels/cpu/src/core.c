@@ -14,6 +14,7 @@
 #include "delta_net.h"
 #include "elementwise.h"
 #include "experts.h"
+#include "layer_norm.h"
 #include "rotary.h"
 #include "route.h"
 #include "sample.h"
@@ -44,7 +45,8 @@
     OP(group_rms_norm, GroupRmsNorm, x->own.rows)                    \
     OP(scale_rows, ScaleRows, x->own.rows)                           \
     OP(add_rows, AddRows, x->own.rows)                               \
-    OP(soft_cap, SoftCap, x->own.rows)
+    OP(soft_cap, SoftCap, x->own.rows)                               \
+    OP(add_layer_norm, AddLayerNorm, x->rows)
 // The last opcodes. These ops have scratch memory for each thread, so their functions also take the thread's index.
 #define OPS_WITH_SCRATCH(OP)                     \
     OP(attention, Attention, attention_tasks(x)) \
