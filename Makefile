@@ -8,6 +8,8 @@ PROTO := .venv/proto
 
 # The checkout is tested with one torch; the package accepts others.
 TORCH := torch==2.13.0
+# The tests read the real chat templates in this package, and never import it.
+CHAT_TEMPLATES := trl==1.20.0
 PYTEST := $(BIN)/python -m pytest --numprocesses 2
 
 # Compiling only the modules that get imported halves the installation time, but their bytecode must then be kept.
@@ -63,6 +65,7 @@ proto: $(PROTO)/installed
 .venv/dev-installed: .venv/installed .ci/requirements.py
 	$(BIN)/python .ci/requirements.py dev >.venv/requirements.txt
 	$(BIN)/$(INSTALL) $(TORCH) --requirement .venv/requirements.txt
+	$(BIN)/$(INSTALL) --no-deps $(CHAT_TEMPLATES)
 	touch $@
 
 $(LOWEST)/dependencies-installed: pyproject.toml .ci/requirements.py

@@ -30,7 +30,16 @@ LOWEST = {
 # Generated code needs a protobuf runtime at least as new as its generator. The grpcio-tools that was released with
 # the lowest grpcio generates for the lowest protobuf.
 STUB_GENERATOR = f"grpcio-tools=={FLOORS['grpcio']}"
-LOWEST_TEST_TOOLS = [STUB_GENERATOR, "httpx", "hypothesis", "openai", "pytest", "pytest-timeout", "pytest-xdist"]
+LOWEST_TEST_TOOLS = [
+    STUB_GENERATOR,
+    "anthropic",
+    "httpx",
+    "hypothesis",
+    "openai",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+]
 
 REQUIREMENTS = {
     "dev": [*PROJECT["dependencies"], *PROJECT["optional-dependencies"]["dev"]],

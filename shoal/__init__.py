@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from shoal.api.chat import Chat
     from shoal.api.client import Client
     from shoal.api.engine import Engine
-    from shoal.api.results import Choice, Completion, ToolCall, Usage
+    from shoal.api.results import Choice, Completion, Embeddings, ToolCall, Usage
     from shoal.config import KvCacheConfig
     from shoal.errors import (
         AccessError,
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
         RequestError,
         ShoalError,
     )
-    from shoal.request import KvCacheRetention, Logprob, SamplingParams, StructuredOutputs, TokenRange
+    from shoal.request import KvCacheRetention, Logprob, PoolingParams, SamplingParams, StructuredOutputs, TokenRange
 
 __all__ = [
     "AccessError",
@@ -33,6 +33,7 @@ __all__ = [
     "Client",
     "Completion",
     "ConfigError",
+    "Embeddings",
     "Engine",
     "EngineError",
     "GenerationError",
@@ -40,6 +41,7 @@ __all__ = [
     "KvCacheRetention",
     "Logprob",
     "OverloadedError",
+    "PoolingParams",
     "RequestError",
     "SamplingParams",
     "ShoalError",
@@ -55,7 +57,8 @@ _MODULES = {
     "Client": "api.client",
     "Engine": "api.engine",
     "KvCacheConfig": "config",
-    **dict.fromkeys(("Choice", "Completion", "ToolCall", "Usage"), "api.results"),
+    "PoolingParams": "request",
+    **dict.fromkeys(("Choice", "Completion", "Embeddings", "ToolCall", "Usage"), "api.results"),
     **dict.fromkeys(("KvCacheRetention", "Logprob", "SamplingParams", "StructuredOutputs", "TokenRange"), "request"),
 }
 

@@ -125,6 +125,18 @@ def format_size(size: float) -> str:
     return f"{math.floor(size / 1024**unit * 10) / 10:g}{('', 'KiB', 'MiB', 'GiB')[unit] or ' bytes'}"
 
 
+class Default:
+    """The base of numbers that mark a field as unset. They equal plain ones, so only `isinstance` tells them apart."""
+
+
+class DefaultFloat(float, Default):
+    """A float field's default, where leaving the field unset differs from setting it to that value."""
+
+
+class DefaultInt(int, Default):
+    """An integer field's default, where leaving the field unset differs from setting it to that value."""
+
+
 def setting(default: T, rule: Rule, doc: str = "", *, flag: str | None = None) -> T:
     """Declare a field of a `Settings` dataclass.
 
@@ -161,6 +173,8 @@ class Settings:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             rule, value = field.metadata["rule"], getattr(self, field.name)
+            if isinstance(value, Default) and value == field.default:
+                continue
             try:
                 object.__setattr__(self, field.name, rule.parse(value))
             except ShoalError:

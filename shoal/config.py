@@ -39,6 +39,12 @@ def _parse_api_key(key: Any) -> str:
 
 
 _FORMAT_VERSION = 1
+# Fields of TensorRT-LLM's cache config that have no counterpart here, and are accepted as hints.
+_TENSORRT_FIELDS = (
+    *("onboard_blocks", "use_kv_cache_manager_v2", "max_util_for_resume", "iteration_stats_interval"),
+    *("mamba_ssm_cache_dtype", "mamba_ssm_stochastic_rounding", "mamba_ssm_philox_rounds"),
+    *("mamba_state_cache_interval", "mamba_state_config", "block_reuse_policy"),
+)
 _POSITIVE = integer(1)
 _FRACTION = NUMBER.where("a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
 _POSITIVE_SIZE = SIZE.where("a size above 0, such as 128KiB", bool)
@@ -121,7 +127,8 @@ class KvCacheConfig(Settings):
     event_buffer_max_size: int = setting(
         10_000,
         integer(0),
-        "KV events buffered for a slow reader, beyond which it gets a snapshot instead. 0 turns KV events off.",
+        "KV events buffered for a slow reader, beyond which it gets a snapshot instead. 0 turns them off for "
+        "readers, but not for routing.",
     )
     attention_dp_events_gather_period_ms: int = setting(
         5, integer(1, 60_000), "Milliseconds between the gathers of KV events from all workers."
@@ -162,13 +169,16 @@ class KvCacheConfig(Settings):
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Construct it from a mapping of field names to values. TensorRT-LLM's retired `onboard_blocks` is accepted."""
-        if "onboard_blocks" in values:
-            values = dict(values)
-            if not BOOLEAN.parse(values.pop("onboard_blocks")):
-                message = "onboard_blocks=false is ignored: blocks come back whenever host_cache_size is set"
-                warnings.warn(message, stacklevel=2)
-        return super().from_dict(values)
+        """Construct it from a mapping of field names to values, such as TensorRT-LLM writes. None is the default."""
+        if not isinstance(values, Mapping):
+            raise TypeError("a KvCacheConfig is made from a mapping")
+        values = {name: value for name, value in values.items() if value is not None}
+        if not BOOLEAN.parse(values.get("onboard_blocks", True)):
+            message = "onboard_blocks=false is ignored: blocks come back whenever host_cache_size is set"
+            warnings.warn(message, stacklevel=2)
+        if (state_dtype := values.get("mamba_ssm_cache_dtype", "auto")) not in ("auto", "float32"):
+            raise ConfigError(f"mamba_ssm_cache_dtype must be auto or float32, not {state_dtype!r:.80}")
+        return super().from_dict({name: value for name, value in values.items() if name not in _TENSORRT_FIELDS})
 
     def to_bytes(self) -> bytes:
         """Serialise it as versioned msgpack, which `from_bytes` reads in this and every later release."""
@@ -336,9 +346,6 @@ class EngineConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.routing == "cache-aware" and not self.kv_cache_config.event_buffer_max_size:
-            raise ConfigError("cache-aware routing needs KV events: raise event_buffer_max_size, or "
-                              "set routing to least-loaded")  # fmt: skip
         if self.exact and self.kv_cache_config.cache_reuse:
             raise ConfigError("cache_reuse is approximate, so it cannot go with exact: leave one of them out")
         if self.kernels == "reference" and self.exact:
@@ -374,7 +381,7 @@ class EngineConfig(Settings):
         names. The top level wins.
         """
         cache_fields = {field.metadata["flag"] or field.name: field.name for field in fields(KvCacheConfig)}
-        cache_fields["onboard_blocks"] = "onboard_blocks"
+        cache_fields |= {name: name for name in _TENSORRT_FIELDS}
         refuse_unknown(values, [*(field.name for field in fields(cls)), *cache_fields], ConfigError)
         engine_values = {key: value for key, value in values.items() if key not in cache_fields}
         cache = engine_values.get("kv_cache_config") or {}

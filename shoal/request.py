@@ -6,7 +6,19 @@ from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Any
 
-from shoal._fields import BOOLEAN, NUMBER, TEXT, Rule, Settings, integer, list_of, nested, number, setting
+from shoal._fields import (
+    BOOLEAN,
+    TEXT,
+    DefaultFloat,
+    DefaultInt,
+    Rule,
+    Settings,
+    integer,
+    list_of,
+    nested,
+    number,
+    setting,
+)
 from shoal.errors import RequestError
 
 DEFAULT_RETENTION = 35  # the retention priority of a block for which no request has set one
@@ -16,6 +28,8 @@ MAX_NESTING = 64
 
 _TOKEN_ID = integer(0)
 _RETENTION_PRIORITY = integer(0, 100)
+_PRIORITY = integer(-(2**31))
+_TRUNCATION = integer(-1).where("-1 or at least 1", bool).or_none
 _DURATION = integer(1, 2**40).or_none
 _SHORT_TEXT = TEXT.where("text of 1 to 1024 characters in valid Unicode", lambda text: len(text) <= 1024)
 
@@ -53,7 +67,7 @@ _SCHEMA = Rule(
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputs(Settings):
-    """A constraint on the form of a request's output, enforced while sampling. Set exactly one field.
+    """A constraint on the form of a request's output, enforced while sampling. Set exactly one form.
 
     SamplingParams(structured_outputs=StructuredOutputs(choice=["yes", "no"]))
     """
@@ -66,10 +80,13 @@ class StructuredOutputs(Settings):
     regex: str | None = setting(None, _GRAMMAR_TEXT.or_none, "A regular expression that the whole output must match.")
     choice: tuple[str, ...] = setting((), list_of(_SHORT_TEXT, 4096), "The output must be one of these strings.")
     grammar: str | None = setting(None, _GRAMMAR_TEXT.or_none, "A grammar in Lark or GBNF syntax.")
+    strict: bool = setting(
+        False, BOOLEAN, "Refuse a schema with a keyword that cannot be enforced. By default it is left unenforced."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        names = [field.name for field in fields(self)]
+        names = [field.name for field in fields(self) if field.name != "strict"]
         if sum(bool(getattr(self, name)) for name in names) != 1:
             raise RequestError(f"structured_outputs needs exactly one of {', '.join(names)}")
 
@@ -152,14 +169,18 @@ class SamplingParams(Settings):
         None, integer(0).or_none, "The most output tokens. Default: as many as max_model_len allows."
     )
     min_tokens: int = setting(0, integer(0), "Do not stop before this many output tokens.")
-    temperature: float = setting(1.0, number(0, 100), "The sampling temperature. 0 is greedy.")
-    top_k: int = setting(0, integer(-1, 2**63 - 1), "Sample from the k most likely tokens. 0 and -1 keep all.")
-    top_p: float = setting(
-        1.0,
-        NUMBER.where("a number above 0 and at most 1", lambda x: 0 < x <= 1),
-        "Sample from the most likely tokens, up to this cumulative probability.",
+    temperature: float = setting(DefaultFloat(1.0), number(0, 100), "The sampling temperature. 0 is greedy.")
+    top_k: int = setting(
+        DefaultInt(0), integer(-1, 2**63 - 1), "Sample from the k most likely tokens. 0 and -1 keep all."
     )
-    min_p: float = setting(0.0, number(0, 1), "Drop tokens whose probability is below this fraction of the highest.")
+    top_p: float = setting(
+        DefaultFloat(1.0),
+        number(0, 1),
+        "Sample from the most likely tokens, up to this cumulative probability. 0 keeps only the likeliest.",
+    )
+    min_p: float = setting(
+        DefaultFloat(0.0), number(0, 1), "Drop tokens whose probability is below this fraction of the highest."
+    )
     seed: int | None = setting(
         None, integer(-(2**63), 2**63 - 1).or_none, "The random seed, which makes sampling repeatable."
     )
@@ -170,7 +191,7 @@ class SamplingParams(Settings):
         0.0, number(-2, 2), "Subtracted from a token's logit for each time that it is in the output."
     )
     repetition_penalty: float = setting(
-        1.0, number(0.01, 100), "Above 1, makes the tokens of the prompt and the output less likely."
+        DefaultFloat(1.0), number(0.01, 100), "Above 1, makes the tokens of the prompt and the output less likely."
     )
     logit_bias: dict[int, float] | None = setting(
         None,
@@ -189,7 +210,7 @@ class SamplingParams(Settings):
     )
     truncate_prompt_tokens: int | None = setting(
         None,
-        integer(-1).where("-1 or at least 1", bool).or_none,
+        _TRUNCATION,
         "Keep only this many of the prompt's last tokens. -1 keeps as many as fit.",
     )
     structured_outputs: StructuredOutputs | None = setting(
@@ -208,7 +229,7 @@ class SamplingParams(Settings):
         "Return each prompt token's logprob, and those of this many most likely tokens.",
     )
     priority: int = setting(
-        0, integer(-(2**31)), "The scheduling priority. A lower value runs first, and may preempt a higher one."
+        0, _PRIORITY, "The scheduling priority. A lower value runs first, and may preempt a higher one."
     )
     cache_salt: str | None = setting(
         None,
@@ -225,6 +246,35 @@ class SamplingParams(Settings):
         super().__post_init__()
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) must be at most max_tokens ({self.max_tokens})")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingParams(Settings):
+    """The parameters of an embedding request.
+
+        embeddings = engine.embed(["A shoal of fish"], PoolingParams(dimensions=256))
+
+    The object is immutable, and a bad value raises `RequestError`.
+    """
+
+    _error = RequestError
+    dimensions: int | None = setting(
+        None, integer(1).or_none, "Keep only this many leading values, before normalising (Matryoshka embeddings)."
+    )
+    normalize: bool | None = setting(
+        None, BOOLEAN.or_none, "Scale each embedding to a length of 1. Default: as the checkpoint does."
+    )
+    prompt_name: str | None = setting(
+        None, _SHORT_TEXT.or_none, "Put this one of the checkpoint's prompts, such as query, before each text."
+    )
+    add_special_tokens: bool = setting(True, BOOLEAN, "Let the tokenizer add tokens such as CLS and SEP.")
+    truncate_prompt_tokens: int | None = setting(
+        None, _TRUNCATION, "Keep only this many of an input's first tokens. -1 keeps as many as fit."
+    )
+    priority: int = setting(0, _PRIORITY, "The scheduling priority. A lower value runs first.")
+    cache_salt: str | None = setting(
+        None, _SHORT_TEXT.or_none, "Share KV blocks only with requests that have this salt."
+    )
 
 
 @dataclass(slots=True)
@@ -244,6 +294,7 @@ class Request:
     grammar: str | None = None  # the structured-output constraint, in llguidance's format
     quarantined_until: int = 0  # suspected of causing a crash, it runs isolated until it has this many output tokens
     kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
+    pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
 
 
 @dataclass(frozen=True, slots=True)
@@ -273,3 +324,4 @@ class Output:
     error: str | None = None
     queue_seconds: float = 0.0  # with the first output: how long the request waited to be scheduled
     moved_tokens: int = 0  # with the first output: prompt tokens that cache_reuse took from other positions
+    embedding: bytes = b""  # the mean of the request's `pooled` hidden states, as little-endian float32

@@ -34,7 +34,6 @@ def test_sizes(text, size):
         ({"max_modl_len": 5}, "unknown setting 'max_modl_len'; did you mean max_model_len"),
         ({"kv_cache_config": {"max_tokn": 5}}, "did you mean max_tokens"),
         ({"kv_cache_config": 5}, "kv_cache_config must be an object with"),
-        ({"event_buffer_max_size": 0}, "cache-aware routing needs KV events"),
         ({"kv_connector": "a:B", "disk_cache_dir": "here"}, "takes the place of the disk tier"),
         ({"kv_connector": "a:B", "kv_connector_extra_config": "[1]"}, "must be a JSON object"),
         ({"kv_connector_extra_config": {"a": 1}}, "needs kv_connector"),

@@ -14,10 +14,10 @@ from shoal.api import protobufs
 from shoal.api.engine_client import EngineClient
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE
-from shoal.api.results import Choice, Prompt
+from shoal.api.results import Choice, EmbeddingInput, Embeddings, Prompt
 from shoal.config import ServerConfig
 from shoal.errors import AccessError, EngineError, GenerationError, OverloadedError, RequestError
-from shoal.request import SamplingParams
+from shoal.request import PoolingParams, SamplingParams
 
 _ERRORS_BY_CODE = {
     grpc.StatusCode.INVALID_ARGUMENT: RequestError,
@@ -107,6 +107,11 @@ class Client(EngineClient):
         async with aclosing(self._read_stream("Generate", request, self._timeout)) as messages:
             async for message in messages:
                 yield protobufs.read_delta(message)
+
+    async def _embed(self, inputs: Sequence[EmbeddingInput], params: PoolingParams) -> Embeddings:
+        request = protobufs.write_embed_request(inputs, params)
+        with self._translate_errors():
+            return protobufs.read_embeddings(await self._start_rpc("Embed", request, self._timeout))
 
     async def _events(self) -> AsyncGenerator[dict[str, Any]]:
         async with aclosing(self._read_stream("SubscribeKvEvents", pb.SubscribeKvEventsRequest(), None)) as messages:

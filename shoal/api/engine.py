@@ -9,10 +9,10 @@ from typing import Any
 
 from shoal.api.engine_client import EngineClient
 from shoal.api.frontend import Frontend
-from shoal.api.results import Choice, Prompt
+from shoal.api.results import Choice, EmbeddingInput, Embeddings, Prompt
 from shoal.config import EngineConfig
 from shoal.errors import EngineError
-from shoal.request import SamplingParams
+from shoal.request import PoolingParams, SamplingParams
 
 _log = logging.getLogger("shoal")
 
@@ -65,6 +65,14 @@ class Engine(EngineClient):
             async with aclosing(stream.deltas()) as deltas:
                 async for delta in deltas:
                     yield delta
+        except EngineError:
+            await self._raise_if_crashed()
+            raise
+
+    async def _embed(self, inputs: Sequence[EmbeddingInput], params: PoolingParams) -> Embeddings:
+        job = await self._frontend.prepare_embedding(inputs, params)
+        try:
+            return await job.run()
         except EngineError:
             await self._raise_if_crashed()
             raise

@@ -2,17 +2,50 @@
 
 import asyncio
 import atexit
+import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from shoal.api.background_loop import BackgroundLoop
-from shoal.api.results import Choice, Completion, Prompt, collect
+from shoal.api.results import Choice, Completion, EmbeddingInput, Embeddings, Prompt, Usage, collect
 from shoal.errors import RequestError
-from shoal.request import SamplingParams
+from shoal.request import PoolingParams, SamplingParams
+
+T = TypeVar("T")
 
 _DEFAULTS = SamplingParams()
+_POOLING_DEFAULTS = PoolingParams()
+_INPUTS_PER_EMBEDDING_REQUEST = 128
+
+
+def _params_for_each(num_prompts: int, params: SamplingParams | Iterable[SamplingParams]) -> list[SamplingParams]:
+    is_list = isinstance(params, Iterable) and not isinstance(params, Mapping | str)
+    each = list(params) if is_list else [params] * num_prompts  # type: ignore[arg-type]
+    if len(each) != num_prompts:
+        raise RequestError(f"there are {num_prompts} prompts but {len(each)} params: give one for all, or one for each")
+    if wrong := [type(given).__name__ for given in each if not isinstance(given, SamplingParams)]:
+        raise RequestError(f"params must be a SamplingParams, not a {wrong[0]}")
+    return each  # type: ignore[return-value]
+
+
+async def _map_concurrently(run: Callable[[int], Awaitable[T]], count: int, concurrency: int) -> list[T]:
+    """The results of `run` for the indices below `count`, in order. The first error cancels the other calls."""
+    semaphore = asyncio.Semaphore(concurrency)
+
+    async def run_in_turn(index: int) -> T:
+        async with semaphore:
+            return await run(index)
+
+    tasks = [asyncio.create_task(run_in_turn(index)) for index in range(count)]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 class EngineClient(ABC):
@@ -21,7 +54,7 @@ class EngineClient(ABC):
     A subclass implements the private abstract methods, which all run on one background event loop.
     """
 
-    _MAX_CONCURRENT_CHOICES = 2**20  # in one call of generate_many
+    _MAX_CONCURRENT_CHOICES = 2**20  # in one call of generate_many or embed
 
     def __init__(self, cleanup: ExitStack) -> None:
         self._cleanup = cleanup
@@ -48,12 +81,16 @@ class EngineClient(ABC):
         """The async form of `generate`. Cancelling it aborts the request."""
         return await self._loop.arun(self._complete(prompt, params))
 
-    def generate_many(self, prompts: Iterable[Prompt], params: SamplingParams = _DEFAULTS) -> list[Completion]:
+    def generate_many(
+        self, prompts: Iterable[Prompt], params: SamplingParams | Iterable[SamplingParams] = _DEFAULTS
+    ) -> list[Completion]:
         """Generate for all prompts concurrently, and return the results in the prompts' order.
 
-        If one prompt is refused or fails, the others are aborted, and its error is raised as by `generate`.
+        `params` is one `SamplingParams` for all prompts, or a list with one for each. If one prompt is refused or
+        fails, the others are aborted, and its error is raised as by `generate`.
         """
-        return self._loop.run(self._complete_many(list(prompts), params))
+        prompts = list(prompts)
+        return self._loop.run(self._complete_many(prompts, _params_for_each(len(prompts), params)))
 
     def stream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> Generator[Choice]:
         """Generate for one prompt, as `generate` does, and yield deltas as the tokens come.
@@ -66,6 +103,19 @@ class EngineClient(ABC):
     def astream(self, prompt: Prompt, params: SamplingParams = _DEFAULTS) -> AsyncGenerator[Choice]:
         """The async form of `stream`."""
         return self._loop.aiterate(self._stream(prompt, params))
+
+    def embed(self, inputs: str | Iterable[EmbeddingInput], params: PoolingParams = _POOLING_DEFAULTS) -> Embeddings:
+        """Embed a text, or any number of texts or lists of token ids. The result has one row for each.
+
+        If one input is refused or fails, the others are aborted, and its error is raised as by `generate`.
+        """
+        return self._loop.run(self._embed_many(inputs, params))
+
+    async def aembed(
+        self, inputs: str | Iterable[EmbeddingInput], params: PoolingParams = _POOLING_DEFAULTS
+    ) -> Embeddings:
+        """The async form of `embed`. Cancelling it aborts the request."""
+        return await self._loop.arun(self._embed_many(inputs, params))
 
     def events(self) -> Generator[dict[str, Any]]:
         """Yield every worker's KV cache events, without end. A worker's events start with a snapshot of its cache."""
@@ -129,6 +179,9 @@ class EngineClient(ABC):
     def _stream(self, prompt: Prompt, params: SamplingParams) -> AsyncGenerator[Choice]: ...
 
     @abstractmethod
+    async def _embed(self, inputs: Sequence[EmbeddingInput], params: PoolingParams) -> Embeddings: ...
+
+    @abstractmethod
     def _events(self) -> AsyncGenerator[dict[str, Any]]: ...
 
     @abstractmethod
@@ -150,19 +203,31 @@ class EngineClient(ABC):
         async with aclosing(self._stream(prompt, params)) as deltas:
             return await collect(deltas)
 
-    async def _complete_many(self, prompts: list[Prompt], params: SamplingParams) -> list[Completion]:
-        concurrency = asyncio.Semaphore(self._MAX_CONCURRENT_CHOICES // getattr(params, "n", 1))
-
+    async def _complete_many(self, prompts: list[Prompt], params: list[SamplingParams]) -> list[Completion]:
         async def complete(index: int) -> Completion:
             try:
-                async with concurrency:
-                    return await self._complete(prompts[index], params)
+                return await self._complete(prompts[index], params[index])
             except RequestError as error:
-                raise RequestError(f"prompt {index}: {error}") from None
+                error.args = (f"prompt {index}: {error}",)
+                raise
 
-        tasks = [asyncio.create_task(complete(index)) for index in range(len(prompts))]
-        try:
-            return await asyncio.gather(*tasks)
-        finally:
-            for task in tasks:
-                task.cancel()
+        max_choices = max((each.n for each in params), default=1)
+        return await _map_concurrently(complete, len(prompts), self._MAX_CONCURRENT_CHOICES // max_choices)
+
+    async def _embed_many(self, given: str | Iterable[EmbeddingInput], params: PoolingParams) -> Embeddings:
+        """Embed the inputs in several requests, so that the workers compute some while others are tokenised."""
+        if not isinstance(params, PoolingParams):
+            raise RequestError(f"params must be a PoolingParams, not a {type(params).__name__}")
+        inputs, size = [given] if isinstance(given, str) else list(given), _INPUTS_PER_EMBEDDING_REQUEST
+
+        async def embed(part: int) -> Embeddings:
+            try:
+                return await self._embed(inputs[part * size : (part + 1) * size], params)
+            except RequestError as error:  # it numbers the input within its own request
+                error.args = (re.sub(r"(?<=^input )\d+", lambda found: str(part * size + int(found[0])), str(error)),)
+                raise
+
+        parts = await _map_concurrently(embed, -(-len(inputs) // size) or 1, self._MAX_CONCURRENT_CHOICES // size)
+        num_tokens = sum(part.usage.prompt_tokens for part in parts)
+        num_cached = sum(part.usage.cached_tokens for part in parts)
+        return Embeddings(np.concatenate([part.vectors for part in parts]), Usage(num_tokens, 0, num_cached))

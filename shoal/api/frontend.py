@@ -9,17 +9,21 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shoal.api.chat import Chat
+from shoal.api.embedding.inputs import EmbeddingInputProcessor
+from shoal.api.embedding.job import EmbeddingJob
+from shoal.api.embedding.pooling_config import PoolingConfig
 from shoal.api.input_processor import InputProcessor
 from shoal.api.kv_events import event_to_dict
 from shoal.api.monitoring.metrics import Metrics
 from shoal.api.request_stream import RequestStream
-from shoal.api.results import Prompt, normalise_prompt
+from shoal.api.results import EmbeddingInput, Prompt, normalise_prompt
+from shoal.api.sampling_defaults import read_sampling_defaults, resolve_sampling
 from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.config import EngineConfig
 from shoal.errors import RequestError
-from shoal.request import SamplingParams
+from shoal.request import PoolingParams, SamplingParams
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.scheduling.grammar import GrammarCompiler
 
@@ -46,6 +50,8 @@ class Frontend:
     def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
         checkpoint = Checkpoint.pin(config.model, config.revision)
         folder = checkpoint.folder()
+        self._sampling_defaults = read_sampling_defaults(folder) if config.generation_config == "auto" else {}
+        pooling = PoolingConfig.read(folder)
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while Ray starts
             files = thread.submit(TokenizerFiles.read, folder)
             self.supervisor = Supervisor(cleanup, config, checkpoint, files)
@@ -61,8 +67,16 @@ class Frontend:
         supports_grammars = model.eos_ids and (folder / "tokenizer.json").exists()
         grammars = GrammarCompiler(folder, model.vocab_size, model.eos_ids) if supports_grammars else None
         self._input_processor = InputProcessor(self.tokenizer, grammars, self.max_model_len, model.has_encoder)
+        self._is_encoder_only = model.is_encoder_only
+        self._embedding_inputs = None if model.has_encoder else self._embedding_processor(config, pooling)
         self._long_input_thread = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_input_thread.shutdown, wait=False, cancel_futures=True)
+
+    def _embedding_processor(self, config: EngineConfig, pooling: PoolingConfig | None) -> EmbeddingInputProcessor:
+        pooling = pooling or PoolingConfig.default(is_encoder_only=self._is_encoder_only)
+        trained_length = None if config.max_model_len else pooling.max_tokens
+        max_tokens = min(self.max_model_len, trained_length or self.max_model_len)
+        return EmbeddingInputProcessor(self.tokenizer, pooling, max_tokens)
 
     @property
     def failure(self) -> str | None:
@@ -97,15 +111,35 @@ class Frontend:
         await self.process_input(len(tokens), partial(self.tokenizer.validate_ids, "tokens", tokens))
         return await self.process_input(len(tokens), partial(self.tokenizer.decode, tokens))
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams, request_id: str | None = None) -> RequestStream:
-        """Tokenise and validate a request, without submitting it. An invalid one raises RequestError here."""
+    async def prepare(
+        self, prompt: Prompt, params: SamplingParams, request_id: str | None = None, *, clamp_max_tokens: bool = False
+    ) -> RequestStream:
+        """Tokenise and validate a request, without submitting it. An invalid one raises RequestError here.
+
+        With `clamp_max_tokens`, a `max_tokens` that exceeds the context length is lowered, and not refused.
+        """
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}")
-        prompt = normalise_prompt(prompt)
-        process = partial(self._input_processor.process, prompt, params, request_id or uuid.uuid4().hex)
+        if self._is_encoder_only:
+            raise RequestError("this model is an encoder, which embeds text but cannot generate: use /v1/embeddings")
+        prompt, params = normalise_prompt(prompt), resolve_sampling(params, self._sampling_defaults)
+        request_id = request_id or uuid.uuid4().hex
+        process = partial(self._input_processor.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
         is_slow = isinstance(prompt, Chat) or bool(params.structured_outputs)
         choices = await self.process_input(_input_length(prompt), process, is_slow=is_slow)
         return RequestStream(self._tracker, self.metrics, choices)
+
+    async def prepare_embedding(
+        self, inputs: Sequence[EmbeddingInput], params: PoolingParams, request_id: str | None = None
+    ) -> EmbeddingJob:
+        """Tokenise and validate an embedding request, as `prepare` does a request to generate."""
+        if (processor := self._embedding_inputs) is None:
+            raise RequestError("an encoder-decoder model gives no embeddings")
+        if (params.dimensions or 0) > (size := self.supervisor.model.hidden_size):
+            raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
+        process = partial(processor.process, inputs, params, request_id or uuid.uuid4().hex)
+        requests = await self.process_input(sum(_input_length(each) + 1 for each in inputs), process)
+        return EmbeddingJob(self._tracker, self.metrics, requests, processor.config, params)
 
     async def status(self) -> dict[str, Any]:
         """The public status, which is the same on every interface."""

@@ -1,19 +1,31 @@
 """Conversions between Shoal's types and the gRPC messages: `write_*` makes a message, and `read_*` reads one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import grpc
+import numpy as np
 from google.protobuf.message import Message
 
+from shoal._fields import Default
 from shoal.api.chat import Chat
 from shoal.api.proto import inference_pb2 as pb
-from shoal.api.results import NOT_A_PROMPT, Choice, Prompt, ToolCall, Usage, normalise_prompt
+from shoal.api.results import (
+    NOT_A_PROMPT,
+    NOT_AN_EMBEDDING_INPUT,
+    Choice,
+    EmbeddingInput,
+    Embeddings,
+    Prompt,
+    ToolCall,
+    Usage,
+    normalise_prompt,
+)
 from shoal.errors import GenerationError, OverloadedError, RequestError, ShoalError
-from shoal.request import Logprob, SamplingParams
+from shoal.request import Logprob, PoolingParams, SamplingParams
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 STATUS_CODES = {
@@ -59,12 +71,17 @@ def prompt_fields(given: Prompt) -> dict[str, Any]:
 
 
 def _write_chat(chat: Chat) -> pb.Chat:
+    def as_text(value: object) -> str:
+        return value if isinstance(value, str) else json.dumps(value)
+
     def write_call(call: Mapping[str, Any]) -> pb.ToolCall:
         function = call["function"]
-        return pb.ToolCall(id=call["id"], name=function["name"], arguments=json.dumps(function["arguments"]))
+        return pb.ToolCall(id=call["id"], name=function["name"], arguments=as_text(function["arguments"]))
 
     messages: list[Any] = [{**m, "tool_calls": map(write_call, m.get("tool_calls", ()))} for m in chat.messages]
-    choice: dict[str, Any] = {"tool_name": chat.named_tool} if chat.named_tool else {"tool_choice": chat.tool_choice}
+    choice: dict[str, Any] = {"tool_choice": as_text(chat.tool_choice)}
+    if chat.named_tool:
+        choice = {"tool_name": chat.named_tool}
     return pb.Chat(
         messages=messages,
         tools=map(json.dumps, chat.tools),
@@ -87,10 +104,12 @@ def _read_chat(chat: pb.Chat) -> Chat:
     messages = list(map(to_dict, chat.messages))
     for message in messages:
         message["tool_calls"] = [{"id": call["id"], "function": call} for call in message["tool_calls"]]
+    is_json = chat.tool_choice.startswith("{")
+    tool_choice = _read_json_object("tool_choice", chat.tool_choice) if is_json else chat.tool_choice or "auto"
     return Chat(
         messages,
         [_read_json_object("each tool", tool) for tool in chat.tools],
-        {"function": {"name": chat.tool_name}} if chat.tool_name else chat.tool_choice or "auto",
+        {"function": {"name": chat.tool_name}} if chat.tool_name else tool_choice,
         chat.parallel_tool_calls or not chat.HasField("parallel_tool_calls"),
         chat.add_generation_prompt if chat.HasField("add_generation_prompt") else None,
         chat.continue_final_message,
@@ -105,7 +124,7 @@ def read_prompt(request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
 
 
 def write_params(params: SamplingParams) -> pb.SamplingParams:
-    return pb.SamplingParams(**asdict(params))
+    return pb.SamplingParams(**{name: x for name, x in asdict(params).items() if not isinstance(x, Default)})
 
 
 def read_params(params: pb.SamplingParams) -> SamplingParams:
@@ -147,6 +166,31 @@ def read_delta(delta: pb.GenerateResponse) -> Choice:
         delta.reasoning,
         [ToolCall(call.id, call.name, call.arguments) for call in delta.tool_calls],
     )
+
+
+def write_embed_request(inputs: Sequence[EmbeddingInput], params: PoolingParams) -> pb.EmbedRequest:
+    messages = []
+    for index, each in enumerate(inputs):
+        try:
+            messages.append(pb.EmbedRequest.Input(**prompt_fields(each)))
+        except ValueError:  # also a chat, for which an input has no field
+            raise RequestError(f"input {index}: {NOT_AN_EMBEDDING_INPUT}") from None
+    return pb.EmbedRequest(inputs=messages, params=pb.PoolingParams(**asdict(params)))
+
+
+def read_embed_request(request: pb.EmbedRequest) -> tuple[list[EmbeddingInput], PoolingParams]:
+    inputs = [each.text if each.HasField("text") else list(each.token_ids.ids) for each in request.inputs]
+    return list(inputs), PoolingParams.from_dict(to_dict(request.params, only_set=True))
+
+
+def write_embeddings(result: Embeddings) -> pb.EmbedResponse:
+    embeddings = [pb.EmbedResponse.Embedding(values=row) for row in result.vectors.tolist()]
+    return pb.EmbedResponse(embeddings=embeddings, usage=pb.Usage(**asdict(result.usage)))
+
+
+def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
+    vectors = np.array([list(each.values) for each in response.embeddings], np.float32)
+    return Embeddings(vectors, Usage(**to_dict(response.usage)))
 
 
 def write_event(event: dict[str, Any]) -> pb.KvEvent:

@@ -26,7 +26,7 @@ class RequestStream:
         self.prompt_token_ids = choices[0].request.prompt
         self._tracker = tracker
         self._metrics = metrics
-        self._choices = choices
+        self.choices = choices
         self._unfinished: dict[int, tuple[TrackedRequest, RequestMetrics]] = {}  # by choice index
         self._queue: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
         self._unread_tokens = 0  # in the queue, where a delta may hold any number
@@ -37,15 +37,15 @@ class RequestStream:
         """The token counts so far."""
         return Usage(
             prompt_tokens=len(self.prompt_token_ids),
-            completion_tokens=sum(choice.num_output_tokens for choice in self._choices),
-            cached_tokens=min(choice.cached_tokens for choice in self._choices),
-            moved_tokens=max(choice.moved_tokens for choice in self._choices),
+            completion_tokens=sum(choice.num_output_tokens for choice in self.choices),
+            cached_tokens=min(choice.cached_tokens for choice in self.choices),
+            moved_tokens=max(choice.moved_tokens for choice in self.choices),
         )
 
     async def deltas(self) -> AsyncGenerator[Choice]:
         """Submit the requests, and yield all choices' deltas as they come. The last delta has the usage."""
         try:
-            for index, choice in enumerate(self._choices):
+            for index, choice in enumerate(self.choices):
                 tracked = self._tracker.submit(choice.request, partial(self._on_output, index))
                 self._unfinished[index] = tracked, RequestMetrics(self._metrics, choice.request)
             while True:
@@ -66,7 +66,7 @@ class RequestStream:
     def abort(self) -> None:
         """End every unfinished choice, with the finish reason "abort"."""
         for index in list(self._unfinished):
-            choice = self._choices[index]
+            choice = self.choices[index]
             last = Output(choice.request.id, choice.num_output_tokens, [], choice.cached_tokens, finish_reason="abort")
             self._on_output(index, last)
 
@@ -75,9 +75,9 @@ class RequestStream:
         if isinstance(output, ShoalError):
             return self._fail(index, output)
         try:
-            delta = self._choices[index].process(output)
+            delta = self.choices[index].process(output)
         except Exception as error:  # it must not reach the caller, which delivers every request's outputs
-            _log.exception("Request %r failed", self._choices[index].request.id)
+            _log.exception("Request %r failed", self.choices[index].request.id)
             return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
         request_metrics.record_output(output, len(delta.token_ids))
         if delta.finish_reason:
@@ -88,7 +88,7 @@ class RequestStream:
             delta.usage = self.usage
         self._queue.put_nowait(delta)
         # This delta is counted afterwards, since the reader has had no chance to read it.
-        if self._unread_tokens > _MAX_UNREAD_TOKENS * len(self._choices):
+        if self._unread_tokens > _MAX_UNREAD_TOKENS * len(self.choices):
             self._paused = True
             for each, _ in self._unfinished.values():
                 self._tracker.pause(each)

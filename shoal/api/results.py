@@ -2,15 +2,21 @@
 
 from collections.abc import AsyncIterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoal.api.chat import Chat
 from shoal.request import Logprob
 
+if TYPE_CHECKING:
+    import numpy as np
+    import numpy.typing as npt
+
 # Text to continue, token ids, chat messages with a role and content, or a Chat.
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]] | Chat
 NormalisedPrompt = str | Sequence[int] | Chat
+EmbeddingInput = str | Sequence[int]  # a text, or its token ids
 NOT_A_PROMPT = "a prompt must be text, a list of token ids, or a list of chat messages"
+NOT_AN_EMBEDDING_INPUT = "it must be text in valid Unicode, or a list of token ids"
 
 
 def normalise_prompt(prompt: Prompt) -> NormalisedPrompt:
@@ -128,6 +134,19 @@ class Completion:
     @property
     def finish_reason(self) -> str | None:
         return self.choices[0].finish_reason
+
+
+@dataclass(frozen=True, eq=False)
+class Embeddings:
+    """The result of an embedding request.
+
+    Attributes:
+        vectors: A float32 NumPy array with one row for each input, in the inputs' order.
+        usage: The token counts, summed over the inputs.
+    """
+
+    vectors: "npt.NDArray[np.float32]"
+    usage: Usage
 
 
 async def collect(deltas: AsyncIterable[Choice]) -> Completion:

@@ -8,8 +8,23 @@ import click
 from shoal.cli.flags import config_file_flag, engine_settings, flags_for, pop_settings
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig
 
+_NAME_FLAG = "--served-model-name"
 
-@click.command()
+
+class _ServeCommand(click.Command):
+    """Reads `MODEL --served-model-name A B`, which is vLLM's spelling, as if the flag were repeated."""
+
+    def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
+        expanded: list[str] = []
+        for argument in arguments:
+            # Unless MODEL came first, a word after the first name is MODEL.
+            if expanded[-2:-1] == [_NAME_FLAG] and not (argument.startswith("-") or expanded[0].startswith("-")):
+                expanded.append(_NAME_FLAG)
+            expanded.append(argument)
+        return super().parse_args(context, expanded)
+
+
+@click.command(cls=_ServeCommand)
 @click.argument("model", required=False, metavar="MODEL")
 @flags_for(ServerConfig)
 @config_file_flag

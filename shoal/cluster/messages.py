@@ -5,18 +5,26 @@ Batches of them cross Ray as one msgpack string, because a call costs far more t
 
 import asyncio
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
+from shoal._fields import Default
 from shoal.cache.events import EventBatch
 from shoal.cache.specs import CacheSpec, CrossAttention
 from shoal.request import Output, Request
 
 T = TypeVar("T")
 
-encode = msgspec.msgpack.encode
+
+def _plain_number(value: Any) -> Any:
+    if not isinstance(value, Default):
+        raise NotImplementedError(f"a message cannot hold a {type(value).__name__}")
+    return value + 0  # type: ignore[operator]
+
+
+encode = partial(msgspec.msgpack.encode, enc_hook=_plain_number)
 
 
 @cache
@@ -147,6 +155,8 @@ class WorkerInfo:
     plan: str  # the memory plan, as text for the log
     crash_record_path: str  # the path of its crash record, on its own node
     status: dict[str, Any]  # its status just after loading
+    is_encoder_only: bool = False  # it only embeds, and caches no blocks
+    hidden_size: int = 0  # the length of its embeddings
 
     @property
     def has_encoder(self) -> bool:

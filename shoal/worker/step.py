@@ -13,6 +13,10 @@ import numpy.typing as npt
 from shoal.cache.copies import BlockCopy, TierTransfer, TokenMove
 from shoal.request import Logprob, Request
 
+# Hidden states are pooled in fixed point, as multiples of 1 / POOLING_SCALE. Integer addition is associative, so an
+# embedding has the same bits however its input was cut into chunks, and in whichever order a GPU adds.
+POOLING_SCALE = 2**28
+
 # One block's content, or [blocks, block_bytes]. Under tensor parallelism a block is its shards' parts, in order.
 BlockBytes = npt.NDArray[np.uint8]
 
@@ -42,7 +46,10 @@ class NewRequest(NamedTuple):
 
 
 class EncoderInput(NamedTuple):
-    """The prompt of a new request to an encoder-decoder model. The encoder runs on it unless its KV `is_cached`."""
+    """The prompt of a new request to an encoder-decoder model. The encoder runs on it unless its KV `is_cached`.
+
+    An encoder-only model runs as the step's `scheduled` work, so it only takes the prompt's length from this.
+    """
 
     req_index: int
     tokens: "array[int]"
@@ -76,6 +83,7 @@ class Step:
     reads: list[BlockRead] = field(default_factory=list)
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     scheduled: list[ScheduledRequest] = field(default_factory=list)
+    pooled: list[tuple[int, range]] = field(default_factory=list)  # (req_index, positions whose hidden states to sum)
     grammar_bitmasks: dict[int, bytes] = field(default_factory=dict)  # by req_index: a bit for each allowed token
     defers_sampling: bool = False  # a bitmask depends on the step in flight, so `Runner.sample` brings them all
     isolated: str | None = None  # the quarantined request that has this step to itself, and is to blame for a crash
@@ -93,6 +101,7 @@ class StepResult:
     tokens: dict[int, list[int]] = field(default_factory=dict)  # one, and one more for each draft token
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
+    pooled: dict[int, npt.NDArray[np.int64]] = field(default_factory=dict)  # [hidden_size]: see POOLING_SCALE
     not_finite: set[int] = field(default_factory=set)  # the requests for which the model gave NaN or infinity
 
 

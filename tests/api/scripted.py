@@ -34,7 +34,7 @@ class ScriptedCluster:
 
     max_model_len = 4096
     capacity = 1
-    model = SimpleNamespace(vocab_size=VOCABULARY, eos_ids=[EOS], has_encoder=False)
+    model = SimpleNamespace(vocab_size=VOCABULARY, eos_ids=[EOS], has_encoder=False, is_encoder_only=False)
     script = ""
 
     def submit(self, request, receiver):

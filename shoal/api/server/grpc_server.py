@@ -93,6 +93,14 @@ class _InferenceServicer:
                 finally:
                     self._streams.pop(request_id, None)
 
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
+        async with _errors_as_status(context):
+            with self._admission.admit(len(request.inputs)):
+                read = partial(protobufs.read_embed_request, request)
+                inputs, params = await self._frontend.process_input(request.ByteSize(), read)
+                job = await self._frontend.prepare_embedding(inputs, params)
+                return await asyncio.to_thread(protobufs.write_embeddings, await job.run())
+
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         if stream := self._streams.get(request.request_id):
             stream.abort()

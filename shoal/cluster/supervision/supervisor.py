@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from shoal.cluster.messages import GatheredEvents, RoutingRequest
@@ -13,12 +14,20 @@ from shoal.cluster.runtime.placement import min_workers
 from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.cluster.supervision.worker_pool import PoolListener, WorkerPool
-from shoal.config import EngineConfig
+from shoal.config import EngineConfig, KvCacheConfig
 from shoal.errors import RequestError
 from shoal.worker.loading.checkpoint import Checkpoint
 
 # The routing figures in the status of a worker that the controller does not know.
 _NO_ROUTING_STATS = {"predicted_cached_tokens": 0, "actual_cached_tokens": 0, "event_lag_ms": 0.0}
+
+
+def _with_events_for_routing(config: EngineConfig) -> EngineConfig:
+    """The config for the actors. An event_buffer_max_size of 0 is for outside readers, and not for the router."""
+    cache = config.kv_cache_config
+    if cache.event_buffer_max_size or config.routing != "cache-aware":
+        return config
+    return replace(config, kv_cache_config=replace(cache, event_buffer_max_size=KvCacheConfig.event_buffer_max_size))
 
 
 class Supervisor:
@@ -39,6 +48,7 @@ class Supervisor:
         num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size
         cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1))
         self._config = config
+        config = _with_events_for_routing(config)
         self._controller = ControllerHandle(cleanup, config)
         self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated)
         self.model = self._pool.model

@@ -29,6 +29,7 @@ def append_tokens(sequence: Sequence, tokens: list[int], result: StepResult) -> 
     if not offset:
         output.prompt_logprobs, output.queue_seconds = sequence.prompt_logprobs, sequence.queue_seconds
         output.moved_tokens = sequence.num_moved_tokens
+        output.embedding = sequence.pooled.to_bytes() if sequence.pooled else b""
     is_stopped = history[-1] in request.stop_ids and sequence.ends_in_stop_token  # the cheap test first
     if (grammar := sequence.grammar) and tokens and not is_stopped:
         grammar.advance(tokens)

@@ -40,6 +40,7 @@ class SchedulerConfig:
     num_speculative_tokens: int = 0  # the longest draft
     max_tokens_with_drafts: int = 0  # drafts fill a step only up to this size, past which they are no longer cheap
     decoder_start_token_id: int | None = None  # set for an encoder-decoder model
+    is_encoder_only: bool = False  # attention is bidirectional, so a prompt cannot be cut into chunks
 
 
 class Scheduler:
@@ -167,6 +168,8 @@ class Scheduler:
         self, candidates: list[Sequence], awaited: dict[Sequence, int]
     ) -> tuple[dict[Sequence, int], int]:
         """Divide the token budget, and allocate blocks. Return each request's end position, and the tokens spent."""
+        if self.config.is_encoder_only:
+            return self._assign_whole_prompts(candidates)
         ends: dict[Sequence, int] = {}
         budget = total = self.config.max_num_batched_tokens
         for sequence, limit in token_limits(candidates, total, awaited):
@@ -180,6 +183,18 @@ class Scheduler:
                 ends[sequence] = end
                 budget -= end - start + sequence.num_encoder_tokens
         return ends, total - budget
+
+    def _assign_whole_prompts(self, candidates: list[Sequence]) -> tuple[dict[Sequence, int], int]:
+        """Take the first unscheduled prompt, even if it exceeds the token budget, and any later ones that still fit."""
+        ends: dict[Sequence, int] = {}
+        spent = 0
+        for sequence in list(candidates):
+            length = sequence.num_tokens
+            fits = not spent or spent + length <= self.config.max_num_batched_tokens
+            if fits and not sequence.num_scheduled_tokens and self._allocate(sequence, length) == length:
+                ends[sequence] = length
+                spent += length
+        return ends, spent
 
     def _allocate(self, sequence: Sequence, num_tokens: int) -> int:
         """Allocate blocks for a request's first `num_tokens`, and return the position that it can compute to now.
@@ -221,6 +236,8 @@ class Scheduler:
                 step.grammar_bitmasks[req_index] = sequence.grammar.bitmask
                 step.defers_sampling |= sequence.num_tokens > len(sequence.tokens)  # its latest token is in flight
             sequence.num_tokens += 1
+        elif sequence.pooled and (positions := sequence.pooled.positions_in(start, end)):
+            step.pooled.append((req_index, positions))
         sequence.num_scheduled_tokens = lease.skip_moved_runs(end) if lease.moved_runs else end
 
     def _add_new_request(self, step: Step, sequence: Sequence) -> None:
@@ -233,6 +250,8 @@ class Scheduler:
             step.encoder_inputs.append(EncoderInput(sequence.req_index, encoder_input.tokens, is_cached))
             num_prompt_tokens = len(encoder_input.tokens)
             num_cached = num_prompt_tokens - sequence.num_encoder_tokens
+        elif self.config.is_encoder_only:
+            step.encoder_inputs.append(EncoderInput(sequence.req_index, sequence.tokens, is_cached=True))
         if sequence.num_cached_tokens is None:
             sequence.queue_seconds, sequence.num_cached_tokens = time.monotonic() - sequence.arrival_time, num_cached
             self.cache.record_lookup(num_cached, num_prompt_tokens, sequence.snapshot_missed_tokens)
@@ -258,6 +277,8 @@ class Scheduler:
             else:
                 if scored:
                     sequence.prompt_logprobs += result.prompt_logprobs[req_index]
+                if sequence.pooled and req_index in result.pooled:
+                    sequence.pooled.add(result.pooled[req_index], end)
                 if samples or end == sequence.max_computed_tokens:
                     outputs.append(self._output(sequence, lease, scheduled, result))
         return outputs

@@ -13,6 +13,7 @@ from shoal.cache.lease import Lease
 from shoal.request import Logprob, Request
 from shoal.worker.scheduling.grammar import GrammarMatcher
 from shoal.worker.scheduling.ngram import NgramProposer
+from shoal.worker.scheduling.pooling import PooledMean
 
 
 class SequenceStatus(Enum):
@@ -61,6 +62,7 @@ class Sequence:
         wants_prompt_logprobs = request.params.prompt_logprobs is not None and not request.generated
         self.num_prompt_logprobs = self.num_prompt_tokens - 1 if wants_prompt_logprobs else 0
         self.prompt_logprobs: list[Logprob] = []
+        self.pooled = PooledMean(*request.pooled) if request.pooled else None
 
         # These are reported with its first output.
         self.arrival_time = time.monotonic()
@@ -91,6 +93,8 @@ class Sequence:
 
     @property
     def max_cached_tokens(self) -> int:
-        """The longest prefix hit that the request can use. A position whose logits are wanted must be computed."""
+        """The longest prefix hit that the request can use. A position that is scored or pooled must be computed."""
+        if self.pooled and self.pooled.remaining:
+            return self.pooled.remaining.start
         num_scored = len(self.prompt_logprobs)
         return num_scored if num_scored < self.num_prompt_logprobs else self.num_tokens - 1
