@@ -1,4 +1,4 @@
-"""Small checkpoints with random weights for every model family, and the names of two real models."""
+"""Small checkpoints with random weights for every model family, and the names of some real models."""
 
 import copy
 
@@ -8,6 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_GRANITE = "ibm-granite/granite-4.0-350m"
 REAL_T5 = "google/flan-t5-small"
 
 # Ids below 256 are bytes, so most characters outside ASCII take several tokens.
@@ -67,6 +68,31 @@ _HYBRID = _DECODER | {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 32,
 }
+_LOCAL_EXPERTS = {"num_local_experts": 8, "num_experts_per_tok": 3, "intermediate_size": 64}
+_GEMMA4 = _DECODER | {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": WINDOW,
+    "global_head_dim": 32,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 5.0,
+}
+_MINISTRAL3_ROPE = {
+    "rope_type": "yarn",
+    "rope_theta": 10_000.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
+GRANITE = _DECODER | {
+    "embedding_multiplier": 12.0,
+    "attention_multiplier": 0.2,
+    "residual_multiplier": 0.3,
+    "logits_scaling": 1.5,
+}
 FAMILIES = {
     "llama": _DECODER,
     "qwen2": _DECODER,
@@ -85,6 +111,20 @@ FAMILIES = {
     "qwen3_next": _HYBRID | _SHARED_EXPERT,
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID | _SHARED_EXPERT,
+    "gpt_oss": _DECODER | _LOCAL_EXPERTS | {"sliding_window": WINDOW, "initializer_range": 0.3},  # SwiGLU's clamp acts
+    "gemma4_text": _GEMMA4
+    | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 32},
+    "phi3": _DECODER | {"pad_token_id": None, "partial_rotary_factor": 0.75},
+    "ministral3": _DECODER | {"rope_parameters": _MINISTRAL3_ROPE},
+    "minimax_m2": _DECODER | _LOCAL_EXPERTS | {"partial_rotary_factor": 0.5},
+    "granitemoehybrid": GRANITE
+    | _LOCAL_EXPERTS
+    | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "shared_intermediate_size": 48}
+    | {"mamba_n_heads": 4},
+    "glm4_moe_lite": _DEEPSEEK | {"q_lora_rank": 64},
+    "llama4_text": _DECODER
+    | {"num_local_experts": 4, "intermediate_size": 64, "intermediate_size_mlp": 136, "interleave_moe_layer_step": 2}
+    | {"no_rope_layer_interval": 2, "floor_scale": 50, "attn_scale": 0.3},
     "t5": _TOKENS
     | {
         "d_model": 80,
@@ -109,10 +149,12 @@ def randomise(model):
     """Randomise the weights whose initial values would hide a mistake: constant norms and biases, and fast decays."""
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            if "norm" in name or name.endswith("bias"):
+            if "norm" in name or name.endswith(("bias", "router.scale", "per_expert_scale")):
                 weight += 0.2 * torch.randn_like(weight)
             elif name.endswith("A_log"):
                 weight.uniform_(-6, -1)
+            elif name.endswith("sinks"):
+                weight.normal_(mean=6, std=3)
             elif name.endswith("relative_attention_bias.weight"):
                 weight.normal_()
             elif name.endswith(("Attention.q.weight", "Attention.o.weight")):
@@ -120,6 +162,8 @@ def randomise(model):
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.1)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.4, 0.9)
     return model.eval()
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from shoal.errors import ConfigError
@@ -18,6 +19,13 @@ def _vocab_range(tp_rank: int, tp_size: int, vocab_size: int) -> range:
     length = -(-vocab_size // tp_size)
     start = min(tp_rank * length, vocab_size - length)
     return range(start, start + length)
+
+
+def _are_equal(first: Tensor | None, second: Tensor | None) -> bool:
+    """Whether two tensors have the same values, whatever their types. Only a few rows are converted at a time."""
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    return all(torch.equal(a.float(), b.float()) for a, b in zip(first.split(1024), second.split(1024), strict=True))
 
 
 class VocabParallelEmbedding(MatrixWeight):
@@ -39,10 +47,13 @@ class VocabParallelEmbedding(MatrixWeight):
         if context.groups.parallel != SINGLE_PROCESS:  # an all-reduce in rank order gathers every shard's output
             context.workspace.reserve(Buffer.COLLECTIVE_SCRATCH, (context.tp_size + 1) * hidden_size)
 
+    def name_in(self, source: WeightSource) -> str:
+        """The name of the table's tensor in this checkpoint."""
+        return next((name for name in self._names if self._is_in(source, f"{name}.weight")), self.name) + ".weight"
+
     def load(self, source: WeightSource) -> None:
-        name = next((name for name in self._names if f"{name}.weight" in source), self.name)
         own = WeightSlice(slice(self._token_ids.start, self._token_ids.stop))
-        weight = self._read(source, f"{name}.weight", (self.vocab_size, self.hidden_size)).shard(own)
+        weight = self._read(source, self.name_in(source), (self.vocab_size, self.hidden_size)).shard(own)
         self._write([weight.dequantized()])
 
     def __call__(self, input_ids: Tensor, out: Tensor) -> None:
@@ -58,7 +69,8 @@ class VocabParallelEmbedding(MatrixWeight):
 class ParallelLmHead(Linear):
     """The LM head. Each shard computes the logits of the tokens that it holds, and an all-gather joins them.
 
-    A `tied` head uses the embedding's matrix. With `tied=None` it does so if the checkpoint has no head.
+    A `tied` head uses the embedding's matrix, unless the checkpoint has a head that differs from it: fine-tuning leaves
+    such checkpoints, and transformers loads their head too. With `tied=None` a head is tied if the checkpoint has none.
     """
 
     def __init__(self, context: LayerContext, name: str, embedding: VocabParallelEmbedding, tied: bool | None) -> None:
@@ -74,8 +86,16 @@ class ParallelLmHead(Linear):
     def nbytes(self) -> int:
         return 0 if self._tied else super().nbytes
 
+    def _is_tied_in(self, source: WeightSource) -> bool:
+        name = f"{self.name}.weight"
+        if self._tied is None:
+            return not self._is_in(source, name)
+        if not self._tied or source.is_dummy or not self._is_in(source, name):
+            return self._tied
+        return _are_equal(source.find(name), source.find(self._embedding.name_in(source)))
+
     def load(self, source: WeightSource) -> None:
-        tied = f"{self.name}.weight" not in source if self._tied is None else self._tied
+        tied = self._is_tied_in(source)
         if self._matrix is not None and tied != (self._matrix is self._embedding.matrix):
             raise ConfigError(f"{self.name} cannot be replaced in place: only one of the checkpoints ties it")
         if tied:

@@ -3,32 +3,36 @@
 Tensor parallelism divides each expert's intermediate size; expert parallelism divides the experts among workers.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Routing
+from shoal.kernels.ops import Activation, Routing
 from shoal.worker.layers.context import Buffer, LayerContext
+from shoal.worker.layers.experts import ExpertLayout, ExpertMatrices
 from shoal.worker.layers.linear import Projection, ReplicatedLinear
-from shoal.worker.layers.matrix import LoadedWeight, MatrixWeight
 from shoal.worker.layers.mlp import Mlp, MlpConfig
 from shoal.worker.layers.parameter import Parameter
-from shoal.worker.layers.quant.method import MatrixShape, WeightSlice
-from shoal.worker.loading.weights import WeightSource
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoeConfig:
-    """The sizes of an MoE layer, and how it routes."""
+    """The sizes of an MoE layer, how it routes, and its parts' names in the checkpoint."""
 
     hidden_size: int
     intermediate_size: int  # of one routed expert
     num_experts: int
     top_k: int  # experts per token
     routing: Routing
-    routing_bias: bool = False  # the checkpoint has `gate.e_score_correction_bias`
+    activation: Activation = "silu"
+    bias: bool = False  # on the router's logits, and on every projection of the routed experts
+    layout: ExpertLayout = field(default_factory=ExpertLayout)
+    router_name: str = "gate"
+    routing_bias_name: str | None = None  # of the tensor that is `routing.bias`
+    expert_scales_name: str | None = None  # of a tensor by which each expert's routing weight is multiplied
+    weighs_inputs: bool = False  # the routing weight multiplies an expert's input, and not its output. top_k is 1
     shared_expert: MlpConfig | None = None  # an MLP that every token goes through
     shared_expert_name: str = "shared_expert"
     shared_expert_gate: bool = False  # its output is multiplied by the sigmoid of `shared_expert_gate`
@@ -49,12 +53,16 @@ class Moe:
         self._ops = context.ops
         self._tp_group = context.groups.tp
         self._routing = config.routing
-        if config.routing_bias:
-            bias = Parameter(context, f"{prefix}.gate.e_score_correction_bias", (config.num_experts,))
+        if config.routing_bias_name is not None:
+            bias = Parameter(context, f"{prefix}.{config.routing_bias_name}", (config.num_experts,))
             self._routing = replace(config.routing, bias=bias.data)
-        router = Projection(f"{prefix}.gate", config.num_experts)
-        self.router = ReplicatedLinear(context, router, hidden_size, quantizable=False)
-        self.experts = FusedMoe(context, f"{prefix}.experts", config)
+        self._expert_scales = None
+        if config.expert_scales_name is not None:
+            scales = Parameter(context, f"{prefix}.{config.expert_scales_name}", (config.num_experts,))
+            self._expert_scales = scales.data
+        router = Projection(f"{prefix}.{config.router_name}", config.num_experts)
+        self.router = ReplicatedLinear(context, router, hidden_size, bias=config.bias, quantizable=False)
+        self.experts = FusedMoe(context, prefix, config)
         self.shared_expert, self.shared_expert_gate = None, None
         if config.shared_expert is not None:
             name = f"{prefix}.{config.shared_expert_name}"
@@ -68,16 +76,35 @@ class Moe:
             workspace.get(Buffer.TOPK_IDS, config.top_k, torch.int32),
             workspace.get(Buffer.TOPK_WEIGHTS, config.top_k, torch.float32),
         )
+        self._token_indices = None
+        if config.weighs_inputs:
+            assert config.top_k == 1
+            self._token_indices = torch.arange(len(self._buffers[0]), dtype=torch.int32, device=context.ops.device)
+            self._unit_weights = torch.ones_like(self._buffers[2])
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
+        self.route(x)
+        self.run_experts(x, out)
+
+    def route(self, x: Tensor) -> None:
+        """Choose each token's experts and their weights, for the next `run_experts`."""
+        router_logits, topk_ids, topk_weights = (buffer[: len(x)] for buffer in self._buffers)
+        self.router(x, router_logits)
+        self._ops.route(router_logits, self._routing, topk_ids, topk_weights)
+        if self._expert_scales is not None:
+            self._ops.scale(topk_weights.view(-1, 1), self._expert_scales, topk_ids.view(-1))
+
+    def run_experts(self, x: Tensor, out: Tensor) -> None:
+        """out = the sum of the shared expert and of those that `route` chose. x may be overwritten."""
         if self.shared_expert is not None:
             self.shared_expert(x, out)
         if self.shared_expert_gate is not None:
             self.shared_expert_gate(x, gate := self._gate[: len(x)])
             self._ops.sigmoid_gate(out, gate)
-        router_logits, topk_ids, topk_weights = (buffer[: len(x)] for buffer in self._buffers)
-        self.router(x, router_logits)
-        self._ops.route(router_logits, self._routing, topk_ids, topk_weights)
+        _, topk_ids, topk_weights = (buffer[: len(x)] for buffer in self._buffers)
+        if self._token_indices is not None:
+            self._ops.scale(x, topk_weights.view(-1), self._token_indices[: len(x)])
+            topk_weights = self._unit_weights[: len(x)]
         self.experts(x, topk_ids, topk_weights, out, add=self.shared_expert is not None)
         self._tp_group.all_reduce(out, in_rank_order=self._ops.exact)
 
@@ -90,13 +117,9 @@ class FusedMoe:
         self._ops = context.ops
         self._ep_group = context.groups.ep
         self._num_local_experts = config.num_experts // parallel.ep_size
-        own = context.tp_slice(size)
-        self.gate_up_proj = _ExpertMatrices(
-            context, prefix, config.num_experts, ["gate_proj", "up_proj"], "gate_up_proj", (size, hidden_size), rows=own
-        )
-        self.down_proj = _ExpertMatrices(
-            context, prefix, config.num_experts, ["down_proj"], "down_proj", (hidden_size, size), columns=own
-        )
+        matrices = partial(ExpertMatrices, context, prefix, config.layout, config.num_experts, bias=config.bias)
+        self.gate_up_proj = matrices((size, hidden_size), activation=config.activation)
+        self.down_proj = matrices((hidden_size, size))
         # Under expert parallelism every worker's tokens may come here, and dispatch and combine each copy our own.
         copies = parallel.ep_size + 2 if parallel.ep_size > 1 else 1
         context.workspace.reserve(Buffer.MOE_SCRATCH, copies * config.top_k * (size // context.tp_size + hidden_size))
@@ -137,50 +160,3 @@ class FusedMoe:
                 received, local_ids, torch.ones_like(local_ids, dtype=torch.float32), outputs, False
             )
         return group.all_to_all(outputs, receive_sizes, send_sizes)[order.argsort()].view(*topk_ids.shape, -1)
-
-
-class _ExpertMatrices(MatrixWeight):
-    """One matrix for each of this worker's experts, as a stack. With two projections it is gated.
-
-    A checkpoint has either a tensor of `size` for each expert and projection, `{prefix}.{expert}.{projection}.weight`,
-    or a single one, `{prefix}.{stacked_name}`, with the experts on its first axis and the projections along its rows.
-    """
-
-    def __init__(
-        self,
-        context: LayerContext,
-        prefix: str,
-        num_experts: int,
-        projections: Sequence[str],
-        stacked_name: str,
-        size: tuple[int, int],
-        *,
-        rows: slice = slice(None),
-        columns: slice = slice(None),
-    ) -> None:
-        parallel, count = context.groups.parallel, len(projections)
-        num_local = num_experts // parallel.ep_size
-        num_rows, num_columns = len(range(size[0])[rows]), len(range(size[1])[columns])
-        shape = MatrixShape(count * num_rows, num_columns, count=num_local, gated=count == 2)
-        super().__init__(context, f"{prefix}.{stacked_name}", shape, [f"{prefix}.0.{name}" for name in projections])
-        self._expert_ids = range(parallel.ep_rank * num_local, (parallel.ep_rank + 1) * num_local)
-        self._prefix = prefix
-        self._num_experts = num_experts
-        self._projections = projections
-        self._size = size
-        self._rows, self._columns = range(size[0])[rows], columns
-
-    def load(self, source: WeightSource) -> None:
-        is_stacked = self.name in source and f"{self._prefix}.0.{self._projections[0]}.weight" not in source
-        self._write(self._read_stacked(source) if is_stacked else self._read_separate(source))
-
-    def _read_separate(self, source: WeightSource) -> list[LoadedWeight]:
-        own = WeightSlice(slice(self._rows.start, self._rows.stop), self._columns)
-        names = (f"{self._prefix}.{expert}.{name}.weight" for expert in self._expert_ids for name in self._projections)
-        return [self._read(source, name, self._size).shard(own) for name in names]
-
-    def _read_stacked(self, source: WeightSource) -> list[LoadedWeight]:
-        count, (num_rows, num_columns) = len(self._projections), self._size
-        whole = self._read(source, self.name, (self._num_experts, count * num_rows, num_columns))
-        own = [slice(i * num_rows + self._rows.start, i * num_rows + self._rows.stop) for i in range(count)]
-        return [whole.shard(WeightSlice(rows, self._columns, expert)) for expert in self._expert_ids for rows in own]

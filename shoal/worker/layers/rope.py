@@ -12,7 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shoal.errors import ConfigError
 
-_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+_ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3", "proportional")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Rope:
     config: PreTrainedConfig = field(compare=False, repr=False)
     head_dim: int
     layer_type: str | None = None  # the key into `config.rope_parameters`, if each layer type has its own
+    interleaved: bool = False  # the checkpoint's rotary pairs are neighbours: elements 2i and 2i + 1
 
     def __post_init__(self) -> None:
         if (rope_type := self.parameters["rope_type"]) not in _ROPE_TYPES:
@@ -43,7 +44,23 @@ class Rope:
     @property
     def rotary_dim(self) -> int:
         """How many of a head's elements are rotated."""
-        return int(self.head_dim * self.parameters.get("partial_rotary_factor", 1))
+        rotary_dim = int(self.head_dim * self.parameters.get("partial_rotary_factor", 1))
+        return rotary_dim // 2 * 2 if self.parameters["rope_type"] == "proportional" else rotary_dim
+
+    @property
+    def head_order(self) -> Tensor | None:
+        """The order in which a head's elements must be loaded; or None for the checkpoint's own.
+
+        The kernels rotate a head's first `rotary_dim` elements, i with i + rotary_dim / 2. Proportional RoPE instead
+        pairs i with i + head_dim / 2. Attention scores do not change if queries and keys are reordered alike.
+        """
+        elements, pairs = torch.arange(self.head_dim), self.rotary_dim // 2
+        if self.parameters["rope_type"] == "proportional":
+            halves = elements.view(2, -1)
+            return torch.cat((halves[:, :pairs].flatten(), halves[:, pairs:].flatten()))
+        if self.interleaved:
+            return torch.cat((elements[: 2 * pairs].view(-1, 2).T.flatten(), elements[2 * pairs :]))
+        return None
 
     @property
     def max_positions(self) -> int:
@@ -79,7 +96,24 @@ class Rope:
         rope = self.parameters
         if rope["rope_type"] == "default":
             return 1.0 / rope["rope_theta"] ** (torch.arange(0, self.rotary_dim, 2).float() / self.rotary_dim), 1.0
+        if rope["rope_type"] == "proportional":  # the first of the frequencies that a whole head would have
+            frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, self.rotary_dim, 2).float() / self.head_dim)
+            return frequencies / rope.get("factor", 1.0), 1.0
         return ROPE_INIT_FUNCTIONS[rope["rope_type"]](self.config, seq_len=max_model_len, layer_type=self.layer_type)
+
+
+@dataclass(frozen=True)
+class QueryScaling:
+    """Llama 4's attention temperature: the query at position p is multiplied by 1 + beta * log(1 + p // period)."""
+
+    beta: float
+    period: int
+    first_position: int = 0  # the p of a sequence's first token
+
+    def table(self, max_model_len: int) -> Tensor:
+        """[max_model_len]: each position's factor."""
+        periods = (np.arange(max_model_len) + self.first_position) // self.period
+        return torch.from_numpy(1 + self.beta * np.log1p(periods)).float()
 
 
 def _cos_sin(angles: Tensor) -> Tensor:

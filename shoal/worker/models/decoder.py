@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.worker.layers.attention import AttentionConfig
+from shoal.worker.layers.constant import filled
 from shoal.worker.layers.context import Buffer, LayerContext
 from shoal.worker.layers.delta_net import DeltaNetConfig
 from shoal.worker.layers.embedding import ParallelLmHead, VocabParallelEmbedding
@@ -27,6 +28,7 @@ class DecoderConfig:
     vocab_size: int
     hidden_size: int
     max_model_len: int
+    max_model_len_reason: str | None = None  # if that is less than the model was trained for
     rms_norm_eps: float
     attention: tuple[AnyAttentionConfig, ...]  # by layer
     mlps: tuple[AnyMlpConfig, ...]  # by layer
@@ -34,6 +36,10 @@ class DecoderConfig:
     embedding_scale: float = 1.0
     zero_centered_norm: bool = False  # the layers' norms and the final norm multiply by one plus their weight
     sandwich_norm: bool = False  # the outputs of attention and of the MLP are normalised too, as in Gemma 3
+    residual_scale: float = 1.0  # multiplies the outputs of attention and of the MLP
+    logit_scale: float = 1.0
+    logit_soft_cap: float | None = None  # the logits become cap * tanh(logits / cap)
+    mlp_name: str = "mlp"  # in a layer of the checkpoint. Empty if the names of the MLP's parts start at the layer
 
     @property
     def num_experts(self) -> int:
@@ -52,6 +58,9 @@ class DecoderConfig:
     def build(self, context: LayerContext) -> "Decoder":
         return Decoder(context, self)
 
+    def build_layer(self, context: LayerContext, index: int) -> "DecoderLayer":
+        return DecoderLayer(context, self, index)
+
 
 class DecoderLayer:
     """Attention and an MLP, each after an RMS norm. The addition to the residual is fused into the next norm."""
@@ -68,20 +77,29 @@ class DecoderLayer:
         self.attention = config.attention[index].build(context, prefix, cache_index=index)
         self._attention_output_norm = norm("post_attention_layernorm") if sandwich else None
         self._mlp_input_norm = norm("pre_feedforward_layernorm" if sandwich else "post_attention_layernorm")
-        self.mlp = config.mlps[index].build(context, f"{prefix}.mlp")
+        self.mlp = config.mlps[index].build(context, f"{prefix}.{config.mlp_name}".removesuffix("."))
         self._mlp_output_norm = norm("post_feedforward_layernorm") if sandwich else None
+        self._residual_scale = None if config.residual_scale == 1 else filled(context, config.residual_scale)
 
     def __call__(self, residual: Tensor, pending: Tensor | None, step: ForwardContext, x: Tensor, out: Tensor) -> None:
         """Add `pending`, the previous layer's output, to the residual; leave this layer's in `out`. x is scratch."""
         ops, eps = self._ops, self._eps
         ops.add_rms_norm(residual, pending, self._attention_input_norm, eps, x)
         self.attention(x, step, out)
-        if self._attention_output_norm is not None:
-            ops.rms_norm(out, self._attention_output_norm, eps)
+        self._finish_sublayer(out, self._attention_output_norm)
         ops.add_rms_norm(residual, out, self._mlp_input_norm, eps, x)
+        self._feed_forward(residual, x, out)
+        self._finish_sublayer(out, self._mlp_output_norm)
+
+    def _feed_forward(self, residual: Tensor, x: Tensor, out: Tensor) -> None:
+        """out = the MLP of x, which is the normalised residual."""
         self.mlp(x, out)
-        if self._mlp_output_norm is not None:
-            ops.rms_norm(out, self._mlp_output_norm, eps)
+
+    def _finish_sublayer(self, out: Tensor, norm: Tensor | None) -> None:
+        if norm is not None:
+            self._ops.rms_norm(out, norm, self._eps)
+        if self._residual_scale is not None:
+            self._ops.scale(out, self._residual_scale)
 
 
 class Decoder(Model):
@@ -93,12 +111,13 @@ class Decoder(Model):
         self._config = config
         self._max_model_len = context.max_model_len
         scale = float(torch.tensor(config.embedding_scale, dtype=context.ops.dtype))  # rounded, as in training
-        self.embed_tokens = VocabParallelEmbedding(
-            context, ["model.embed_tokens"], config.vocab_size, hidden_size, scale
-        )
-        self.layers = [DecoderLayer(context, config, index) for index in range(len(config.attention))]
+        # Of two tied tensors, a checkpoint may have kept either.
+        names = ["model.embed_tokens", "lm_head"] if config.tie_word_embeddings else ["model.embed_tokens"]
+        self.embed_tokens = VocabParallelEmbedding(context, names, config.vocab_size, hidden_size, scale)
+        self.layers = [config.build_layer(context, index) for index in range(len(config.attention))]
         self._norm = norm_weight(context, "model.norm", hidden_size, zero_centered=config.zero_centered_norm)
         self.lm_head = ParallelLmHead(context, "lm_head", self.embed_tokens, config.tie_word_embeddings)
+        self._logit_scale = None if config.logit_scale == 1 else filled(context, config.logit_scale)
         self._residual = workspace.get(Buffer.RESIDUAL, hidden_size, torch.float32)
         self._layer_output = workspace.get(Buffer.SUBLAYER_OUTPUT, hidden_size)
         cache_uses = [layer.attention.cache_use for layer in self.layers]
@@ -115,6 +134,10 @@ class Decoder(Model):
 
     def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:
         self.lm_head(hidden_states, out)
+        if self._logit_scale is not None:
+            self._ops.scale(out, self._logit_scale)
+        if self._config.logit_soft_cap is not None:
+            self._ops.soft_cap(out, self._config.logit_soft_cap)
 
     def rope_shifts(self, distance: int) -> list[Tensor]:
         ropes = [None if isinstance(each, DeltaNetConfig) else each.rope for each in self._config.attention]

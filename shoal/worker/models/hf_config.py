@@ -10,23 +10,30 @@ from transformers import PreTrainedConfig
 from shoal.errors import ConfigError
 from shoal.worker.layers.attention import AttentionConfig
 from shoal.worker.layers.delta_net import DeltaNetConfig
+from shoal.worker.layers.mla import MlaConfig
 from shoal.worker.layers.mlp import MlpConfig
 from shoal.worker.layers.moe import MoeConfig
 from shoal.worker.layers.rope import Rope
 from shoal.worker.models.decoder import AnyAttentionConfig, AnyMlpConfig, DecoderConfig
+from shoal.worker.models.refusals import foreign_setting, refuse_foreign_settings
+from shoal.worker.models.registry import NotNativeError
 
 
 def require(config: PreTrainedConfig, name: str, *supported: object) -> None:
-    """Refuse a config whose setting `name` has none of the supported values. A missing setting means the first."""
+    """Refuse a config whose setting `name` has none of the supported values. A missing setting means the first.
+
+    If transformers' config has the setting, transformers' code may run the model instead; otherwise it would ignore it.
+    """
     if (value := getattr(config, name, supported[0])) not in supported:
         either = " or ".join("unset" if each is None else str(each) for each in supported)
-        raise ConfigError(f"{name} {value} is not supported for {config.model_type}: it must be {either}")
+        error = NotNativeError if hasattr(type(config), name) else ConfigError
+        raise error(f"{name} {value} is not supported for {config.model_type}: it must be {either}")
 
 
 def require_activation(found: str, supported: str) -> None:
     """Refuse an MLP activation other than the family's. Both are transformers' names."""
     if found != supported:
-        raise ConfigError(f"activation {found} is not supported; {supported} is")
+        raise NotNativeError(f"activation {found} is not supported; {supported} is")
 
 
 def require_multiple(config: PreTrainedConfig, name: str, divisor_name: str) -> None:
@@ -36,17 +43,24 @@ def require_multiple(config: PreTrainedConfig, name: str, divisor_name: str) -> 
         raise ConfigError(f"{name} is {size}, which is no multiple of {divisor_name}, {divisor}")
 
 
+def require_top_k(moe: MoeConfig, name: str) -> None:
+    """Refuse an MoE layer that cannot choose as many experts as the setting `name` asks for."""
+    eligible = (moe.num_experts or 0) // moe.routing.groups * moe.routing.kept_groups
+    if not 1 <= (moe.top_k or 0) <= eligible:
+        raise ConfigError(f"{name} is {moe.top_k}, but a token can have 1 to {eligible} experts")
+
+
 def read_layer_types(config: PreTrainedConfig, supported: Sequence[str], default: str = "full_attention") -> list[str]:
     """Each layer's type: the config's `layer_types`, which must all be supported, or else the default."""
     layer_types = list(getattr(config, "layer_types", None) or [default] * config.num_hidden_layers)
     if unknown := set(layer_types) - set(supported):
-        raise ConfigError(f"layers of type {min(unknown)} are not supported for {config.model_type}")
+        raise NotNativeError(f"layers of type {min(unknown)} are not supported for {config.model_type}")
     return layer_types
 
 
 def read_window_layer_types(config: PreTrainedConfig) -> list[str]:
     """Each layer's type, in a family with sliding windows. Without `layer_types`, `sliding_window` is every layer's."""
-    default = "full_attention" if config.sliding_window is None else "sliding_attention"
+    default = "full_attention" if getattr(config, "sliding_window", None) is None else "sliding_attention"
     return read_layer_types(config, ("full_attention", "sliding_attention"), default)
 
 
@@ -105,9 +119,9 @@ def read_decoder(
     if len(attention) != len(mlps):
         raise ConfigError(f"the config gives {len(attention)} attention layers, but {len(mlps)} MLPs")
     for moe in (mlp for mlp in mlps if isinstance(mlp, MoeConfig)):
-        eligible = moe.num_experts // moe.routing.groups * moe.routing.kept_groups
-        if not 1 <= (moe.top_k or 0) <= eligible:
-            raise ConfigError(f"num_experts_per_tok is {moe.top_k}, but a token can have 1 to {eligible} experts")
+        require_top_k(moe, "num_experts_per_tok")
+    refuse_foreign_settings(config)
+    _refuse_ignored_attention_settings(config, paged)
     return DecoderConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -115,5 +129,16 @@ def read_decoder(
         rms_norm_eps=config.rms_norm_eps,
         attention=tuple(attention),
         mlps=tuple(mlps),
-        tie_word_embeddings=bool(config.tie_word_embeddings),
+        tie_word_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
     )
+
+
+def _refuse_ignored_attention_settings(config: PreTrainedConfig, layers: Sequence[AttentionConfig | MlaConfig]) -> None:
+    """Refuse a sliding window, or a scaling of queries, in the config of a family that has none."""
+    plain = [layer for layer in layers if isinstance(layer, AttentionConfig)]
+    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
+    if window and window < config.max_position_embeddings and not hasattr(type(config), "sliding_window"):
+        raise foreign_setting(config, "sliding_window", window)
+    beta = (getattr(config, "rope_parameters", None) or {}).get("llama_4_scaling_beta")
+    if beta and not any(layer.query_scaling for layer in plain):
+        raise foreign_setting(config, "llama_4_scaling_beta", beta)

@@ -66,6 +66,8 @@ class ForwardContext:
 class Model(ABC):
     """One process's shard of a model. It is constructed without weights, and can run after `load_weights`."""
 
+    is_capturable = True  # its forward pass calls only ops, so `Ops.capture` can record it
+
     def __init__(self, context: LayerContext, cache_uses: Sequence[CacheUse], hidden_states: Tensor) -> None:
         self.weights = context.weights
         self.cache_uses = cache_uses  # by cache index

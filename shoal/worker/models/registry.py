@@ -29,6 +29,7 @@ class Multimodal(NamedTuple):
 
     model_type: str
     architecture: str
+    old_architectures: tuple[str, ...] = ()  # other names of `architecture`
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,18 @@ class ModelFamily:
     overflows_float16: bool = False  # its activations do, so a float16 checkpoint runs in bfloat16 by default
     multimodal: Multimodal | None = None
     old_architectures: tuple[str, ...] = ()  # other names of `architecture`, in old checkpoints
+    other_model_types: tuple[str, ...] = ()  # of models that are this family under another name
+    per_layer_settings: tuple[str, ...] = ()  # those that `read_config` honours in a config's `per_layer_config`
+
+    @property
+    def architectures(self) -> dict[str, tuple[str, ...]]:
+        """For each model type that the family runs, the classes that config.json may list, the usual one first."""
+        base_model = self.architecture.replace("ForCausalLM", "Model")  # without an LM head, as embedders are saved
+        classes = (self.architecture, base_model, *self.old_architectures)
+        found = dict.fromkeys((self.model_type, *self.other_model_types), classes)
+        if (wrapper := self.multimodal) is not None:
+            found[wrapper.model_type] = (wrapper.architecture, *wrapper.old_architectures)
+        return found
 
 
 @cache
@@ -56,20 +69,40 @@ def all_families() -> dict[str, ModelFamily]:
 
 def find_family(settings: dict[str, Any]) -> tuple[ModelFamily, dict[str, Any]]:
     """The family of the model with this config.json, and the settings of its language model."""
-    supported = {name: (family.architecture, family) for name, family in all_families().items()}
-    supported |= {
-        x.multimodal.model_type: (x.multimodal.architecture, x) for x in all_families().values() if x.multimodal
-    }
-    architectures = [architecture for architecture, _ in supported.values()]
-    model_type = str(settings.get("model_type"))
-    expected, family = supported.get(model_type, (model_type, None))
-    renamed = {old: each.architecture for each in all_families().values() for old in each.old_architectures}
-    named = [renamed.get(name, name) for name in settings.get("architectures") or [expected]]
-    if family is None and named[0] in architectures:
-        raise NotNativeError(f"model_type {model_type} is not supported; {', '.join(supported)} are")
-    if family is None or expected not in named:
-        raise NotNativeError(f"architecture {named[0]} is not supported; {', '.join(architectures)} are")
-    if model_type == family.model_type:
-        return family, dict(settings)
+    model_type, named = str(settings.get("model_type")), settings.get("architectures") or []
+    matches = [family for family in all_families().values() if model_type in family.architectures]
+    if not matches or (named and not set(named) & set(matches[0].architectures[model_type])):
+        raise _not_found(model_type, named, is_known_type=bool(matches))
+    family = matches[0]
+    if family.multimodal is not None and model_type == family.multimodal.model_type:
+        settings = _language_model_settings(settings)
+        family = _language_model_family(settings.get("model_type"), matches)
+    for overrides in (settings.get("per_layer_config") or {}).values():
+        if unsupported := set(overrides) - set(family.per_layer_settings):
+            raise NotNativeError(f"{min(unsupported)} in per_layer_config is not supported for {family.model_type}")
+    return family, {**settings, "model_type": family.model_type}
+
+
+def _not_found(model_type: str, named: list[str], *, is_known_type: bool) -> NotNativeError:
+    supported = {name: classes[0] for each in all_families().values() for name, classes in each.architectures.items()}
+    architectures = list(dict.fromkeys(supported.values()))
+    if not is_known_type and (not named or named[0] in architectures):
+        return NotNativeError(f"model_type {model_type} is not supported; {', '.join(supported)} are")
+    return NotNativeError(f"architecture {named[0]} is not supported; {', '.join(architectures)} are")
+
+
+def _language_model_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config's `text_config`. Older configs have those settings at their top level instead."""
+    flat = {name: value for name, value in settings.items() if name not in ("model_type", "vision_config")}
     top_level = {name: settings[name] for name in _TOP_LEVEL_SETTINGS if settings.get(name) is not None}
-    return family, {**(settings.get("text_config") or {}), **top_level, "model_type": family.model_type}
+    return {**(settings.get("text_config") or flat), **top_level}
+
+
+def _language_model_family(text_type: str | None, candidates: list[ModelFamily]) -> ModelFamily:
+    """Of the families that a multimodal model may hold, the one that its `text_config` names, or else the first."""
+    if text_type is None:
+        return candidates[0]
+    if family := next((each for each in candidates if text_type in each.architectures), None):
+        return family
+    supported = " or ".join(each.model_type for each in candidates)
+    raise NotNativeError(f"a text_config of model_type {text_type} is not supported: it must be {supported}")

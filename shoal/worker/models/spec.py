@@ -1,17 +1,22 @@
 """Reads a checkpoint's config files into a `ModelSpec`, and refuses a model that Shoal cannot run."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, PreTrainedConfig
+import transformers
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from shoal.errors import ConfigError
 from shoal.worker.layers.quant.config import QuantConfig
 from shoal.worker.loading.checkpoint import read_json
 from shoal.worker.models.interface import LayerCacheSpec, ModelConfig
+from shoal.worker.models.refusals import refuse_unsupported_kinds
 from shoal.worker.models.registry import ModelFamily, find_family
+
+FamilyFinder = Callable[[dict[str, Any]], tuple[ModelFamily, dict[str, Any]]]
 
 
 @dataclass(frozen=True)
@@ -28,12 +33,17 @@ class ModelSpec:
     quant: QuantConfig | None
 
     @classmethod
-    def read(cls, folder: Path) -> "ModelSpec":
+    def read(cls, folder: Path, find_family: FamilyFinder = find_family) -> "ModelSpec":
         """Read config.json and generation_config.json. No code from the folder is run."""
         raw, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
+        if not raw and (folder / "adapter_config.json").exists():
+            raise ConfigError(f"{folder} holds only an adapter: merge it into its base model, and save that")
         if not raw:
             raise ConfigError(f"{folder} has no config.json: a model is a folder in the transformers format")
+        refuse_unsupported_kinds(raw)
         family, settings = find_family(raw)
+        if family.model_type not in CONFIG_MAPPING:
+            raise ConfigError(f"{family.model_type} models need a newer transformers than {transformers.__version__}")
         quantization = settings.pop("quantization_config", None)
         quant = QuantConfig.read(quantization) if quantization else None
         try:
@@ -55,7 +65,9 @@ class ModelSpec:
     def context_length(self, wanted: int | None) -> int:
         """The `max_model_len` to run with: the one that is wanted, if the model supports it, or else the model's."""
         if wanted is not None and wanted > self.max_model_len:
-            raise ConfigError(f"max_model_len is {wanted}, but this model takes at most {self.max_model_len}")
+            reason = getattr(self.config, "max_model_len_reason", None)
+            limit = f"{self.max_model_len}: {reason}" if reason else self.max_model_len
+            raise ConfigError(f"max_model_len is {wanted}, but this model takes at most {limit}")
         return wanted or self.max_model_len
 
 
@@ -68,7 +80,7 @@ def _default_dtype(config: PreTrainedConfig, family: ModelFamily) -> torch.dtype
 
 def _eos_ids(config: PreTrainedConfig, *files: dict[str, Any]) -> list[int]:
     """Every end-of-sequence token in the vocabulary that the config or any of the JSON files names."""
-    sources = (config.eos_token_id, *(file.get("eos_token_id") for file in files))
+    sources = (getattr(config, "eos_token_id", None), *(file.get("eos_token_id") for file in files))
     listed = [token for ids in sources for token in (ids if isinstance(ids, list) else [ids])]
     return sorted({token for token in listed if token is not None and 0 <= token < config.vocab_size})
 

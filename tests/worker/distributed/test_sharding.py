@@ -28,6 +28,7 @@ from tests.worker.driver import Driver, random_tokens, request
 SLOW = pytest.mark.slow
 PROMPT = random_tokens(150)
 WITH_EXPERTS = ["deepseek_v2", "deepseek_v3", "qwen3_moe", "qwen3_next", "qwen3_5_moe_text"]
+WITH_EXPERTS += ["gpt_oss", "gemma4_text", "minimax_m2", "granitemoehybrid", "glm4_moe_lite", "llama4_text"]
 BY_THREE = {"num_key_value_heads": 3, "intermediate_size": 144, "moe_intermediate_size": 48, "num_experts": 12}
 HYBRID_BY_THREE = BY_THREE | {"linear_num_key_heads": 3, "linear_num_value_heads": 6}
 
@@ -65,6 +66,11 @@ def test_two_expert_parallel_workers_match_transformers(model, family):
 def test_shards_that_outnumber_the_key_heads_with_biases_and_a_tied_head(model):
     settings = {"num_attention_heads": 8, "attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
     assert worst_error(*model("llama", **settings), tp_size=4) < 1e-3
+
+
+@pytest.mark.slow
+def test_a_norm_over_all_heads_when_shards_outnumber_the_key_heads(model):
+    assert worst_error(*model("minimax_m2", num_attention_heads=8), tp_size=4) < 1e-3
 
 
 def test_tensor_and_expert_parallelism_together_on_stacked_experts(tmp_path):

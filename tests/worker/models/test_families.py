@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 from transformers import (
+    CONFIG_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
@@ -18,7 +19,19 @@ from transformers import (
 from shoal.kernels.ops import SEGMENT
 from shoal.kernels.reference import ReferenceOps
 from shoal.worker.loading.checkpoint import Checkpoint
-from tests.models import END_OF_TURN, EOS, FAMILIES, REAL_T5, WINDOW, randomise, save_config, save_model, slow_except
+from tests.models import (
+    END_OF_TURN,
+    EOS,
+    FAMILIES,
+    GRANITE,
+    REAL_GRANITE,
+    REAL_T5,
+    WINDOW,
+    randomise,
+    save_config,
+    save_model,
+    slow_except,
+)
 from tests.worker.comparison import (
     PROMPT,
     edit_config,
@@ -43,6 +56,7 @@ def rope(kind, **values):
 
 YARN = {"factor": 8.0, "original_max_position_embeddings": 256}
 SOME_WINDOWS = {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1}
+BIASED = {"attention_bias": True}
 VARIANTS = {
     "llama-tied-biased": ("llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True}),
     "llama-sharded": ("llama", {"max_shard_size": "100KB"}),
@@ -80,6 +94,25 @@ VARIANTS = {
     "qwen3_moe-sparse": ("qwen3_moe", SOME_WINDOWS | {"norm_topk_prob": False, "decoder_sparse_step": 2}),
     "qwen3_next-biased": ("qwen3_next", {"attention_bias": True, "mlp_only_layers": [1], "norm_topk_prob": False}),
     "qwen3_5_text-yarn": ("qwen3_5_text", rope("yarn", **YARN) | {"tie_word_embeddings": True}),
+    "gemma4_text-dense": (
+        "gemma4_text",
+        {"enable_moe_block": False, "attention_k_eq_v": False, "attention_bias": True},
+    ),
+    "phi3-window": ("phi3", {"sliding_window": WINDOW, "partial_rotary_factor": 1.0}),
+    "phi3-longrope": (
+        "phi3",
+        rope("longrope", short_factor=[1.0] * 6, long_factor=[1.0 + i for i in range(6)])
+        | {"original_max_position_embeddings": 128, "tie_word_embeddings": True},
+    ),
+    "ministral": ("ministral", {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "glm4_moe": ("glm4_moe", {"n_routed_experts": 12, "moe_intermediate_size": 32, "use_qk_norm": True} | BIASED),
+    "glm4_moe_lite-listed": ("glm4_moe_lite", {"mlp_layer_types": ["sparse", "dense"]}),
+    "granite": ("granite", GRANITE | BIASED | {"mlp_bias": True}),
+    "granitemoe": ("granitemoe", GRANITE),
+    "granitemoeshared": ("granitemoeshared", GRANITE | {"shared_intermediate_size": 48}),
+    "granitemoehybrid-dense": ("granitemoehybrid", {"num_local_experts": 0, "position_embedding_type": "nope"}),
+    "llama4_text-plain": ("llama4_text", {"use_qk_norm": False, "attn_temperature_tuning": False}),
     "t5-relu": ("t5", {"feed_forward_proj": "relu"}),
     "t5-unscaled": ("t5", {"tie_word_embeddings": False, "relative_attention_max_distance": 20}),
 }
@@ -131,6 +164,23 @@ def test_logprobs_match_transformers_around_every_boundary(tmp_path, family, ker
         answer = driver.ask(next_turn, 4)
         assert answer.cached_tokens > len(prompts[-1])
         assert largest_error(answer, reference, next_turn) < 1e-3
+
+
+@pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "ministral3", "minimax_m2", "llama4_text"])
+def test_families_with_ops_of_their_own_match_transformers(tmp_path, family):
+    reference = save_model(tmp_path, family)
+    assert error_on_prompt(Driver(tmp_path, max_num_batched_tokens=128), reference) < 1e-3
+
+
+def test_kimi_k2_and_k2_5_are_deepseek_v3(tmp_path):
+    reference = save_model(tmp_path, "deepseek_v3")
+    edit_config(tmp_path, model_type="kimi_k2")
+    assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
+    text = json.loads((tmp_path / "config.json").read_text())
+    wrapper = {"model_type": "kimi_k25", "architectures": ["KimiK25ForConditionalGeneration"], "text_config": text}
+    (tmp_path / "config.json").write_text(json.dumps(wrapper))
+    write_tensors(tmp_path, {f"language_model.{name}": x for name, x in read_tensors(tmp_path).items()})
+    assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
 
 
 def test_a_chosen_window_and_its_sinks_are_a_mask(tmp_path):
@@ -240,6 +290,67 @@ def test_the_language_model_of_a_multimodal_checkpoint(tmp_path, kind, tied, fus
     assert error_on_prompt(driver, reference) < 1e-3
 
 
+def mrope(**values):
+    return rope("default", mrope_section=[4, 2, 2], **values)
+
+
+_PIXTRAL = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2, "head_dim": 8, "image_size": 64}
+_QWEN2_VISION = {"depth": 1, "num_heads": 2, "hidden_size": 16, "patch_size": 4}
+WRAPPERS = {  # the multimodal model's type, its vision config and its text config
+    "mistral": ("mistral3", _PIXTRAL, FAMILIES["mistral"] | {"model_type": "mistral"}),
+    "ministral3": ("mistral3", _PIXTRAL, FAMILIES["ministral3"] | {"model_type": "ministral3"}),
+    "gemma4": ("gemma4", None, FAMILIES["gemma4_text"]),
+    "gemma4_unified": ("gemma4_unified", None, FAMILIES["gemma4_text"] | {"enable_moe_block": False}),
+    "qwen2_vl": ("qwen2_vl", _QWEN2_VISION | {"embed_dim": 16}, FAMILIES["qwen2"] | mrope()),
+    "qwen2_5_vl": ("qwen2_5_vl", _QWEN2_VISION | _VISION | {"out_hidden_size": 96}, FAMILIES["qwen2"] | mrope()),
+    "qwen3_vl": ("qwen3_vl", _QWEN_VISION, FAMILIES["qwen3"] | mrope(mrope_interleaved=True)),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN_VISION, FAMILIES["qwen3_moe"] | mrope(mrope_interleaved=True)),
+    "llama4": (
+        "llama4",
+        _PIXTRAL | dict.fromkeys(["projector_input_dim", "projector_output_dim", "vision_output_dim"], 16),
+        FAMILIES["llama4_text"],
+    ),
+}
+
+
+def save_wrapped(folder, name):
+    kind, vision, text = copy.deepcopy(WRAPPERS[name])
+    if kind not in CONFIG_MAPPING:
+        pytest.skip(f"this version of transformers has no {kind}")
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, text_config=text, vision_config=vision, initializer_range=0.15)
+    reference = randomise(AutoModelForImageTextToText.from_config(config))
+    reference.save_pretrained(folder)
+    return reference
+
+
+@pytest.mark.parametrize("name", slow_except(WRAPPERS, "ministral3", "gemma4", "qwen3_vl"))
+def test_a_known_family_in_a_multimodal_wrapper(tmp_path, name):
+    reference = save_wrapped(tmp_path, name)
+    assert error_on_prompt(Driver(tmp_path), reference) < 1e-3
+
+
+def test_qwen2_5_vl_with_its_text_settings_at_the_top_level(tmp_path):
+    reference = save_wrapped(tmp_path, "qwen2_5_vl")
+    text = json.loads((tmp_path / "config.json").read_text())["text_config"]
+    published = {
+        "rope_parameters": ...,
+        "rope_theta": 1e4,
+        "rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 2]},
+    }
+    edit_config(tmp_path, **text | published | {"model_type": "qwen2_5_vl", "text_config": ..., "layer_types": ...})
+    assert error_on_prompt(Driver(tmp_path), reference) < 1e-3
+
+
+@pytest.mark.parametrize("shape", [(8, 64, 96), (8, 96, 64)])
+def test_qwen3_vl_has_its_experts_either_way_round(tmp_path, shape):
+    reference = save_wrapped(tmp_path, "qwen3_vl_moe")
+    tensors = read_tensors(tmp_path)
+    if tensors["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape != shape:
+        write_tensors(tmp_path, {name: x.mT if ".experts." in name else x for name, x in tensors.items()})
+    assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
+
+
 def test_a_long_answer_from_t5_reaches_every_bucket(tmp_path):
     reference = save_model(tmp_path, "t5")
     answer = Driver(tmp_path).ask(PROMPT, 270, temperature=1, seed=1)
@@ -300,6 +411,17 @@ def test_the_real_model_is_greedy_as_in_transformers(real):
     answer = Driver(real, dtype="float32").ask(prompt, 40, prompt_logprobs=3)
     assert answer.tokens == expected.tolist()
     assert largest_error(answer, reference, prompt) < 1e-3
+
+
+@pytest.mark.slow
+def test_the_real_granite_is_greedy_as_in_transformers():
+    folder = Checkpoint.pin(REAL_GRANITE, None).weight_files()[0].parent
+    messages = [{"role": "user", "content": "Why do fish swim in shoals?"}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    answer = Driver(folder, dtype="float32").ask(prompt, 24, prompt_logprobs=3)
+    assert "fish" in tokenizer.decode(answer.tokens).lower()
+    assert largest_error(answer, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), prompt) < 1e-3
 
 
 @pytest.mark.slow

@@ -13,7 +13,6 @@ def read_config(config: PreTrainedConfig) -> DecoderConfig:
     hf_config.require_activation(config.hidden_activation, "gelu_pytorch_tanh")
     hf_config.require(config, "attn_logit_softcapping", None)
     hf_config.require(config, "final_logit_softcapping", None)
-    hf_config.require(config, "use_bidirectional_attention", False, None)
     attention = [
         replace(
             hf_config.read_attention(config, layer_type, rope_per_layer_type=True),
@@ -35,5 +34,6 @@ FAMILIES = [
         read_config,
         overflows_float16=True,
         multimodal=Multimodal("gemma3", "Gemma3ForConditionalGeneration"),
+        old_architectures=("Gemma3TextModel",),
     )
 ]

@@ -25,22 +25,21 @@ def read_moe(config: PreTrainedConfig, *, norm_topk_prob: bool, shared_expert_si
     )
 
 
-def read_mlps(config: PreTrainedConfig, num_layers: int, shared_expert_size: int = 0) -> list[AnyMlpConfig]:
-    """An MoE layer at every `decoder_sparse_step`, except in `mlp_only_layers`; a dense MLP elsewhere."""
-    moe = read_moe(config, norm_topk_prob=config.norm_topk_prob, shared_expert_size=shared_expert_size)
+def read_mlps(config: PreTrainedConfig, moe: MoeConfig) -> list[AnyMlpConfig]:
+    """The MoE layer at every `decoder_sparse_step`, except in `mlp_only_layers`; a dense MLP elsewhere."""
 
     def is_dense(index: int) -> bool:
         return (
             not config.num_experts or index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step != 0
         )
 
-    return [hf_config.read_mlp(config) if is_dense(index) else moe for index in range(num_layers)]
+    return [hf_config.read_mlp(config) if is_dense(index) else moe for index in range(config.num_hidden_layers)]
 
 
 def read_config(config: PreTrainedConfig) -> DecoderConfig:
     hf_config.require_activation(config.hidden_act, "silu")
-    attention = qwen3.read_attention_layers(config)
-    return hf_config.read_decoder(config, attention, read_mlps(config, len(attention)))
+    mlps = read_mlps(config, read_moe(config, norm_topk_prob=config.norm_topk_prob))
+    return hf_config.read_decoder(config, qwen3.read_attention_layers(config), mlps)
 
 
 FAMILIES = [ModelFamily("qwen3_moe", "Qwen3MoeForCausalLM", read_config)]

@@ -39,7 +39,9 @@ def read_attention_layers(config: PreTrainedConfig, *, fused_projections: bool) 
 def read_config(config: PreTrainedConfig) -> DecoderConfig:
     hf_config.require_activation(config.hidden_act, "silu")
     attention = read_attention_layers(config, fused_projections=True)
-    mlps = qwen3_moe.read_mlps(config, len(attention), config.shared_expert_intermediate_size)
+    shared_size = config.shared_expert_intermediate_size
+    moe = qwen3_moe.read_moe(config, norm_topk_prob=config.norm_topk_prob, shared_expert_size=shared_size)
+    mlps = qwen3_moe.read_mlps(config, moe)
     return replace(hf_config.read_decoder(config, attention, mlps), zero_centered_norm=True)
 
 
