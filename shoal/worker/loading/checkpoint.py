@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and pins their revision."""
 
 import json
+import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -11,7 +12,10 @@ from shoal.cache.hashing import digest
 from shoal.errors import ConfigError
 from shoal.worker.loading.file_hash import file_sha256
 
-_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")  # `*` matches in subfolders too
+_VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab.txt")  # needed only by a model without tokenizer.json
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
@@ -50,6 +54,12 @@ def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path
     raise ConfigError(f"cannot load model {model!r}: {reason}")
 
 
+def _download_small_files(model: str, revision: str | None) -> Path:
+    """Fetch a hub model's configs and tokenizer, and return their folder."""
+    folder = _download(model, revision, _SMALL_FILES)
+    return folder if (folder / "tokenizer.json").exists() else _download(model, folder.name, _VOCABULARY_FILES)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A reference to a model's files that means the same on every node: a hub id at a commit, or an absolute path."""
@@ -61,24 +71,36 @@ class Checkpoint:
     def pin(cls, model: str, revision: str | None) -> "Checkpoint":
         """Resolve a folder to its absolute path, or a hub id and revision to a commit."""
         if not (folder := Path(model).expanduser()).is_dir():
-            return cls(model, _download(model, revision, _SMALL_FILES).name)
+            return cls(model, _download_small_files(model, revision).name)
         if revision is not None:
             raise ConfigError(f"{model!r} is a folder, which has no revisions: leave the revision out")
         return cls(str(folder.resolve()), None)
 
-    def folder(self, patterns: Sequence[str] = _SMALL_FILES) -> Path:
+    def folder(self, patterns: Sequence[str] = ()) -> Path:
         """The local folder with the files that match the patterns: by default the config and the tokenizer."""
-        if self.commit is not None:
+        if self.commit is not None and patterns:
             return _download(self.model, self.commit, patterns)
+        if self.commit is not None:
+            return _download_small_files(self.model, self.commit)
         if not Path(self.model).is_dir():
             raise ConfigError(f"{self.model} is not on every node: put it on shared storage, or use a hub id")
         return Path(self.model)
 
     def weight_files(self) -> list[Path]:
-        """The local paths of the safetensors files, which are downloaded if they are not cached."""
-        index = read_json(self.folder() / _SHARD_INDEX)
-        names = sorted(set(index.get("weight_map", {}).values())) or [_WEIGHTS]
-        files = [self.folder(names) / name for name in names]
+        """The local paths of the safetensors files, which are downloaded if they are not cached.
+
+        As in transformers, the file that config.json names comes first, then a single file, and then an index of
+        shards. Saving a model whole, where it was once saved in shards, leaves the old index behind.
+        """
+        folder = self.folder()
+        named = read_json(folder / "config.json").get("transformers_weights")
+        if named and not named.endswith(".index.json"):
+            names = [named]
+        else:
+            shards = sorted(set(read_json(folder / (named or _SHARD_INDEX)).get("weight_map", {}).values()))
+            names = shards if named else self._whole_or(shards)
+        folder = self.folder(names)
+        files = [folder / name for name in names]
         for file in files:
             if not file.is_file():
                 raise ConfigError(
@@ -87,11 +109,27 @@ class Checkpoint:
                 )
         return files
 
+    def _whole_or(self, shards: list[str]) -> list[str]:
+        """The single file's name if it exists or there are no shards; otherwise the shards' names."""
+        if shards in ([], [_WEIGHTS]):
+            return [_WEIGHTS]
+        folder = self.folder([_WEIGHTS])
+        if _WEIGHTS in shards or not (folder / _WEIGHTS).is_file():
+            return shards
+        if all((folder / name).is_file() for name in shards):
+            logger.warning("%s has both %s and shards. As in transformers, the shards are ignored", folder, _WEIGHTS)
+        return [_WEIGHTS]
+
+
+def _decode_float(value: dict[str, Any]) -> Any:
+    """transformers writes an infinity as {"__float__": "Infinity"}, since JSON has none."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value
+
 
 def read_json(path: Path) -> dict[str, Any]:
     """Read a JSON object from a file. A missing file gives an empty dict."""
     try:
-        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+        return dict(json.loads(path.read_bytes(), object_hook=_decode_float)) if path.exists() else {}
     except (ValueError, TypeError) as error:
         raise ConfigError(f"{path} is not a JSON object: {error}") from None
 

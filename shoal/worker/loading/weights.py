@@ -30,6 +30,10 @@ class WeightSource(ABC):
     def find(self, name: str) -> Tensor | None:
         """The tensor of that name, whatever its shape; or None. The caller must not write to it."""
 
+    def names(self) -> list[str]:
+        """Each stored tensor's name, once. A source that makes its tensors up has none."""
+        return []
+
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The tensor of that name, which must exist and have that shape."""
         if (tensor := self.find(name)) is None:
@@ -51,9 +55,15 @@ class SafetensorsWeights(WeightSource):
                 raise ConfigError(f"{path} is damaged ({error}): fetch it again") from None
             keys = file.keys()
             self._locations |= {_BODY_PREFIX.sub("model.", _LM_HEAD_PREFIX.sub("", key)): (file, key) for key in keys}
+        self._names = list(self._locations)
+        if "embed_tokens.weight" in self._locations:  # a base model, as embedders are saved, has no prefix
+            self._locations |= {f"model.{name}": location for name, location in self._locations.items()}
 
     def __contains__(self, name: str) -> bool:
         return name in self._locations
+
+    def names(self) -> list[str]:
+        return self._names
 
     def find(self, name: str) -> Tensor | None:
         if name not in self._locations:
