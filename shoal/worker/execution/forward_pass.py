@@ -23,6 +23,7 @@ class ForwardPass:
         self._plan_groups = list(sharing.values())  # for each plan: one layer's cache, and all its layers' indices
 
     def __call__(self, input_ids: Tensor, batch: ForwardBatch) -> None:
+        self._model.expert_dispatcher.plan(batch.req_indices, None)
         self._model.forward(input_ids, self._plan(batch, self._plan_groups))
 
     def encode(self, input_ids: Tensor, batch: ForwardBatch) -> None:

@@ -17,7 +17,7 @@ def measure_free_memory(runner: ModelRunner, planner: MemoryPlanner, runtime: Gp
     """The bytes that the weights, the graphs, the largest steps and KV transfer leave free.
 
     Graphs hold the KV cache's addresses, so those that are measured here cannot be kept. What no run can be relied on
-    to reach is subtracted instead: the temporaries of block reads, and the most uneven routing between experts.
+    to reach is subtracted instead: the temporaries of block reads.
     """
     runner.initialize_kv_cache(runner.storages, use_graphs=use_graphs)
     runtime.empty_cache()
@@ -25,7 +25,7 @@ def measure_free_memory(runner: ModelRunner, planner: MemoryPlanner, runtime: Gp
     free = runtime.free_memory()
     runner.graphs.release()
     reads = sum(max_read_bytes(group.block_bytes) for group in planner.layout.groups)
-    return free - reads - runner.model.max_dispatch_bytes
+    return free - reads
 
 
 def profile_run(runner: ModelRunner, planner: MemoryPlanner) -> None:

@@ -56,7 +56,6 @@ class Workspace:
     """A model's activation buffers. Layers run one after another, so they reuse each other's."""
 
     def __init__(self, ops: Ops, max_num_tokens: int) -> None:
-        self.max_dispatch_bytes = 0  # see `reserve_dispatch`
         self._ops = ops
         self._max_num_tokens = max_num_tokens
         self._buffers: dict[tuple[Buffer, int, torch.dtype], Tensor] = {}
@@ -72,14 +71,6 @@ class Workspace:
     def reserve(self, role: Buffer, width: int) -> None:
         """Count `width` values per token that an op or a collective allocates for itself."""
         self._reserved.add((role, width))
-
-    def reserve_dispatch(self, width: int) -> None:
-        """Count `width` activations per token that expert parallelism allocates if its routing is at its most uneven.
-
-        A profile run cannot choose the routing, so a GPU's memory plan sets them aside.
-        """
-        size = self._max_num_tokens * width * self._ops.activation_dtype.itemsize
-        self.max_dispatch_bytes = max(self.max_dispatch_bytes, size)
 
     @property
     def bytes_per_token(self) -> int:

@@ -115,7 +115,7 @@ class FusedMoe:
     def __init__(self, context: LayerContext, prefix: str, config: MoeConfig) -> None:
         parallel, hidden_size, size = context.groups.parallel, config.hidden_size, config.intermediate_size
         self._ops = context.ops
-        self._ep_group = context.groups.ep
+        self._dispatch = context.expert_dispatcher
         self._num_local_experts = config.num_experts // parallel.ep_size
         matrices = partial(ExpertMatrices, context, prefix, config.layout, config.num_experts, bias=config.bias)
         self.gate_up_proj = matrices((size, hidden_size), activation=config.activation)
@@ -123,40 +123,10 @@ class FusedMoe:
         # Under expert parallelism every worker's tokens may come here, and dispatch and combine each copy our own.
         copies = parallel.ep_size + 2 if parallel.ep_size > 1 else 1
         context.workspace.reserve(Buffer.MOE_SCRATCH, copies * config.top_k * (size // context.tp_size + hidden_size))
-        if parallel.ep_size > 1:  # an input and an output for each of our experts that each worker's token can choose
-            max_received = parallel.ep_size * min(config.top_k, self._num_local_experts)
-            context.workspace.reserve_dispatch(2 * max_received * hidden_size)
 
     def __call__(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, out: Tensor, *, add: bool) -> None:
         """out = (or with `add`, +=) the weighted sum of each token's experts' outputs."""
-        if self._ep_group.size == 1:
-            return self._run_local_experts(x, topk_ids, topk_weights, out, add)
-        total = out.float() if add else torch.zeros_like(out, dtype=torch.float32)
-        for output, weight in zip(
-            self._dispatch_and_combine(x, topk_ids).unbind(1), topk_weights.unbind(1), strict=True
-        ):
-            total += output * weight[:, None]  # in order of expert id, whichever workers hold them
-        out.copy_(total)
+        self._dispatch(self._run_local_experts, self._num_local_experts, x, topk_ids, topk_weights, out, add)
 
     def _run_local_experts(self, x: Tensor, ids: Tensor, weights: Tensor, out: Tensor, add: bool) -> None:
         self._ops.experts(x, ids, weights, self.gate_up_proj.matrix, self.down_proj.matrix, out, add=add)
-
-    def _dispatch_and_combine(self, x: Tensor, topk_ids: Tensor) -> Tensor:
-        """Send each token to its experts' workers by all-to-all. Returns the [num_tokens, top_k, hidden] outputs."""
-        group, num_local, expert_ids = self._ep_group, self._num_local_experts, topk_ids.flatten()
-        order = expert_ids.argsort()  # by expert, and so by worker
-        counts_out = torch.zeros(group.size, num_local, dtype=torch.int64, device=x.device)
-        counts_out.view(-1).index_add_(0, expert_ids, torch.ones_like(order))  # bincount would spin until the GPU ends
-        counts_in = group.all_to_all(counts_out, [1] * group.size, [1] * group.size)
-        sizes = self._ops.runtime.download(torch.stack((counts_out, counts_in)).sum(2))
-        self._ops.runtime.record_event().synchronize()
-        send_sizes, receive_sizes = sizes.tolist()
-        received = group.all_to_all(x[order // topk_ids.shape[1]], send_sizes, receive_sizes)
-        outputs = torch.empty_like(received)
-        if len(received):
-            local_ids = torch.arange(num_local, dtype=torch.int32, device=x.device).repeat(group.size)
-            local_ids = local_ids.repeat_interleave(counts_in.flatten(), output_size=len(received))[:, None]
-            self._run_local_experts(
-                received, local_ids, torch.ones_like(local_ids, dtype=torch.float32), outputs, False
-            )
-        return group.all_to_all(outputs, receive_sizes, send_sizes)[order.argsort()].view(*topk_ids.shape, -1)

@@ -66,13 +66,13 @@ class ForwardContext:
 class Model(ABC):
     """One process's shard of a model. It is constructed without weights, and can run after `load_weights`."""
 
-    is_capturable = True  # its forward pass calls only ops, so `Ops.capture` can record it
+    is_capturable = True  # `forward` and `compute_logits` can be recorded by `Ops.capture`
 
     def __init__(self, context: LayerContext, cache_uses: Sequence[CacheUse], hidden_states: Tensor) -> None:
         self.weights = context.weights
         self.cache_uses = cache_uses  # by cache index
         self.hidden_states = hidden_states  # [max_num_tokens, hidden_size]: where `forward` leaves its result
-        self.max_dispatch_bytes = context.workspace.max_dispatch_bytes
+        self.expert_dispatcher = context.expert_dispatcher
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource) -> None:

@@ -18,15 +18,11 @@ from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.worker.execution.block_storage import max_read_bytes
 from shoal.worker.layers.mlp import Mlp
-from shoal.worker.layers.moe import FusedMoe
 from shoal.worker.step import NewRequest, ScheduledRequest, Step
 from tests.models import save_model, slow_except
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.execution.simulated_gpu import (
-    EXPERT_PARALLEL,
     PinnedMemory,
-    SimulatedGpu,
-    SimulatedOps,
     tensors_in,
 )
 
@@ -213,19 +209,3 @@ def test_the_memory_plan_leaves_room_for_graphs_drafts_grammars_and_reads(large_
     )
     worker.runner.launch(step).result()
     assert 0 <= gpu.free_memory() - max_read_bytes(*worker.plan.block_bytes) < GRAPH_BYTES
-
-
-def test_the_memory_profile_spreads_over_the_experts_and_leaves_room_for_uneven_routing(folder, monkeypatch):
-    chosen, run_local = set(), FusedMoe._run_local_experts
-
-    def noting(self, x, ids, *arguments):
-        gpu.queue(lambda: chosen.update(ids.flatten().tolist()))
-        run_local(self, x, ids, *arguments)
-
-    monkeypatch.setattr(FusedMoe, "_run_local_experts", noting)
-    with SimulatedGpu() as gpu:
-        model = folder("qwen3_moe", num_hidden_layers=1, num_experts_per_tok=1)
-        plan = Driver(model, ops=SimulatedOps(gpu), groups=EXPERT_PARALLEL, **SMALL).worker.plan
-    assert len(chosen) > 2  # of this worker's four. The weights are random, so one may be nobody's choice
-    inputs_and_outputs = 2 * (2 * 48) * 96 * 4  # if both workers' tokens all come to this one
-    assert plan.free_bytes == gpu.free_memory() - max_read_bytes(*plan.block_bytes) - inputs_and_outputs

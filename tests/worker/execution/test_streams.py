@@ -21,7 +21,7 @@ from shoal.worker.execution.block_storage import BlockStorage
 from shoal.worker.step import BlockRead, BlockWrite, NewRequest, ScheduledRequest, Step
 from tests.models import VOCABULARY, save_model, slow_except
 from tests.worker.driver import Driver, random_tokens, request
-from tests.worker.execution.simulated_gpu import EXPERT_PARALLEL, SimulatedGpu, SimulatedOps
+from tests.worker.execution.simulated_gpu import SimulatedGpu, SimulatedOps
 
 SMALL = {"tokens_per_block": 8, "max_num_seqs": 4, "max_num_batched_tokens": 48, "max_model_len": 128}
 PROMPT = random_tokens(70)
@@ -97,9 +97,8 @@ def capture_and_replay(gpu, moe):
     assert on_host(gpu, total) == [11]
 
 
-def step_with_expert_parallelism(gpu, moe):
-    runner = Driver(moe, ops=SimulatedOps(gpu), groups=EXPERT_PARALLEL, **SMALL).worker.runner
-    plain = Driver(moe, groups=EXPERT_PARALLEL, **SMALL).worker.runner
+def run_a_step(gpu, model):
+    runner, plain = (Driver(model, ops=ops, **SMALL).worker.runner for ops in (SimulatedOps(gpu), None))
     assert runner.launch(prefill(PROMPT[:8])).result() == plain.launch(prefill(PROMPT[:8])).result()
 
 
@@ -108,7 +107,7 @@ SCENARIOS = [
     read_blocks_that_are_then_overwritten,
     write_blocks_that_a_step_still_uses,
     capture_and_replay,
-    step_with_expert_parallelism,
+    run_a_step,
 ]
 
 
