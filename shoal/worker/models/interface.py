@@ -28,6 +28,11 @@ class AttentionCacheSpec:
 
 
 @dataclass(frozen=True)
+class EncoderCacheSpec(AttentionCacheSpec):
+    """The keys and values of an encoder-only model, whose attention is bidirectional. They last for one layer."""
+
+
+@dataclass(frozen=True)
 class StateCacheSpec:
     """What a linear-attention layer caches for each sequence, on one shard: two states of fixed shapes."""
 
@@ -67,6 +72,7 @@ class Model(ABC):
     """One process's shard of a model. It is constructed without weights, and can run after `load_weights`."""
 
     is_capturable = True  # `forward` and `compute_logits` can be recorded by `Ops.capture`
+    has_logits = True  # False for an encoder-only model, whose steps never sample
 
     def __init__(self, context: LayerContext, cache_uses: Sequence[CacheUse], hidden_states: Tensor) -> None:
         self.weights = context.weights

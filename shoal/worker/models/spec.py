@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from shoal.errors import ConfigError
 from shoal.worker.layers.quant.config import QuantConfig
 from shoal.worker.loading.checkpoint import read_json
-from shoal.worker.models.interface import LayerCacheSpec, ModelConfig
+from shoal.worker.models.interface import EncoderCacheSpec, LayerCacheSpec, ModelConfig
 from shoal.worker.models.refusals import refuse_unsupported_kinds
 from shoal.worker.models.registry import ModelFamily, find_family
 
@@ -61,6 +61,11 @@ class ModelSpec:
             dtype=_default_dtype(hf_config, family),
             quant=quant,
         )
+
+    @property
+    def is_encoder_only(self) -> bool:
+        """Whether the model only embeds: it reads each input whole, in both directions, and has no logits."""
+        return isinstance(self.cache_specs[0], EncoderCacheSpec)
 
     def context_length(self, wanted: int | None) -> int:
         """The `max_model_len` to run with: the one that is wanted, if the model supports it, or else the model's."""
