@@ -19,6 +19,7 @@ _MAX_WINDOW = 128  # a wider one is narrowed to this, so that a short context st
 _ROW_WISE: dict[str, Callable[..., None]] = {
     "embed": checks.check_embed,
     "add_rms_norm": checks.check_add_rms_norm,
+    "add_layer_norm": checks.check_add_layer_norm,
     "rms_norm": checks.check_rms_norm,
     "sigmoid_gate": checks.check_sigmoid_gate,
     "linear": checks.check_matmul,

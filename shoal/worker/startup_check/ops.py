@@ -65,6 +65,20 @@ def check_add_rms_norm(
     _check_rows(ops, reference, run, out.dtype)
 
 
+def check_add_layer_norm(
+    ops: Ops, reference: Ops, residual: Tensor, delta: Tensor, weight: Tensor, bias: Tensor, eps: float, out: Tensor
+) -> None:
+    residual, delta = _random_like(ops, residual, 0) + 1, _random_like(ops, delta, 1)
+
+    def run(backend: Ops, rows: slice) -> Tensor:
+        updated = residual[rows].clone()
+        result = nans(ops, *updated.shape, dtype=out.dtype)
+        backend.add_layer_norm(updated, delta[rows].clone(), weight, bias, eps, result)
+        return torch.cat((result.float(), updated), dim=1)
+
+    _check_rows(ops, reference, run, out.dtype)
+
+
 def check_rms_norm(ops: Ops, reference: Ops, x: Tensor, weight: Tensor, eps: float) -> None:
     x = 3 * _random_like(ops, x, 0)
 
