@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 from shoal.errors import ConfigError
 
 _ATTENTION_TYPES = {"attention", "full_attention"}
+_MAMBA_SETTINGS = ("mamba_d_state", "mamba_state_dim", "ssm_state_size", "ssm_cfg")
 _SPARSE_ATTENTION_SETTINGS = ("index_topk", "index_n_heads", "sparse_attention_config")
 
 # Settings with which some architectures change their arithmetic, each with the value at which it changes nothing. In
@@ -52,7 +53,7 @@ def _not_causal(name: str, value: object) -> ConfigError:
 
 def _has_mamba_layers(settings: dict[str, Any]) -> bool:
     """Whether the config describes Mamba layers, unless, as some of Granite's do, it then lists only attention."""
-    describes_them = any(name.startswith(("mamba_", "ssm_")) for name in settings)
+    describes_them = any(name in settings for name in _MAMBA_SETTINGS)
     layer_types = settings.get("layer_types") or settings.get("layers_block_type")
     lists_only_attention = isinstance(layer_types, list) and all(str(each) in _ATTENTION_TYPES for each in layer_types)
     return (describes_them or "mamba" in str(settings.get("model_type"))) and not lists_only_attention

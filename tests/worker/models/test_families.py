@@ -248,6 +248,7 @@ _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 96, "nu
 _QWEN_TEXT = rope("default", mrope_section=[2, 1, 1], mrope_interleaved=True, partial_rotary_factor=0.25) | {
     "attn_output_gate": True,
     "mtp_num_hidden_layers": 1,
+    "mamba_ssm_dtype": "float32",  # of the delta nets' state
 }
 MULTIMODAL = {  # the vision config, the text config, and the prefix of the language model's tensors
     "gemma3": (
