@@ -86,14 +86,18 @@ class AttentionBackend(ABC, Generic[PlanT]):
         *,
         scale: float,
         bias: Tensor | None = None,
+        sink_logits: Tensor | None = None,
     ) -> None:
         """One layer's attention. Each row of qkv starts with its queries, and out is [rows, num_heads * head_dim].
 
         bias is a relative position bias, [num_heads, 2 * max_distance + 1] float32. Its entry at
         max_distance + clamp(key position - query position, -max_distance, max_distance) is added to the scaled score.
+
+        sink_logits is [num_heads] float32: learned attention sinks, as in gpt-oss. A head's logit joins the softmax as
+        the scaled score of one more key, whose value is zero. They have nothing to do with `PagedKvCache.sinks`.
         """
         _check_plan(plan, plan_key(kv_cache, out.shape[1] // kv_cache.head_dim))
-        self._run(plan, qkv, kv_cache, out, scale, bias)
+        self._run(plan, qkv, kv_cache, out, scale, bias, sink_logits)
 
     def run_latent(self, plan: PlanT, queries: Tensor, kv_cache: PagedKvCache, out: Tensor, *, scale: float) -> None:
         """One layer's latent attention (MLA, absorbed): a token's latent is its key, and the latent's start its value.
@@ -102,7 +106,7 @@ class AttentionBackend(ABC, Generic[PlanT]):
         """
         num_heads = queries.shape[1] // kv_cache.head_dim
         _check_plan(plan, plan_key(kv_cache, num_heads, out.shape[1] // num_heads))
-        self._run(plan, queries, kv_cache, out, scale, None)
+        self._run(plan, queries, kv_cache, out, scale, None, None)
 
     @abstractmethod
     def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> PlanT:
@@ -110,7 +114,14 @@ class AttentionBackend(ABC, Generic[PlanT]):
 
     @abstractmethod
     def _run(
-        self, plan: PlanT, queries: Tensor, kv_cache: PagedKvCache, out: Tensor, scale: float, bias: Tensor | None
+        self,
+        plan: PlanT,
+        queries: Tensor,
+        kv_cache: PagedKvCache,
+        out: Tensor,
+        scale: float,
+        bias: Tensor | None,
+        sink_logits: Tensor | None,
     ) -> None:
         """The backend's part of `run` and, if `kv_cache.is_latent`, of `run_latent`. The plan fits the layer."""
 

@@ -80,6 +80,7 @@ def launch_attention(ops, shape, *variants):
     kv_cache = large_cache(ops, 2, kv_heads, head_dim, variants)
     norm = QkNorm(torch.empty(head_dim), torch.empty(head_dim), 1e-6) if group % 2 else None
     bias = torch.empty(group * kv_heads, 257) if "bias" in variants else None
+    sink_logits = torch.empty(group * kv_heads) if "sinks" in variants else None
     rotary = None if "bias" in variants else torch.empty(8, head_dim)
     for batch, rows in batches():
         kv_cache = replace(kv_cache, block_table=integers(256, rows))
@@ -87,7 +88,7 @@ def launch_attention(ops, shape, *variants):
         ops.rotate_and_store(qkv, rotary, norm, batch, kv_cache)
         out = ops.empty((rows, group * kv_heads * head_dim), ops.dtype)
         plan = ops.attention_backend.plan(batch, kv_cache, num_heads=group * kv_heads)
-        ops.attention_backend.run(plan, qkv, kv_cache, out, scale=0.1, bias=bias)
+        ops.attention_backend.run(plan, qkv, kv_cache, out, scale=0.1, bias=bias, sink_logits=sink_logits)
 
 
 def launch_latent(ops, heads, *variants):

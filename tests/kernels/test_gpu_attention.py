@@ -131,5 +131,5 @@ def test_a_large_decode_step_plans_once_reads_no_values_on_the_host_and_allocate
 
 
 def test_a_head_too_wide_is_refused_by_name():
-    with pytest.raises(ConfigError, match="up to 256 values, not 320"):
-        AttentionLayer(triton_ops(), AttentionCase(320, 1, 1), [1]).step([(0, 0, 1)])
+    with pytest.raises(ConfigError, match="up to 512 values, not 528"):
+        AttentionLayer(triton_ops(), AttentionCase(528, 1, 1), [1]).step([(0, 0, 1)])

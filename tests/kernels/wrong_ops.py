@@ -9,8 +9,8 @@ def with_wrong_scale(device, factor):
     """The reference ops in bfloat16, except that attention's scale is off by that factor."""
 
     class WrongAttention(ReferenceAttention):
-        def _run(self, plan, queries, kv_cache, out, scale, bias):
-            super()._run(plan, queries, kv_cache, out, factor * scale, bias)
+        def _run(self, plan, queries, kv_cache, out, scale, *rest):
+            super()._run(plan, queries, kv_cache, out, factor * scale, *rest)
 
     class WrongOps(ReferenceOps):
         attention_backend = WrongAttention()

@@ -36,6 +36,7 @@ class AttentionCase:
     sinks: int = 0
     max_distance: int = 0  # of a relative position bias; 0 for none
     cross: bool = False  # every query sees the whole sequence, which is stored apart from the queries
+    learned_sinks: bool = False  # with a sink logit for each query head
 
     def __str__(self) -> str:
         own = [f"{f.name}={getattr(self, f.name)}" for f in fields(self) if getattr(self, f.name) != f.default]
@@ -65,6 +66,8 @@ class AttentionLayer:
         self.gains = [1 + noise(ops, self.value_dim, seed=seed) / 4 for seed in (1, 2)]
         self.norm = QkNorm(self.gains[0], self.gains[1], 1e-6) if heads.normed else None
         self.bias = noise(ops, query_heads, 2 * heads.max_distance + 1, seed=3) if heads.max_distance else None
+        # Large enough to matter beside hundreds of keys.
+        self.sink_logits = 3 + 2 * noise(ops, query_heads, seed=4) if heads.learned_sinks else None
 
         counts = [-(-length // heads.tokens_per_block) for length in lengths]
         block_shape = (2, halves, heads.kv_heads, heads.tokens_per_block, head_width(dim, heads.encoding))
@@ -114,7 +117,7 @@ class AttentionLayer:
         if self.heads.latent:
             backend.run_latent(plan, qkv, kv_cache, out, scale=scale)
         else:
-            backend.run(plan, qkv, kv_cache, out, scale=scale, bias=self.bias)
+            backend.run(plan, qkv, kv_cache, out, scale=scale, bias=self.bias, sink_logits=self.sink_logits)
 
     def step(self, spans: Sequence[Span], padding: int = 0) -> Tensor:
         """Store the spans and attend. Returns [rows, 2, out_width]: the rotated queries' ends, and the output."""

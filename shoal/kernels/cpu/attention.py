@@ -27,6 +27,7 @@ class CpuAttention(AttentionBackend[AttentionPlan]):
         out: Tensor,
         scale: float,
         bias: Tensor | None,
+        sink_logits: Tensor | None,
     ) -> None:
         launcher, rows, num_heads, kv_heads = self._launcher, len(queries), plan.key.num_heads, kv_cache.data.shape[2]
         staging = None
@@ -41,7 +42,7 @@ class CpuAttention(AttentionBackend[AttentionPlan]):
             Opcode.ATTENTION,
             *batch_fields(plan.batch, rows),
             *kv_cache_fields(kv_cache, self._dtype),
-            *(queries, out, staging, kv_cache.lengths, bias),
+            *(queries, out, staging, kv_cache.lengths, bias, sink_logits),
             *(row_bytes(queries), num_heads, plan.key.value_dim, max_distance, kv_cache.window, kv_cache.sinks, parts),
             float(scale),
         )

@@ -32,10 +32,8 @@ class TritonAttention(AttentionBackend[TritonAttentionPlan]):
 
     def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> TritonAttentionPlan:
         shape = AttentionShape.of(kv_cache, self._dtype, key.num_heads, key.value_dim)
-        num_seqs = batch.query_start_loc.shape[0] - 1
-        equal_lengths = batch.positions.shape[0] == num_seqs * batch.max_query_len
-        # In a mixed step, only the device knows which sequences have one row. Each kernel skips the other's.
-        if batch.max_query_len > 1 and equal_lengths:
+        # In a captured step, only the device knows which sequences have one row. Each kernel skips the other's.
+        if batch.host_lens is not None and 1 not in batch.host_lens.query_lens:
             return TritonAttentionPlan(batch, key, shape, ())
         with torch.cuda.device(kv_cache.data.get_device()):
             return TritonAttentionPlan(batch, key, shape, self._decode.plan(shape, batch, kv_cache))
@@ -48,8 +46,9 @@ class TritonAttention(AttentionBackend[TritonAttentionPlan]):
         out: Tensor,
         scale: float,
         bias: Tensor | None,
+        sink_logits: Tensor | None,
     ) -> None:
-        call = AttentionCall(plan.shape, queries, scale, kv_cache, out, bias)
+        call = AttentionCall(plan.shape, queries, scale, kv_cache, out, bias, sink_logits)
         with torch.cuda.device(kv_cache.data.get_device()):
             if plan.batch.max_query_len > 1:
                 prefill(self._gpu, call, plan.batch, exact=self._exact)

@@ -193,11 +193,12 @@ def _attend_splits(
         tl.store(partial + HEADS.value_dim + 1, total, mask=valid)
 
 
-@triton.jit(do_not_specialize=["query_start_loc", "split_starts"])
+@triton.jit(do_not_specialize=["sink_logits", "query_start_loc", "split_starts"])
 def _merge_splits(
     partials: tl.tensor,
     out: tl.tensor,
     value_scale: tl.tensor,
+    sink_logits: tl.tensor | None,
     query_start_loc: tl.tensor,
     split_starts: tl.tensor,
     VALUE_DIM: tl.constexpr,
@@ -227,7 +228,7 @@ def _merge_splits(
             )
     row = tl.load(query_start_loc + sequence).to(tl.int64)
     own_out = out + (row * heads + head) * VALUE_DIM + dims
-    tl.store(own_out, normalise(total, weighted, value_scale), mask=dims < VALUE_DIM)
+    tl.store(own_out, normalise(peak, total, weighted, value_scale, sink_logits, head), mask=dims < VALUE_DIM)
 
 
 def split_floats(shape: AttentionShape) -> int:
@@ -322,6 +323,7 @@ class DecodeAttention:
             self._partials,
             call.out,
             call.value_scale,
+            call.sink_logits,
             table.query_start_loc,
             table.split_starts,
             VALUE_DIM=shape.heads.value_dim,

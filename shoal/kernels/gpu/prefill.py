@@ -34,10 +34,11 @@ def _sequence_of_tile(
     return started - 1
 
 
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "req_indices", "query_start_loc"])
+@triton.jit(do_not_specialize=[*UNSPECIALISED, "sink_logits", "req_indices", "query_start_loc"])
 def _prefill(
     out: tl.tensor,
     value_scale: tl.tensor,
+    sink_logits: tl.tensor | None,
     positions: tl.tensor,
     req_indices: tl.tensor,
     query_start_loc: tl.tensor,
@@ -69,18 +70,20 @@ def _prefill(
     first_row = tl.load(query_start_loc + sequence)
     length = tl.load(query_start_loc + sequence + 1) - first_row
     first_pair = (tile - _first_tile(first_row, sequence, GROUP, ROWS)) * ROWS
-    if (length == 1) | (first_pair >= length * GROUP):  # a single row is padding, or is left to decode
+    is_own = (length > 1) & (first_pair < length * GROUP)  # a single row is left to decode
+    req_index = tl.load(req_indices + first_row, mask=is_own, other=-1).to(tl.int64)
+    if req_index < 0:
         return
 
     pairs = first_pair + tl.arange(0, ROWS)[:, None]
     tokens, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
     rows = (first_row + tokens).to(tl.int64)
-    req_index, cached = tl.load(req_indices + first_row).to(tl.int64), tl.load(positions + first_row)
+    cached = tl.load(positions + first_row)
     if lengths is None:
         end = cached + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, length)
     else:
         end = tl.load(lengths + req_index)
-    _, total, weighted = attend(
+    peak, total, weighted = attend(
         queries + rows * query_stride,
         heads,
         tokens < length,
@@ -104,7 +107,8 @@ def _prefill(
     )
     dims = tl.arange(0, HEADS.dims)[None, :]
     own_out = out + (rows * GROUP * LAYOUT.kv_heads + heads) * HEADS.value_dim + dims
-    tl.store(own_out, normalise(total, weighted, value_scale), mask=(tokens < length) & (dims < HEADS.value_dim))
+    attended = normalise(peak, total, weighted, value_scale, sink_logits, heads)
+    tl.store(own_out, attended, mask=(tokens < length) & (dims < HEADS.value_dim))
 
 
 def prefill(gpu: GpuInfo, call: AttentionCall, batch: ForwardBatch, *, exact: bool) -> None:
@@ -115,6 +119,7 @@ def prefill(gpu: GpuInfo, call: AttentionCall, batch: ForwardBatch, *, exact: bo
     _prefill[(tiles * call.shape.layout.kv_heads,)](
         call.out,
         call.value_scale,
+        call.sink_logits,
         batch.positions,
         batch.req_indices,
         batch.query_start_loc,

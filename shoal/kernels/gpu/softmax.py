@@ -23,9 +23,10 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels import ops
+from shoal.kernels.gpu.attention_tiles import attention_tile, latent_tile
 from shoal.kernels.gpu.dot import dot
 from shoal.kernels.gpu.kv_cache import BlockLayout, kv_scales, padded, read
-from shoal.kernels.gpu.tiles import GpuArch, Tile, attention_tile, latent_tile
+from shoal.kernels.gpu.tiles import GpuArch, Tile
 
 SEGMENT = tl.constexpr(ops.SEGMENT)
 EMPTY_PEAK = tl.constexpr(-1e30)  # finite, because the difference of two infinite peaks is NaN
@@ -89,6 +90,7 @@ class AttentionCall:
     kv_cache: ops.PagedKvCache
     out: Tensor
     bias: Tensor | None = None
+    sink_logits: Tensor | None = None
 
     @property
     def value_scale(self) -> float:
@@ -132,8 +134,17 @@ def merge(
 
 
 @triton.jit
-def normalise(total: tl.tensor, weighted: tl.tensor, value_scale: tl.tensor) -> tl.tensor:
-    """Attention's output, from the partial over all of the keys. The empty partial gives zeros."""
+def normalise(
+    peak: tl.tensor,
+    total: tl.tensor,
+    weighted: tl.tensor,
+    value_scale: tl.tensor,
+    sink_logits: tl.tensor | None,
+    heads: tl.tensor,
+) -> tl.tensor:
+    """Attention's output for those heads, from the partial over all of the keys. The empty partial gives zeros."""
+    if sink_logits is not None:  # the partial of a learned sink is (its logit, 1, 0)
+        _, total, weighted = merge(peak, total, weighted, tl.load(sink_logits + heads) * _LOG2_E, 1.0, 0.0)
     return weighted * (value_scale / tl.where(total == 0, 1.0, total))
 
 

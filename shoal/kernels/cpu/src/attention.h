@@ -11,10 +11,11 @@ typedef struct {
     Batch batch;
     KvCache cache;
     const char *queries;
-    char *out, *scratch;     // scratch is [threads, staging_bytes], for a cache that is staged
-    const int32_t *lengths;  // each request's number of keys, or null for causal attention
-    const float *bias;       // [heads, 2 * max_distance + 1], or null
-    i64 query_stride;        // in bytes
+    char *out, *scratch;       // scratch is [threads, staging_bytes], for a cache that is staged
+    const int32_t *lengths;    // each request's number of keys, or null for causal attention
+    const float *bias;         // [heads, 2 * max_distance + 1], or null
+    const float *sink_logits;  // [heads], or null. A head's softmax starts with a key of that score and a zero value
+    i64 query_stride;          // in bytes
     i64 heads, value_dim, max_distance, window, sinks;
     i64 parts;  // how many tasks divide the query heads of one KV head: more than 1 if threads would be idle
     double scale;
@@ -200,7 +201,8 @@ OUTLINE void attention(const Attention *op, i64 task, i64 thread) {
             .position = position,
             .first = op->window ? position + 1 - op->window : 0,
             .end = op->lengths ? op->lengths[req_index] : position + 1,
-            .peak = -INFINITY,
+            .peak = op->sink_logits ? op->sink_logits[head] : -INFINITY,
+            .total = op->sink_logits ? 1 : 0,
             .weighted = sums[q],
         };
     }
