@@ -94,6 +94,7 @@ def _toy_layer_kind_checks(ops: Ops) -> list[partial[None]]:
     return [
         partial(check_in_place, ops, 3, 72),
         partial(check_linear, ops, 5, 24, 88, True, "gelu", 32),
+        partial(check_linear, ops, 5, 24, 88, True, "gelu_erf"),
         partial(check_head_linear, ops, 3, 2, 24, 16, 8),
         partial(check_load_stack, ops, 24, 32, 16),
         partial(check_route, ops, 4, 12, 3, 3, 2),
@@ -116,6 +117,7 @@ def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
     return [
         partial(check_in_place, ops, 300, 4096),
         partial(check_linear, ops, 5, 512, 1024, False, "relu"),
+        partial(check_linear, ops, 300, 1536, 384, True, "gelu_erf"),
         partial(check_linear, ops, 600, 2048, 4096, False, "gelu", 128),
         partial(check_head_linear, ops, 300, 16, 512, 128, 64),
         partial(check_load_stack, ops, 512, 128, 128),

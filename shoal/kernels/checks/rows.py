@@ -47,6 +47,19 @@ def check_norm(ops: Ops, rows: int, width: int) -> None:
         assert_close("norm", out, run(ReferenceOps(ops.device, ops.dtype), delta, slice(None)), out.dtype)
         check_batch_invariance(ops, "norm", partial(run, ops, delta), out)
 
+    def run_layer_norm(backend: Ops, delta: Tensor, part: slice) -> Tensor:
+        updated = residual[part] + 1  # so that the mean matters
+        out = nans(ops, *updated.shape, dtype=ops.activation_dtype)
+        backend.add_layer_norm(updated, delta[part], weight, weight.flip(0), 1e-5, out)
+        assert_close("layer norm's residual", out, updated, out.dtype)
+        return out
+
+    for dtype in (torch.float32, ops.activation_dtype):
+        delta = noise(ops, rows, width, seed=2, dtype=dtype)
+        out, expected = (run_layer_norm(x, delta, slice(None)) for x in (ops, ReferenceOps(ops.device, ops.dtype)))
+        assert_close("layer norm", out, expected, out.dtype)
+        check_batch_invariance(ops, "layer norm", partial(run_layer_norm, ops, delta), out)
+
 
 def check_in_place(ops: Ops, rows: int, width: int) -> None:
     """Check `rms_norm` and `sigmoid_gate`."""
