@@ -67,13 +67,12 @@ class Frontend:
         supports_grammars = model.eos_ids and (folder / "tokenizer.json").exists()
         grammars = GrammarCompiler(folder, model.vocab_size, model.eos_ids) if supports_grammars else None
         self._input_processor = InputProcessor(self.tokenizer, grammars, self.max_model_len, model.has_encoder)
-        self._is_encoder_only = model.is_encoder_only
         self._embedding_inputs = None if model.has_encoder else self._embedding_processor(config, pooling)
         self._long_input_thread = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_input_thread.shutdown, wait=False, cancel_futures=True)
 
     def _embedding_processor(self, config: EngineConfig, pooling: PoolingConfig | None) -> EmbeddingInputProcessor:
-        pooling = pooling or PoolingConfig.default(is_encoder_only=self._is_encoder_only)
+        pooling = pooling or PoolingConfig.default(is_encoder_only=self.supervisor.model.is_encoder_only)
         trained_length = None if config.max_model_len else pooling.max_tokens
         max_tokens = min(self.max_model_len, trained_length or self.max_model_len)
         return EmbeddingInputProcessor(self.tokenizer, pooling, max_tokens)
@@ -120,8 +119,8 @@ class Frontend:
         """
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}")
-        if self._is_encoder_only:
-            raise RequestError("this model is an encoder, which embeds text but cannot generate: use /v1/embeddings")
+        if not self.supervisor.model.has_logits:
+            raise RequestError("this is an embedding model, which cannot generate: use /v1/embeddings, or embed")
         prompt, params = normalise_prompt(prompt), resolve_sampling(params, self._sampling_defaults)
         request_id = request_id or uuid.uuid4().hex
         process = partial(self._input_processor.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)

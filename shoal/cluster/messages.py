@@ -155,7 +155,8 @@ class WorkerInfo:
     plan: str  # the memory plan, as text for the log
     crash_record_path: str  # the path of its crash record, on its own node
     status: dict[str, Any]  # its status just after loading
-    is_encoder_only: bool = False  # it only embeds, and caches no blocks
+    is_encoder_only: bool = False  # it caches no blocks
+    has_logits: bool = True  # False for an embedding model without an LM head, which cannot generate
     hidden_size: int = 0  # the length of its embeddings
 
     @property

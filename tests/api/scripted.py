@@ -34,7 +34,9 @@ class ScriptedCluster:
 
     max_model_len = 4096
     capacity = 1
-    model = SimpleNamespace(vocab_size=VOCABULARY, eos_ids=[EOS], has_encoder=False, is_encoder_only=False)
+    model = SimpleNamespace(
+        vocab_size=VOCABULARY, eos_ids=[EOS], has_encoder=False, is_encoder_only=False, has_logits=True
+    )
     script = ""
 
     def submit(self, request, receiver):

@@ -34,10 +34,12 @@ class Answer:
     prompt_logprobs: list = field(default_factory=list)
     finish_reason: str | None = None
     cached_tokens: int = field(default=0, compare=False)
+    embedding: bytes = b""
 
     def add(self, output):
         self.tokens += output.tokens
         self.logprobs += output.logprobs
+        self.embedding += output.embedding
         self.prompt_logprobs += output.prompt_logprobs
         self.finish_reason, self.cached_tokens = output.finish_reason, output.cached_tokens
 
