@@ -26,6 +26,8 @@ MODELS = {
     | {"num_experts_per_tok": 2},
     "qwen3_next": _TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"], "mlp_only_layers": [0]}
     | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_experts": 3, "num_experts_per_tok": 2},
+    "gemma4_text": _TWO_LAYERS | {"sliding_window": 5, "num_experts": 3, "top_k_experts": 2},
+    "gpt_oss": _NARROW | {"sliding_window": 5, "num_local_experts": 3, "num_experts_per_tok": 2},
     "t5": {"d_model": 32, "d_ff": 32, "num_heads": 2, "num_layers": 1, "num_decoder_layers": 1},
 }  # fmt: skip
 
