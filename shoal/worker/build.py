@@ -21,6 +21,7 @@ from shoal.worker.distributed.leader import Leader
 from shoal.worker.distributed.lockstep import Lockstep
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.distributed.sharding import shard_of
+from shoal.worker.encoder_settings import encoder_settings
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.execution.setup import LoadedModel, free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -70,6 +71,7 @@ class Worker:
 def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelConfig = SINGLE_PROCESS) -> ModelSpec:
     """Read the model's config, and raise a ConfigError for whatever can be refused before weights are downloaded."""
     spec = ModelSpec.read(checkpoint.folder())
+    config = encoder_settings(config, spec)
     cache_specs = shard_of(spec, parallel).cache_specs
     KvCacheLayout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
     return spec
@@ -111,8 +113,9 @@ def build_worker(
     `host_memory` is the bytes of its node's memory that this process may use. `ops` overrides the choice of backend.
     `min_model_len` is the longest request that the server already accepts: default limits give way to hold it.
     """
+    spec = validate(config, checkpoint, groups.parallel)
+    config = encoder_settings(config, spec)
     parallel, cache_config = groups.parallel, config.kv_cache_config
-    spec = validate(config, checkpoint, parallel)
     planner = MemoryPlanner(config, spec, device.type, parallel)
     block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
@@ -141,6 +144,7 @@ def build_worker(
         num_speculative_tokens=config.speculative_tokens,
         max_tokens_with_drafts=planner.limits.max_tokens_with_drafts,
         decoder_start_token_id=spec.decoder_start_token_id,
+        is_encoder_only=spec.is_encoder_only,
     )
     grammars = GrammarCompiler(checkpoint.folder(), spec.vocab_size, spec.eos_token_ids)
     core = EngineCore(
@@ -227,5 +231,5 @@ def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int
     ep_size = (config.workers or 1) if config.expert_parallel else 1
     parallel = ParallelConfig(tp_size=config.tensor_parallel_size, ep_size=ep_size)
     spec, memory = validate(config, checkpoint, parallel), device_memory or free_memory(device, None)
-    planner = MemoryPlanner(config, spec, device.type, parallel).fit(memory)
+    planner = MemoryPlanner(encoder_settings(config, spec), spec, device.type, parallel).fit(memory)
     return device.type, planner.plan(planner.estimate_free_bytes(memory))

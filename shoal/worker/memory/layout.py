@@ -19,7 +19,13 @@ from shoal.cache.specs import CacheSpec, CrossAttention, FullAttention, Recurren
 from shoal.config import KvCacheConfig
 from shoal.errors import ConfigError
 from shoal.kernels.ops import NVFP4_GROUP, PagedKvCache, RecurrentStateCache, head_width
-from shoal.worker.models.interface import AttentionCacheSpec, LayerCache, LayerCacheSpec, StateCacheSpec
+from shoal.worker.models.interface import (
+    AttentionCacheSpec,
+    EncoderCacheSpec,
+    LayerCache,
+    LayerCacheSpec,
+    StateCacheSpec,
+)
 
 _ALIGNMENT_BYTES = 64
 
@@ -120,7 +126,7 @@ class KvCacheLayout:
                 views.append(RecurrentStateCache(tensors[0], tensors[1], table))
                 continue
             sink_tokens = (layer.sliding_window and self._config.sink_token_length) or 0
-            lengths = encoder_lengths if layer.is_cross_attention else None
+            lengths = encoder_lengths if layer.is_cross_attention or isinstance(layer, EncoderCacheSpec) else None
             views.append(
                 PagedKvCache(tensors[0], table, self._config.dtype, scales, layer.sliding_window, sink_tokens, lengths)
             )

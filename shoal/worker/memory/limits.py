@@ -50,7 +50,7 @@ class StepLimits:
         batched_tokens = config.max_num_batched_tokens or default_tokens
         if (draft_tokens := config.speculative_tokens) >= batched_tokens:
             raise ConfigError(f"speculative_tokens must be below max_num_batched_tokens, which is {batched_tokens}")
-        has_encoder = spec.decoder_start_token_id is not None
+        has_encoder = spec.decoder_start_token_id is not None or spec.is_encoder_only
         return cls(
             max_model_len=max_model_len,
             max_num_seqs=config.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[device],
