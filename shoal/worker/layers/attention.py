@@ -96,8 +96,9 @@ class Attention:
         ops.rotate_and_store(qkv, self._rope_table, self._qk_norm, step.batch, kv_cache)
         if self._query_factors is not None:
             ops.scale(qkv[:, : self._query_size], self._query_factors, step.batch.positions)
-        sinks = {} if self._sink_logits is None else {"sink_logits": self._sink_logits}
-        ops.attention_backend.run(plan, qkv, kv_cache, attention_output, scale=self._config.scale, **sinks)
+        ops.attention_backend.run(
+            plan, qkv, kv_cache, attention_output, scale=self._config.scale, sink_logits=self._sink_logits
+        )
         if self.gate_proj is not None:
             self.gate_proj(x, gate := self._gate[: len(x)])
             ops.sigmoid_gate(attention_output, gate)

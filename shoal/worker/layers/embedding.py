@@ -86,6 +86,10 @@ class ParallelLmHead(Linear):
     def nbytes(self) -> int:
         return 0 if self._tied else super().nbytes
 
+    def is_missing_from(self, source: WeightSource) -> bool:
+        """Whether the head needs a matrix of its own, and the checkpoint has none."""
+        return self._tied is False and not self._is_in(source, f"{self.name}.weight")
+
     def _is_tied_in(self, source: WeightSource) -> bool:
         name = f"{self.name}.weight"
         if self._tied is None:

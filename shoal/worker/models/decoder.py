@@ -15,6 +15,7 @@ from shoal.worker.layers.mla import MlaConfig
 from shoal.worker.layers.mlp import MlpConfig
 from shoal.worker.layers.moe import MoeConfig
 from shoal.worker.layers.parameter import norm_weight
+from shoal.worker.loading.weights import WeightSource
 from shoal.worker.models.interface import ForwardContext, LayerCacheSpec, Model
 
 AnyAttentionConfig = AttentionConfig | MlaConfig | DeltaNetConfig
@@ -33,6 +34,7 @@ class DecoderConfig:
     attention: tuple[AnyAttentionConfig, ...]  # by layer
     mlps: tuple[AnyMlpConfig, ...]  # by layer
     tie_word_embeddings: bool
+    is_embedder: bool = False  # the checkpoint may lack an LM head, and the model then has no logits
     embedding_scale: float = 1.0
     zero_centered_norm: bool = False  # the layers' norms and the final norm multiply by one plus their weight
     sandwich_norm: bool = False  # the outputs of attention and of the MLP are normalised too, as in Gemma 3
@@ -122,6 +124,12 @@ class Decoder(Model):
         self._layer_output = workspace.get(Buffer.SUBLAYER_OUTPUT, hidden_size)
         cache_uses = [layer.attention.cache_use for layer in self.layers]
         super().__init__(context, cache_uses, workspace.get(Buffer.HIDDEN_STATES, hidden_size))
+
+    def load_weights(self, source: WeightSource) -> None:
+        if self._config.is_embedder and self.has_logits and self.lm_head.is_missing_from(source):
+            self.weights.remove(self.lm_head)
+            self.has_logits = False
+        super().load_weights(source)
 
     def forward(self, input_ids: Tensor, step: ForwardContext) -> None:
         x, residual, output = (

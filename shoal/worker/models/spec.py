@@ -1,7 +1,7 @@
 """Reads a checkpoint's config files into a `ModelSpec`, and refuses a model that Shoal cannot run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from shoal.errors import ConfigError
 from shoal.worker.layers.quant.config import QuantConfig
 from shoal.worker.loading.checkpoint import read_json
+from shoal.worker.models.decoder import DecoderConfig
 from shoal.worker.models.interface import EncoderCacheSpec, LayerCacheSpec, ModelConfig
 from shoal.worker.models.refusals import refuse_unsupported_kinds
 from shoal.worker.models.registry import ModelFamily, find_family
@@ -51,6 +52,8 @@ class ModelSpec:
         except Exception as error:  # transformers' validators raise many types
             raise ConfigError(f"{folder / 'config.json'} is not valid: {' '.join(str(error).split())}") from None
         config = family.read_config(hf_config)
+        if isinstance(config, DecoderConfig) and _is_embedder(folder, raw):
+            config = replace(config, is_embedder=True)
         return cls(
             config=config,
             cache_specs=config.cache_specs(tp_size=1),
@@ -74,6 +77,12 @@ class ModelSpec:
             limit = f"{self.max_model_len}: {reason}" if reason else self.max_model_len
             raise ConfigError(f"max_model_len is {wanted}, but this model takes at most {limit}")
         return wanted or self.max_model_len
+
+
+def _is_embedder(folder: Path, config_json: dict[str, Any]) -> bool:
+    """Whether sentence-transformers saved the checkpoint, or it is of a base model, which has no LM head."""
+    is_base_model = any(name.endswith("Model") for name in config_json.get("architectures") or ())
+    return is_base_model or (folder / "modules.json").exists()
 
 
 def _default_dtype(config: PreTrainedConfig, family: ModelFamily) -> torch.dtype:

@@ -10,7 +10,11 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shoal.errors import ConfigError
+from shoal.kernels.reference import ReferenceOps
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.load import build_model
+from shoal.worker.loading.weights import SafetensorsWeights
+from shoal.worker.models.spec import ModelSpec
 from tests.models import BOS, save_model
 from tests.worker.comparison import PROMPT, edit_config, error_on_prompt, read_tensors, write_tensors
 from tests.worker.driver import Driver
@@ -58,6 +62,23 @@ def test_a_base_model_has_no_prefix(tmp_path):
     assert "embed_tokens.weight" in read_tensors(tmp_path)
     assert json.loads((tmp_path / "config.json").read_text())["architectures"] == ["Qwen3Model"]
     assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
+
+
+def test_only_an_embedder_may_lack_an_untied_head(tmp_path):
+    def loaded():
+        model = build_model(ModelSpec.read(tmp_path), ReferenceOps(torch.device("cpu"), torch.float32), 8, 1)
+        model.load_weights(SafetensorsWeights([tmp_path / "model.safetensors"]))
+        return model
+
+    save_model(tmp_path, "qwen3").model.save_pretrained(tmp_path)
+    assert not loaded().has_logits
+    edit_config(tmp_path, architectures=["Qwen3ForCausalLM"])
+    with pytest.raises(ConfigError, match=r"no tensor lm_head\.weight"):
+        loaded()
+    (tmp_path / "modules.json").write_text("[]")
+    assert not loaded().has_logits
+    save_model(tmp_path, "qwen3")
+    assert loaded().has_logits
 
 
 def test_an_index_that_an_earlier_save_left_behind_is_ignored(tmp_path):
