@@ -11,7 +11,7 @@ from shoal.errors import ConfigError
 
 # Only the settings that change the plan are flags.
 _PLANNED_FIELDS = (
-    *("revision", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *("revision", "model_impl", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("workers", "tensor_parallel_size", "expert_parallel", "speculative_tokens"),
 )
 

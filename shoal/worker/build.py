@@ -3,9 +3,10 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 
 import torch
+import transformers
 
 from shoal.cache.hashing import digest
 from shoal.cache.kv_cache import KvCache
@@ -30,6 +31,7 @@ from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
+from shoal.worker.models.transformers_impl.select import implementation_of, read_spec, refuse_unsupported_settings
 from shoal.worker.scheduling.grammar import GrammarCompiler
 from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from shoal.worker.transfer.fetch import BlockSource
@@ -60,6 +62,7 @@ class Worker:
     ops: Ops
     plan: MemoryPlan
     spec: ModelSpec
+    model_impl: str  # whose code runs the model: "shoal" or "transformers"
     max_num_seqs: int
     weights_fingerprint: bytes
     namespace: bytes  # the root of its block hashes: all that shapes a block's bytes, except the hardware
@@ -70,7 +73,8 @@ class Worker:
 
 def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelConfig = SINGLE_PROCESS) -> ModelSpec:
     """Read the model's config, and raise a ConfigError for whatever can be refused before weights are downloaded."""
-    spec = ModelSpec.read(checkpoint.folder())
+    spec = read_spec(checkpoint.folder(), config.model_impl)
+    refuse_unsupported_settings(config, spec, parallel)
     config = encoder_settings(config, spec)
     cache_specs = shard_of(spec, parallel).cache_specs
     KvCacheLayout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
@@ -115,6 +119,8 @@ def build_worker(
     """
     spec = validate(config, checkpoint, groups.parallel)
     config = encoder_settings(config, spec)
+    if implementation_of(spec) == "transformers":
+        config = replace(config, exact=False, enforce_eager=True)
     parallel, cache_config = groups.parallel, config.kv_cache_config
     planner = MemoryPlanner(config, spec, device.type, parallel)
     block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
@@ -161,6 +167,7 @@ def build_worker(
         ops=ops,
         plan=model.plan,
         spec=spec,
+        model_impl=implementation_of(spec),
         max_num_seqs=model.plan.max_num_seqs,
         weights_fingerprint=model.weights_fingerprint,
         namespace=namespace,
@@ -211,7 +218,10 @@ def _namespace(
     )
     layers = list(map(astuple, planner.layout.cache_specs))
     layout = (cache.tokens_per_block, cache.dtype, cache.sink_token_length, layers)
-    return digest(weights, json.dumps((numerics, layout)).encode())
+    root = digest(weights, json.dumps((numerics, layout)).encode())
+    if implementation_of(planner.spec) == "transformers":  # any release may change a model's arithmetic
+        return digest(root, f"transformers {transformers.__version__}".encode())
+    return root
 
 
 def _hardware_fingerprint(ops: Ops, groups: ProcessGroups) -> bytes:

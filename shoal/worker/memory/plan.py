@@ -21,6 +21,7 @@ class MemoryPlan:
     max_model_len: int  # the longest request that the pools can serve
     max_num_seqs: int  # the most requests that the pools can run at once
     lowered: tuple[tuple[str, int, int], ...] = ()  # each default that did not fit: its name, and its old and new value
+    note: str | None = None  # on the model's implementation, if that is not Shoal's own
 
     @property
     def device_bytes(self) -> int:
@@ -53,4 +54,5 @@ class MemoryPlan:
             f"{f'; host pool {self._describe_pools(host)}' if any(host) else ''}; "
             f"longest request {self.max_model_len:,} tokens"
             f"{f'; lowered to fit: {lowered}' if lowered else ''}"
+            f"{f'; {self.note}' if self.note else ''}"
         )

@@ -18,6 +18,7 @@ from shoal.worker.memory.limits import StepLimits, next_lower
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.pools import PoolSizer
 from shoal.worker.models.spec import ModelSpec
+from shoal.worker.models.transformers_impl.config import TransformersConfig
 
 _MAX_TP_SIZE = 256
 _MIN_LOWERED_BATCHED_TOKENS = 64
@@ -100,7 +101,8 @@ class MemoryPlanner:
             ("max_num_batched_tokens", wanted.max_num_batched_tokens, limits.max_num_batched_tokens),
             ("max_model_len", wanted.max_model_len, plan.max_model_len),
         )
-        return replace(plan, lowered=tuple((name, old, new) for name, old, new in changes if new < old))
+        note = self.spec.config.note if isinstance(self.spec.config, TransformersConfig) else None
+        return replace(plan, lowered=tuple((name, old, new) for name, old, new in changes if new < old), note=note)
 
     def _lay_out(self) -> KvCacheLayout:
         limits, cache_config = self.limits, self._config.kv_cache_config

@@ -75,7 +75,7 @@ def find_family(settings: dict[str, Any]) -> tuple[ModelFamily, dict[str, Any]]:
         raise _not_found(model_type, named, is_known_type=bool(matches))
     family = matches[0]
     if family.multimodal is not None and model_type == family.multimodal.model_type:
-        settings = _language_model_settings(settings)
+        settings = language_model_settings(settings)
         family = _language_model_family(settings.get("model_type"), matches)
     for overrides in (settings.get("per_layer_config") or {}).values():
         if unsupported := set(overrides) - set(family.per_layer_settings):
@@ -91,7 +91,7 @@ def _not_found(model_type: str, named: list[str], *, is_known_type: bool) -> Not
     return NotNativeError(f"architecture {named[0]} is not supported; {', '.join(architectures)} are")
 
 
-def _language_model_settings(settings: dict[str, Any]) -> dict[str, Any]:
+def language_model_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """A multimodal config's `text_config`. Older configs have those settings at their top level instead."""
     flat = {name: value for name, value in settings.items() if name not in ("model_type", "vision_config")}
     top_level = {name: settings[name] for name in _TOP_LEVEL_SETTINGS if settings.get(name) is not None}
