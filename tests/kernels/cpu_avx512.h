@@ -42,6 +42,28 @@ EMULATED __m512 emulated_from_f16(__m256i x) {
     return result;
 }
 
+#undef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(x, rounding) emulated_to_f16(x)
+EMULATED __m256i emulated_to_f16(__m512 x) {
+    EACH_LANE(Halves, _cvtss_sh(x[i], _MM_FROUND_TO_NEAREST_INT));
+    return (__m256i)result;
+}
+
+#define _mm512_madd_epi16 emulated_multiply_pairs
+EMULATED __m512i emulated_multiply_pairs(__m512i a, __m512i b) {
+    const __v32hi x = (__v32hi)a, y = (__v32hi)b;
+    EACH_LANE(Words, x[2 * i] * y[2 * i] + x[2 * i + 1] * y[2 * i + 1]);
+    return (__m512i)result;
+}
+
+// Only as it is called: no index has its top bit set.
+#define _mm512_shuffle_epi8 emulated_shuffle
+EMULATED __m512i emulated_shuffle(__m512i table, __m512i indices) {
+    __v64qi result;
+    for (int i = 0; i < 64; i++) result[i] = ((__v64qi)table)[(i & 48) + (((__v64qi)indices)[i] & 15)];
+    return (__m512i)result;
+}
+
 #define _mm512_set1_epi32 emulated_splat
 EMULATED __m512i emulated_splat(int x) {
     EACH_LANE(Words, x);

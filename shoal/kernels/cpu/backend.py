@@ -11,6 +11,7 @@ from shoal.kernels.cpu.core import Argument, Core, Opcode
 from shoal.kernels.cpu.launcher import TYPES, Launcher, batch_fields, kv_cache_fields, row_bytes
 from shoal.kernels.cpu.memory import HugePageAllocator
 from shoal.kernels.cpu.panels import PanelStorage
+from shoal.kernels.cpu.quantized import quantization_fields, quantize_fields, span_bytes, span_rows
 from shoal.kernels.ops import (
     DeltaNetWeights,
     ForwardBatch,
@@ -25,7 +26,7 @@ from shoal.kernels.ops import (
 
 _ACTIVATIONS = (None, "silu", "gelu", "relu", "clamped_swiglu", "gelu_erf")  # `Activation` in activation.h
 _MAX_LANES = 16  # in a vector of any build
-_FEW_ROWS, _MAX_STREAMS = 3, 4  # as in linear.h
+_FEW_ROWS, _MAX_STREAMS = 3, 4  # as in matrix.h and linear.h
 
 
 def _row_fields(x: Tensor) -> tuple[Argument, ...]:
@@ -41,6 +42,8 @@ class CpuOps(PanelStorage, Ops):
     """
 
     name = "cpu"
+    keeps_fp8 = True
+    keeps_groups = True
     captures_cheaply = True
 
     def __init__(
@@ -73,7 +76,7 @@ class CpuOps(PanelStorage, Ops):
         return self._launcher.capture(run)
 
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
-        self._launch(Opcode.EMBED, tokens, table.data, out, self._type, *out.shape, float(scale))
+        self._launch(Opcode.EMBED, *self._linear_fields(tokens, table, out), float(scale))
 
     def add_rms_norm(self, residual: Tensor, delta: Tensor | None, weight: Tensor, eps: float, out: Tensor) -> None:
         self._launch(Opcode.ADD_RMS_NORM, residual, delta, weight, out, TYPES[out.dtype], *out.shape, float(eps))
@@ -105,10 +108,10 @@ class CpuOps(PanelStorage, Ops):
     def _linear_fields(
         self, x: Tensor, matrix: Matrix, out: Tensor, gated: bool = False, source_rows: Tensor | None = None
     ) -> tuple[Argument, ...]:
-        """The fields of `Linear` in linear.h."""
+        """The fields of `Linear` in matrix.h."""
         types = (self._type, TYPES[out.dtype], gated, _ACTIVATIONS.index(matrix.activation))
         sizes = (len(out), matrix.outputs, matrix.inputs, row_bytes(x), row_bytes(out))
-        return (x, matrix.data, matrix.bias, out, *types, *sizes, source_rows)
+        return (x, matrix.data, matrix.bias, out, *types, *sizes, source_rows, *quantization_fields(matrix))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._multiply(x, matrix, out, gated=False)
@@ -117,8 +120,13 @@ class CpuOps(PanelStorage, Ops):
         self._multiply(x, matrix, out, gated=True)
 
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, *, gated: bool) -> None:
+        if matrix.group_format is not None:
+            [spans] = self._launcher.scratch(len(x) * span_bytes(matrix))
+            spans = span_rows(spans, len(x), matrix)
+            self._launch(Opcode.QUANTIZE_INPUTS, *quantize_fields(x, matrix, spans))
+            x = spans
         # The interleaved GEMV gains 10% on an EPYC with only AVX2, and loses as much on one with AVX-512.
-        if len(out) > _FEW_ROWS or self.build.startswith("avx512"):
+        if len(out) > _FEW_ROWS or self.build.startswith("avx512") or matrix.scales is not None:
             return self._launch(Opcode.LINEAR, *self._linear_fields(x, matrix, out, gated))
         panels = -(-len(matrix.data) // self._launcher.threads)  # for each thread
         # Take the most streams that leave the threads with nearly even work.
@@ -151,15 +159,25 @@ class CpuOps(PanelStorage, Ops):
         (rows, top_k), num_experts = topk_ids.shape, len(down.data)
         pairs, widths = rows * top_k, (gate_up.outputs, down.outputs)
         max_groups, sizes = min(pairs, num_experts), (pairs * width * x.itemsize for width in widths)
-        order, source_rows, groups, *buffers = self._launcher.scratch(4 * pairs, 4 * pairs, 12 * max_groups, *sizes)
+        order, source_rows, groups, spans, *buffers = self._launcher.scratch(
+            4 * pairs, 4 * pairs, 12 * max_groups, pairs * max(span_bytes(gate_up), span_bytes(down)), *sizes
+        )
         intermediate, updates = (
             buffer.view(x.dtype)[: pairs * width].view(pairs, width)
             for buffer, width in zip(buffers, widths, strict=True)
         )
-        first = self._linear_fields(x, gate_up, intermediate, gated=True, source_rows=source_rows)
+
+        def multiply(x: Tensor, stack: Matrix, out: Tensor, source_rows: Tensor | None) -> None:
+            if stack.group_format is not None:
+                quantized = span_rows(spans, pairs, stack)
+                self._launch(Opcode.QUANTIZE_EXPERT_INPUTS, *quantize_fields(x, stack, quantized), source_rows, groups)
+                x, source_rows = quantized, None
+            fields = self._linear_fields(x, stack, out, stack.gated, source_rows)
+            self._launch(Opcode.EXPERT_LINEAR, *fields, groups, max_groups)
+
         self._launch(Opcode.GROUP_BY_EXPERT, topk_ids, order, source_rows, groups, rows, top_k, num_experts, max_groups)
-        self._launch(Opcode.EXPERT_LINEAR, *first, groups, max_groups)
-        self._launch(Opcode.EXPERT_LINEAR, *self._linear_fields(intermediate, down, updates), groups, max_groups)
+        multiply(x, gate_up, intermediate, source_rows)
+        multiply(intermediate, down, updates, None)
         self._launch(Opcode.SUM_EXPERTS, updates, order, topk_weights, out, TYPES[out.dtype], *out.shape, top_k, add)
 
     def _batch_and_cache(self, batch: ForwardBatch, rows: int, kv_cache: PagedKvCache) -> tuple[Argument, ...]:

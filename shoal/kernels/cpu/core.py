@@ -2,7 +2,7 @@
 
 import ctypes
 import struct
-from enum import IntEnum
+from enum import IntEnum, auto
 from functools import cache
 from pathlib import Path
 
@@ -16,28 +16,30 @@ class Opcode(IntEnum):
     """The ops of the C core, in the order of `OPS` in core.c."""
 
     EMBED = 0
-    ADD_RMS_NORM = 1
-    RMS_NORM = 2
-    SIGMOID_GATE = 3
-    LINEAR = 4
-    HEAD_LINEAR = 5
-    ROUTE = 6
-    GROUP_BY_EXPERT = 7
-    EXPERT_LINEAR = 8
-    SUM_EXPERTS = 9
-    ROTATE_AND_STORE = 10
-    ROTATE_AND_STORE_LATENT = 11
-    SHIFT = 12
-    DELTA_NET = 13
-    LOGSUMEXP = 14
-    INTERLEAVED_GEMV = 15
-    GROUP_RMS_NORM = 16
-    SCALE_ROWS = 17
-    ADD_ROWS = 18
-    SOFT_CAP = 19
-    ADD_LAYER_NORM = 20
-    ATTENTION = 21
-    SAMPLE = 22
+    ADD_RMS_NORM = auto()
+    RMS_NORM = auto()
+    SIGMOID_GATE = auto()
+    LINEAR = auto()
+    QUANTIZE_INPUTS = auto()
+    QUANTIZE_EXPERT_INPUTS = auto()
+    HEAD_LINEAR = auto()
+    ROUTE = auto()
+    GROUP_BY_EXPERT = auto()
+    EXPERT_LINEAR = auto()
+    SUM_EXPERTS = auto()
+    ROTATE_AND_STORE = auto()
+    ROTATE_AND_STORE_LATENT = auto()
+    SHIFT = auto()
+    DELTA_NET = auto()
+    LOGSUMEXP = auto()
+    INTERLEAVED_GEMV = auto()
+    GROUP_RMS_NORM = auto()
+    SCALE_ROWS = auto()
+    ADD_ROWS = auto()
+    SOFT_CAP = auto()
+    ADD_LAYER_NORM = auto()
+    ATTENTION = auto()
+    SAMPLE = auto()
 
 
 Argument = Tensor | int | float | None

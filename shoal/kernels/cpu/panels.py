@@ -1,6 +1,6 @@
 """The CPU kernels' layout of weights: panels of as many rows as a tile has columns, each panel contiguous.
 
-    weights   [panels, depth, halves, width, run]   `run` adjacent inputs, or bytes of codes, fill a lane: see tile.h
+    weights   [panels, depth, halves, width, run]   a run is the adjacent inputs, or bytes of codes, in one lane
     scales    [panels, depth, halves, width]
     bias      [panels * halves * width] float32
 
@@ -8,15 +8,17 @@ A gated panel has two halves: `width` gate rows, then their up rows.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.kernels.grouped import GroupFormat
 from shoal.kernels.storage import MatrixStorage
-from shoal.kernels.types import Matrix
+from shoal.kernels.types import AnyWeight, Fp8Weight, Matrix
 
-_RUNS = {torch.bfloat16: 2, torch.uint8: 4}
+_RUNS = {torch.bfloat16: 2, torch.uint8: 2}  # uint8 is FP8. Group-quantised weights have runs of 4 bytes
 
 
 def _write_panels(panels: Tensor, rows: Tensor, first_row: int, outputs: int) -> None:
@@ -44,6 +46,17 @@ class PanelStorage(MatrixStorage):
     """Weights in panels."""
 
     panel: int  # rows in a panel
+
+    def load_matrix(self, matrix: Matrix, weight: AnyWeight, *, first_row: int = 0, index: int | None = None) -> None:
+        if isinstance(weight, Fp8Weight):  # the kernel decodes no NaN, so a row that has one gets it from its scales
+            has_nan = (weight.values.view(torch.uint8) | 0x80).amax(-1, keepdim=True) == 0xFF
+            weight = replace(weight, scales=weight.scales.masked_fill(has_nan, math.nan))
+        super().load_matrix(matrix, weight, first_row=first_row, index=index)
+
+    def _with_groups(self, matrix: Matrix, stack: tuple[int, ...], groups: GroupFormat) -> Matrix:
+        matrix = super()._with_groups(matrix, stack, groups)
+        *panels, _, halves, width, _ = matrix.data.shape
+        return replace(matrix, data=matrix.data.view(*panels, -1, halves, width, 4))
 
     def _panel_shape(self, outputs: int, gated: bool) -> tuple[int, int, int]:
         """(panels, halves, width)."""

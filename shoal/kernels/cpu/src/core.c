@@ -26,11 +26,13 @@
 // Each op, in the order of `Opcode` in core.py: its function, the type of its arguments `x`, and its number of tasks.
 // That number must follow from the arguments alone: a late thread may ask for it after later ops have changed memory.
 #define OPS(OP)                                                      \
-    OP(embed, Embed, x->rows)                                        \
+    OP(embed, Embed, x->table.rows)                                  \
     OP(add_rms_norm, AddRmsNorm, x->rows)                            \
     OP(rms_norm_in_place, RmsNorm, x->rows)                          \
     OP(sigmoid_gate, SigmoidGate, x->rows)                           \
     OP(linear, Linear, linear_tasks(x))                              \
+    OP(quantize_inputs, QuantizeInputs, x->rows)                     \
+    OP(quantize_expert_inputs, QuantizeExpertInputs, x->first.rows)  \
     OP(head_linear, HeadLinear, x->heads * linear_tasks(&x->first))  \
     OP(route, Route, x->rows)                                        \
     OP(group_by_expert, Grouping, 1)                                 \

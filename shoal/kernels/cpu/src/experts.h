@@ -47,9 +47,26 @@ OUTLINE void expert_linear(const ExpertLinear *op, i64 task) {
     const Group group = op->groups[task / panels];
     if (!group.count) return;
     Linear own = op->first;
-    own.weights += group.expert * matrix_bytes(&own);
-    if (own.bias) own.bias += group.expert * panels * PANEL;
+    select_matrix(&own, group.expert);
     linear_panel(&own, task % panels, group.first, group.count);
+}
+
+typedef struct {
+    QuantizeInputs first;  // with the first expert's order of inputs, and a row for each sorted pair
+    const int32_t *source_rows;
+    const Group *groups;
+} QuantizeExpertInputs;
+
+OUTLINE void quantize_expert_inputs(const QuantizeExpertInputs *op, i64 pair) {
+    QuantizeInputs own = op->first;
+    if (own.input_order) {
+        const Group *group = op->groups;
+        while (pair >= group->first + group->count) group++;
+        own.input_order += group->expert * own.inputs, own.group_ids += group->expert * own.inputs;
+    }
+    own.x += (op->source_rows ? op->source_rows[pair] : pair) * own.x_stride;
+    own.out += pair * own.out_stride;
+    quantize_inputs(&own, 0);
 }
 
 typedef struct {

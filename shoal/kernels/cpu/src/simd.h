@@ -76,6 +76,42 @@ INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT)
 INLINE void relax(void) { _mm_pause(); }
 #endif
 
+// For quantised weights:
+//   round_to_f16   rounds to the nearest float16
+//   add_pairs      adds x[0] times the low half of each lane of `pairs`, and x[1] times the high half, as int16
+//   look_up        replaces each byte, which is below 16, with that entry of a table that is repeated to fill a vector
+#ifdef __aarch64__
+INLINE vec round_to_f16(vec v) { return vcvt_f32_f16(vcvt_f16_f32(v)); }
+INLINE uvec look_up(uvec table, uvec bytes) { return (uvec)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)bytes); }
+INLINE ivec add_pairs(ivec sums, uvec pairs, const int16_t *x) {
+    return vmlal_n_s16(vmlal_n_s16(sums, vmovn_s32((ivec)pairs), x[0]), vshrn_n_s32((ivec)pairs, 16), x[1]);
+}
+#else
+#if LANES == 16
+#define WIDE(name) _mm512_##name
+typedef __m512i wide;
+#else
+#define WIDE(name) _mm256_##name
+typedef __m256i wide;
+#endif
+INLINE vec round_to_f16(vec v) { return WIDE(cvtph_ps)(WIDE(cvtps_ph)(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE uvec look_up(uvec table, uvec bytes) { return (uvec)WIDE(shuffle_epi8)((wide)table, (wide)bytes); }
+INLINE ivec add_pairs(ivec sums, uvec pairs, const int16_t *x) {
+    int32_t both;
+    memcpy(&both, x, 4);
+    return sums + (ivec)WIDE(madd_epi16)((wide)pairs, WIDE(set1_epi32)(both));
+}
+#endif
+
+// Keeps a sum of integers in its order. Otherwise the compiler regroups its terms, and runs out of registers.
+#ifdef __aarch64__
+#define IN_REGISTER(v) __asm__("" : "+w"(v))
+#elif LANES == 8 || defined(__AVX512BW__)
+#define IN_REGISTER(v) __asm__("" : "+v"(v))
+#else
+#define IN_REGISTER(v)  // the tests' emulation of AVX-512 has no such registers
+#endif
+
 INLINE i64 size_of(Type type) { return type == F32 ? 4 : 2; }
 
 // Activations are float32, unless the processor multiplies the weights' own type.
@@ -89,6 +125,11 @@ INLINE vec load(const void *p) {
     vec v;
     memcpy(&v, p, sizeof v);
     return v;
+}
+
+INLINE uvec load_u8(const void *p) {
+    const hvec halves = load_i8(p) & 0xff;
+    return load_u16(&halves);
 }
 
 INLINE ivec lane_ids(void) {
