@@ -9,6 +9,11 @@ from shoal.kernels.ops import Ops
 from shoal.kernels.reference import ReferenceOps
 
 
+def keeps_quantized_weights(device_type: str, kernels: str = "auto") -> bool:
+    """Whether the backend that `select_ops` chooses holds quantised weights at their size. The reference does not."""
+    return kernels != "reference" and (device_type == "cuda" or bool(available_cores()))
+
+
 def select_ops(
     device: torch.device, dtype: torch.dtype, exact: bool | None, threads: int, kernels: str = "auto"
 ) -> Ops:

@@ -10,14 +10,16 @@ take the sizes of the whole model; a layer's `out_features` attribute is the wid
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, groupby, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Activation
+from shoal.kernels.ops import Activation, Matrix
 from shoal.worker.layers.context import LayerContext
-from shoal.worker.layers.matrix import MatrixWeight
-from shoal.worker.layers.quant.method import MatrixShape, WeightSlice
+from shoal.worker.layers.matrix import LoadedWeight, MatrixWeight, can_share_matrix
+from shoal.worker.layers.quant.method import MatrixShape, QuantMethod, WeightSlice
 from shoal.worker.loading.weights import WeightSource
 
 
@@ -49,11 +51,21 @@ class Projection:
         return replace(self, rows=self._rows[rank * length : (rank + 1) * length])
 
 
+@dataclass(frozen=True)
+class _Run:
+    """Adjacent projections of a linear layer that have one format, and so share a matrix."""
+
+    projections: slice
+    rows: slice  # of the layer
+    method: QuantMethod[Any]
+    matrix: Matrix
+
+
 class Linear(MatrixWeight):
     """Base class of the linear layers: this shard's rows of some projections, joined into one matrix.
 
     The bias and the activation are fused into the multiplication. A `gated` layer has two projections, gate and up,
-    and computes activation(gate) * up.
+    and computes activation(gate) * up. In any other, projections of different formats get a matrix each.
     """
 
     def __init__(
@@ -70,25 +82,53 @@ class Linear(MatrixWeight):
     ) -> None:
         names = list(dict.fromkeys(projection.name for projection in projections))
         num_rows = sum(projection.num_rows for projection in projections)
-        shape = MatrixShape(num_rows, len(range(in_features)[columns]), None, bias, gated, activation)
+        shape = MatrixShape(num_rows, len(range(in_features)[columns]), None, bias, gated, activation, in_features)
         super().__init__(context, " + ".join(names), shape, names if quantizable else ())
         self.out_features = num_rows // 2 if gated else num_rows
         self._projections = projections
         self._in_features = in_features
         self._columns = columns
+        self._runs: list[_Run] = []
+
+    @property
+    def nbytes(self) -> int:
+        if self._shape.gated:
+            return super().nbytes
+        runs = groupby(self._projections, lambda projection: self._configured_method(projection.name))
+        sizes = [(method, sum(projection.num_rows for projection in run)) for method, run in runs]
+        return sum(self._nbytes(method, replace(self._shape, num_rows=num_rows)) for method, num_rows in sizes)
 
     def load(self, source: WeightSource) -> None:
         sizes = {projection.name: projection.out_features for projection in self._projections}
         whole = {name: self._read(source, f"{name}.weight", (size, self._in_features)) for name, size in sizes.items()}
-        self._write([whole[each.name].shard(WeightSlice(each.index, self._columns)) for each in self._projections])
-        if self._shape.bias:
-            self._ops.load_bias(self.matrix, self._read_bias(source))
+        parts = [whole[each.name].shard(WeightSlice(each.index, self._columns)) for each in self._projections]
+        if not self._runs:
+            self._runs = self._allocate_runs(parts)
+            self.quant_method, self._matrix = self._runs[0].method, self._runs[0].matrix
+        bias = self._read_bias(source) if self._shape.bias else None
+        for run in self._runs:
+            self._fill(run.method, run.matrix, parts[run.projections])
+            if bias is not None:
+                self._ops.load_bias(run.matrix, bias[run.rows])
+
+    def _allocate_runs(self, parts: Sequence[LoadedWeight]) -> list[_Run]:
+        inner = () if self._shape.gated else range(1, len(parts))
+        edges = [0, *(i for i in inner if not can_share_matrix(parts[i - 1 : i + 1])), len(parts)]
+        rows = [0, *accumulate(part.num_rows for part in parts)]
+        runs = []
+        for first, end in pairwise(edges):
+            method, matrix = self._allocate(replace(self._shape, num_rows=rows[end] - rows[first]), parts[first:end])
+            runs.append(_Run(slice(first, end), slice(rows[first], rows[end]), method, matrix))
+        return runs
 
     def _read_bias(self, source: WeightSource) -> Tensor:
         return torch.cat([source.get(f"{x.name}.bias", (x.out_features,))[x.index] for x in self._projections])
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
-        self.quant_method.apply(self._ops, x, self.matrix, out, self._shape.gated)
+        if len(self._runs) < 2:
+            return self.quant_method.apply(self._ops, x, self.matrix, out, self._shape.gated)
+        for run in self._runs:
+            run.method.apply(self._ops, x, run.matrix, out[:, run.rows], False)
 
 
 class ReplicatedLinear(Linear):

@@ -130,8 +130,8 @@ def test_fp8_weights_are_read_as_they_were_rounded_and_stay_8_bit(tmp_path, fami
 
     spec, weights = ModelSpec.read(tmp_path), SafetensorsWeights([tmp_path / "model.safetensors"])
     held = held_bytes(spec, weights, Fp8KeepingOps(CPU, torch.bfloat16))
-    # Two kinds are dequantised: what MLA absorbs, and what shares its matrix with a delta net's unquantised rows.
-    kept = [x for name, x in read_tensors(tmp_path).items() if x.itemsize == 1 and not re.search("kv_b|in_proj", name)]
+    # Only what MLA absorbs is dequantised.
+    kept = [x for name, x in read_tensors(tmp_path).items() if x.itemsize == 1 and "kv_b" not in name]
     assert held[torch.uint8] == sum(x.nbytes for x in kept)
     assert sum(held.values()) == footprint(spec, torch.bfloat16, keeps_fp8=True, max_model_len=100).weight_bytes
     assert held == held_bytes(spec, DummyWeights(CPU, torch.bfloat16), Fp8KeepingOps(CPU, torch.bfloat16))
@@ -215,7 +215,7 @@ def test_the_checkpoints_scales_keep_an_fp8_cache_in_range(tmp_path):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        *(({"quant_method": x}, f"the method {x} are not supported: use") for x in ("gptq", "bitsandbytes", "mxfp4")),
+        *(({"quant_method": x}, f"the method {x} are not supported: use") for x in ("hqq", "bitsandbytes")),
         ({"group_size": 64, "bits": 4}, "a method that their config does not name"),
         (_FP8 | {"fmt": "e5m2"}, "the format e5m2"),
         (_FP8 | {"weight_block_size": [128, 8]}, "no multiple of 16"),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Fp8Weight, Matrix, Ops
-from shoal.worker.layers.quant.method import MatrixShape, QuantMethod, WeightSlice, unsupported
+from shoal.worker.layers.quant.method import UNQUANTIZED, MatrixShape, QuantMethod, WeightSlice, unsupported
 from shoal.worker.loading.weights import WeightSource
 
 _GROUP_ALIGNMENT = 16  # the kernels need a multiple of this many columns under one scale, or else a whole row
@@ -32,6 +32,14 @@ class Fp8Method(QuantMethod[Fp8Weight]):
 
     def nbytes(self, out_features: int, in_features: int, dtype: torch.dtype) -> int:
         return out_features * (in_features + 4 * -(-in_features // self._group_size(in_features)))
+
+    def shard_nbytes(self, shape: MatrixShape, dtype: torch.dtype) -> int:
+        columns, total = shape.num_columns, shape.total_columns or shape.num_columns
+        if columns == total or (whole := self._group_size(total)) == total:
+            return super().shard_nbytes(shape, dtype)
+        if (group_size := math.gcd(whole, columns)) % _GROUP_ALIGNMENT and group_size != columns:  # see `shard`
+            return UNQUANTIZED.shard_nbytes(shape, dtype)
+        return (shape.count or 1) * shape.num_rows * (columns + 4 * columns // group_size)
 
     def is_stored(self, source: WeightSource, name: str) -> bool:
         return (values := source.find(name)) is not None and values.dtype == torch.float8_e4m3fn

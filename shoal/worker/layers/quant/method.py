@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shoal.errors import ConfigError
-from shoal.kernels.ops import Activation, Matrix, Ops
+from shoal.kernels.ops import Activation, GroupFormat, Matrix, Ops
 from shoal.worker.loading.weights import WeightSource
 
 W = TypeVar("W")
@@ -39,7 +39,7 @@ class MatrixShape:
     activation: Activation | None = None
     total_columns: int | None = None  # in the checkpoint, if the shards divide them
 
-    def allocate(self, ops: Ops, fp8_block: int | None = None) -> Matrix:
+    def allocate(self, ops: Ops, fp8_block: int | None = None, group_format: GroupFormat | None = None) -> Matrix:
         return ops.allocate_matrix(
             self.num_rows,
             self.num_columns,
@@ -47,6 +47,7 @@ class MatrixShape:
             gated=self.gated,
             activation=self.activation,
             fp8_block=fp8_block,
+            group_format=group_format,
             count=self.count,
         )
 
@@ -64,6 +65,10 @@ class QuantMethod(ABC, Generic[W]):
     @abstractmethod
     def nbytes(self, out_features: int, in_features: int, dtype: torch.dtype) -> int:
         """The size of a matrix in this format, in a model whose unquantised weights have that dtype."""
+
+    def shard_nbytes(self, shape: MatrixShape, dtype: torch.dtype) -> int:
+        """The size of one shard's matrix or stack, without its bias."""
+        return self.nbytes((shape.count or 1) * shape.num_rows, shape.num_columns, dtype)
 
     @abstractmethod
     def is_stored(self, source: WeightSource, name: str) -> bool:
@@ -85,7 +90,11 @@ class QuantMethod(ABC, Generic[W]):
     def dequantize(self, weight: W) -> Tensor: ...
 
     def can_merge(self, weights: Sequence[W]) -> bool:
-        """Whether these weights can share one matrix, or one stack, in this format. If not, they are dequantised."""
+        """Whether these weights can share one matrix, or one stack, in this format."""
+        return True
+
+    def can_join(self, upper: W, lower: W) -> bool:
+        """Whether two weights that can share a stack can also be rows of the same matrix."""
         return True
 
     def allocate(self, ops: Ops, shape: MatrixShape, like: W) -> Matrix:
@@ -135,6 +144,6 @@ def _is_unquantized(values: Tensor) -> bool:
 def unsupported(what: str) -> ConfigError:
     """The error for a checkpoint that is quantised in a way that no method reads."""
     return ConfigError(
-        f"checkpoints quantised with {what} are not supported: use this model's 16-bit original, or an FP8 one "
-        "(fp8, or compressed-tensors' float-quantized)"
+        f"checkpoints quantised with {what} are not supported: use this model's 16-bit original, or one in "
+        "FP8, AWQ, GPTQ, W4A16, NVFP4 or MXFP4"
     )
