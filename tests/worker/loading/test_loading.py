@@ -45,7 +45,7 @@ def copy(tiny, tmp_path):
 def test_a_config_that_cannot_run(copy, changes, message):
     edit_config(copy, **changes)
     with pytest.raises(ConfigError, match=message):
-        Driver(copy)
+        Driver(copy, model_impl="shoal")
 
 
 @pytest.mark.parametrize(
