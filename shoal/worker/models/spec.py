@@ -46,7 +46,7 @@ class ModelSpec:
         if family.model_type not in CONFIG_MAPPING:
             raise ConfigError(f"{family.model_type} models need a newer transformers than {transformers.__version__}")
         quantization = settings.pop("quantization_config", None)
-        quant = QuantConfig.read(quantization) if quantization else None
+        quant = QuantConfig.find(folder, quantization)
         try:
             hf_config: PreTrainedConfig = AutoConfig.for_model(**settings)
         except Exception as error:  # transformers' validators raise many types

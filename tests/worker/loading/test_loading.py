@@ -35,7 +35,7 @@ def copy(tiny, tmp_path):
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel is not .*LlamaForCausalLM"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification is not supported"),
         ({"model_type": "own"}, "model_type own is not supported; .*llama, "),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with the method awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised with the method hqq"),
         ({"hidden_act": "relu"}, "activation relu"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 64}, r"has shape \(136, 96\), but the config calls for \(64, 96\)"),
