@@ -61,8 +61,8 @@ class DeviceRuntime:
         return torch.from_numpy(np.ascontiguousarray(values, dtype))
 
     def download(self, tensor: Tensor) -> Tensor:
-        """Queue a copy to pinned memory. The result is valid once an event that is recorded after this has passed."""
-        return tensor
+        """Queue a copy to the host, on a GPU to pinned memory. It is valid once a later event has passed."""
+        return tensor.clone()
 
     def pin(self, tensor: Tensor) -> Tensor:
         """Return a host tensor's values in pinned memory, which is not reused before queued copies have read it."""

@@ -156,7 +156,7 @@ class BlockStorage:
 
     def _download(self, read: BlockRead, gathered: Tensor, from_host: Future[BlockBytes] | None) -> BlockBytes:
         """Bring a read's device blocks to the host, and put its host blocks in their places among them."""
-        blocks = self._runtime.download(gathered)
+        blocks = self._runtime.download(gathered) if isinstance(self._runtime, GpuRuntime) else gathered
         self._runtime.record_event().synchronize()
         if from_host is None:
             return blocks.numpy()

@@ -11,9 +11,24 @@ from torch import Tensor
 
 from shoal.kernels.device import DeviceRuntime
 from shoal.kernels.ops import ForwardBatch
+from shoal.kernels.types import HostLens
 from shoal.worker.execution.request_table import RequestTable
+from shoal.worker.execution.staging import StagedInputs
 from shoal.worker.memory.limits import StepLimits
 from shoal.worker.step import EncoderInput, ScheduledRequest
+
+
+class BatchShape(NamedTuple):
+    """The sizes of a `ForwardBatch`, which a graph fixes. A step may fill only some of its rows and sequences."""
+
+    num_rows: int
+    num_seqs: int
+    max_query_len: int
+
+    @classmethod
+    def of_decode(cls, num_rows: int) -> "BatchShape":
+        """The shape in which every row is a sequence of its own."""
+        return cls(num_rows, num_rows, 1)
 
 
 class BatchLayout(NamedTuple):
@@ -27,56 +42,57 @@ class BatchLayout(NamedTuple):
 
     @classmethod
     def of(cls, scheduled: Sequence[ScheduledRequest]) -> "BatchLayout":
-        req_indices, starts, ends = np.array([each[:3] for each in scheduled]).T
+        req_indices, starts, ends = np.array([each[:3] for each in scheduled], np.int64).reshape(-1, 3).T
         query_lens = ends - starts
         query_ends = query_lens.cumsum()
-        return cls(req_indices, query_lens, ends, query_ends, int(query_ends[-1]))
+        return cls(req_indices, query_lens, ends, query_ends, int(query_ends[-1]) if scheduled else 0)
+
+    @property
+    def shape(self) -> BatchShape:
+        """The shape without padding. A dummy batch, which has no request, is one row of padding."""
+        if not self.num_tokens:
+            return BatchShape.of_decode(1)
+        return BatchShape(self.num_tokens, len(self.query_lens), int(self.query_lens.max()))
 
 
 class InputBuffers:
     """The inputs of a forward pass. They stay at fixed addresses, so that a captured graph reads each step's values."""
 
-    def __init__(self, requests: RequestTable, limits: StepLimits, runtime: DeviceRuntime) -> None:
-        device = runtime.device
+    def __init__(self, requests: RequestTable, staged: StagedInputs, limits: StepLimits, device: torch.device) -> None:
         self._requests = requests
-        self._runtime = runtime
+        self._staged = staged
         self._input_ids = torch.zeros(limits.max_forward_tokens, dtype=torch.int32, device=device)
-        self._positions = torch.zeros_like(self._input_ids)
-        self._req_indices = torch.zeros_like(self._input_ids)
-        self._query_start_loc = torch.zeros(limits.max_num_seqs + 1, dtype=torch.int32, device=device)
         self._decode_start_loc = torch.arange(limits.max_num_logits + 1, dtype=torch.int32, device=device)
 
-    def stage_tokens(self, layout: BatchLayout, num_rows: int) -> None:
-        """Write each scheduled token's id, position and request, and pad up to `num_rows`."""
+    def stage(self, layout: BatchLayout, shape: BatchShape) -> None:
+        """Write each scheduled token's position and request on the host. Padding rows and empty sequences follow."""
         req_indices, query_lens, seq_lens, query_ends, num_tokens = layout
-        inputs = np.zeros((3, num_rows), np.int64)  # position, req_index, and index into the flat token ids
-        inputs[0, :num_tokens] = np.arange(num_tokens) + (seq_lens - query_ends).repeat(query_lens)
-        inputs[1, :num_tokens] = req_indices.repeat(query_lens)
-        inputs[2] = inputs[1] * self._requests.max_model_len + inputs[0]
-        inputs[1, num_tokens:] = -1
-        positions, row_req_indices, token_index = self._runtime.upload(inputs, np.int64)
-        self._positions[:num_rows] = positions
-        self._req_indices[:num_rows] = row_req_indices
-        torch.index_select(self._requests.flat_token_ids, 0, token_index, out=self._input_ids[:num_rows])
+        host, real, padding = self._staged.host, slice(num_tokens), slice(num_tokens, shape.num_rows)
+        positions = np.arange(num_tokens) + (seq_lens - query_ends).repeat(query_lens)
+        row_req_indices = req_indices.repeat(query_lens)
+        host["positions"][real], host["positions"][padding] = positions, 0
+        host["req_indices"][real], host["req_indices"][padding] = row_req_indices, -1
+        host["input_token_index"][real] = row_req_indices * self._requests.max_model_len + positions
+        host["query_start_loc"][1 : len(query_ends) + 1] = query_ends
+        host["query_start_loc"][len(query_ends) + 1 :] = num_tokens
 
-    def stage_query_start_loc(self, layout: BatchLayout) -> None:
-        """Write the requests' row boundaries, which `mixed_batch` reads and `decode_batch` does not."""
-        self._query_start_loc[1 : len(layout.query_ends) + 1] = self._runtime.upload(layout.query_ends, np.int32)
+    def gather_input_ids(self, num_tokens: int) -> None:
+        """Read the uploaded step's token ids from the request table. Padding rows keep an earlier step's."""
+        index = self._staged.device["input_token_index"][:num_tokens]
+        torch.index_select(self._requests.flat_token_ids, 0, index, out=self._input_ids[:num_tokens])
 
-    def stage_padding(self, num_rows: int) -> None:
-        """Make the first rows padding, which belongs to no request and writes nothing to the KV cache."""
-        self._req_indices[:num_rows], self._positions[:num_rows] = -1, 0
+    def upload_padding(self) -> None:
+        """Make every row padding, which belongs to no request and writes nothing to the KV cache."""
+        self.stage(BatchLayout.of([]), BatchShape.of_decode(len(self._input_ids)))
+        self._staged.upload()
 
-    def decode_batch(self, num_rows: int) -> tuple[Tensor, ForwardBatch]:
-        """The input ids and the batch of a step in which every row is a sequence of its own."""
-        return self._batch(num_rows, self._decode_start_loc[: num_rows + 1], 1)
-
-    def mixed_batch(self, num_rows: int, num_reqs: int, max_query_len: int) -> tuple[Tensor, ForwardBatch]:
-        """The input ids and the batch of a step in which a request may have any number of rows."""
-        return self._batch(num_rows, self._query_start_loc[: num_reqs + 1], max_query_len)
-
-    def _batch(self, num_rows: int, query_start_loc: Tensor, max_query_len: int) -> tuple[Tensor, ForwardBatch]:
-        batch = ForwardBatch(self._positions[:num_rows], self._req_indices[:num_rows], query_start_loc, max_query_len)
+    def batch(self, shape: BatchShape, layout: BatchLayout | None = None) -> tuple[Tensor, ForwardBatch]:
+        """The input ids and the batch of that shape. Only an eager step may give its `layout` to the kernels."""
+        device, (num_rows, num_seqs, max_query_len) = self._staged.device, shape
+        start_loc = self._decode_start_loc if max_query_len == 1 else device["query_start_loc"]
+        lens = HostLens(layout.query_lens.tolist(), layout.seq_lens.tolist()) if layout and layout.num_tokens else None
+        positions, req_indices = device["positions"][:num_rows], device["req_indices"][:num_rows]
+        batch = ForwardBatch(positions, req_indices, start_loc[: num_seqs + 1], max_query_len, lens)
         return self._input_ids[:num_rows], batch
 
 

@@ -22,8 +22,9 @@ class ForwardPass:
                 sharing.setdefault(plan_key(cache, use.num_heads, use.value_dim), (cache, []))[1].append(cache_index)
         self._plan_groups = list(sharing.values())  # for each plan: one layer's cache, and all its layers' indices
 
-    def __call__(self, input_ids: Tensor, batch: ForwardBatch) -> None:
-        self._model.expert_dispatcher.plan(batch.req_indices, None)
+    def __call__(self, input_ids: Tensor, batch: ForwardBatch, rows_by_worker: Sequence[int] | None = None) -> None:
+        """Run the decoder. `rows_by_worker` is for an eager step of expert-parallel workers on GPUs."""
+        self._model.expert_dispatcher.plan(batch.req_indices, rows_by_worker)
         self._model.forward(input_ids, self._plan(batch, self._plan_groups))
 
     def encode(self, input_ids: Tensor, batch: ForwardBatch) -> None:

@@ -1,79 +1,142 @@
-"""Chooses between running a forward pass eagerly and replaying a captured one.
+"""Chooses between running a step eagerly and replaying it from graphs.
 
-A graph is what `Ops.capture` returns: a CUDA graph on a GPU, and a recorded list of ops for the C kernels on a CPU.
+A graph is what `Ops.capture` returns: a CUDA graph on a GPU, and a recorded list of ops for the C kernels on a CPU. A
+step has three parts, and a GPU has graphs for each:
+
+    forward pass    by the number of tokens, for decode steps and for short steps with prefills
+    logits          by the number of sampled rows, which is far below that of the tokens in a step with prefills
+    sampling        the same. Grammar masks and penalties are applied before it, outside any graph
+
+A CPU captures only the forward pass.
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
+import torch
+
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
 from shoal.kernels.ops import Ops
-from shoal.worker.distributed.parallel_config import ParallelConfig
-from shoal.worker.execution.forward_batch import BatchLayout, InputBuffers
+from shoal.worker.distributed.groups import ProcessGroup
+from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
+from shoal.worker.execution.forward_batch import BatchLayout, BatchShape, InputBuffers
 from shoal.worker.execution.forward_pass import ForwardPass
+from shoal.worker.execution.sampler import Sampler
+from shoal.worker.memory.limits import StepLimits
 
-_MAX_MIXED_GRAPHS = 4  # the chunks of a long prompt repeat one shape
+_MAX_MIXED_ROWS = 512  # a longer step keeps a GPU busy for as long as Python takes to launch the next
+_MAX_EXACT_SHAPES = 4  # that a CPU keeps: the chunks of a long prompt repeat one shape
 
 Graph = Callable[[], None]
 
 
 def can_capture(runtime: DeviceRuntime, parallel: ParallelConfig) -> bool:
-    """Whether the collectives in a forward pass allow it to be captured.
+    """Whether a step's collectives allow it to be captured. A CUDA graph can hold NCCL's, and a list of ops none."""
+    return parallel == SINGLE_PROCESS or isinstance(runtime, GpuRuntime)
 
-    A CUDA graph can hold NCCL's all-reduce, but a CPU's list of ops holds no collective. Expert parallelism reads the
-    sizes of its all-to-all on the host, which no graph can do.
-    """
-    return parallel.ep_size == 1 and (parallel.tp_size == 1 or isinstance(runtime, GpuRuntime))
+
+def _padded(sizes: Sequence[int], num_rows: int) -> int | None:
+    """The smallest of the ascending sizes that holds so many rows."""
+    return sizes[bisect_left(sizes, num_rows)] if sizes and num_rows <= sizes[-1] else None
 
 
 class GraphDispatcher:
-    """Stages a step's inputs and runs its forward pass, from a graph if there is one for its shape.
+    """Runs each part of a step from a graph if there is one for its shape, and otherwise eagerly.
 
-    A decode step is padded to the next of `capture_sizes`; with none, every step runs eagerly. Other steps are captured
-    by their exact shape, and only on a backend that captures cheaply.
+    A GPU captures all of its graphs here, and pads a step to the next size that has one. A CPU captures a step when it
+    first has that exact shape. `capture_sizes` are the sizes of decode steps; with none, every step runs eagerly.
     """
 
-    def __init__(self, ops: Ops, forward: ForwardPass, inputs: InputBuffers, capture_sizes: Sequence[int]) -> None:
-        self.capture_sizes = capture_sizes
+    def __init__(
+        self,
+        ops: Ops,
+        forward: ForwardPass,
+        inputs: InputBuffers,
+        sampler: Sampler,
+        limits: StepLimits,
+        ep_group: ProcessGroup,
+        *,
+        use_graphs: bool,
+    ) -> None:
+        max_tokens = limits.max_num_batched_tokens
+        self.capture_sizes = ops.capture_sizes(min(limits.max_num_logits, max_tokens)) if use_graphs else ()
         self._ops = ops
         self._forward = forward
         self._inputs = inputs
-        self._decode_graphs: dict[int, Graph] = {}
-        self._mixed_graph = lru_cache(_MAX_MIXED_GRAPHS)(self._capture_mixed)
-        if capture_sizes and not ops.captures_cheaply:  # a CUDA graph is too slow to capture while serving
-            inputs.stage_padding(capture_sizes[-1])  # capturing runs the step, which must not write to the cache
-            for num_rows in reversed(capture_sizes):
-                self.decode_graph(num_rows)
+        self._sampler = sampler
+        self._max_num_seqs = limits.max_num_seqs
+        self._ep_group = ep_group if ep_group.size > 1 and isinstance(ops.runtime, GpuRuntime) else None
+        self._mixed_sizes: Sequence[int] = ()
+        self._forward_graphs: dict[BatchShape, Graph] = {}
+        self._logits_graphs: dict[int, Graph] = {}
+        self._sampling_graphs: dict[int, Graph] = {}
+        self._exact_shape_graph = lru_cache(_MAX_EXACT_SHAPES)(self._capture_forward)
+        if self.capture_sizes and not ops.captures_cheaply:  # a CUDA graph is too slow to capture while serving
+            self._mixed_sizes = [size for size in ops.capture_sizes(min(max_tokens, _MAX_MIXED_ROWS)) if size > 1]
+            self._capture_all()
+
+    def _capture_all(self) -> None:
+        """Capture the largest shapes first, so that the others reuse their memory."""
+        self._sampler.stage_padding()  # capturing runs the step, which must write neither tokens nor KV
+        self._inputs.upload_padding()
+        shapes = [*map(self._mixed_shape, self._mixed_sizes), *map(BatchShape.of_decode, self.capture_sizes)]
+        for shape in sorted(shapes, reverse=True):
+            self._forward_graph(shape)
+        for size in reversed(self.capture_sizes):
+            self._logits_graphs[size] = self._ops.capture(partial(self._sampler.compute_logits, size))
+            self._sampling_graphs[size] = self._ops.capture(partial(self._sampler.draw_tokens, size))
 
     def release(self) -> None:
-        """Free the decode graphs, and run all later steps eagerly."""
+        """Free the graphs, and run all later steps eagerly."""
         self.capture_sizes = ()
-        self._decode_graphs.clear()
+        for graphs in (self._forward_graphs, self._logits_graphs, self._sampling_graphs):
+            graphs.clear()
 
     def decode_graph(self, num_rows: int) -> Graph:
-        """The graph of a decode step with that many rows, captured on first use."""
-        if num_rows not in self._decode_graphs:
-            run = partial(self._forward, *self._inputs.decode_batch(num_rows))
-            self._decode_graphs[num_rows] = self._ops.capture(run)
-        return self._decode_graphs[num_rows]
+        """The graph of a decode step's forward pass with that many rows."""
+        return self._forward_graph(BatchShape.of_decode(num_rows))
 
-    def _capture_mixed(self, num_rows: int, num_reqs: int, max_query_len: int) -> Graph:
-        return self._ops.capture(partial(self._forward, *self._inputs.mixed_batch(num_rows, num_reqs, max_query_len)))
+    def _forward_graph(self, shape: BatchShape) -> Graph:
+        if shape not in self._forward_graphs:
+            self._forward_graphs[shape] = self._capture_forward(shape)
+        return self._forward_graphs[shape]
 
-    def run(self, layout: BatchLayout, is_decode: bool) -> None:
-        """Run a step's forward pass. `is_decode` says that each row can be treated as a sequence of its own."""
-        inputs, num_tokens = self._inputs, layout.num_tokens
-        if is_decode and (padded := next((size for size in self.capture_sizes if size >= num_tokens), 0)):
-            inputs.stage_tokens(layout, padded)
-            return self.decode_graph(padded)()
-        inputs.stage_tokens(layout, num_tokens)
-        inputs.stage_query_start_loc(layout)
-        shape = num_tokens, len(layout.query_lens), int(layout.query_lens.max())
-        if self.capture_sizes and self._ops.captures_cheaply:
-            return self._mixed_graph(*shape)()
-        self._forward(*inputs.mixed_batch(*shape))
+    def _capture_forward(self, shape: BatchShape) -> Graph:
+        return self._ops.capture(partial(self._forward, *self._inputs.batch(shape)))
 
-    def run_dummy_batch(self) -> None:
-        """Run a forward pass on one row of padding, in order to take part in the other workers' collectives."""
-        self._inputs.stage_padding(1)
-        self._forward(*self._inputs.decode_batch(1))
+    def _mixed_shape(self, num_rows: int) -> BatchShape:
+        """The shape that holds any step of up to so many tokens."""
+        return BatchShape(num_rows, min(num_rows, self._max_num_seqs), max_query_len=num_rows)
+
+    def choose_forward(self, layout: BatchLayout, is_decode: bool) -> tuple[BatchShape, Callable[[], None]]:
+        """Return the shape in which to stage a step's inputs, and a function that then runs its forward pass.
+
+        `is_decode` says that each row can be treated as a sequence of its own. Expert-parallel workers on GPUs must
+        all call this for each step. They choose together, since NCCL needs them all to replay the same graph or none.
+        """
+        shape, rows_by_worker = layout.shape, None
+        num_rows = shape.num_rows
+        if self._ep_group:
+            rows_by_worker, decodes = self._ep_group.all_gather(torch.tensor([num_rows, is_decode])).T.tolist()
+            num_rows, is_decode = max(rows_by_worker), all(decodes)
+        if self.capture_sizes:
+            if is_decode and (size := _padded(self.capture_sizes, num_rows)):
+                return BatchShape.of_decode(size), self.decode_graph(size)
+            if size := _padded(self._mixed_sizes, num_rows):
+                return self._mixed_shape(size), self._forward_graph(self._mixed_shape(size))
+            if self._ops.captures_cheaply:
+                return shape, self._exact_shape_graph(shape)
+        return shape, partial(self._forward, *self._inputs.batch(shape, layout), rows_by_worker)
+
+    def compute_logits(self, num_rows: int) -> None:
+        self._run_padded(self._logits_graphs, self._sampler.compute_logits, num_rows)
+
+    def draw_tokens(self, num_rows: int) -> None:
+        self._run_padded(self._sampling_graphs, self._sampler.draw_tokens, num_rows)
+
+    def _run_padded(self, graphs: dict[int, Graph], eager: Callable[[int], None], num_rows: int) -> None:
+        if graphs and (size := _padded(self.capture_sizes, num_rows)):
+            graphs[size]()
+        else:
+            eager(num_rows)

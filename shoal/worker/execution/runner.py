@@ -1,7 +1,6 @@
 """The model runner: carries out the scheduler's steps on one device, without waiting for the device."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,25 +15,16 @@ from shoal.worker.execution.block_storage import BlockStorage
 from shoal.worker.execution.forward_batch import BatchLayout, InputBuffers, encoder_batches
 from shoal.worker.execution.forward_pass import ForwardPass
 from shoal.worker.execution.graphs import GraphDispatcher, can_capture
-from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs, SampledTokens
+from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs
 from shoal.worker.execution.request_table import RequestTable
-from shoal.worker.execution.sampler import Sampler
+from shoal.worker.execution.sampler import SampledRows, Sampler
+from shoal.worker.execution.staging import StagedInputs
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
 
-
-class _Logits(NamedTuple):
-    """The logits from which a step samples: a row after each request's last token, and one for each draft token."""
-
-    values: torch.Tensor  # [rows, vocab_size]
-    req_indices: Sequence[int]
-    positions: Sequence[int]  # of the tokens to sample
-    token_index: torch.Tensor  # their places in the request table's flat token ids
-
-
 # What a step has computed before it samples.
-_ForwardOutputs = tuple[_Logits | None, Sequence[PromptLogprobs], HiddenStateSums | None]
+_ForwardOutputs = tuple[SampledRows | None, Sequence[PromptLogprobs], HiddenStateSums | None]
 
 
 class ModelRunner:
@@ -48,17 +38,18 @@ class ModelRunner:
         self, model: Model, ops: Ops, planner: MemoryPlanner, tokens_per_block: int, groups: ProcessGroups
     ) -> None:
         self.model = model
-        self.requests = RequestTable(planner, tokens_per_block, ops.runtime)
+        self._staged = StagedInputs(ops, planner.limits)
+        self.requests = RequestTable(planner, tokens_per_block, self._staged, ops.runtime)
+        self.sampler = Sampler(model, ops, groups.tp, self.requests, self._staged, planner.spec.vocab_size)
         self._ops = ops
         self._runtime = ops.runtime
         self._tokens_per_block = tokens_per_block
         self._layout = planner.layout
-        self._max_num_tokens = planner.limits.max_forward_tokens
-        self._can_capture = can_capture(ops.runtime, groups.parallel)
+        self._limits = planner.limits
+        self._ep_group = groups.ep
+        self._can_capture = model.is_capturable and can_capture(ops.runtime, groups.parallel)
         self._has_recurrent_state = any(spec == Recurrent() for spec, _ in self._layout.groups)
-        self._inputs = InputBuffers(self.requests, planner.limits, ops.runtime)
-        self._logits = ops.empty((planner.limits.max_num_logits, planner.spec.vocab_size), torch.float32)
-        self._sampler = Sampler(ops, groups.tp, self.requests.token_ids, planner.spec.vocab_size)
+        self._inputs = InputBuffers(self.requests, self._staged, planner.limits, ops.device)
         self._deferred: _ForwardOutputs | None = None  # of a step that awaits `sample`
         minimal = [BlockStorage(ops, block_bytes, 1, 0) for _, block_bytes in self._layout.groups]
         self.initialize_kv_cache(minimal, use_graphs=False)
@@ -69,9 +60,10 @@ class ModelRunner:
         pools, requests = [storage.device_blocks for storage in storages], self.requests
         caches = self._layout.views(pools, requests.block_tables, requests.encoder_lens, self.model.kv_scales)
         self._forward = ForwardPass(self.model, self._ops, caches)
-        max_decode_rows = min(len(self._logits), self._max_num_tokens)
-        capture_sizes = self._ops.capture_sizes(max_decode_rows) if use_graphs and self._can_capture else ()
-        self.graphs = GraphDispatcher(self._ops, self._forward, self._inputs, capture_sizes)
+        use_graphs &= self._can_capture
+        self.graphs = GraphDispatcher(
+            self._ops, self._forward, self._inputs, self.sampler, self._limits, self._ep_group, use_graphs=use_graphs
+        )
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
         return [finished for storage in self.storages for finished in storage.finished_transfers()]
@@ -83,16 +75,11 @@ class ModelRunner:
     def launch(self, step: Step) -> PendingOutputs:
         assert self._deferred is None, "the last step has not sampled, and this one would overwrite its logits"
         self._update_state(step)
-        if step.encoder_inputs:
-            self._run_encoder(step.encoder_inputs)
         outputs: _ForwardOutputs = None, (), None
-        if step.scheduled:
-            query_ends = self._run_forward(step.scheduled)
-            prompt_logprobs = self._compute_prompt_logprobs(step.scheduled, query_ends)
-            unsampled = self._sum_unsampled(step.scheduled, query_ends)
-            outputs = self._compute_logits(step.scheduled, query_ends), prompt_logprobs, unsampled
-        elif step.is_dummy_batch:
-            self.graphs.run_dummy_batch()
+        if step.scheduled or step.is_dummy_batch:
+            outputs = self._run_model(step)
+        else:
+            self._upload_and_encode(step)
         if step.defers_sampling:
             self._deferred = outputs
             return PendingOutputs(None, (), None, PASSED_EVENT)
@@ -106,12 +93,12 @@ class ModelRunner:
 
     def _finish(self, outputs: _ForwardOutputs, bitmasks: dict[int, bytes]) -> PendingOutputs:
         """Sample, and mark the end of the step's work on the device."""
-        logits, prompt_logprobs, unsampled = outputs
-        sampled = None if logits is None else self._sample(logits, bitmasks)
+        rows, prompt_logprobs, unsampled = outputs
+        sampled = None if rows is None else self.sampler.sample(rows, bitmasks, self.graphs.draw_tokens)
         return PendingOutputs(sampled, prompt_logprobs, unsampled, self._runtime.record_event())
 
     def _update_state(self, step: Step) -> None:
-        """Apply a step's changes to the request table and to the KV cache, in the order of the step's fields."""
+        """Add a step's new requests, and apply its changes to the KV cache in the order of its fields."""
         for write in step.writes:
             self.storages[write.group].write(write)
         for group, storage in enumerate(self.storages):
@@ -119,9 +106,7 @@ class ModelRunner:
                 storage.await_writes(self._blocks_taken_up(step, group))
         for new in step.new_requests:
             self.requests.add_request(new)
-            self._sampler.add_request(new.req_index, new.request)
-        if step.block_table_updates:
-            self.requests.update_block_tables(step.block_table_updates)
+            self.sampler.add_request(new.req_index, new.request)
         for copy in step.copies:
             if isinstance(copy, BlockCopy):
                 self.storages[copy.group].copy(copy)
@@ -152,76 +137,74 @@ class ModelRunner:
             if group == move.group and isinstance(cache, PagedKvCache):
                 self._ops.shift(cache, sources, destinations, cos_sin)
 
+    def _run_model(self, step: Step) -> _ForwardOutputs:
+        """Stage the step's inputs, upload them together, and run the model as far as the logits."""
+        scheduled, layout = step.scheduled, BatchLayout.of(step.scheduled)
+        query_ends: list[int] = layout.query_ends.tolist()
+        shape, run_forward = self.graphs.choose_forward(layout, self._is_decode(scheduled, layout.num_tokens))
+        self._inputs.stage(layout, shape)
+        rows = self.sampler.stage(scheduled, query_ends)
+        unsampled = self._stage_unsampled(scheduled, query_ends)
+        self._upload_and_encode(step)
+
+        self._inputs.gather_input_ids(layout.num_tokens)
+        run_forward()
+        prompt_logprobs = self._compute_prompt_logprobs(scheduled, query_ends)  # which borrows the logits' memory
+        if rows:
+            self.graphs.compute_logits(len(rows.req_indices))
+        return rows, prompt_logprobs, self._sum_unsampled(unsampled) if unsampled else None
+
+    def _is_decode(self, scheduled: list[ScheduledRequest], num_tokens: int) -> bool:
+        """Whether each row can run as a sequence of its own, in a decode graph.
+
+        A draft token can, unless there is a recurrent state: a request's rows then depend on each other only through
+        the KV cache, which is written before it is read.
+        """
+        if num_tokens == len(scheduled):
+            return True
+        return not self._has_recurrent_state and num_tokens == sum(1 + len(each.draft) for each in scheduled)
+
+    def _upload_and_encode(self, step: Step) -> None:
+        """Upload what is staged, with the request table's updates. The encoder needs those, and runs next."""
+        updates = self.requests.stage_updates(step)
+        self._staged.upload()
+        if updates:
+            self.requests.apply_updates(*updates)
+        if step.encoder_inputs:
+            self._run_encoder(step.encoder_inputs)
+
     def _run_encoder(self, inputs: list[EncoderInput]) -> None:
         for each in inputs:
             self.requests.encoder_lens[each.req_index].fill_(len(each.tokens))
         uncached = [each for each in inputs if not each.is_cached]
-        for input_ids, batch in encoder_batches(uncached, self._max_num_tokens, self._runtime):
+        for input_ids, batch in encoder_batches(uncached, self._limits.max_forward_tokens, self._runtime):
             self._forward.encode(input_ids, batch)
-
-    def _run_forward(self, scheduled: list[ScheduledRequest]) -> list[int]:
-        """Compute the scheduled tokens' hidden states. Returns the row after each request's last."""
-        num_draft_tokens = self.requests.write_draft_tokens(scheduled)
-        layout = BatchLayout.of(scheduled)
-        # Without a recurrent state, a request's rows depend on each other only through the KV cache, which is written
-        # before it is read. So each draft token can run as a sequence of its own, in a decode graph.
-        is_decode = layout.num_tokens == len(scheduled) + (0 if self._has_recurrent_state else num_draft_tokens)
-        self.graphs.run(layout, is_decode)
-        query_ends: list[int] = layout.query_ends.tolist()
-        return query_ends
 
     def _compute_prompt_logprobs(
         self, scheduled: list[ScheduledRequest], query_ends: list[int]
     ) -> list[PromptLogprobs]:
         """Compute the requested prompt logprobs a few rows at a time: a long prompt's logits would not fit at once."""
-        outputs = []
+        outputs, buffer = [], self.sampler.logits
         for each, query_end in zip(scheduled, query_ends, strict=True):
             if not each.scored:
                 continue
             num_top = self.requests.params[each.req_index].prompt_logprobs or 0
-            for position in each.scored[:: len(self._logits)]:
-                logits, row = self._logits[: each.scored.stop - position], query_end - each.end + position
+            for position in each.scored[:: len(buffer)]:
+                logits, row = buffer[: each.scored.stop - position], query_end - each.end + position
                 self.model.compute_logits(self.model.hidden_states[row : row + len(logits)], logits)
                 next_tokens = self.requests.token_ids[each.req_index, position + 1 : position + 1 + len(logits)]
-                outputs.append(PromptLogprobs(each.req_index, num_top, self._sampler.logprobs(logits, next_tokens)))
+                outputs.append(PromptLogprobs(each.req_index, num_top, self.sampler.logprobs(logits, next_tokens)))
         return outputs
 
-    def _sum_unsampled(self, scheduled: list[ScheduledRequest], query_ends: list[int]) -> HiddenStateSums | None:
-        """Sum the last hidden state of each request that does not sample. A NaN in any of its blocks reaches it."""
+    def _stage_unsampled(self, scheduled: list[ScheduledRequest], query_ends: list[int]) -> list[int]:
+        """Stage the last row of each request that does not sample, and return those requests."""
         last_rows = {
             each.req_index: end - 1 for each, end in zip(scheduled, query_ends, strict=True) if not each.samples
         }
-        if not last_rows:
-            return None
-        states = self.model.hidden_states.index_select(0, self._runtime.upload(list(last_rows.values()), np.int64))
-        return HiddenStateSums(list(last_rows), self._runtime.download(states.sum(1, dtype=torch.float32)))
+        self._staged.host["unsampled_rows"][: len(last_rows)] = list(last_rows.values())
+        return list(last_rows)
 
-    def _compute_logits(self, scheduled: list[ScheduledRequest], query_ends: list[int]) -> _Logits | None:
-        targets = [
-            (end - 1 + offset, each.req_index, each.end + offset)
-            for each, end in zip(scheduled, query_ends, strict=True)
-            if each.samples
-            for offset in range(-len(each.draft), 1)
-        ]
-        if not targets:
-            return None
-        requests, (rows, req_indices, positions) = self.requests, zip(*targets, strict=True)
-        flat_positions = [req_index * requests.max_model_len + position for _, req_index, position in targets]
-        row_index, token_index = self._runtime.upload([rows, flat_positions], np.int64)
-        logits = self._logits[: len(rows)]
-        self.model.compute_logits(self.model.hidden_states.index_select(0, row_index), logits)
-        return _Logits(logits, req_indices, positions, token_index)
-
-    def _sample(self, rows: _Logits, bitmasks: dict[int, bytes]) -> SampledTokens:
-        """Sample a token from each row, into the request table."""
-        requests, (logits, req_indices, positions, token_index) = self.requests, rows
-        logit_sums = self._runtime.download(logits.sum(1))
-        num_top = {row: n for row, req in enumerate(req_indices) if (n := requests.params[req].logprobs) is not None}
-        if num_top:  # logprobs are of the raw logits, which sampling changes in place
-            logprob_index = self._runtime.upload(list(num_top), np.int64)
-            raw_logits = logits[logprob_index]
-        token_ids = self._sampler.sample(logits, req_indices, positions, bitmasks)
-        requests.flat_token_ids.index_copy_(0, token_index, token_ids)
-        logprobs = self._sampler.logprobs(raw_logits, token_ids[logprob_index]) if num_top else None
-        logprob_rows = [(req_indices[row], n) for row, n in num_top.items()]
-        return SampledTokens(req_indices, self._runtime.download(token_ids), logit_sums, logprobs, logprob_rows)
+    def _sum_unsampled(self, req_indices: list[int]) -> HiddenStateSums:
+        """Sum those requests' last hidden states. A NaN in any of a request's blocks reaches its sum."""
+        states = self.model.hidden_states.index_select(0, self._staged.device["unsampled_rows"][: len(req_indices)])
+        return HiddenStateSums(req_indices, self._runtime.download(states.sum(1, dtype=torch.float32)))

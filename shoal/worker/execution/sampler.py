@@ -1,10 +1,11 @@
-"""The sampler: from logits to tokens and logprobs.
+"""The sampler: from hidden states to logits, tokens and logprobs.
 
 A sampled token depends only on the request and its tokens so far. The noise is keyed by the seed and the position, and
 penalties are recounted from the tokens, so there is no state to lose when a request is preempted or fails over.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,7 +15,11 @@ from torch import Tensor
 from shoal.kernels.ops import Ops, SamplingBatch
 from shoal.request import MAX_LOGPROBS, Request, SamplingParams
 from shoal.worker.distributed.groups import ProcessGroup
-from shoal.worker.execution.outputs import LogprobTensors
+from shoal.worker.execution.outputs import LogprobTensors, SampledTokens
+from shoal.worker.execution.request_table import RequestTable
+from shoal.worker.execution.staging import StagedInputs
+from shoal.worker.models.interface import Model
+from shoal.worker.step import ScheduledRequest
 
 _MIN_TEMPERATURE = 1e-5  # a lower one is greedy: dividing by it could overflow, and could not change the token
 
@@ -33,22 +38,46 @@ def _has_penalty(params: SamplingParams) -> bool:
     return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
 
+class SampledRows(NamedTuple):
+    """The rows of a step's logits: one after each sampling request's last token, and one for each draft token."""
+
+    req_indices: Sequence[int]
+    positions: Sequence[int]  # of the tokens to sample
+    logprob_rows: Sequence[tuple[int, int]]  # see `SampledTokens`
+
+
 class Sampler:
     """Applies logit bias, `min_tokens`, penalties and grammar masks, in that order, and then samples.
 
-    `token_ids` is the request table's [max_num_seqs, max_model_len] tensor, from which penalties are counted.
+    `compute_logits` and `draw_tokens` read nothing but the staged inputs, and so can be captured. They take a number of
+    rows, which may include padding.
     """
 
-    def __init__(self, ops: Ops, tp_group: ProcessGroup, token_ids: Tensor, vocab_size: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        ops: Ops,
+        tp_group: ProcessGroup,
+        requests: RequestTable,
+        staged: StagedInputs,
+        vocab_size: int,
+    ) -> None:
+        self._model = model
         self._ops = ops
         self._runtime = ops.runtime
         self._tp_group = tp_group
-        self._token_ids = token_ids
+        self._requests = requests
+        self._staged = staged
         self._vocab_size = vocab_size
+        # By row.
+        max_rows, max_num_seqs = len(staged.host["sampled_rows"]), len(requests.token_ids)
+        self.logits = ops.empty((max_rows, vocab_size), torch.float32)
+        self._logit_sums = ops.empty((max_rows,), torch.float32)
+        self.sampled_ids = ops.empty((max_rows,), torch.int32)
         # By req_index.
-        self._float_params = np.zeros((3, len(token_ids)), np.float32)  # temperature, top_p, min_p
-        self._top_k = np.zeros(len(token_ids), np.int32)
-        self._seeds = np.zeros(len(token_ids), np.uint64)
+        self._float_params = np.zeros((3, max_num_seqs), np.float32)  # temperature, top_p, min_p
+        self._top_k = np.zeros(max_num_seqs, np.int32)
+        self._seeds = np.zeros(max_num_seqs, np.uint64)
         self._processed: dict[int, Request] = {}  # the requests with a logit bias, min_tokens or a penalty
 
     def add_request(self, req_index: int, request: Request) -> None:
@@ -61,30 +90,68 @@ class Sampler:
         if params.logit_bias or params.min_tokens or _has_penalty(params):
             self._processed[req_index] = request
 
-    def sample(
-        self, logits: Tensor, req_indices: Sequence[int], positions: Sequence[int], bitmasks: Mapping[int, bytes]
-    ) -> Tensor:
-        """Sample an int32 token from each row of the logits, which are changed in place. `bitmasks` is by req_index.
+    def stage(self, scheduled: Sequence[ScheduledRequest], query_ends: Sequence[int]) -> SampledRows | None:
+        """Write a step's sampling inputs on the host. Returns None if it samples nothing."""
+        targets = [
+            (end - 1 + offset, each.req_index, each.end + offset)
+            for each, end in zip(scheduled, query_ends, strict=True)
+            if each.samples
+            for offset in range(-len(each.draft), 1)
+        ]
+        if not targets:
+            return None
+        rows, req_indices, positions = zip(*targets, strict=True)
+        host, params, real = self._staged.host, self._requests.params, slice(len(rows))
+        index, position_array = np.array(req_indices), np.array(positions)
+        self.stage_padding()
+        host["sampled_rows"][real] = rows
+        host["temperature"][real], host["top_p"][real], host["min_p"][real] = self._float_params[:, index]
+        host["top_k"][real] = self._top_k[index]
+        host["noise_key"][real] = _noise_keys(self._seeds[index], position_array.astype(np.uint64))
+        host["output_token_index"][real] = index * self._requests.max_model_len + position_array
+        num_top = {row: n for row, req in enumerate(req_indices) if (n := params[req].logprobs) is not None}
+        host["logprob_rows"][: len(num_top)] = list(num_top)
+        return SampledRows(req_indices, positions, [(req_indices[row], n) for row, n in num_top.items()])
+
+    def stage_padding(self) -> None:
+        """Make every row padding, whose token is greedy, which costs least, and goes to no request."""
+        self._staged.host["temperature"].fill(0)
+        self._staged.host["output_token_index"].fill(self._requests.padding_token_index)
+
+    def compute_logits(self, num_rows: int) -> None:
+        """Compute the staged rows' logits, and each row's sum, by which a NaN is noticed."""
+        hidden_states = self._model.hidden_states.index_select(0, self._staged.device["sampled_rows"][:num_rows])
+        self._model.compute_logits(hidden_states, logits := self.logits[:num_rows])
+        torch.sum(logits, 1, out=self._logit_sums[:num_rows])
+
+    def draw_tokens(self, num_rows: int) -> None:
+        """Sample a token from each row of the logits, into the request table.
 
         Only shard 0 samples, and broadcasts its tokens: shards on different hardware might not sample alike.
         """
-        device = self._ops.device
+        device, token_ids = self._staged.device, self.sampled_ids[:num_rows]
+        if self._tp_group.rank == 0:
+            params = (device[name][:num_rows] for name in ("temperature", "top_k", "top_p", "min_p", "noise_key"))
+            self._ops.sample(self.logits[:num_rows], SamplingBatch(*params), token_ids)
+        self._tp_group.broadcast(token_ids)
+        self._requests.flat_token_ids.index_copy_(0, device["output_token_index"][:num_rows], token_ids)
+
+    def sample(self, rows: SampledRows, bitmasks: Mapping[int, bytes], draw: Callable[[int], None]) -> SampledTokens:
+        """Process the logits in place, and sample by `draw`: `draw_tokens` or its graph. `bitmasks` is by req_index."""
+        req_indices, positions, logprob_rows = rows
+        logits, token_ids = self.logits[: len(req_indices)], self.sampled_ids[: len(req_indices)]
+        if logprob_rows:  # logprobs are of the raw logits
+            logprob_index = self._staged.device["logprob_rows"][: len(logprob_rows)]
+            raw_logits = logits[logprob_index]
         if self._processed:
-            rows = enumerate(zip(req_indices, positions, strict=True))
-            self._process_logits(
-                logits, [(row, req, position) for row, (req, position) in rows if req in self._processed]
-            )
+            numbered = enumerate(zip(req_indices, positions, strict=True))
+            self._process_logits(logits, [(row, req, at) for row, (req, at) in numbered if req in self._processed])
         if bitmasks:
             self._apply_bitmasks(logits, {row: bitmasks[req] for row, req in enumerate(req_indices) if req in bitmasks})
-        token_ids = torch.empty(len(req_indices), dtype=torch.int32, device=device)
-        if self._tp_group.rank == 0:
-            index = np.array(req_indices)
-            temperature, top_p, min_p = self._runtime.upload(self._float_params[:, index], np.float32)
-            top_k = self._runtime.upload(self._top_k[index], np.int32)
-            keys = self._runtime.upload(_noise_keys(self._seeds[index], np.array(positions, np.uint64)), np.int64)
-            self._ops.sample(logits, SamplingBatch(temperature, top_k, top_p, min_p, keys), token_ids)
-        self._tp_group.broadcast(token_ids)
-        return token_ids
+        draw(len(logits))
+        logprobs = self.logprobs(raw_logits, token_ids[logprob_index]) if logprob_rows else None
+        token_ids, logit_sums = map(self._runtime.download, (token_ids, self._logit_sums[: len(logits)]))
+        return SampledTokens(req_indices, token_ids, logit_sums, logprobs, logprob_rows)
 
     def _apply_bitmasks(self, logits: Tensor, bitmasks: dict[int, bytes]) -> None:
         """Forbid the tokens whose bit is 0 in their row's grammar bitmask. The bits are unpacked on the device."""
@@ -123,7 +190,7 @@ class Sampler:
         repetition, frequency, presence = self._runtime.upload(np.transpose(penalties), np.float32)[:, :, None]
 
         max_seq_len = max(position for _, _, position in rows)
-        token_ids = self._token_ids[req_indices, :max_seq_len].long()
+        token_ids = self._requests.token_ids[req_indices, :max_seq_len].long()
         in_sequence = torch.arange(max_seq_len, device=device) < seq_lens[:, None]
         in_output = in_sequence & (torch.arange(max_seq_len, device=device) >= prompt_lens[:, None])
         x = logits[row_index]
@@ -141,5 +208,5 @@ class Sampler:
         self._ops.logsumexp(logits, normaliser)
         top, top_token_ids = logits.topk(min(MAX_LOGPROBS, self._vocab_size))
         logprobs = logits.gather(1, token_ids[:, None].long())[:, 0] - normaliser
-        tensors = token_ids.clone(), logprobs, top_token_ids, top - normaliser[:, None]
+        tensors = token_ids, logprobs, top_token_ids, top - normaliser[:, None]
         return LogprobTensors(*map(self._runtime.download, tensors))

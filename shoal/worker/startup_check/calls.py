@@ -82,6 +82,7 @@ def _describe_argument(value: object) -> str | None:
             return f"{_dtype_name(value)}[rows, {value.shape[1]}]" if value.ndim == 2 else None
         case Matrix():
             kind = f"fp8 in blocks of {value.scale_block}" if value.scale_block else _dtype_name(value.data)
+            kind = str(value.group_format or kind)
             options = [kind, "with bias" if value.bias is not None else None, value.activation]
             stack = f"{value.count} x " if value.count else ""
             return f"{stack}[{value.rows}, {value.inputs}] weights ({' '.join(filter(None, options))})"

@@ -39,6 +39,11 @@ def _random_like(ops: Ops, x: Tensor, seed: int, rows: int = _ROWS) -> Tensor:
     return noise(ops, rows, x.shape[1], seed=seed, dtype=x.dtype)
 
 
+def _matmul_dtype(ops: Ops, matrix: Matrix) -> torch.dtype:
+    """The type whose tolerance applies. The CPU multiplies group-quantised weights by 16-bit integers."""
+    return torch.float16 if matrix.group_format and ops.dtype == torch.float32 else ops.dtype
+
+
 def check_embed(ops: Ops, reference: Ops, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
     tokens = integers(ops, [(table.outputs - 1) * row // (_ROWS - 1) for row in range(_ROWS)])
 
@@ -109,7 +114,7 @@ def check_matmul(ops: Ops, reference: Ops, x: Tensor, matrix: Matrix, out: Tenso
         getattr(backend, name)(x[rows].clone(), matrix, result)
         return result
 
-    _check_rows(ops, reference, run, ops.dtype)
+    _check_rows(ops, reference, run, _matmul_dtype(ops, matrix))
 
 
 def check_experts(
@@ -124,11 +129,15 @@ def check_experts(
     *,
     add: bool,
 ) -> None:
-    """The rows share a few experts, from the first to the last, so that the reference reads only those."""
+    """The rows share a few experts, from the first to the last, so that the reference reads only those.
+
+    If the model's call skipped experts, as under expert parallelism on GPUs, then so do these rows.
+    """
     top_k, num_experts = topk_ids.shape[1], len(down.data)
     used = min(top_k + 2, num_experts)
-    candidates = integers(ops, [(num_experts - 1) * i // max(used - 1, 1) for i in range(used)])
-    topk_ids = candidates[noise(ops, _MATMUL_ROWS, used, seed=0).topk(top_k).indices.sort().values]
+    skipped = [-1] * top_k if top_k > num_experts or (topk_ids.cpu() < 0).any() else []
+    candidates = integers(ops, skipped + [(num_experts - 1) * i // max(used - 1, 1) for i in range(used)])
+    topk_ids = candidates[noise(ops, _MATMUL_ROWS, len(candidates), seed=0).topk(top_k).indices.sort().values]
     x, before, topk_weights = (
         _random_like(ops, like, seed, _MATMUL_ROWS) for seed, like in enumerate((x, out, topk_weights), 1)
     )
@@ -140,7 +149,7 @@ def check_experts(
         backend.experts(inputs, ids, weights, gate_up, down, result, add=add)
         return result
 
-    _check_rows(ops, reference, run, ops.dtype)
+    _check_rows(ops, reference, run, _matmul_dtype(ops, down))
 
 
 def _check_choices(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Fp8Weight, Matrix, Ops
+from shoal.kernels.ops import Matrix, Ops
 from shoal.kernels.reference import ReferenceOps
 
 _CHUNK_VALUES = 1 << 22  # of a matrix, that are held in float64 at once
@@ -18,24 +18,13 @@ class ChunkedReference(ReferenceOps):
 
     def __init__(self, owner: Ops) -> None:
         super().__init__(owner.device, owner.dtype)
+        self._owner = owner
         self.activation_dtype = owner.activation_dtype
 
     def _read(self, matrix: Matrix, outputs: Tensor, index: int | None = None) -> Matrix:
         """The rows that give those outputs, as a row-major float64 matrix. `index` picks the matrix of a stack."""
-        data, bias = matrix.data if index is None else matrix.data[index], matrix.bias
-        halves = torch.arange(1 + matrix.gated, device=self.device).repeat_interleave(len(outputs))
-        outputs = outputs.repeat(1 + matrix.gated)
-        if data.ndim > 2:  # packed in panels: see `CpuOps._allocate_weight`
-            panels, columns = outputs // data.shape[3], outputs % data.shape[3]
-            weight = data[panels, :, halves, columns].flatten(1)[:, : matrix.inputs]
-            bias = None if bias is None else bias.view(-1, *data.shape[2:4])[panels, halves, columns]
-        else:
-            rows = halves * matrix.outputs + outputs
-            weight, bias = data[rows], None if bias is None else bias[rows]
-            if matrix.scales is not None:
-                scales = (matrix.scales if index is None else matrix.scales[index])[:, rows].T
-                block = min(matrix.scale_block, matrix.inputs)
-                weight = Fp8Weight(weight.view(torch.float8_e4m3fn), scales, block).dequantize().to(self.dtype)
+        rows = torch.cat((outputs, outputs + matrix.outputs)) if matrix.gated else outputs
+        weight, bias = self._owner.read_matrix(matrix, rows, index)
         bias = None if bias is None else bias.double()
         return Matrix(weight.double(), bias, len(weight) >> matrix.gated, matrix.inputs, matrix.activation)
 
@@ -73,7 +62,7 @@ class ChunkedReference(ReferenceOps):
         add: bool,
     ) -> None:
         total = out.float() if add else torch.zeros_like(out, dtype=torch.float32)
-        for expert in topk_ids.unique().tolist():
+        for expert in topk_ids[topk_ids >= 0].unique().tolist():
             rows, ks = (topk_ids == expert).nonzero(as_tuple=True)
             hidden, update = x.new_empty(len(rows), gate_up.outputs), total.new_empty(len(rows), down.outputs)
             self._multiply(x[rows], gate_up, hidden, expert)

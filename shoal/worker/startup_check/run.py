@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import torch
@@ -85,7 +86,7 @@ class FailureNamer:
         except _NOT_A_KERNELS_FAULT:
             raise
         except Exception as error:
-            message = _message("the capture of a decode step", _describe_error(error), _AVOID_GRAPHS)
+            message = _message("the capture of a step", _describe_error(error), _AVOID_GRAPHS)
             raise ConfigError(message) from error
         finally:
             self._in_capture = False
@@ -111,16 +112,20 @@ def run_startup_check(
     shape = f"[{steps.num_requests}, {model.runner.model.hidden_states.shape[1]}] hidden states"
     with steps.borrow():
         with naming_failed_ops(config, ops), intercept(ops, recorder):
-            steps.run(steps.num_requests, sample=True)
+            steps.prefill()
+            eager = steps.decode(steps.num_requests)
         _raise_together(groups, _check_ops(config, ops, recorder.checks))
-        checked, eager = list(recorder.checks), steps.run(steps.num_requests)
+        checked = list(recorder.checks)
         if model.runner.graphs.capture_sizes:
-            checked.append(subject := f"a replayed decode step ({shape})")
-            problem = _check_replay(steps, eager, ops.exact)
-            _raise_together(groups, problem and _message(subject, problem, _AVOID_GRAPHS))
+            for subject, check in (
+                (f"a replayed decode step ({shape})", partial(_check_decode, steps, eager, ops.exact)),
+                ("a replayed prefill step, with its logits and sampling", partial(_check_prefill, steps, ops.exact)),
+            ):
+                checked.append(subject)
+                _raise_together(groups, _check_replay(subject, check))
         if ops.exact:
             checked.append(subject := f"a whole step's batch invariance ({shape})")
-            difference = describe_difference(steps.run(1), eager[:1])
+            difference = describe_difference(steps.decode(1), eager[:1])
             problem = difference and f"a request has other bits alone than in a batch ({difference})"
             _raise_together(groups, problem and _message(subject, problem, _AVOID_EXACT))
     return checked
@@ -143,14 +148,31 @@ def _check_ops(config: EngineConfig, ops: Ops, checks: Mapping[str, Check]) -> s
     return None
 
 
-def _check_replay(steps: TrialSteps, eager: Tensor, exact: bool) -> str | None:
-    """Say what is wrong with a replayed step, given the same step run op by op on ops that passed their checks."""
+def _check_replay(subject: str, check: Callable[[], str | None]) -> str | None:
+    """Return the message for a replayed step, if `check` says that something is wrong with it."""
     try:
-        replayed = steps.run(steps.num_requests, replay=True)
+        problem = check()
     except ProcessLostError:
         raise
     except Exception as error:  # the other processes may be in a collective, so there is no agreeing with them
-        raise ConfigError(_message("a replayed decode step", _describe_error(error), _AVOID_GRAPHS)) from error
+        raise ConfigError(_message(subject, _describe_error(error), _AVOID_GRAPHS)) from error
+    return problem and _message(subject, problem, _AVOID_GRAPHS)
+
+
+def _check_decode(steps: TrialSteps, eager: Tensor, exact: bool) -> str | None:
+    return _compare_replay(steps.decode(steps.num_requests, replay=True), eager, exact)
+
+
+def _check_prefill(steps: TrialSteps, exact: bool) -> str | None:
+    (eager, _), (logits, tokens) = steps.prefill(), steps.prefill(replay=True)
+    if problem := _compare_replay(logits, eager, exact):
+        return problem
+    is_wrong = logits[range(len(tokens)), tokens] < logits.amax(1)  # never with a NaN
+    return "it sampled a greedy token that is not the likeliest" if is_wrong.any() else None
+
+
+def _compare_replay(replayed: Tensor, eager: Tensor, exact: bool) -> str | None:
+    """Say what is wrong with a replay's result, given that of the same step run op by op on checked ops."""
     if not (difference := describe_difference(replayed, eager)):
         return None
     errors = ((replayed.double() - eager).norm(dim=1) / eager.double().norm(dim=1))[eager.isfinite().all(1)]

@@ -14,9 +14,9 @@ from shoal.request import Request, SamplingParams
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
-from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step
+from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step, StepResult
 
-_MAX_PROMPT_TOKENS = 5
+_MAX_PROMPT_TOKENS = 4  # four such prompts fill a graph, so a replay has the shapes of an eager step
 
 
 class TrialSteps:
@@ -55,30 +55,41 @@ class TrialSteps:
         requests.params.clear()
         requests.params.update(params)
 
-    def run(self, num_requests: int, *, replay: bool = False, sample: bool = False) -> Tensor:
+    def decode(self, num_requests: int, *, replay: bool = False) -> Tensor:
         """Run the first requests from their starts, and return the hidden states of their decode step.
 
-        That step is replayed from its graph if `replay` is set. With `sample`, the prefill also samples a token.
+        That step is replayed from its graph if `replay` is set.
         """
+        self._launch(self._prefill_step(num_requests, sample=False), replay=False)
+        end = self._prompt_len
+        decodes = [ScheduledRequest(i, end, end + 1, False, range(0)) for i in range(num_requests)]
+        self._launch(Step(scheduled=decodes), replay)
+        return self._runner.model.hidden_states[:num_requests].to("cpu", copy=True)
+
+    def prefill(self, *, replay: bool = False) -> tuple[Tensor, list[int]]:
+        """Run every request's prefill, and return the logits and the greedy token of each."""
+        logits = self._runner.sampler.logits[: self.num_requests].zero_()  # an earlier trial left the right values
+        self._runner.sampler.sampled_ids.zero_()
+        result = self._launch(self._prefill_step(self.num_requests, sample=True), replay)
+        return logits.to("cpu", copy=True), [result.tokens[i][0] for i in range(self.num_requests)]
+
+    def _prefill_step(self, num_requests: int, *, sample: bool) -> Step:
         for storage in self._runner.storages:  # a step must not find the keys that an earlier trial wrote
             storage.device_blocks[: self.num_requests].zero_()
-        indices, end = range(num_requests), self._prompt_len
+        indices = range(num_requests)
         request = Request("", [0], SamplingParams(temperature=0, logprobs=1), 1, [], 0)
-        prefill = Step(
+        return Step(
             new_requests=[NewRequest(i, request, self._tokens[i]) for i in indices],
             block_table_updates=[(group, i, 0, i) for group in range(len(self._runner.storages)) for i in indices],
             encoder_inputs=[EncoderInput(i, self._tokens[i], False) for i in indices if self._has_encoder],
-            scheduled=[ScheduledRequest(i, 0, end, sample, range(0)) for i in indices],
+            scheduled=[ScheduledRequest(i, 0, self._prompt_len, sample, range(0)) for i in indices],
         )
-        self._launch(prefill, replay=False)
-        self._launch(Step(scheduled=[ScheduledRequest(i, end, end + 1, False, range(0)) for i in indices]), replay)
-        return self._runner.model.hidden_states[:num_requests].to("cpu", copy=True)
 
-    def _launch(self, step: Step, replay: bool) -> None:
+    def _launch(self, step: Step, replay: bool) -> StepResult:
         graphs = self._runner.graphs
         capture_sizes = graphs.capture_sizes
         graphs.capture_sizes = capture_sizes if replay else ()
         try:
-            self._runner.launch(step).result()
+            return self._runner.launch(step).result()
         finally:
             graphs.capture_sizes = capture_sizes

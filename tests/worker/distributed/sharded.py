@@ -2,7 +2,7 @@
 
 import queue
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import product
 
 import torch
@@ -16,6 +16,7 @@ from shoal.worker.distributed.parallel_config import ParallelConfig
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.step import Step
 from tests.worker.driver import Answer
+from tests.worker.execution.simulated_gpu import SimulatedGpu, SimulatedGroup, SimulatedOps
 
 CPU = torch.device("cpu")
 
@@ -29,9 +30,13 @@ def _stop(_):
 
 
 class Sharded:
-    """`ep_size` workers of `tp_size` shards each. `workers` are their first shards, and `processes` are all."""
+    """`ep_size` workers of `tp_size` shards each. `workers` are their first shards, and `processes` are all.
 
-    def __init__(self, model, tp_size=1, ep_size=1, **settings):
+    With `on_gpus`, each process has a simulated GPU.
+    """
+
+    def __init__(self, model, tp_size=1, ep_size=1, *, on_gpus=False, **settings):
+        self._on_gpus = on_gpus
         self._config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 4096} | settings)
         self._parallel_configs = [
             ParallelConfig(tp_rank, tp_size, ep_rank, ep_size)
@@ -47,8 +52,15 @@ class Sharded:
             for rank, inbox in enumerate(self._inboxes):
                 inbox.put(vote if rank != parallel.ep_rank else -1)
 
-        groups = ProcessGroups(parallel, *init_groups(parallel, self._store, "127.0.0.1", CPU, b"secret"), wake)
-        return groups, build_worker(self._config, Checkpoint.pin(self._config.model, None), CPU, groups=groups)
+        tp, ep = init_groups(parallel, self._store, "127.0.0.1", CPU, b"secret")
+        checkpoint = Checkpoint.pin(self._config.model, None)
+        if not self._on_gpus:
+            groups = ProcessGroups(parallel, tp, ep, wake)
+            return groups, build_worker(self._config, checkpoint, CPU, groups=groups)
+        with SimulatedGpu(blocking=bool(self._config.startup_check)) as gpu:
+            groups = ProcessGroups(parallel, *(SimulatedGroup(**vars(each), gpu=gpu) for each in (tp, ep)), wake)
+            ops = SimulatedOps(gpu)
+            return groups, build_worker(self._config, checkpoint, torch.device("cuda"), ops=ops, groups=groups)
 
     def run(self, *loads):
         """Each load is a list of requests for one worker. Returns all of their answers, in order."""
@@ -57,13 +69,17 @@ class Sharded:
             for each in load:
                 worker.core.add(each)
         running = [
-            self._threads.submit(self._run_process, *each, answers)
+            self._threads.submit(self._run_on_device, *each, answers)
             for each in zip(self._groups, self.processes, strict=True)
         ]
         for ended in wait(running, return_when="FIRST_EXCEPTION").done:
             ended.result()
         assert not any(worker.core.scheduler.cache.stats()["used_num_blocks"] for worker in self.workers)
         return list(answers.values())
+
+    def _run_on_device(self, groups, worker, answers):
+        with worker.ops.runtime if self._on_gpus else nullcontext():
+            self._run_process(groups, worker, answers)
 
     def _run_process(self, groups, worker, answers):
         if groups.parallel.tp_rank:

@@ -116,6 +116,10 @@ class _QueueTorchOps(TorchDispatchMode):
         inputs = list(tensors_in((args, kwargs)))
         if op.is_view or op.overloadpacket == aten._unsafe_view or not any(map(gpu.holds, inputs)):
             return op(*args, **kwargs)
+        if gpu.runs_at_once:
+            for tensor in tensors_in((inputs, result := op(*args, **kwargs))):
+                gpu.adopt(tensor)
+            return result
         assert op.overloadpacket not in _HOST_READS, f"{op} makes the host spin until the GPU has caught up"
         if op._schema.is_mutable:
             gpu.queue(partial(op, *args, **kwargs), inputs)
@@ -145,15 +149,24 @@ class _ThreadState(threading.local):
 class SimulatedGpu(PinnedMemory, GpuRuntime):
     """The runtime. With `early_side_streams` only the default stream is late, and the others overtake it if they may.
 
-    `waits` collects every `Wait` that is reached, and the one that equals `dropped_wait` does nothing.
+    `waits` collects every `Wait` that is reached, and the one that equals `dropped_wait` does nothing. With
+    `blocking`, all work runs as it is queued, outside a capture, so the host may read values: the start-up check does.
     """
 
-    def __init__(self, *, early_side_streams=False, dropped_wait=None):
+    def __init__(self, *, early_side_streams=False, dropped_wait=None, blocking=False):
         PinnedMemory.__init__(self)
         GpuRuntime.__init__(self, torch.device("cpu"))
         self.waits, self.num_replays = set(), 0
-        self._early_side_streams, self._dropped_wait = early_side_streams, dropped_wait
-        self._default_stream, self._thread, self._lock = _Stream(is_late=True), _ThreadState(), threading.RLock()
+        self._early_side_streams, self._dropped_wait, self._blocking = (
+            early_side_streams or blocking,
+            dropped_wait,
+            blocking,
+        )
+        self._default_stream, self._thread, self._lock = (
+            _Stream(is_late=not blocking),
+            _ThreadState(),
+            threading.RLock(),
+        )
         self._device_memory = weakref.WeakSet()
 
     def __enter__(self):
@@ -163,6 +176,10 @@ class SimulatedGpu(PinnedMemory, GpuRuntime):
 
     def __exit__(self, *error):
         self._entered.__exit__(*error)
+
+    @property
+    def runs_at_once(self):
+        return self._blocking and self._thread.captured is None
 
     def holds(self, tensor):
         return tensor.untyped_storage() in self._device_memory
@@ -275,7 +292,7 @@ class SimulatedOps(type("QueuedOps", (Ops,), {name: _queued(name) for name in Op
         self.activation_dtype = kernels.activation_dtype
         self.attention_backend = _QueuedAttention(gpu, kernels.attention_backend)
         self.allocate_matrix, self.load_matrix = kernels.allocate_matrix, kernels.load_matrix
-        self.load_bias = kernels.load_bias
+        self.load_bias, self.read_matrix = kernels.load_bias, kernels.read_matrix
 
     def empty(self, shape, dtype):
         return self.runtime.adopt(self._kernels.empty(shape, dtype))
@@ -293,6 +310,19 @@ class SimulatedOps(type("QueuedOps", (Ops,), {name: _queued(name) for name in Op
 
 def _padded_zeros(size):
     return torch.zeros(size + 1024, dtype=torch.uint8)[:size]
+
+
+@dataclasses.dataclass(frozen=True)
+class SimulatedGroup(ProcessGroup):
+    """A Gloo group whose collectives on device memory are queued, and captured, as NCCL's are."""
+
+    gpu: SimulatedGpu | None = None
+
+    def _run(self, x, start):
+        if self.gpu.holds(x):
+            return self.gpu.queue(partial(super()._run, x, start))
+        self.gpu.run_until(self.gpu.record_event())  # another process may be waiting for a queued collective
+        super()._run(x, start)
 
 
 class _EchoGroup(ProcessGroup):

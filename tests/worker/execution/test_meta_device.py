@@ -16,12 +16,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shoal.kernels.device import PASSED_EVENT, GpuRuntime
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
+from shoal.worker.execution import graphs
 from shoal.worker.execution.block_storage import max_read_bytes
 from shoal.worker.layers.mlp import Mlp
 from shoal.worker.step import NewRequest, ScheduledRequest, Step
 from tests.models import save_model, slow_except
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.execution.simulated_gpu import (
+    EXPERT_PARALLEL,
     PinnedMemory,
     tensors_in,
 )
@@ -65,6 +67,7 @@ class MetaGpu(PinnedMemory, GpuRuntime):
         PinnedMemory.__init__(self)
         GpuRuntime.__init__(self, META)
         self.is_capturing = False
+        self.launches = []  # the names of the kernels that were launched and not replayed
         self.num_graphs = self.num_uploads = self.num_blocking_uploads = 0
         self._total_bytes, self._used_bytes, self._peak_bytes = total_bytes, 0, 0
         self._counted = weakref.WeakSet()
@@ -115,6 +118,7 @@ def gpu(request, monkeypatch):
     def launcher(kernel, grid):
         def launch(*args, **kwargs):
             assert all(each.is_meta for each in tensors_in((args, kwargs))), f"{kernel.fn.__name__} got a host tensor"
+            runtime.launches.append(kernel.fn.__name__)
 
         return launch
 
@@ -160,6 +164,27 @@ def test_a_worker_keeps_its_tensors_on_the_device_and_never_blocks_on_it(model, 
     answers.append(driver.ask([*PROMPT[:67], 7], 2))
     assert [len(answer.tokens) for answer in answers] == [4, 4, 2, 2]
     assert gpu.num_graphs and not gpu.num_blocking_uploads
+
+
+def test_a_step_takes_one_upload_from_a_reused_buffer_and_launches_no_kernel(model, gpu, monkeypatch):
+    runner = start(gpu, model).worker.runner
+    sampled = request([0], temperature=0.9, top_p=0.9, logprobs=None)
+    runner.launch(Step(new_requests=[NewRequest(i, sampled, array("i", PROMPT)) for i in range(3)]))
+    monkeypatch.setattr(gpu, "pin", None)
+    decode, chunk = ScheduledRequest(0, 70, 71, True, range(0)), ScheduledRequest(1, 0, 20, False, range(0))
+    drafts = ScheduledRequest(2, 70, 73, True, range(0), (5, 6))
+    for scheduled in ([decode], [decode, chunk], [decode, drafts]):
+        gpu.num_uploads, gpu.launches = 0, []
+        runner.launch(Step(scheduled=scheduled, block_table_updates=[(0, 0, 0, 1)])).result()
+        assert (gpu.num_uploads, gpu.num_blocking_uploads, gpu.launches) == (1, 0, [])
+
+
+def test_expert_parallelism_is_captured_and_reads_nothing_on_the_host(folder, gpu, monkeypatch):
+    monkeypatch.setattr(graphs, "_MAX_MIXED_ROWS", 32)
+    driver = start(gpu, folder("qwen3_moe", num_hidden_layers=1), groups=EXPERT_PARALLEL)
+    gpu.launches = []
+    assert len(driver.ask(PROMPT, 3).tokens) == 3 and not gpu.num_blocking_uploads
+    assert gpu.launches.count("_sum_pairs") == 1  # in the first chunk, which is too long for a graph
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from shoal import ConfigError
 from shoal.cache.copies import BlockCopy, TierTransfer, TokenMove
 from shoal.cache.pool import DEVICE, HOST
 from shoal.kernels.device import CudaRuntime
-from shoal.worker.execution import block_storage
+from shoal.worker.execution import block_storage, graphs
 from shoal.worker.execution.block_storage import BlockStorage
 from shoal.worker.step import BlockRead, BlockWrite, NewRequest, ScheduledRequest, Step
 from tests.models import VOCABULARY, save_model, slow_except
@@ -56,10 +56,10 @@ def prefill(tokens, **fields):
     return Step(new_requests=[new], scheduled=[ScheduledRequest(0, 0, len(tokens), True, range(0))], **fields)
 
 
-# Each of these scenarios needs some of the waits. `moe` is a model's folder.
+# Each of these scenarios needs some of the waits. `model` is a folder.
 
 
-def offload_and_onboard(gpu, moe):
+def offload_and_onboard(gpu, model):
     storage = BlockStorage(SimulatedOps(gpu), 8, 2, 2)
     storage.device_blocks[0].fill_(1)
     transfer(storage, HOST, 0, 1)
@@ -69,7 +69,7 @@ def offload_and_onboard(gpu, moe):
     assert on_host(gpu, before) == [2] * 8 and on_host(gpu, storage.device_blocks[1]) == [1] * 8
 
 
-def read_blocks_that_are_then_overwritten(gpu, moe):
+def read_blocks_that_are_then_overwritten(gpu, model):
     storage = BlockStorage(SimulatedOps(gpu), 8, 2, 1)
     storage.device_blocks[0].fill_(1)
     transfer(storage, HOST, 0, 0)
@@ -80,7 +80,7 @@ def read_blocks_that_are_then_overwritten(gpu, moe):
     assert (read_id, blocks[:, 0].tolist()) == (5, [2, 1, 1])
 
 
-def write_blocks_that_a_step_still_uses(gpu, moe):
+def write_blocks_that_a_step_still_uses(gpu, model):
     storage = BlockStorage(SimulatedOps(gpu), 8, 4, 0)
     storage.device_blocks.fill_(1)
     storage.write(BlockWrite(0, [3, 0, 1], np.array([[7], [8], [9]], np.uint8).repeat(8, 1)))
@@ -88,7 +88,7 @@ def write_blocks_that_a_step_still_uses(gpu, moe):
     assert on_host(gpu, storage.device_blocks[:, 0]) == [8, 9, 1, 7]
 
 
-def capture_and_replay(gpu, moe):
+def capture_and_replay(gpu, model):
     ops = SimulatedOps(gpu)
     x, total = ops.empty((1,), torch.float32).fill_(1), ops.empty((1,), torch.float32)
     replay = ops.capture(lambda: total.add_(x))  # its warm-up adds 1
@@ -97,9 +97,13 @@ def capture_and_replay(gpu, moe):
     assert on_host(gpu, total) == [11]
 
 
-def run_a_step(gpu, model):
-    runner, plain = (Driver(model, ops=ops, **SMALL).worker.runner for ops in (SimulatedOps(gpu), None))
-    assert runner.launch(prefill(PROMPT[:8])).result() == plain.launch(prefill(PROMPT[:8])).result()
+def launch_more_steps_than_there_are_pinned_buffers(gpu, model):
+    steps = [prefill(PROMPT[:length]) for length in (8, 3, 5)]
+    runner, plain = (
+        Driver(model, ops=ops, enforce_eager=True, **SMALL).worker.runner for ops in (SimulatedOps(gpu), None)
+    )
+    pending = [runner.launch(step) for step in steps]
+    assert [each.result() for each in pending] == [plain.launch(step).result() for step in steps]
 
 
 SCENARIOS = [
@@ -107,20 +111,14 @@ SCENARIOS = [
     read_blocks_that_are_then_overwritten,
     write_blocks_that_a_step_still_uses,
     capture_and_replay,
-    run_a_step,
+    launch_more_steps_than_there_are_pinned_buffers,
 ]
 
 
-@pytest.fixture(scope="module")
-def moe(tmp_path_factory):
-    save_model(folder := tmp_path_factory.mktemp("moe"), "qwen3_moe", num_hidden_layers=1)
-    return folder
-
-
-def passes(scenario, moe, **settings):
+def passes(scenario, tiny, **settings):
     try:
         with SimulatedGpu(**settings) as gpu:
-            scenario(gpu, moe)
+            scenario(gpu, tiny)
     except AssertionError:
         return False
     return True
@@ -128,7 +126,7 @@ def passes(scenario, moe, **settings):
 
 def waits_in_the_source():
     root = Path(shoal.__file__).parent
-    folders = ("worker/execution", "worker/layers", "worker/models", "kernels/gpu")
+    folders = ("worker/distributed", "worker/execution", "worker/layers", "worker/models", "kernels/gpu")
     return {
         (str(path), node.lineno)
         for folder in folders
@@ -140,22 +138,22 @@ def waits_in_the_source():
 
 @each_schedule
 @pytest.mark.parametrize("scenario", SCENARIOS)
-def test_work_is_ordered(scenario, early, moe):
+def test_work_is_ordered(scenario, early, tiny):
     with SimulatedGpu(early_side_streams=early) as gpu:
-        scenario(gpu, moe)
+        scenario(gpu, tiny)
 
 
-def test_dropping_any_one_wait_fails_a_scenario(moe):
+def test_dropping_any_one_wait_fails_a_scenario(tiny):
     reached_by = {}
     for scenario in SCENARIOS:
         with SimulatedGpu() as gpu:
-            scenario(gpu, moe)
+            scenario(gpu, tiny)
         for wait in gpu.waits:
             reached_by.setdefault(wait, []).append(scenario)
     assert {(wait.file, wait.line) for wait in reached_by} == waits_in_the_source()
     for wait, scenarios in reached_by.items():
         runs = (
-            passes(each, moe, dropped_wait=wait, early_side_streams=early)
+            passes(each, tiny, dropped_wait=wait, early_side_streams=early)
             for each in scenarios
             for early in (False, True)
         )
@@ -178,7 +176,8 @@ def workload(driver):
 
 @each_schedule
 @pytest.mark.parametrize("family", slow_except(["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "t5"], "llama"))
-def test_a_worker_with_graphs_and_every_tier_gives_the_bits_of_a_plain_one(tmp_path, family, early):
+def test_a_worker_with_graphs_and_every_tier_gives_the_bits_of_a_plain_one(tmp_path, family, early, monkeypatch):
+    monkeypatch.setattr(graphs, "_MAX_MIXED_ROWS", 32)  # so that full steps run eagerly
     save_model(tmp_path, family)
     expected = workload(Driver(tmp_path, **SMALL))
     settings = SMALL | {"kv_max_tokens": 320 if family == "t5" else 160, "host_cache_size": 8 << 20}

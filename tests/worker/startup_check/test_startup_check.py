@@ -2,6 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import count
 
 import pytest
@@ -84,8 +85,9 @@ def spoiling(broken, argument, spoil):
 def test_the_cpu_kernels_pass_for_each_kind_of_layer(config_of, family, dtype):
     worker = Driver(config_of(family), dtype=dtype, threads=1, **DUMMY).worker
     assert checked_ops(worker) == COMMON | OPS_OF[family]
-    assert [subject.partition(" (")[0] for subject in worker.checked[-2:]] == [
+    assert [subject.partition(" (")[0] for subject in worker.checked[-3:]] == [
         "a replayed decode step",
+        "a replayed prefill step, with its logits and sampling",
         "a whole step's batch invariance",
     ]
 
@@ -143,10 +145,26 @@ def test_it_leaves_no_trace_and_a_cpu_worker_skips_it(config_of, family, monkeyp
 def test_it_passes_on_a_simulated_gpu_after_the_profile_run_and_with_captured_graphs(tiny):
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 48, "max_model_len": 128, "kv_max_tokens": 256}
     expected = Driver(tiny, **limits).ask(random_tokens(9))
-    with SimulatedGpu() as gpu:
+    with SimulatedGpu(blocking=True) as gpu:
         driver = Driver(tiny, ops=SimulatedOps(gpu), startup_check=True, **limits)
         assert "a replayed decode step ([3, 96] hidden states)" in driver.worker.checked
         assert driver.ask(random_tokens(9)) == expected
+
+
+@pytest.mark.parametrize("left_out", ["linear", "sample"])
+def test_a_broken_graph_of_the_logits_or_of_sampling_is_named(tiny, left_out):
+    def fault(name, op, *arguments, **keywords):
+        is_left_out = name == left_out and not gpu.runs_at_once and (name == "sample" or arguments[1].outputs == 259)
+        return None if is_left_out else op(*arguments, **keywords)
+
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 128, "kv_max_tokens": 256}
+    with (
+        SimulatedGpu(blocking=True) as gpu,
+        intercept(ops := SimulatedOps(gpu), fault),
+        pytest.raises(ConfigError) as raised,
+    ):
+        Driver(tiny, ops=ops, startup_check=True, **limits)
+    assert "failed at a replayed prefill step" in str(raised.value) and EAGER in str(raised.value)
 
 
 def five_percent(x):
@@ -214,7 +232,7 @@ def test_an_op_that_raises_is_named(config_of, rows):
 
 @pytest.mark.parametrize(
     ("failing_call", "subject", "flag"),
-    [(1, "rms_norm(float32[rows, 16])", REFERENCE), (2, "the capture of a decode step", EAGER)],
+    [(1, "rms_norm(float32[rows, 16])", REFERENCE), (2, "the capture of a step", EAGER)],
 )
 def test_a_failure_in_the_warm_up_is_the_ops_and_one_in_the_capture_is_the_graphs(failing_call, subject, flag):
     calls, ops = count(1), cpu_ops()
@@ -343,6 +361,18 @@ def test_it_runs_under_tensor_and_expert_parallelism(config_of, tp_size, ep_size
     checked, plain = (Sharded(model, tp_size, ep_size, load_format="dummy", startup_check=on) for on in (True, False))
     assert all(checked_ops(process) >= MOE for process in checked.processes)
     assert checked.run([request(random_tokens(9))]) == plain.run([request(random_tokens(9))])
+
+
+def test_expert_parallel_gpus_check_their_graphs_and_that_experts_are_skipped(config_of, monkeypatch):
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
+    start = partial(Sharded, config_of("qwen3_moe"), ep_size=2, on_gpus=True, **DUMMY | limits)
+    assert all("a replayed prefill step" in "\n".join(process.checked) for process in start().processes)
+    experts = SimulatedOps.experts
+    monkeypatch.setattr(
+        SimulatedOps, "experts", lambda ops, x, ids, *rest, add: experts(ops, x, ids.abs(), *rest, add=add)
+    )
+    with pytest.raises(ConfigError, match=r"failed at experts\("):
+        start()
 
 
 def test_one_shards_failure_stops_every_process(config_of):
