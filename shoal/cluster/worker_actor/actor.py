@@ -157,6 +157,9 @@ class WorkerActor:
             plan=str(plan),
             crash_record_path=self._crash_record.path,
             status=await self.status(),
+            is_encoder_only=worker.spec.is_encoder_only,
+            has_logits=worker.runner.model.has_logits,
+            hidden_size=worker.runner.model.hidden_states.shape[1],
         )
 
     async def rendezvous_swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal.kernels.device import Event
 from shoal.request import Logprob
+from shoal.worker.execution.pooling import PooledSums
 from shoal.worker.step import StepResult
 
 
@@ -59,6 +60,7 @@ class PendingOutputs:
     prompt_logprobs: Sequence[PromptLogprobs]
     unsampled: HiddenStateSums | None
     done: Event
+    pooled: PooledSums | None = None
 
     def result(self) -> StepResult:
         self.done.synchronize()
@@ -77,6 +79,8 @@ class PendingOutputs:
                 result.not_finite.add(req_index)
         if self.unsampled is not None:
             result.not_finite.update(_not_finite(*self.unsampled))
+        if self.pooled is not None:
+            self.pooled.add_to(result)
         return result
 
 

@@ -1,6 +1,7 @@
 """The model runner: carries out the scheduler's steps on one device, without waiting for the device."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,7 @@ from shoal.worker.execution.forward_batch import BatchLayout, InputBuffers, enco
 from shoal.worker.execution.forward_pass import ForwardPass
 from shoal.worker.execution.graphs import GraphDispatcher, can_capture
 from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs
+from shoal.worker.execution.pooling import PooledSums, sum_hidden_states
 from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.sampler import SampledRows, Sampler
 from shoal.worker.execution.staging import StagedInputs
@@ -23,8 +25,13 @@ from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
 
-# What a step has computed before it samples.
-_ForwardOutputs = tuple[SampledRows | None, Sequence[PromptLogprobs], HiddenStateSums | None]
+class _ForwardOutputs(NamedTuple):
+    """What a step has computed before it samples."""
+
+    rows: SampledRows | None = None
+    prompt_logprobs: Sequence[PromptLogprobs] = ()
+    unsampled: HiddenStateSums | None = None
+    pooled: PooledSums | None = None
 
 
 class ModelRunner:
@@ -75,7 +82,7 @@ class ModelRunner:
     def launch(self, step: Step) -> PendingOutputs:
         assert self._deferred is None, "the last step has not sampled, and this one would overwrite its logits"
         self._update_state(step)
-        outputs: _ForwardOutputs = None, (), None
+        outputs = _ForwardOutputs()
         if step.scheduled or step.is_dummy_batch:
             outputs = self._run_model(step)
         else:
@@ -93,9 +100,9 @@ class ModelRunner:
 
     def _finish(self, outputs: _ForwardOutputs, bitmasks: dict[int, bytes]) -> PendingOutputs:
         """Sample, and mark the end of the step's work on the device."""
-        rows, prompt_logprobs, unsampled = outputs
+        rows, prompt_logprobs, unsampled, pooled = outputs
         sampled = None if rows is None else self.sampler.sample(rows, bitmasks, self.graphs.draw_tokens)
-        return PendingOutputs(sampled, prompt_logprobs, unsampled, self._runtime.record_event())
+        return PendingOutputs(sampled, prompt_logprobs, unsampled, self._runtime.record_event(), pooled)
 
     def _update_state(self, step: Step) -> None:
         """Add a step's new requests, and apply its changes to the KV cache in the order of its fields."""
@@ -152,7 +159,8 @@ class ModelRunner:
         prompt_logprobs = self._compute_prompt_logprobs(scheduled, query_ends)  # which borrows the logits' memory
         if rows:
             self.graphs.compute_logits(len(rows.req_indices))
-        return rows, prompt_logprobs, self._sum_unsampled(unsampled) if unsampled else None
+        pooled = sum_hidden_states(step, query_ends, self.model.hidden_states, self._runtime) if step.pooled else None
+        return _ForwardOutputs(rows, prompt_logprobs, self._sum_unsampled(unsampled) if unsampled else None, pooled)
 
     def _is_decode(self, scheduled: list[ScheduledRequest], num_tokens: int) -> bool:
         """Whether each row can run as a sequence of its own, in a decode graph.

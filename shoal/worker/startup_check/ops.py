@@ -94,6 +94,39 @@ def check_rms_norm(ops: Ops, reference: Ops, x: Tensor, weight: Tensor, eps: flo
     _check_rows(ops, reference, run, x.dtype)
 
 
+def _check_in_place(ops: Ops, reference: Ops, x: Tensor, op: Callable[[Ops, Tensor, slice], None]) -> None:
+    """Check an op that changes x. Its rows keep their stride, since x may be some columns of a wider tensor."""
+    whole = 20 * noise(ops, _ROWS, max(x.stride(0), x.shape[1]), seed=0, dtype=x.dtype)
+
+    def run(backend: Ops, rows: slice) -> Tensor:
+        op(backend, result := whole[rows].clone()[:, : x.shape[1]], rows)
+        return result
+
+    _check_rows(ops, reference, run, x.dtype)
+
+
+def check_group_rms_norm(ops: Ops, reference: Ops, x: Tensor, weight: Tensor, eps: float) -> None:
+    _check_in_place(ops, reference, x, lambda backend, own, _: backend.group_rms_norm(own, weight, eps))
+
+
+def check_scale(ops: Ops, reference: Ops, x: Tensor, factors: Tensor, indices: Tensor | None = None) -> None:
+    factors, order = noise(ops, _ROWS, seed=1), integers(ops, range(_ROWS)[::-1])
+
+    def op(backend: Ops, own: Tensor, rows: slice) -> None:
+        backend.scale(own, factors, None if indices is None else order[rows].clone())
+
+    _check_in_place(ops, reference, x, op)
+
+
+def check_add(ops: Ops, reference: Ops, x: Tensor, addend: Tensor) -> None:
+    addend = 20 * _random_like(ops, addend, 1)
+    _check_in_place(ops, reference, x, lambda backend, own, rows: backend.add(own, addend[rows].clone()))
+
+
+def check_soft_cap(ops: Ops, reference: Ops, logits: Tensor, cap: float) -> None:
+    _check_in_place(ops, reference, logits, lambda backend, own, _: backend.soft_cap(own, cap))
+
+
 def check_sigmoid_gate(ops: Ops, reference: Ops, x: Tensor, gate: Tensor) -> None:
     x, gate = _random_like(ops, x, 0), _random_like(ops, gate, 1)
 

@@ -18,7 +18,7 @@ SMALL = {"tokens_per_block": 8, "max_num_seqs": 4, "max_num_batched_tokens": 24,
 def loads():
     """Requests for two workers. The second runs out of them first, and then runs dummy batches."""
     guided = replace(request(random_tokens(3), 5, temperature=1, seed=2), grammar="start: /[a-z]{9}/")
-    first = [request(random_tokens(41), 8), request(random_tokens(5, seed=1), 6, temperature=0.8, seed=1), guided]
+    first = [request(random_tokens(46), 8), request(random_tokens(5, seed=1), 6, temperature=0.8, seed=1), guided]
     return first, [request(random_tokens(13, seed=2), 2)]
 
 

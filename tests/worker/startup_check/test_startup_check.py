@@ -38,6 +38,8 @@ OPS_OF = {  # one family for each kind of layer, with the ops that only some mod
     "gemma3_text": ATTENTION | {"rms_norm"},
     "deepseek_v3": MOE | {"rotate_and_store_latent", "latent attention", "head_linear", "rms_norm"},
     "qwen3_next": ATTENTION | MOE | {"delta_net", "sigmoid_gate"},
+    "gpt_oss": ATTENTION | MOE,
+    "gemma4_text": ATTENTION | MOE | {"rms_norm", "group_rms_norm", "scale", "add", "soft_cap"},
     "t5": {"attention"},
 }
 REFERENCE, EAGER, NOT_EXACT = "--kernels reference runs", "--enforce-eager", "Leaving out --exact"
@@ -84,7 +86,7 @@ def spoiling(broken, argument, spoil):
 @pytest.mark.parametrize("family", OPS_OF)
 def test_the_cpu_kernels_pass_for_each_kind_of_layer(config_of, family, dtype):
     worker = Driver(config_of(family), dtype=dtype, threads=1, **DUMMY).worker
-    assert checked_ops(worker) == COMMON | OPS_OF[family]
+    assert checked_ops(worker) == COMMON - ({"gated_linear"} if family == "gpt_oss" else set()) | OPS_OF[family]
     assert [subject.partition(" (")[0] for subject in worker.checked[-3:]] == [
         "a replayed decode step",
         "a replayed prefill step, with its logits and sampling",
