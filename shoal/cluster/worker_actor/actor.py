@@ -121,11 +121,13 @@ class WorkerActor:
 
         validate(self._config, self._checkpoint, self._parallel)
 
-    async def load(self, threads: int, host_memory: int, group: Sequence[Any] = (), secret: bytes = b"") -> WorkerInfo:
+    async def load(
+        self, threads: int, host_memory: int, group: Sequence[Any] = (), secret: bytes = b"", min_model_len: int = 1
+    ) -> WorkerInfo:
         """Load the model and start the engine thread.
 
         `group` is every actor that holds a part of this model, this one included, worker by worker. `secret` signs
-        the messages between them.
+        the messages between them. `min_model_len` is the longest request that the server already accepts.
         """
         await self._show_gpus_of(group)
         event_loop = asyncio.get_running_loop()
@@ -133,7 +135,7 @@ class WorkerActor:
         def send_outputs(outputs: list[Output]) -> None:
             event_loop.call_soon_threadsafe(self._outputs.put, *outputs)
 
-        arguments = (threads, host_memory, group, secret, send_outputs)
+        arguments = (threads, host_memory, group, secret, min_model_len, send_outputs)
         threading.Thread(target=self._run_engine_thread, args=arguments, daemon=True).start()
         worker = (await self._result_or_crash(self._loading)).worker
         ops, plan = worker.ops, worker.plan
@@ -315,6 +317,7 @@ class WorkerActor:
         host_memory: int,
         group: Sequence[Any],
         secret: bytes,
+        min_model_len: int,
         send_outputs: Callable[[list[Output]], object],
     ) -> None:
         from shoal.worker.build import WorkerHooks, start_worker
@@ -325,7 +328,9 @@ class WorkerActor:
         try:
             groups = self._init_process_groups(group, secret)
             hooks = WorkerHooks(connect_peer=lru_cache(_MAX_KNOWN_PEERS)(Peer), on_isolated=note_isolated)
-            worker = start_worker(config, self._checkpoint, self._device, threads, host_memory, groups, hooks)
+            worker = start_worker(
+                config, self._checkpoint, self._device, threads, host_memory, groups, hooks, min_model_len
+            )
             reporter = ControllerReporter(worker.core, worker.kv_bytes_per_token, config.peer_bytes_per_second)
             loop = EngineLoop(worker.core, OutputBatcher(config, self._device, send_outputs), reporter)
             gc.freeze()

@@ -83,7 +83,7 @@ class GraphDispatcher:
         shapes = [*map(self._mixed_shape, self._mixed_sizes), *map(BatchShape.of_decode, self.capture_sizes)]
         for shape in sorted(shapes, reverse=True):
             self._forward_graph(shape)
-        for size in reversed(self.capture_sizes):
+        for size in reversed(self.capture_sizes if self._sampler.has_logits else ()):
             self._logits_graphs[size] = self._ops.capture(partial(self._sampler.compute_logits, size))
             self._sampling_graphs[size] = self._ops.capture(partial(self._sampler.draw_tokens, size))
 

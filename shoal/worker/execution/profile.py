@@ -40,17 +40,22 @@ def profile_run(runner: ModelRunner, planner: MemoryPlanner) -> None:
     token_ids = runner.requests.flat_token_ids
     torch.arange(len(token_ids), out=token_ids).remainder_(vocab_size)
 
-    if planner.spec.decoder_start_token_id is not None:
-        # The longest encoder input, which only the first request computes.
-        inputs = [EncoderInput(req_index, array("i", [0] * end), req_index > 0) for req_index in req_indices]
+    if planner.spec.decoder_start_token_id is not None or planner.spec.is_encoder_only:
+        # The longest encoder input, which only the first request computes. An encoder-only model takes just its length.
+        is_cached = [req_index > 0 or planner.spec.is_encoder_only for req_index in req_indices]
+        inputs = [EncoderInput(req_index, array("i", [0] * end), is_cached[req_index]) for req_index in req_indices]
         runner.launch(Step(encoder_inputs=inputs)).result()
-    query_len = min(max_num_tokens // len(req_indices), end)
-    prefills = [ScheduledRequest(req_index, end - query_len, end, True, range(0)) for req_index in req_indices]
-    bitmasks = dict.fromkeys(req_indices, b"\xff" * -(-vocab_size // 8))
-    for scheduled in (prefills, _fullest_decode(limits, req_indices, end)):
-        runner.launch(Step(scheduled=scheduled, grammar_bitmasks=bitmasks)).result()
+    query_len, samples = min(max_num_tokens // len(req_indices), end), runner.model.has_logits
+    prefills = [ScheduledRequest(req_index, end - query_len, end, samples, range(0)) for req_index in req_indices]
+    if not samples:  # an embedding model, which may pool every token
+        pooled = [(each.req_index, range(each.start, each.end)) for each in prefills]
+        runner.launch(Step(scheduled=prefills, pooled=pooled)).result()
+    else:
+        bitmasks = dict.fromkeys(req_indices, b"\xff" * -(-vocab_size // 8))
+        for scheduled in (prefills, _fullest_decode(limits, req_indices, end)):
+            runner.launch(Step(scheduled=scheduled, grammar_bitmasks=bitmasks)).result()
     query_len = min(max_num_tokens, end)  # the longest prefill chunk, with prompt logprobs
-    longest = ScheduledRequest(0, 0, query_len, True, range(min(query_len, limits.max_num_logits)))
+    longest = ScheduledRequest(0, 0, query_len, samples, range(min(query_len, limits.max_num_logits) * samples))
     runner.launch(Step(scheduled=[longest])).result()
 
 

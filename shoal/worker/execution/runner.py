@@ -25,6 +25,7 @@ from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
 
+
 class _ForwardOutputs(NamedTuple):
     """What a step has computed before it samples."""
 

@@ -62,6 +62,7 @@ class Sampler:
         staged: StagedInputs,
         vocab_size: int,
     ) -> None:
+        self.has_logits = model.has_logits
         self._model = model
         self._ops = ops
         self._runtime = ops.runtime

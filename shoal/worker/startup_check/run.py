@@ -167,8 +167,8 @@ def _check_prefill(steps: TrialSteps, exact: bool) -> str | None:
     (eager, _), (logits, tokens) = steps.prefill(), steps.prefill(replay=True)
     if problem := _compare_replay(logits, eager, exact):
         return problem
-    is_wrong = logits[range(len(tokens)), tokens] < logits.amax(1)  # never with a NaN
-    return "it sampled a greedy token that is not the likeliest" if is_wrong.any() else None
+    is_wrong = any(row[token] < row.max() for row, token in zip(logits, tokens, strict=False))  # never with a NaN
+    return "it sampled a greedy token that is not the likeliest" if is_wrong else None
 
 
 def _compare_replay(replayed: Tensor, eager: Tensor, exact: bool) -> str | None:

@@ -29,7 +29,8 @@ class TrialSteps:
         limits, blocks = planner.limits, min(group.num_device_blocks for group in plan.groups)
         self.num_requests = min(max_requests, limits.max_num_seqs, limits.max_num_batched_tokens, blocks)
         self._runner = runner
-        self._has_encoder = planner.spec.decoder_start_token_id is not None
+        self._is_encoder_only = planner.spec.is_encoder_only
+        self._has_encoder = planner.spec.decoder_start_token_id is not None or self._is_encoder_only
         self._prompt_len = min(
             _MAX_PROMPT_TOKENS,
             plan.tokens_per_block - 1,
@@ -67,7 +68,13 @@ class TrialSteps:
         return self._runner.model.hidden_states[:num_requests].to("cpu", copy=True)
 
     def prefill(self, *, replay: bool = False) -> tuple[Tensor, list[int]]:
-        """Run every request's prefill, and return the logits and the greedy token of each."""
+        """Run every request's prefill, and return the logits and the greedy token of each.
+
+        A model without logits gives its hidden states, and no tokens.
+        """
+        if not (model := self._runner.model).has_logits:
+            self._launch(self._prefill_step(self.num_requests, sample=False), replay)
+            return model.hidden_states[: self.num_requests * self._prompt_len].to("cpu", copy=True), []
         logits = self._runner.sampler.logits[: self.num_requests].zero_()  # an earlier trial left the right values
         self._runner.sampler.sampled_ids.zero_()
         result = self._launch(self._prefill_step(self.num_requests, sample=True), replay)
@@ -78,10 +85,11 @@ class TrialSteps:
             storage.device_blocks[: self.num_requests].zero_()
         indices = range(num_requests)
         request = Request("", [0], SamplingParams(temperature=0, logprobs=1), 1, [], 0)
+        inputs = [EncoderInput(i, self._tokens[i][: self._prompt_len], self._is_encoder_only) for i in indices]
         return Step(
             new_requests=[NewRequest(i, request, self._tokens[i]) for i in indices],
             block_table_updates=[(group, i, 0, i) for group in range(len(self._runner.storages)) for i in indices],
-            encoder_inputs=[EncoderInput(i, self._tokens[i], False) for i in indices if self._has_encoder],
+            encoder_inputs=inputs if self._has_encoder else [],
             scheduled=[ScheduledRequest(i, 0, self._prompt_len, sample, range(0)) for i in indices],
         )
 

@@ -8,6 +8,7 @@ from itertools import count
 import pytest
 import torch
 import torch.distributed as dist
+from transformers import BertConfig
 
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
@@ -94,8 +95,20 @@ def test_the_cpu_kernels_pass_for_each_kind_of_layer(config_of, family, dtype):
     ]
 
 
+def test_an_encoder_only_model_is_profiled_captured_and_checked_without_logits(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_hidden_layers": 2}
+    BertConfig(vocab_size=64, max_position_embeddings=24, architectures=["BertModel"], **sizes).save_pretrained(
+        tmp_path
+    )
+    limits = {"max_num_seqs": 4, "max_num_batched_tokens": 24, "kv_max_tokens": 256}
+    with SimulatedGpu(blocking=True) as gpu:
+        worker = Driver(tmp_path, ops=SimulatedOps(gpu), **DUMMY | limits).worker
+    assert checked_ops(worker) == {"embed", "add_layer_norm", "linear", "attention"}
+    assert any(subject.startswith("a replayed prefill step") for subject in worker.checked)
+
+
 def test_the_tests_cover_every_op():
-    assert set().union(COMMON, *OPS_OF.values(), {"shift"}) >= Ops.__abstractmethods__
+    assert set().union(COMMON, *OPS_OF.values(), {"shift", "add_layer_norm"}) >= Ops.__abstractmethods__
 
 
 def test_each_distinct_shape_is_checked_once(config_of):
