@@ -63,8 +63,8 @@ class Supervisor:
 
     @property
     def capacity(self) -> int:
-        """How many requests the workers can run at once."""
-        return self.model.max_num_seqs * self.num_workers
+        """How many requests the workers can run at once. One with less memory may have lowered its default."""
+        return sum((worker.info or self.model).max_num_seqs for worker in self._pool.workers())
 
     @property
     def has_ready_worker(self) -> bool:

@@ -101,8 +101,8 @@ def test_host_pools_that_together_exceed_the_node_are_refused():
 def test_a_failed_start_leaves_no_actor(shared_ray, tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     before = set(ray._private.state.actors())
-    with pytest.raises(ConfigError, match="architecture gpt2 is not supported"):
-        Engine(tmp_path)
+    with pytest.raises(ConfigError, match="gpt2 is not supported"):
+        Engine(tmp_path, model_impl="shoal")
     created = set(ray._private.state.actors()) - before
     assert created
     wait_for(lambda: all(ray._private.state.actors(actor)["State"] == "DEAD" for actor in created))
