@@ -10,6 +10,7 @@ import torch
 from shoal._fields import format_size
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
+from shoal.kernels.select import keeps_quantized_weights
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.loading.load import footprint
@@ -46,9 +47,8 @@ class MemoryPlanner:
         max_len = self.limits.max_model_len
         self._cache_specs = shard_of(spec, parallel).cache_specs
         self.layout = self._lay_out()
-        self._footprint = footprint(
-            spec, self.dtype, keeps_fp8=not self.on_cpu, max_model_len=max_len, parallel=parallel
-        )
+        is_kept = keeps_quantized_weights(device, config.kernels)
+        self._footprint = footprint(spec, self.dtype, keeps_fp8=is_kept, max_model_len=max_len, parallel=parallel)
         # The sampler's share for one request: float32 logits with room to penalise them, and int32 token ids.
         self._bytes_per_seq = 4 * (6 * spec.vocab_size + max_len)
 
