@@ -11,12 +11,14 @@ blocks in the layout in which that class's `rotate_and_store` writes them.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from shoal.kernels.types import ForwardBatch, PagedKvCache
+from shoal.kernels.types import ForwardBatch, HostLens, PagedKvCache
+
+MAX_UNABSORBED_DIM = 256  # of an MLA query head, with its rotary part
 
 
 class PlanKey(NamedTuple):
@@ -46,6 +48,21 @@ def plan_key(kv_cache: PagedKvCache, num_heads: int, value_dim: int | None = Non
     )
 
 
+class LongPrefill(NamedTuple):
+    """A sequence with so many rows in a step that its keys and values are worth gathering for a fused kernel."""
+
+    rows: slice
+    seq_len: int
+
+
+class LatentProjections(NamedTuple):
+    """What turns an MLA layer's latents into each head's keys and values, and rotates its queries."""
+
+    w_uk: Tensor  # [num_heads, latent_dim, nope_dim]
+    w_uv: Tensor  # [num_heads, value_dim, latent_dim]
+    rotary: Tensor  # as for `Ops.rotate_and_store`
+
+
 @dataclass(frozen=True)
 class AttentionPlan:
     """What an attention backend has prepared for one step of one cache group.
@@ -55,6 +72,13 @@ class AttentionPlan:
 
     batch: ForwardBatch
     key: PlanKey
+    long_prefills: tuple[LongPrefill, ...] = field(default=(), kw_only=True)  # none without `batch.host_lens`
+
+    def other_rows(self) -> list[slice]:
+        """The runs of rows that belong to no long prefill."""
+        starts = [0, *(each.rows.stop for each in self.long_prefills)]
+        stops = [*(each.rows.start for each in self.long_prefills), len(self.batch.positions)]
+        return [slice(start, stop) for start, stop in zip(starts, stops, strict=True) if start < stop]
 
 
 PlanT = TypeVar("PlanT", bound=AttentionPlan)
@@ -67,15 +91,32 @@ class AttentionBackend(ABC, Generic[PlanT]):
     that, a backend whose device captures graphs never reads a tensor's values on the host.
     """
 
+    def tune(self, kv_cache: PagedKvCache, *, num_heads: int, value_dim: int | None = None, max_query_len: int) -> None:
+        """Choose `min_fused_rows` for layers like this one. It may time kernels, so call it outside a capture."""
+
+    def min_fused_rows(self, key: PlanKey) -> int | None:
+        """How many rows make a sequence a long prefill in such a layer; or None if no sequence is one."""
+        return None
+
     def plan(
-        self, batch: ForwardBatch, kv_cache: PagedKvCache, *, num_heads: int, value_dim: int | None = None
+        self,
+        batch: ForwardBatch,
+        kv_cache: PagedKvCache,
+        *,
+        num_heads: int,
+        value_dim: int | None = None,
+        min_fused_rows: int | None = None,
     ) -> PlanT:
         """Do the work that the layers of a cache group have in common, given any one layer's cache.
 
         It reads no keys or values, so it may come before they are stored. `value_dim` is for latent attention (MLA),
-        where it is the latent's size without the rotary part.
+        where it is the latent's size without the rotary part. `min_fused_rows`, which is at least 2, overrides what
+        `tune` chose, so that a check or a timing can take either path.
         """
-        return self._plan(batch, kv_cache, plan_key(kv_cache, num_heads, value_dim))
+        plan = self._plan(batch, kv_cache, plan_key(kv_cache, num_heads, value_dim))
+        if batch.host_lens is not None and (min_rows := min_fused_rows or self.min_fused_rows(plan.key)):
+            return replace(plan, long_prefills=self._long_prefills(batch.host_lens, kv_cache, min_rows))
+        return plan
 
     def run(
         self,
@@ -102,11 +143,33 @@ class AttentionBackend(ABC, Generic[PlanT]):
     def run_latent(self, plan: PlanT, queries: Tensor, kv_cache: PagedKvCache, out: Tensor, *, scale: float) -> None:
         """One layer's latent attention (MLA, absorbed): a token's latent is its key, and the latent's start its value.
 
-        queries is [rows, num_heads * head_dim], and out is [rows, num_heads * value_dim].
+        queries is [rows, num_heads * head_dim], and out is [rows, num_heads * value_dim]. It leaves the plan's long
+        prefills to `run_unabsorbed`.
         """
         num_heads = queries.shape[1] // kv_cache.head_dim
         _check_plan(plan, plan_key(kv_cache, num_heads, out.shape[1] // num_heads))
         self._run(plan, queries, kv_cache, out, scale, None, None)
+
+    def run_unabsorbed(
+        self,
+        plan: PlanT,
+        queries: Tensor,
+        projections: LatentProjections,
+        kv_cache: PagedKvCache,
+        out: Tensor,
+        *,
+        scale: float,
+    ) -> None:
+        """Latent attention for the plan's long prefills, on each head's own keys and values.
+
+        queries is [rows, num_heads * (nope_dim + rotary_dim)], and is rotated here, in place. out is
+        [rows, num_heads * value_dim], where value_dim <= nope_dim + rotary_dim <= MAX_UNABSORBED_DIM.
+        """
+        raise TypeError("this backend plans no long prefills")
+
+    def _long_prefills(self, lens: HostLens, kv_cache: PagedKvCache, min_rows: int) -> tuple[LongPrefill, ...]:
+        """Those of the sequences with at least `min_rows` rows that the backend can run by a fused kernel."""
+        return ()
 
     @abstractmethod
     def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> PlanT:

@@ -20,8 +20,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from shoal.kernels.attention import LongPrefill
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
+from shoal.kernels.gpu.rope import rotate_head_ends
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.kernels.ops import (
     DeltaNetWeights,
@@ -104,6 +106,14 @@ def launch_latent(ops, heads, *variants):
             decode_latents(
                 queries, kv_cache.data[:, 0, 0], kv_cache.block_table, batch.req_indices, 0.1, splits, out, ops._gpu
             )
+
+
+def launch_fused(ops, *variants):
+    """The kernels around torch's fused attention."""
+    for batch, rows in batches():
+        for kv_cache in (large_cache(ops, 2, 8, 128, variants), large_cache(ops, 1, 1, 576, ())):
+            ops.attention_backend._fused._gather(LongPrefill(slice(rows - 1, rows), rows), batch, kv_cache)
+        rotate_head_ends(ops.empty((rows, 20, 256), ops.dtype), torch.empty(8, 64), batch.positions)
 
 
 def launch_shift(ops, *variants):
@@ -236,6 +246,7 @@ def main(*cases):
     launchers = {
         "attention": launch_attention,
         "latent": launch_latent,
+        "fused": launch_fused,
         "shift": launch_shift,
         "matmul": launch_matmul,
         "fp8": launch_fp8,

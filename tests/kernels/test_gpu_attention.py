@@ -93,7 +93,7 @@ def test_prefill_finds_its_sequence_beyond_the_first_tile_of_its_search(monkeypa
     if DEVICE.type == "cpu":  # hundreds of programs would take the interpreter half a minute
         from triton.language import constexpr
 
-        monkeypatch.setattr("shoal.kernels.gpu.prefill._SEARCH_WIDTH", constexpr(4))
+        monkeypatch.setattr("shoal.kernels.gpu.ragged._SEARCH_WIDTH", constexpr(4))
     else:
         lengths = [2] * 256 + lengths
     spans = [(req_index, 0, length) for req_index, length in enumerate(lengths)]

@@ -26,7 +26,10 @@ _EVERYWHERE = [
     "float32:exact:sampling",
     "bfloat16:exact:latent:16",
     "bfloat16:exact:experts:1",
-    "bfloat16:exact:delta",
+    "bfloat16:fast:delta",  # whose kernels include those of exact mode
+    "bfloat16:fast:fused:fp8",
+    "bfloat16:exact:attention:512x8",
+    "bfloat16:fast:attention:512x8",
     "bfloat16:fast:fp8:256:128",
     "bfloat16:fast:shift",
 ]
@@ -38,12 +41,16 @@ _QUANTISED = {
     "gfx942": "bfloat16:fast:latent:16:fp8",
 }
 _OWN = {
-    "sm_80": ["bfloat16:exact:attention:80x7", "bfloat16:fast:attention:96x3", "bfloat16:exact:heads", *_FLOAT32],
-    "sm_90": ["bfloat16:exact:attention:128x4", "bfloat16:fast:attention:128x4", "bfloat16:fast:latent:128:decode"],
-    "gfx942": ["bfloat16:exact:attention:96x3:bias:cross", "bfloat16:fast:attention:80x7", *_FLOAT32],
+    "sm_80": ["bfloat16:exact:attention:80x7:sinks", "bfloat16:fast:attention:96x3", "bfloat16:exact:heads", *_FLOAT32],
+    "sm_90": [
+        "bfloat16:exact:attention:128x4",
+        "bfloat16:fast:attention:128x4:sinks",
+        "bfloat16:fast:latent:128:decode",
+    ],
+    "gfx942": ["bfloat16:exact:attention:96x3:bias:cross", "bfloat16:fast:attention:80x7:sinks", *_FLOAT32],
 }
 CASES = {target: [*_EVERYWHERE, *_OWN[target], _QUANTISED[target]] for target in SHARED_BYTES}
-MATRIX_KERNELS = {"_prefill", "_attend_splits", "_matmul", "_grouped_matmul"}
+MATRIX_KERNELS = {"_prefill", "_attend_splits", "prepare_chunks", "scan_chunks", "_matmul", "_grouped_matmul"}
 
 
 @pytest.fixture(scope="module", params=SHARED_BYTES)
@@ -100,7 +107,7 @@ def test_bfloat16_runs_on_matrix_units_without_stalls(target, kernels):
         assert kernel["matrix_instructions"], kernel
         assert not kernel.get("serialised"), kernel
     for kernel in select(kernels, "bfloat16", {"_matmul", "_prefill"}):
-        if target == "sm_90" and kernel["case"] not in ("bfloat16:exact:attention:256x8", "bfloat16:exact:latent:16"):
+        if target == "sm_90" and not re.search("exact:attention:256|attention:512|exact:latent", kernel["case"]):
             assert all(name.startswith("wgmma") for name in kernel["matrix_instructions"]), kernel
 
 
@@ -126,4 +133,5 @@ def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
     variants = Counter((kernel["case"], kernel["kernel"]) for kernel in kernels)
     for (case, name), count in variants.items():
         most = {"_matmul": 4, "_grouped_matmul": 2}  # three tiles gated and one not; one of each
+        most["_gather"] = 2  # keys and values; and latents
         assert count <= most.get(name, 1), (case, name)

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 
+import torch
+
 from shoal.kernels.checks.attention import (
     AttentionCase,
     AttentionLayer,
@@ -17,6 +19,7 @@ from shoal.kernels.checks.attention import (
 )
 from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer, check_delta_net
 from shoal.kernels.checks.loading import check_load_matrix, check_load_stack
+from shoal.kernels.checks.prefill import check_fused_prefill, check_unabsorbed_prefill
 from shoal.kernels.checks.rows import (
     check_embed,
     check_experts,
@@ -28,7 +31,19 @@ from shoal.kernels.checks.rows import (
     check_route,
     check_sample,
 )
-from shoal.kernels.checks.shapes import DELTA, FP8, LATENT, NVFP4, TOY_DELTA, TOY_FP8, TOY_LATENT, TOY_NVFP4, WINDOWED
+from shoal.kernels.checks.shapes import (
+    DELTA,
+    FP8,
+    LATENT,
+    LEARNED_SINKS,
+    NVFP4,
+    TOY_DELTA,
+    TOY_FP8,
+    TOY_LATENT,
+    TOY_NVFP4,
+    WIDE,
+    WINDOWED,
+)
 from shoal.kernels.checks.speed import time_kernels
 from shoal.kernels.checks.tools import assert_close, assert_equal, integers, noise, weights
 from shoal.kernels.ops import SEGMENT, Ops
@@ -48,6 +63,11 @@ __all__ = [
     "time_kernels",
     "weights",
 ]
+
+
+def _can_fuse(ops: Ops) -> bool:
+    """Whether long prefills may take torch's fused attention on this backend."""
+    return ops.name == "triton" and not ops.exact and ops.dtype != torch.float32
 
 
 def _toy_checks(ops: Ops) -> list[partial[None]]:
@@ -82,6 +102,7 @@ def _full_checks(ops: Ops) -> list[partial[None]]:
         *[partial(check_attention, ops, heads, chunks) for heads in shapes],
         *[partial(check_attention, ops, llama, chunks, 2**31)] * (ops.device.type == "cuda"),
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
+        *[partial(check_fused_prefill, ops, heads, chunks) for heads in shapes[:2] if _can_fuse(ops)],
         partial(check_replay, ops, llama, [5000, 3, SEGMENT + 1]),
         partial(check_load_matrix, ops, 1001, 584, True),
         partial(check_logsumexp, ops, 9, 128256),
@@ -103,6 +124,8 @@ def _toy_layer_kind_checks(ops: Ops) -> list[partial[None]]:
         partial(
             check_attention, ops, AttentionCase(16, 1, 1, rotary_dim=0, max_distance=4, cross=True), [(20, 5), (1, 1)]
         ),
+        partial(check_attention, ops, AttentionCase(16, 2, 1, learned_sinks=True), [(2, 3), (9, 1)]),
+        *[partial(check_unabsorbed_prefill, ops, TOY_LATENT, 16, 16, [(3, 9)])] * _can_fuse(ops),
         partial(check_plans, ops, [TOY_FP8, TOY_LATENT], [(30, 1)]),
         partial(check_shift, ops, TOY_NVFP4, 12),
         partial(check_mla_decode, ops, 16, [70, 2]),
@@ -113,6 +136,8 @@ def _toy_layer_kind_checks(ops: Ops) -> list[partial[None]]:
 def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
     t5, on_gpu = AttentionCase(64, 1, 6, rotary_dim=0, max_distance=128, cross=True), ops.device.type == "cuda"
     shapes = [WINDOWED, FP8, NVFP4, LATENT, replace(LATENT, group=128), replace(LATENT, encoding="fp8"), t5]
+    shapes += [WIDE, LEARNED_SINKS]
+    unabsorbed = [(LATENT, 128, 128), (replace(LATENT, group=20, encoding="fp8"), 192, 256)]  # DeepSeek's and GLM's
     chunks = [(0, 300), (2999, 1), (0, 1), (SEGMENT - 1, 1), (1500, 130)]
     return [
         partial(check_in_place, ops, 300, 4096),
@@ -126,6 +151,8 @@ def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
         *[partial(check_attention, ops, heads, chunks) for heads in shapes],
         *[partial(check_attention, ops, heads, chunks, 2**31) for heads in (FP8, LATENT) if on_gpu],
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
+        *[partial(check_fused_prefill, ops, heads, chunks) for heads in (FP8, NVFP4) if _can_fuse(ops)],
+        *[partial(check_unabsorbed_prefill, ops, *sizes, chunks) for sizes in unabsorbed if _can_fuse(ops)],
         partial(check_plans, ops, [WINDOWED, FP8, LATENT, t5], chunks),
         *[partial(check_shift, ops, heads, 100) for heads in (WINDOWED, NVFP4, LATENT)],
         *[partial(check_mla_decode, ops, heads, [5000, 3, 0, SEGMENT + 1]) for heads in (16, 128)],

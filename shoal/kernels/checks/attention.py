@@ -15,6 +15,7 @@ from shoal.kernels.checks.tools import Span, assert_close, assert_equal, integer
 from shoal.kernels.mla import mla_decode, plan_splits
 from shoal.kernels.ops import SEGMENT, ForwardBatch, Ops, PagedKvCache, QkNorm, head_width
 from shoal.kernels.reference import ReferenceOps
+from shoal.kernels.types import HostLens
 
 _INVALID_BLOCK_ID = 2**31 - 1  # far outside any pool
 _NAN_BYTE = 0xFF  # in every type and encoding
@@ -53,6 +54,7 @@ class AttentionLayer:
 
     def __init__(self, ops: Ops, heads: AttentionCase, lengths: Sequence[int], offset: int = 0) -> None:
         self.ops, self.heads = ops, heads
+        self.min_fused_rows: int | None = None  # if set, batches have their lengths on the host, and plans use this
         dim, halves, query_heads = heads.head_dim, 1 if heads.latent else 2, heads.kv_heads * heads.group
         rotary_dim = dim if heads.rotary_dim is None else heads.rotary_dim
         self.value_dim = dim - rotary_dim if heads.latent else dim
@@ -101,6 +103,9 @@ class AttentionLayer:
     def store(self, spans: Sequence[Span], padding: int = 0) -> tuple[Tensor, ForwardBatch]:
         """Store the spans' keys and values, and return their queries and their batch."""
         batch = make_batch(self.ops, spans, padding)
+        if self.min_fused_rows:
+            query_lens, seq_lens = zip(*((end - first, end) for _, first, end in spans), strict=True)
+            batch = replace(batch, host_lens=HostLens(query_lens + (1,) * padding, seq_lens + (1,) * padding))
         rows = [self.inputs[req_index][first:end] for req_index, first, end in spans] + [self.inputs[0][:1]] * padding
         qkv = torch.cat(rows).to(self.ops.activation_dtype)
         return qkv[:, : self.width].contiguous() if self.heads.cross else self.write(qkv, batch), batch
@@ -108,7 +113,7 @@ class AttentionLayer:
     def plan(self, batch: ForwardBatch, kv_cache: PagedKvCache) -> AttentionPlan:
         num_heads = self.heads.kv_heads * self.heads.group
         plan: AttentionPlan = self.ops.attention_backend.plan(
-            batch, kv_cache, num_heads=num_heads, value_dim=self.value_dim
+            batch, kv_cache, num_heads=num_heads, value_dim=self.value_dim, min_fused_rows=self.min_fused_rows
         )
         return plan
 

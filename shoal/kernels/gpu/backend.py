@@ -51,7 +51,7 @@ class TritonOps(Ops):
         if device.type == "cuda":
             self.build = f"Triton {triton.__version__} on {torch.cuda.get_device_name(device)}"
         self._scratch = self.empty((scratch_bytes,), torch.uint8)
-        self.attention_backend = TritonAttention(self._gpu, dtype, self._scratch, exact=exact)
+        self.attention_backend = TritonAttention(self._gpu, self.runtime, dtype, self._scratch, exact=exact)
         self._graphs = GraphCapturer(self.runtime) if isinstance(self.runtime, GpuRuntime) else None
 
     def _on_device(self) -> torch.cuda.device:
@@ -169,7 +169,7 @@ class TritonOps(Ops):
         self, projected: Tensor, rule: DeltaNetWeights, batch: ForwardBatch, states: RecurrentStateCache, out: Tensor
     ) -> None:
         with self._on_device():
-            delta_net.delta_net(projected, rule, batch, states, out, self._scratch)
+            delta_net.delta_net(projected, rule, batch, states, out, self._scratch, exact=self.exact)
 
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         with self._on_device():

@@ -1,11 +1,14 @@
-"""Gated delta net (linear attention). Prefill and decode are one token-by-token recurrence, so it is always exact.
+"""Gated delta net (linear attention), as a token-by-token recurrence. That is exact, since decode and prefill share it.
+
+Outside exact mode, a sequence with many rows takes the chunked form instead: see delta_chunks.py.
 
 Only the recurrence must go in order, so the convolution before it and the norm after it take all rows at once. A step
-that is too large for the scratch memory runs in chunks of rows, which gives the bits of several smaller steps.
+that is too large for the scratch memory runs in *slices* of rows, which gives the bits of several smaller steps.
 
 A head's state is stored as [value_dim, key_dim]: each value has a recurrence of its own, over adjacent floats.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +16,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.gpu.delta_chunks import CHUNK, MAX_KEY_DIM, MIN_ROWS, OperandLayout, prepare_chunks, scan_chunks
 from shoal.kernels.gpu.matmul import activate
 from shoal.kernels.gpu.scratch import split_scratch
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
@@ -20,6 +24,7 @@ from shoal.kernels.ops import DeltaNetWeights, ForwardBatch, RecurrentStateCache
 
 _TILE = 1024  # values, before and after the recurrence
 _STATE_TILE = 2048
+_CHUNK_VALUES = 64  # of a head, for one program of the chunked form: the rows of Hopper's fast matrix instruction
 _CHANNEL_TILE = tl.constexpr(256)
 
 
@@ -59,14 +64,14 @@ def _convolve(
     ROWS: tl.constexpr,
 ) -> None:
     """One program convolves some rows of one query, key or value head."""
-    own_row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)  # within the chunk
+    own_row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)  # within the slice
     row, value_head = first_row + own_row, tl.program_id(1) - 2 * SIZES.key_heads
     req_index = tl.load(req_indices + row, mask=row < end_row, other=-1)
     valid, dims = req_index >= 0, tl.arange(0, SIZES.dims)[None, :]
     start = tl.where(value_head < 0, tl.program_id(1) * SIZES.key_dim, 2 * SIZES.keys + value_head * SIZES.value_dim)
     channels, in_head = start + dims, dims < tl.where(value_head < 0, SIZES.key_dim, SIZES.value_dim)
 
-    earlier = tl.full((ROWS, 1), 0, tl.int32)  # rows of the same sequence in this chunk, as far as they matter
+    earlier = tl.full((ROWS, 1), 0, tl.int32)  # rows of the same sequence in this slice, as far as they matter
     for back in tl.static_range(1, SIZES.history + 1):
         earlier += (tl.load(req_indices + row - back, mask=valid & (own_row >= back), other=-1) == req_index).to(
             tl.int32
@@ -80,14 +85,14 @@ def _convolve(
 
     sums = tl.full((ROWS, SIZES.dims), 0, tl.float32)
     for tap in tl.static_range(SIZES.history + 1):
-        in_chunk, source = (
+        in_slice, source = (
             tap + earlier >= SIZES.history,
             projected + (row + tap - SIZES.history) * SIZES.width + channels,
         )
-        fresh = tl.load(source, mask=valid & in_chunk & in_head, other=0.0).to(conv_states.dtype.element_ty)
-        kept = tl.load(conv_state + (tap + earlier) * SIZES.channels, mask=continued & ~in_chunk & in_head, other=0.0)
+        fresh = tl.load(source, mask=valid & in_slice & in_head, other=0.0).to(conv_states.dtype.element_ty)
+        kept = tl.load(conv_state + (tap + earlier) * SIZES.channels, mask=continued & ~in_slice & in_head, other=0.0)
         weight = tl.load(convolution + tap * SIZES.channels + channels, mask=in_head, other=0.0)
-        sums += tl.where(in_chunk, fresh, kept).to(tl.float32) * weight
+        sums += tl.where(in_slice, fresh, kept).to(tl.float32) * weight
     x = activate(sums, "silu")
 
     if value_head < 0:
@@ -127,7 +132,10 @@ def _update_conv_state(
 
 
 @triton.jit(
-    do_not_specialize=["first_row", "end_row", "positions", "req_indices", "query_start_loc", "table", "table_stride"]
+    do_not_specialize=[
+        *("first_row", "end_row", "positions", "req_indices"),
+        *("query_start_loc", "chunked_rows", "table", "table_stride"),
+    ]
 )
 def _recurrence(
     projected: tl.tensor,
@@ -140,6 +148,7 @@ def _recurrence(
     conv_states: tl.tensor,
     conv_stride: tl.tensor,
     query_start_loc: tl.tensor,
+    chunked_rows: tl.tensor,  # of a sequence with this many rows or more, only the convolution state is updated
     states: tl.tensor,
     state_stride: tl.tensor,
     mixed: tl.tensor,
@@ -161,6 +170,8 @@ def _recurrence(
     continued = tl.load(positions + begin) > tl.full((1, 1), 0, tl.int32)
     own_rows = projected + begin.to(tl.int64) * SIZES.width
     _update_conv_state(own_rows, end - begin, conv_states + block_id * conv_stride, continued, SIZES, STATE_ROWS)
+    if end - begin >= chunked_rows:
+        return
 
     head, part = tl.program_id(1) % SIZES.value_heads, tl.program_id(1) // SIZES.value_heads
     within, dims = part * VALUES + tl.arange(0, VALUES)[:, None], tl.arange(0, KEYS)[None, :]
@@ -208,6 +219,13 @@ def _gated_norm(
     tl.store(out + row * SIZES.values + values, x * activate(gate, "silu"), mask=valid)
 
 
+def _sizes(projected: Tensor, rule: DeltaNetWeights, states: RecurrentStateCache) -> _Sizes:
+    _, heads, key_dim, value_dim = states.recurrent.shape
+    _, history, channels = states.convolution.shape
+    keys, values, dims = rule.key_heads * key_dim, heads * value_dim, power_of_two(max(key_dim, value_dim))
+    return _Sizes(rule.key_heads, key_dim, heads, value_dim, keys, values, channels, projected.shape[1], history, dims)
+
+
 def delta_net(
     projected: Tensor,
     rule: DeltaNetWeights,
@@ -215,59 +233,94 @@ def delta_net(
     states: RecurrentStateCache,
     out: Tensor,
     scratch: Tensor,
+    *,
+    exact: bool,
 ) -> None:
-    """`Ops.delta_net`, in three launches for each chunk of rows that fits the scratch memory."""
-    _, heads, key_dim, value_dim = states.recurrent.shape
-    _, history, channels = states.convolution.shape
-    (rows, width), dims, key_lanes = projected.shape, power_of_two(max(key_dim, value_dim)), power_of_two(key_dim)
-    keys, values = rule.key_heads * key_dim, heads * value_dim
-    sizes = _Sizes(rule.key_heads, key_dim, heads, value_dim, keys, values, channels, width, history, dims)
-    tile_rows, tile_values = ceil_div(_TILE, dims), min(ceil_div(_STATE_TILE, key_lanes), power_of_two(value_dim))
-    mixed, gates, outputs = split_scratch(scratch, *((size, torch.float32) for size in (channels, 2 * heads, values)))
+    """`Ops.delta_net`, in three launches for each slice of rows, or five if it may have sequences to run in chunks."""
+    sizes = _sizes(projected, rule, states)
+    heads, key_lanes, tile_rows = sizes.value_heads, power_of_two(sizes.key_dim), ceil_div(_TILE, sizes.dims)
+    tile_values = min(ceil_div(_STATE_TILE, key_lanes), power_of_two(sizes.value_dim))
+    parts = [(size, torch.float32) for size in (sizes.channels, 2 * heads, sizes.values)]
+    can_chunk = not exact and out.dtype != torch.float32 and sizes.key_dim <= MAX_KEY_DIM  # it rounds to 16 bits
+    if is_chunked := can_chunk and batch.max_query_len >= MIN_ROWS.value:
+        operands = OperandLayout.of(sizes.key_dim, sizes.value_dim)
+        parts += [(heads * operands.width, torch.float16), (heads, torch.float32)]
+    mixed, gates, outputs, *chunk_scratch = split_scratch(scratch, *parts)
     batch_fields = batch.positions, batch.req_indices, states.block_table, states.block_table.stride(0)
     conv_states = states.convolution, states.convolution.stride(0)
 
-    for first in range(0, rows, mixed.shape[0]):
-        end = min(first + mixed.shape[0], rows)
-        chunk, row_tiles = (projected, first, end), ceil_div(end - first, tile_rows)
+    for first in range(0, len(projected), len(mixed)):
+        end = min(first + len(mixed), len(projected))
+        own_rows, row_tiles = (projected, first, end), ceil_div(end - first, tile_rows)
         _convolve[(row_tiles, 2 * rule.key_heads + heads)](
-            *chunk,
+            *own_rows,
             *batch_fields,
             *conv_states,
-            rule.convolution,
-            rule.decay_rate,
-            rule.decay_bias,
-            mixed,
-            gates,
+            *(rule.convolution, rule.decay_rate, rule.decay_bias),
+            *(mixed, gates),
             SIZES=sizes,
             ROWS=tile_rows,
             **options(warps=4),
         )
-        _recurrence[(batch.query_start_loc.shape[0] - 1, heads * ceil_div(value_dim, tile_values))](
-            *chunk,
+        _recurrence[(len(batch.query_start_loc) - 1, heads * ceil_div(sizes.value_dim, tile_values))](
+            *own_rows,
             *batch_fields,
             *conv_states,
             batch.query_start_loc,
-            states.recurrent,
-            states.recurrent.stride(0),
-            mixed,
-            gates,
-            outputs,
+            MIN_ROWS.value if is_chunked else len(projected) + 1,
+            *(states.recurrent, states.recurrent.stride(0)),
+            *(mixed, gates, outputs),
             SIZES=sizes,
             VALUES=tile_values,
             KEYS=key_lanes,
-            STATE_ROWS=power_of_two(history),
+            STATE_ROWS=power_of_two(sizes.history),
             **options(warps=4),
         )
+        if is_chunked:
+            _run_chunks(sizes, range(first, end), batch, states, (mixed, gates), chunk_scratch, outputs)
         _gated_norm[(row_tiles, heads)](
-            *chunk,
+            *own_rows,
             batch.req_indices,
             outputs,
-            key_dim**-0.5,
-            rule.norm,
-            rule.eps,
+            sizes.key_dim**-0.5,
+            *(rule.norm, rule.eps),
             out,
             SIZES=sizes,
             ROWS=tile_rows,
             **options(warps=4),
         )
+
+
+def _run_chunks(
+    sizes: _Sizes,
+    rows: range,
+    batch: ForwardBatch,
+    states: RecurrentStateCache,
+    convolved: Sequence[Tensor],  # `mixed` and `gates`
+    scratch: Sequence[Tensor],  # `operands` and `chunk_decays`
+    outputs: Tensor,
+) -> None:
+    """Launch the chunked form for the sequences that `_recurrence` has skipped in this slice."""
+    operands, sequences = OperandLayout.of(sizes.key_dim, sizes.value_dim), len(batch.query_start_loc) - 1
+    prepare_chunks[((len(rows) // CHUNK.value + sequences) * sizes.value_heads,)](
+        *(rows.start, rows.stop),
+        *(batch.req_indices, batch.query_start_loc, sequences),
+        *convolved,
+        *scratch,
+        SIZES=sizes,
+        OPERANDS=operands,
+        **options(warps=8),
+    )
+    tile_values = min(_CHUNK_VALUES, operands.value_dims)
+    scan_chunks[(sizes.value_heads * ceil_div(sizes.value_dim, tile_values), sequences)](
+        *(rows.start, rows.stop),
+        *(batch.positions, batch.req_indices, states.block_table, states.block_table.stride(0)),
+        batch.query_start_loc,
+        *(states.recurrent, states.recurrent.stride(0)),
+        *scratch,
+        outputs,
+        SIZES=sizes,
+        OPERANDS=operands,
+        VALUES=tile_values,
+        **options(warps=4),
+    )

@@ -4,37 +4,21 @@ A tile's rows are consecutive (token, query head) pairs of one sequence and one 
 once for its whole group of query heads, and a group of any size fills the tile.
 """
 
+from collections.abc import Sequence
+
 import triton
 import triton.language as tl
 
+from shoal.kernels.attention import LongPrefill
+from shoal.kernels.gpu.ragged import first_tile, sequence_of_tile
 from shoal.kernels.gpu.softmax import UNSPECIALISED, AttentionCall, attend, normalise
 from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import ForwardBatch
 
-_SEARCH_WIDTH = tl.constexpr(256)
 
-
-@triton.jit
-def _first_tile(first_row: tl.tensor, sequence: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
-    """The index of a sequence's first tile. Allowing each sequence one spare tile avoids a running sum."""
-    return first_row * GROUP // ROWS + sequence
-
-
-@triton.jit
-def _sequence_of_tile(
-    tile: tl.tensor, query_start_loc: tl.tensor, sequences: tl.tensor, GROUP: tl.constexpr, ROWS: tl.constexpr
-) -> tl.tensor:
-    """The sequence that a tile belongs to: the last one whose first tile is not after it."""
-    started = 0
-    for first in range(0, sequences, _SEARCH_WIDTH):
-        candidates = first + tl.arange(0, _SEARCH_WIDTH)
-        valid = candidates < sequences
-        first_rows = tl.load(query_start_loc + candidates, mask=valid, other=0)
-        started += tl.sum((valid & (_first_tile(first_rows, candidates, GROUP, ROWS) <= tile)).to(tl.int32))
-    return started - 1
-
-
-@triton.jit(do_not_specialize=[*UNSPECIALISED, "sink_logits", "req_indices", "query_start_loc"])
+@triton.jit(
+    do_not_specialize=[*UNSPECIALISED, "sink_logits", "req_indices", "query_start_loc", "long_rows", "long_seq_len"]
+)
 def _prefill(
     out: tl.tensor,
     value_scale: tl.tensor,
@@ -43,6 +27,8 @@ def _prefill(
     req_indices: tl.tensor,
     query_start_loc: tl.tensor,
     sequences: tl.tensor,
+    long_rows: tl.tensor,  # a sequence with at least these rows and at most `long_seq_len` tokens is skipped
+    long_seq_len: tl.tensor,
     queries: tl.tensor,
     query_stride: tl.tensor,
     scale: tl.tensor,
@@ -66,19 +52,19 @@ def _prefill(
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)
     tile, kv_head = program // LAYOUT.kv_heads, program % LAYOUT.kv_heads
-    sequence = _sequence_of_tile(tile, query_start_loc, sequences, GROUP, ROWS)
+    sequence = sequence_of_tile(tile, query_start_loc, sequences, 0, GROUP, ROWS)
     first_row = tl.load(query_start_loc + sequence)
     length = tl.load(query_start_loc + sequence + 1) - first_row
-    first_pair = (tile - _first_tile(first_row, sequence, GROUP, ROWS)) * ROWS
+    first_pair = (tile - first_tile(first_row, sequence, GROUP, ROWS)) * ROWS
     is_own = (length > 1) & (first_pair < length * GROUP)  # a single row is left to decode
     req_index = tl.load(req_indices + first_row, mask=is_own, other=-1).to(tl.int64)
-    if req_index < 0:
+    cached = tl.load(positions + first_row, mask=is_own, other=0)
+    if (req_index < 0) | ((length >= long_rows) & (cached + length <= long_seq_len)):
         return
 
     pairs = first_pair + tl.arange(0, ROWS)[:, None]
     tokens, heads = pairs // GROUP, kv_head * GROUP + pairs % GROUP
     rows = (first_row + tokens).to(tl.int64)
-    cached = tl.load(positions + first_row)
     if lengths is None:
         end = cached + tl.minimum((first_pair + ROWS - 1) // GROUP + 1, length)
     else:
@@ -111,8 +97,13 @@ def _prefill(
     tl.store(own_out, attended, mask=(tokens < length) & (dims < HEADS.value_dim))
 
 
-def prefill(gpu: GpuInfo, call: AttentionCall, batch: ForwardBatch, *, exact: bool) -> None:
-    """Launch attention for the sequences that have several rows. It leaves the other rows of the output alone."""
+def prefill(
+    gpu: GpuInfo, call: AttentionCall, batch: ForwardBatch, skipped: Sequence[LongPrefill], *, exact: bool
+) -> None:
+    """Launch attention for the sequences that have several rows. It leaves the other rows of the output alone.
+
+    `skipped` must be all the sequences that have at least some number of rows and at most some number of tokens.
+    """
     sequences = batch.query_start_loc.shape[0] - 1
     tile = call.shape.tile(gpu.arch, decode=False, exact=exact)
     tiles = call.out.shape[0] * call.shape.heads.group // tile.rows + sequences
@@ -124,6 +115,8 @@ def prefill(gpu: GpuInfo, call: AttentionCall, batch: ForwardBatch, *, exact: bo
         batch.req_indices,
         batch.query_start_loc,
         sequences,
+        min((each.rows.stop - each.rows.start for each in skipped), default=0),
+        max((each.seq_len for each in skipped), default=0),
         **call.arguments(),
         ROWS=tile.rows,
         KEYS=tile.columns,

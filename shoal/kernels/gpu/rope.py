@@ -229,6 +229,42 @@ def rotate_and_store_latent(
     )
 
 
+@triton.jit(do_not_specialize=["positions"])
+def _rotate_head_ends(
+    queries: tl.tensor,
+    rotary: tl.tensor,
+    positions: tl.tensor,
+    HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    ROTARY_DIM: tl.constexpr,
+    HEAD_ROWS: tl.constexpr,
+    END_DIMS: tl.constexpr,
+) -> None:
+    """One program takes some heads of one row."""
+    row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEAD_ROWS + tl.arange(0, HEAD_ROWS)[:, None]
+    ends, valid = queries + (row * HEADS + heads + 1) * HEAD_DIM - ROTARY_DIM, heads < HEADS
+    position = tl.load(positions + row).to(tl.int64) + 0 * heads
+    rotated = _load_head(ends, valid, None, 0.0, rotary, position, ROTARY_DIM, END_DIMS, ROTARY_DIM)
+    _overwrite(ends, valid, rotated, ROTARY_DIM)
+
+
+def rotate_head_ends(queries: Tensor, rotary: Tensor, positions: Tensor) -> None:
+    """Apply RoPE in place to the last `rotary_dim` values of each head of queries [rows, heads, head_dim]."""
+    (rows, heads, head_dim), end_dims = queries.shape, power_of_two(rotary.shape[1])
+    head_rows = ceil_div(_TILE, end_dims)
+    _rotate_head_ends[(rows, ceil_div(heads, head_rows))](
+        queries,
+        rotary,
+        positions,
+        HEADS=heads,
+        HEAD_DIM=head_dim,
+        ROTARY_DIM=rotary.shape[1],
+        HEAD_ROWS=head_rows,
+        END_DIMS=end_dims,
+        **options(warps=4),
+    )
+
+
 @triton.jit(do_not_specialize=["sources", "destinations", "tokens"])
 def _shift(
     pool: tl.tensor,

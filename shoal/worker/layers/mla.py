@@ -1,15 +1,19 @@
-"""Multi-head latent attention (MLA), in its absorbed form.
+"""Multi-head latent attention (MLA).
 
 The cache holds one latent c for each token. A head's key would be W_UK c and its value W_UV c. Since
 q . (W_UK c) = (q W_UK) . c, the query is mapped to the latent space instead, and W_UV is applied once, to the weighted
 sum of the latents. Positions are carried by a short rotary part at the end of each query and latent.
+
+That *absorbed* form reads the least memory, but a query and a key cost it about three times the arithmetic. So for the
+sequences that the attention backend lists as long prefills, the keys and values are computed after all.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from shoal.kernels.attention import MAX_UNABSORBED_DIM, LatentProjections
 from shoal.worker.layers.context import Buffer, LayerContext
 from shoal.worker.layers.linear import ColumnParallelLinear, Projection, ReplicatedLinear, RowParallelLinear
 from shoal.worker.layers.matrix import LoadedWeight, MatrixWeight
@@ -55,7 +59,9 @@ class Mla:
         self.cache_use = CacheUse(num_heads, config.kv_lora_rank, KvScales(context, prefix))
         self._ops = context.ops
         self._cache_index = cache_index
-        self._scale = (config.qk_nope_head_dim + config.rope.rotary_dim) ** -0.5 * config.rope.softmax_scale_factor
+        qk_head_dim = config.qk_nope_head_dim + config.rope.rotary_dim
+        self._scale = qk_head_dim**-0.5 * config.rope.softmax_scale_factor
+        self._always_absorbs = not config.v_head_dim <= qk_head_dim <= MAX_UNABSORBED_DIM
         self._rope_table = context.rope_table(config.rope)
         self.q_a_proj = None
         if config.q_lora_rank:
@@ -85,13 +91,21 @@ class Mla:
         ops, (kv_cache, plan) = self._ops, step.paged(self._cache_index)
         queries, absorbed, latents, latent_output, attention_output = (buffer[: len(x)] for buffer in self._buffers)
         self.q_proj(self._q_proj_input(x), queries)
-        self.w_uk(queries, absorbed)
+        if self._always_absorbs:
+            plan = replace(plan, long_prefills=())
+        absorbed_rows = plan.other_rows()
+        for rows in absorbed_rows:
+            self.w_uk(queries[rows], absorbed[rows])
         self.kv_a_proj(x, latents)
         ops.rotate_and_store_latent(
             absorbed, latents, self._rope_table, self._kv_a_norm, _LATENT_NORM_EPS, step.batch, kv_cache
         )
         ops.attention_backend.run_latent(plan, absorbed, kv_cache, latent_output, scale=self._scale)
-        self.w_uv(latent_output, attention_output)
+        for rows in absorbed_rows:
+            self.w_uv(latent_output[rows], attention_output[rows])
+        if plan.long_prefills:
+            weights = LatentProjections(self.w_uk.matrix.data, self.w_uv.matrix.data, self._rope_table)
+            ops.attention_backend.run_unabsorbed(plan, queries, weights, kv_cache, attention_output, scale=self._scale)
         self.o_proj(attention_output, out)
 
     def _q_proj_input(self, x: Tensor) -> Tensor:
