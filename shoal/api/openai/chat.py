@@ -5,11 +5,12 @@ from typing import Any
 
 from shoal.api.frontend import Frontend
 from shoal.api.openai.bodies import ChatBody
-from shoal.api.openai.handler import RequestHandler, clamp_logprob
+from shoal.api.openai.handler import ChoicesHandler
+from shoal.api.openai.logprobs import clamp_logprob
 from shoal.api.results import Choice
 
 
-class ChatHandler(RequestHandler):
+class ChatHandler(ChoicesHandler):
     """Handles one request to /v1/chat/completions."""
 
     _ID_PREFIX = "chatcmpl"
@@ -18,6 +19,8 @@ class ChatHandler(RequestHandler):
     def __init__(self, frontend: Frontend, raw_body: object) -> None:
         body = ChatBody.read(raw_body)
         super().__init__(frontend, body, [body.chat()], body.params())
+        self._include_reasoning = body.include_reasoning
+        self._has_legacy_functions = bool(body.functions)
         self._num_tool_calls = Counter[int]()  # for each choice, its tool calls so far
         self._num_opened = 0  # the choices whose role has been sent
 
@@ -31,7 +34,7 @@ class ChatHandler(RequestHandler):
         message: dict[str, Any] = {"role": "assistant"} if delta.index >= self._num_opened else {}
         self._num_opened = max(self._num_opened, delta.index + 1)
         message["content"] = delta.text or (None if delta.tool_calls else "")
-        if delta.reasoning:  # clients know it by either name
+        if delta.reasoning and self._include_reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = delta.reasoning
         for call in delta.tool_calls:
             fields = {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -44,7 +47,12 @@ class ChatHandler(RequestHandler):
             for entry in delta.logprobs
         ]
         logprobs = None if self._params.logprobs is None else {"content": entries}
-        return {"delta" if self.is_streaming else "message": message, "logprobs": logprobs}
+        content: dict[str, Any] = {"delta" if self.is_streaming else "message": message, "logprobs": logprobs}
+        if self._has_legacy_functions and delta.tool_calls:
+            message["function_call"] = message.pop("tool_calls")[0]["function"]
+        if self._has_legacy_functions and delta.finish_reason == "tool_calls":
+            content["finish_reason"] = "function_call"
+        return content
 
     def _format_logprob(self, token: int, logprob: float) -> dict[str, Any]:
         data = self._frontend.tokenizer.token_bytes(token)

@@ -1,16 +1,18 @@
 """The response format of /v1/completions."""
 
 from collections import Counter
+from functools import partial
 from typing import Any
 
 from shoal.api.frontend import Frontend
 from shoal.api.openai.bodies import CompletionBody
-from shoal.api.openai.handler import RequestHandler, clamp_logprob
+from shoal.api.openai.handler import ChoicesHandler
+from shoal.api.openai.logprobs import TextOffsets, clamp_logprob, offsets_in_prompt
 from shoal.api.results import Choice
 from shoal.request import Logprob
 
 
-class CompletionHandler(RequestHandler):
+class CompletionHandler(ChoicesHandler):
     """Handles one request to /v1/completions."""
 
     _ID_PREFIX = "cmpl"
@@ -20,33 +22,56 @@ class CompletionHandler(RequestHandler):
         body = CompletionBody.read(raw_body)
         super().__init__(frontend, body, body.prompts(), body.params())
         self._echo = body.echo
-        self._text_offsets = Counter[int]()  # for each choice, the characters of its tokens so far
+        self._echoed: list[tuple[str, list[int]]] = []  # with `echo`, each prompt's text and its tokens' offsets
+        self._text_offsets: dict[int, TextOffsets] = {}  # by choice
+        self._text_lengths = Counter[int]()  # for each choice, the characters sent so far
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        for index, tokens in enumerate(self.prompt_token_ids if self._echo else ()):
+            self._echoed.append(await self._frontend.process_input(len(tokens), partial(self._echo_prompt, index)))
+
+    def _echo_prompt(self, index: int) -> tuple[str, list[int]]:
+        """A prompt's text and, if logprobs are wanted, where each of its tokens starts in that text."""
+        tokenizer, params = self._frontend.tokenizer, self._params
+        original, tokens = self._prompts[index], self.prompt_token_ids[index]
+        is_verbatim = isinstance(original, str) and not params.truncate_prompt_tokens
+        text = str(original) if is_verbatim else tokenizer.decode(tokens)
+        if params.logprobs is None:
+            return text, []
+        if is_verbatim:
+            return text, offsets_in_prompt(tokenizer, text, params.add_special_tokens is not False)
+        return text, list(map(TextOffsets(tokenizer, [], skip_special=False).add, tokens))
 
     def _format_content(self, delta: Choice, is_first: bool) -> dict[str, Any]:
         text, tokens, entries = delta.text, delta.token_ids, list[Logprob | None](delta.logprobs)
+        prompt_index, echoed = delta.index // self._params.n, ""
+        prompt, offsets = self.prompt_token_ids[prompt_index], list[int]()
         if is_first and self._echo:
-            prompt_index = delta.index // self._params.n
-            original, prompt = self._prompts[prompt_index], self.prompt_token_ids[prompt_index]
-            verbatim = isinstance(original, str) and not self._params.truncate_prompt_tokens
-            text = (str(original) if verbatim else self._frontend.tokenizer.decode(prompt)) + text
-            tokens, entries = prompt + tokens, [None, *delta.prompt_logprobs, *entries]
-        has_logprobs = self._params.logprobs is not None
-        return {"text": text, "logprobs": self._format_logprobs(delta.index, tokens, entries) if has_logprobs else None}
-
-    def _format_logprobs(self, index: int, tokens: list[int], entries: list[Logprob | None]) -> dict[str, Any]:
-        texts, offsets = list(map(self._token_text, tokens)), []
-        for text in texts:
-            offsets.append(self._text_offsets[index])
-            self._text_offsets[index] += len(text)
-        return {
-            "tokens": texts,
+            echoed, offsets = self._echoed[prompt_index]
+            text, tokens, entries = echoed + text, prompt + tokens, [None, *delta.prompt_logprobs, *entries]
+        if self._params.logprobs is None:
+            return {"text": text, "logprobs": None}
+        if is_first:
+            context = [] if self._frontend.supervisor.model.has_encoder else prompt
+            skip_special = self._params.skip_special_tokens
+            self._text_offsets[delta.index] = TextOffsets(self._frontend.tokenizer, context, skip_special, len(echoed))
+        offsets = [*offsets, *map(self._text_offsets[delta.index].add, delta.token_ids)]
+        self._text_lengths[delta.index] += len(text)
+        if delta.finish_reason:  # the tokens of a stop string are not in the text
+            offsets = [min(offset, self._text_lengths[delta.index]) for offset in offsets]
+        logprobs = {
+            "tokens": list(map(self._token_text, tokens)),
             "token_logprobs": [entry and clamp_logprob(entry.logprob) for entry in entries],
             "top_logprobs": [entry and self._format_top_logprobs(entry) for entry in entries],
             "text_offset": offsets,
         }
+        return {"text": text, "logprobs": logprobs}
 
     def _format_top_logprobs(self, entry: Logprob) -> dict[str, float]:
-        return {
-            self._token_text(token): clamp_logprob(value)
-            for token, value in (*entry.top, (entry.token_id, entry.logprob))
-        }
+        """Logprobs by token text. Of tokens with one text, the chosen or likeliest has it, and the others their ids."""
+        owners, top = {self._token_text(entry.token_id): entry.token_id}, {}
+        for token, value in (*entry.top, (entry.token_id, entry.logprob)):
+            text = self._token_text(token)
+            top[text if owners.setdefault(text, token) == token else f"token_id:{token}"] = clamp_logprob(value)
+        return top

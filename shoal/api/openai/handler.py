@@ -3,39 +3,28 @@
 import asyncio
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
 from shoal.api.frontend import Frontend
-from shoal.api.openai.bodies import Body, GenerationBody
-from shoal.api.openai.errors import UnknownModelError
+from shoal.api.openai.bodies import GenerationBody
+from shoal.api.openai.errors import error_body
+from shoal.api.openai.logprobs import clamp_logprob, token_name
+from shoal.api.protocol.handler import Event, StreamHandler, resolve_model
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import Choice, Prompt
-from shoal.errors import RequestError
+from shoal.errors import RequestError, ShoalError
 from shoal.request import Logprob, SamplingParams
 
 _MAX_CHOICES = 2048
-_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-def clamp_logprob(logprob: float) -> float:
-    """A logprob that JSON can hold."""
-    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+class ChoicesHandler(StreamHandler):
+    """Handles one request that may hold several prompts with `n` choices each, numbered prompt by prompt.
 
-
-def check_model(frontend: Frontend, body: Body) -> None:
-    """Raise UnknownModelError if the body names a model that is not served here."""
-    if body.model not in (None, "", frontend.model_name):
-        raise UnknownModelError(f"the model here is {frontend.model_name!r}, not {body.model!r:.200}")
-
-
-class RequestHandler(ABC):
-    """Handles one OpenAI request, which may hold several prompts with `n` choices each.
-
-    The constructor validates the body, and `prepare` tokenises it. Then either `full_response` or `stream_chunks`
-    submits it. Choices are numbered prompt by prompt.
+    Its stream has no keep-alives: there is no event for them, and load generators read every line as a chunk.
     """
 
     _ID_PREFIX: ClassVar[str]
@@ -44,12 +33,12 @@ class RequestHandler(ABC):
     def __init__(
         self, frontend: Frontend, body: GenerationBody, prompts: Sequence[Prompt], params: SamplingParams
     ) -> None:
-        check_model(frontend, body)
+        model = resolve_model(frontend, body.model)
         self.num_choices = len(prompts) * params.n
         if self.num_choices > _MAX_CHOICES:
             raise RequestError(f"prompts times n may be at most {_MAX_CHOICES}: split the request")
         self.is_streaming = bool(body.stream)
-        self.prompt_token_ids: list[list[int]] = []  # for each prompt, once prepared
+        self.prompt_token_ids = []
         self._streams: list[RequestStream] = []
         self.id = f"{self._ID_PREFIX}-{body.request_id or uuid.uuid4().hex}"
         self._frontend = frontend
@@ -57,7 +46,7 @@ class RequestHandler(ABC):
         self._prompts = prompts
         self._params = params
         self._started: set[int] = set()  # the choices whose first delta has been formatted
-        self._header = {"id": self.id, "created": int(time.time()), "model": frontend.model_name}
+        self._header = {"id": self.id, "created": int(time.time()), "model": model}
 
     @abstractmethod
     def _format_content(self, delta: Choice, is_first: bool) -> dict[str, Any]:
@@ -68,7 +57,6 @@ class RequestHandler(ABC):
         return []
 
     async def prepare(self) -> None:
-        """Tokenise and validate every prompt."""
         for prompt_index, prompt in enumerate(self._prompts):
             request_id = f"{self.id}-{prompt_index}" if len(self._prompts) > 1 else self.id
             stream = await self._frontend.prepare(prompt, self._params, request_id)
@@ -78,7 +66,6 @@ class RequestHandler(ABC):
                 await asyncio.sleep(0)  # or a long list of prompts would block the event loop
 
     async def full_response(self) -> dict[str, Any]:
-        """Run the request to its end, and return the body of a response that is not streamed."""
         choices = [Choice(index) for index in range(self.num_choices)]
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
@@ -89,16 +76,20 @@ class RequestHandler(ABC):
             formatted = list(map(self._format_choice, choices))
         return self._header | {"object": self._OBJECT_TYPES[0], "choices": formatted, "usage": self._usage()}
 
-    async def stream_chunks(self) -> AsyncGenerator[dict[str, Any]]:
-        """Run the request, and yield the body of each server-sent event."""
+    async def stream_chunks(self) -> AsyncGenerator[Event]:
         header, options = self._header | {"object": self._OBJECT_TYPES[1]}, self._body.stream_options
+        if options.include_usage:
+            header["usage"] = None  # in every chunk but the last
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
-                usage = {"usage": self._usage()} if options and options.continuous_usage_stats else {}
+                usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
                 for choice in (*self._opening_choices_before(delta.index), self._format_choice(delta)):
                     yield header | {"choices": [choice], **usage}
-        if options and options.include_usage:
+        if options.include_usage:
             yield header | {"choices": [], "usage": self._usage()}
+
+    def error_events(self, error: ShoalError) -> list[Event]:
+        return [error_body(error)]
 
     def _deltas(self) -> AsyncGenerator[Choice]:
         return self._streams[0].deltas() if len(self._streams) == 1 else self._merged_deltas()
@@ -144,8 +135,8 @@ class RequestHandler(ABC):
     def _format_choice(self, delta: Choice) -> dict[str, Any]:
         is_first = delta.index not in self._started
         self._started.add(delta.index)
-        choice = {"index": delta.index, **self._format_content(delta, is_first), "finish_reason": delta.finish_reason}
-        if is_first and (self._body.model_extra or {}).get("prompt_logprobs") is not None:
+        choice = {"index": delta.index, "finish_reason": delta.finish_reason, **self._format_content(delta, is_first)}
+        if is_first and "prompt_logprobs" in (self._body.model_extra or {}):
             choice["prompt_logprobs"] = [None, *map(self._format_prompt_logprob, delta.prompt_logprobs)]
         if self._body.return_token_ids:
             choice["token_ids"] = delta.token_ids
@@ -155,7 +146,7 @@ class RequestHandler(ABC):
 
     def _token_text(self, token: int) -> str:
         as_id = self._body.return_tokens_as_token_ids
-        return f"token_id:{token}" if as_id else self._frontend.tokenizer.token_text(token)
+        return f"token_id:{token}" if as_id else token_name(self._frontend.tokenizer, token)
 
     def _format_prompt_logprob(self, entry: Logprob) -> dict[str, Any]:
         """One position of `prompt_logprobs`, in vLLM's format: a map by token id."""

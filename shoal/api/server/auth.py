@@ -17,13 +17,15 @@ def _key_from_header(header: str) -> bytes:
     return value.strip().encode(errors="replace") if scheme.lower() == "bearer" else b""
 
 
-def is_authorised(config: ServerConfig, header: str, *, admin: bool = False) -> bool:
+def is_authorised(config: ServerConfig, header: str, *, x_api_key: str = "", admin: bool = False) -> bool:
     """Whether an Authorization header permits a request, or with `admin` an administrative one.
 
-    The admin key permits both. If the server has no admin key, the API key does.
+    The key may instead be in an `x-api-key` header, where Anthropic's clients send it. The admin key permits both
+    kinds of request. If the server has no admin key, the API key does.
     """
     needed = (admin and config.admin_key) or config.api_key
     if not needed:
         return True
-    presented = _key_from_header(header)
-    return any(secrets.compare_digest(presented, key.encode()) for key in (needed, config.admin_key) if key)
+    presented = (_key_from_header(header), x_api_key.encode(errors="replace"))
+    keys = [key.encode() for key in (needed, config.admin_key) if key]
+    return any(secrets.compare_digest(each, key) for each in presented for key in keys)

@@ -46,6 +46,10 @@ class AuthMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if not (_is_exempt(scope) or is_authorised(self._config, Headers(scope=scope).get("authorization", ""))):
-            app = exception_response(AccessError("this server needs its API key, as 'Authorization: Bearer KEY'"))
+        if not (_is_exempt(scope) or self._has_key(Headers(scope=scope))):
+            error = AccessError("this server needs its API key, as 'Authorization: Bearer KEY' or 'x-api-key: KEY'")
+            app = exception_response(error, scope["path"])
         await app(scope, receive, send)
+
+    def _has_key(self, headers: Headers) -> bool:
+        return is_authorised(self._config, headers.get("authorization", ""), x_api_key=headers.get("x-api-key", ""))

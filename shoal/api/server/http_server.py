@@ -1,4 +1,4 @@
-"""The HTTP server's routes: the OpenAI API, tokenisation, health and status."""
+"""The HTTP server's routes: the OpenAI and Anthropic APIs, tokenisation, health and status."""
 
 import json
 import time
@@ -9,18 +9,26 @@ from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from shoal._fields import format_size
+from shoal.api.anthropic.bodies import CountTokensBody, without_beta_fields
 from shoal.api.frontend import Frontend
 from shoal.api.monitoring.routes import add_monitoring_routes
-from shoal.api.openai import HANDLERS
-from shoal.api.openai.bodies import Body, DetokenizeBody, TokenizeBody
-from shoal.api.openai.handler import check_model
-from shoal.api.openai.schema import add_body_schemas
+from shoal.api.openai.bodies import DetokenizeBody, TokenizeBody
+from shoal.api.protocol.handler import resolve_model
+from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
 from shoal.api.server.http_middleware import AuthMiddleware, PacingMiddleware
-from shoal.api.server.http_responses import CancelOnDisconnect, exception_response, json_response, send_response
+from shoal.api.server.http_responses import (
+    ID_HEADERS,
+    CancelOnDisconnect,
+    exception_response,
+    json_response,
+    send_response,
+)
+from shoal.api.server.openapi import add_body_schemas
 from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
 
@@ -28,7 +36,7 @@ T = TypeVar("T")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
-    return exception_response(error)
+    return exception_response(error, request.scope["path"])
 
 
 async def _read_body(request: Request, limit: int) -> bytearray:
@@ -60,10 +68,19 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
     # FastAPI's documentation pages are off, since they load scripts from other sites.
     app = FastAPI(title="Shoal", version=version("shoal"), docs_url=None, redoc_url=None)
     app.add_middleware(AuthMiddleware, config=config)
-    app.add_middleware(PacingMiddleware)  # added last, so it runs first
+    app.add_middleware(PacingMiddleware)  # the last to be added runs first
+    if config.allowed_origins:  # a browser's preflight carries no key, so it is answered before authentication
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=[origin.lower().rstrip("/") for origin in config.allowed_origins],
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=[*ID_HEADERS, "retry-after"],
+        )
     for kind in (ShoalError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, _on_error)
     _add_model_routes(app, frontend, config.max_body_size, admission)
+    _add_model_list(app, frontend)
     add_monitoring_routes(app, frontend)
 
     @app.get("/health")
@@ -92,14 +109,18 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
 
 
 def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admission: Admission) -> None:
-    """Add the routes that use the model or its tokenizer: /v1/*, /tokenize and /detokenize."""
+    """Add the routes that use the model or its tokenizer: generation, tokenisation and counting tokens."""
     limit = {"max_model_len": frontend.max_model_len}
-    model = {"id": frontend.model_name, "object": "model", "created": int(time.time()), "owned_by": "shoal"} | limit
 
     async def read(request: Request, validate: Callable[[object], T]) -> T:
         body = await _read_body(request, max_body_size)
+        is_beta = "anthropic-beta" in request.headers and request.scope["path"].startswith("/v1/messages")
+
+        def parse_and_validate() -> T:
+            return validate(without_beta_fields(_parse(body)) if is_beta else _parse(body))
+
         with admission.admit(1):
-            return await frontend.process_input(len(body), lambda: validate(_parse(body)))
+            return await frontend.process_input(len(body), parse_and_validate)
 
     def add_generation_route(path: str) -> None:
         @app.post(path)
@@ -110,10 +131,17 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
     for path in HANDLERS:
         add_generation_route(path)
 
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        body, chat, params = await read(request, CountTokensBody.read_with_chat)
+        resolve_model(frontend, body.model)
+        with admission.admit(1):
+            return json_response({"input_tokens": len(await frontend.tokenize(chat, params.add_special_tokens))})
+
     @app.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body, prompt = await read(request, TokenizeBody.read_with_prompt)
-        check_model(frontend, body)
+        resolve_model(frontend, body.model)
         with admission.admit(1):
             tokens = await frontend.tokenize(prompt, body.add_special_tokens)
         token_strs: Any = list(map(frontend.tokenizer.token_text, tokens)) if body.return_token_strs else None
@@ -122,15 +150,20 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
     @app.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         body = await read(request, DetokenizeBody.read)
-        check_model(frontend, body)
+        resolve_model(frontend, body.model)
         with admission.admit(1):
             return json_response({"prompt": await frontend.detokenize(body.tokens)})
 
+
+def _add_model_list(app: FastAPI, frontend: Frontend) -> None:
+    """Add /v1/models, which lists the model once under each of its names."""
+    about = {"object": "model", "created": int(time.time()), "owned_by": "shoal"}
+    about["max_model_len"] = frontend.max_model_len
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [{"id": name} | about for name in frontend.model_names]})
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        check_model(frontend, Body(model=name))
-        return json_response(model)
+        return json_response({"id": resolve_model(frontend, name)} | about)

@@ -6,24 +6,30 @@ from typing import Any
 from pydantic import create_model
 from pydantic.json_schema import models_json_schema
 
-from shoal.api.openai.bodies import Body, ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
+from shoal.api.anthropic.bodies import CountTokensBody, MessagesBody
+from shoal.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from shoal.api.openai.responses_body import ResponsesBody
+from shoal.api.protocol.body import Body, SamplingBody
 from shoal.request import SamplingParams
 
 _BODIES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/chat/completions": ChatBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountTokensBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
 }
 
 
 def _with_sampling_fields(body: type[Body]) -> type[Body]:
-    if not issubclass(body, GenerationBody):
+    if not issubclass(body, SamplingBody):
         return body
     sampling: dict[str, Any] = {
         field.name: (field.type | None, None)  # type: ignore[operator]
         for field in fields(SamplingParams)
-        if field.name not in body.model_fields
+        if field.name not in body.model_fields and field.name not in body.UNSUPPORTED
     }
     return create_model(body.__name__, __base__=body, **sampling)
 

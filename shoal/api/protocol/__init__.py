@@ -1,0 +1,1 @@
+"""What the OpenAI and Anthropic APIs share: reading a body, handling a request, and the status of an error."""
