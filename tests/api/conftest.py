@@ -2,6 +2,9 @@ import openai
 import pytest
 
 from tests.api.scripted import save_chat_model, scripted_frontend
+from tests.api.scripted_model import save_scripted_model
+from tests.api.scripted_server import scripted_server
+from tests.processes import wait_for
 
 
 @pytest.fixture
@@ -21,3 +24,18 @@ def qwen(tmp_path_factory):
 def frontend(qwen):
     """A front end with scripted workers."""
     return scripted_frontend(qwen)
+
+
+@pytest.fixture(scope="session")
+def _scripted_server(tmp_path_factory):
+    with scripted_server(save_scripted_model(tmp_path_factory.mktemp("scripted"), {})) as running:
+        yield running
+
+
+@pytest.fixture
+def scripted(_scripted_server):
+    """An HTTP server with scripted workers, which answer "Hi" until told otherwise. The test must leave it idle."""
+    _scripted_server.play("Hi")
+    _scripted_server.requests.clear()
+    yield _scripted_server
+    wait_for(_scripted_server.admission.idle.is_set)

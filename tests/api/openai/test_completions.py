@@ -67,7 +67,7 @@ def test_nulls_are_unset_fields_and_ids_come_on_request(server, client):
     ("body", "status", "message"),
     [
         ('{"prompt": "a", "temperature": NaN}', 400, "temperature must be a number from 0 to 100"),
-        ('{"prompt": "a", "top_p": 0}', 400, "top_p must be a number above 0"),
+        ('{"prompt": "a", "top_p": 2}', 400, "top_p must be a number from 0 to 1"),
         ('{"prompt": "a", "max_tokens": true}', 400, "max_tokens must be an integer"),
         ('{"prompt": "a", "temprature": 1}', 400, "did you mean temperature?"),
         ('{"prompt": "a", "max_tokens": 5000, "stream": true}', 400, "set max_tokens to 2046 or fewer"),

@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from shoal import Chat
-from shoal.api.openai import HANDLERS
+from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
 from shoal.api.server.http_responses import send_response
 from shoal.config import ServerConfig
