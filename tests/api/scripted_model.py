@@ -35,7 +35,7 @@ def call(name, **arguments):
 
 
 def save_scripted_model(folder, script, max_model_len=8192):
-    """Write a one-layer Llama. `script` maps each of up to three cues to an answer, which is a list of texts.
+    """Write a one-layer Qwen3. `script` maps each of up to three cues to an answer, which is a list of texts.
 
     The model gives the answer of the script's last cue that is anywhere in its context. Each cue and each text is one
     token, with one dimension of the hidden state. Attention is uniform, and amplifies a cue's dimension, a later cue's
@@ -49,7 +49,7 @@ def save_scripted_model(folder, script, max_model_len=8192):
     tokenizer.save_pretrained(folder)
     heads = {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": _WIDTH}
     sizes = {"hidden_size": _WIDTH, "intermediate_size": _WIDTH, "num_hidden_layers": 1, "vocab_size": len(tokenizer)}
-    config = save_config(folder, max_position_embeddings=max_model_len, **heads, **sizes)
+    config = save_config(folder, "qwen3", max_position_embeddings=max_model_len, **heads, **sizes)
     model = AutoModelForCausalLM.from_config(config).requires_grad_(False)
     for name, weight in model.named_parameters():
         weight.fill_("norm" in name)
