@@ -69,7 +69,7 @@ class ResponsesHandler(BlockHandler):
             self._too_long = error  # OpenAI reports it within the stream, and Codex compacts its history only on that
         else:
             params = self._stream.choices[0].request.params  # with the checkpoint's defaults
-            self._header |= {"temperature": params.temperature, "top_p": params.top_p}
+            self._header |= {"temperature": float(params.temperature), "top_p": float(params.top_p)}
 
     async def full_response(self) -> dict[str, Any]:
         await self._run_to_end()

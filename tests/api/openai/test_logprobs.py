@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from shoal.api.routes import prepare_request
 from shoal.request import Logprob, Output
-from tests.api.scripted import scripted_frontend
+from tests.api.scripted import ScriptedCluster, scripted_frontend
 from tests.models import BOS, EOS, save_model
 
 PIECES = {"▁Hi": 259, "▁there": 260, "▁Hello": 261, "▁fish": 262, "▁": 263, "A": 264}
@@ -19,7 +19,7 @@ PIECES = {"▁Hi": 259, "▁there": 260, "▁Hello": 261, "▁fish": 262, "▁":
 def sentencepiece(tmp_path_factory):
     """A front end with a tokenizer like Mistral's: a BOS, pieces that begin with a space, and a token for each byte."""
     folder = tmp_path_factory.mktemp("sentencepiece")
-    save_model(folder, vocab_size=265)
+    save_model(folder)
     names = [*(f"<0x{byte:02X}>" for byte in range(256)), "<s>", "</s>", "<end>", *PIECES]
     tokenizer = Tokenizer(models.Unigram([(name, -1.0) for name in names], unk_id=258, byte_fallback=True))
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
@@ -28,7 +28,9 @@ def sentencepiece(tmp_path_factory):
     tokenizer.add_special_tokens(["<s>", "</s>", "<end>"])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="</s>").save_pretrained(folder)
-    return scripted_frontend(folder)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ScriptedCluster.model, "vocab_size", len(names))
+        return scripted_frontend(folder)
 
 
 def complete(frontend, answer, top=(), **body):

@@ -103,18 +103,16 @@ def test_what_codex_sends_is_the_same_prompt_as_a_chat(scripted):
 @pytest.mark.parametrize(
     ("choice", "forced"),
     [
-        ("required", {"mcp__harbour__tide", "patch"}),
-        ({"type": "custom", "name": "patch"}, {"patch"}),
-        ({"type": "function", "name": "tide", "namespace": "mcp__harbour"}, {"mcp__harbour__tide"}),
-        ({"type": "allowed_tools", "mode": "required", "tools": [HARBOUR]}, {"mcp__harbour__tide"}),
+        ("required", {"port", "input"}),
+        ({"type": "custom", "name": "patch"}, {"input"}),
+        ({"type": "function", "name": "tide", "namespace": "mcp__harbour"}, {"port"}),
+        ({"type": "allowed_tools", "mode": "required", "tools": [HARBOUR]}, {"port"}),
         ("none", set()),
     ],
 )
 def test_the_tool_choice_shapes_the_grammar(scripted, choice, forced):
     grammar = scripted.request_for(PATH, tools=[HARBOUR, PATCH], tool_choice=choice).grammar or ""
-    assert {
-        name for name, key in (("mcp__harbour__tide", "port"), ("patch", "input")) if f'{key}\\"' in grammar
-    } == forced
+    assert {argument for argument in ("port", "input") if argument in grammar} == forced
 
 
 def test_settings_reach_the_worker(scripted):
