@@ -8,11 +8,12 @@ import pytest
 import ray
 import yaml
 
-from shoal import ConfigError, KvCacheConfig, RequestError, SamplingParams
+from shoal import ConfigError, Engine, KvCacheConfig, RequestError, SamplingParams
 from shoal.cli import main as cli
 from shoal.config import EngineConfig
 from shoal.worker.build import start_worker
 from shoal.worker.loading.checkpoint import Checkpoint
+from tests.processes import total, wait_until_routable
 
 
 @pytest.mark.parametrize(
@@ -148,3 +149,53 @@ def test_help_explains_every_field(settings_class):
     shown = " ".join(settings_class.__doc__.split())
     for field in fields(settings_class):
         assert field.metadata["doc"] and f"{field.name}: {field.metadata['doc'][:20]}" in shown
+
+
+# TensorRT-LLM's `KvCacheConfig().model_dump()`.
+TENSORRT_DEFAULTS = {
+    **dict.fromkeys(("max_tokens", "max_attention_window", "sink_token_length", "host_cache_size")),
+    **dict.fromkeys(("cross_kv_cache_fraction", "secondary_offload_min_priority")),
+    **dict.fromkeys(("enable_block_reuse", "onboard_blocks", "enable_partial_reuse", "copy_on_partial_reuse"), True),
+    **dict.fromkeys(("use_uvm", "use_kv_cache_manager_v2"), False),
+    **dict.fromkeys(("dtype", "mamba_ssm_cache_dtype"), "auto"),
+    "free_gpu_memory_fraction": 0.9,
+    "event_buffer_max_size": 0,
+    "attention_dp_events_gather_period_ms": 5,
+    "max_gpu_total_bytes": 0,
+    "tokens_per_block": 32,
+    "max_util_for_resume": 0.95,
+}
+
+
+def test_a_cache_config_loads_as_tensorrt_llm_writes_it(monkeypatch, tmp_path):
+    (path := tmp_path / "a.yaml").write_text(yaml.safe_dump({"kv_cache_config": TENSORRT_DEFAULTS}))
+    assert from_command_line(monkeypatch, "--config", path) == KvCacheConfig(event_buffer_max_size=0)
+    with pytest.raises(ConfigError, match="mamba_ssm_cache_dtype must be auto or float32"):
+        KvCacheConfig.from_dict({"mamba_ssm_cache_dtype": "float16"})
+
+
+@pytest.mark.slow
+def test_an_event_buffer_of_zero_stops_readers_but_not_routing(shared_ray, tiny):
+    with Engine(tiny, kv_cache_config=TENSORRT_DEFAULTS) as engine:
+        for _ in range(2):
+            engine.generate([5] * 100, SamplingParams(max_tokens=1))
+            wait_until_routable(engine)
+        assert total(engine, "predicted_cached_tokens") == 96
+        with pytest.raises(RequestError, match="KV events are off"):
+            next(engine.events())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "names"),
+    [
+        ("m --served-model-name a", "a"),
+        ("--served-model-name a m", "a"),
+        ("m --served-model-name a b c --port 0", ("a", "b", "c")),
+        ("--served-model-name a --served-model-name b m", ("a", "b")),
+    ],
+)
+def test_a_model_may_have_several_names(monkeypatch, arguments, names):
+    started = []
+    monkeypatch.setattr("shoal.api.server.serve.serve", lambda engine, _: started.append(engine))
+    cli.shoal(["serve", *arguments.split()], standalone_mode=False)
+    assert [(each.model, each.served_model_name) for each in started] == [("m", names)]

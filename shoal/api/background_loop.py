@@ -12,6 +12,15 @@ from shoal.errors import EngineError
 T = TypeVar("T")
 
 
+def _log_unless_cancelled(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Log the loop's unhandled errors, but no cancellation.
+
+    `stop` cancels a `gather` together with its children, and nobody is then left to retrieve its CancelledError.
+    """
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)
+
+
 class _LockedGenerator(Generic[T]):
     """An async generator whose `close` waits for a cancelled `next` to unwind: a running one cannot be closed."""
 
@@ -36,6 +45,7 @@ class BackgroundLoop:
         self._lock = threading.Lock()
         self._closed = False
         self._loop = asyncio.new_event_loop()
+        self._loop.set_exception_handler(_log_unless_cancelled)
         self._thread = threading.Thread(target=self._loop.run_forever, name="shoal-event-loop", daemon=True)
         self._thread.start()
 
