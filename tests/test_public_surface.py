@@ -162,7 +162,8 @@ COMMANDS = {
 
 ROUTES = {
     "GET": "/ /health /metrics /openapi.json /ready /status /v1/models /v1/models/{name:path} /version",
-    "POST": "/detokenize /tokenize /v1/chat/completions /v1/completions",
+    "POST": "/detokenize /tokenize /v1/chat/completions /v1/completions /v1/messages /v1/messages/count_tokens "
+    "/v1/responses",
 }
 RPCS = {
     "Generate": "GenerateRequest -> stream GenerateResponse",

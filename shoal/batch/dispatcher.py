@@ -35,10 +35,10 @@ class BatchEngine(Protocol):
         """Run the engine's background loop until cancelled. Requests make progress only while it runs."""
 
     async def prepare(self, url: str, body: dict[str, Any]) -> PreparedRequest:
-        """Validate and tokenize the body of a request to this OpenAI route. Raises RequestError for a bad one."""
+        """Validate and tokenize the body of a request to this route. Raises RequestError for a bad one."""
 
-    def error_response(self, error: ShoalError) -> tuple[int, dict[str, Any]]:
-        """The HTTP status and body that the server would send for this error."""
+    def error_response(self, error: ShoalError, url: str) -> tuple[int, dict[str, Any]]:
+        """The HTTP status and body that the server would send for this error, on the route `url`."""
 
 
 class RowDispatcher:
@@ -117,4 +117,4 @@ class RowDispatcher:
         if not isinstance(error, ShoalError):
             _log.error("Line %d hit a bug in Shoal", row.line, exc_info=error)
             error = ShoalError(f"internal error: {error!r}")
-        self._on_result(row, *self._engine.error_response(error))
+        self._on_result(row, *self._engine.error_response(error, row.url))

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from shoal.api.frontend import Frontend
-from shoal.api.openai import error_response, prepare_request
+from shoal.api.routes import error_response, prepare_request
 from shoal.batch.dispatcher import PreparedRequest
 from shoal.config import EngineConfig
 from shoal.errors import RequestError, ShoalError
@@ -27,5 +27,5 @@ class FrontendEngine:
             raise RequestError("a row of a batch cannot be streamed: leave stream out")
         return PreparedRequest(handler.prompt_token_ids, handler.num_choices, handler.full_response)
 
-    def error_response(self, error: ShoalError) -> tuple[int, dict[str, Any]]:
-        return error_response(error)
+    def error_response(self, error: ShoalError, url: str) -> tuple[int, dict[str, Any]]:
+        return error_response(error, url)

@@ -41,6 +41,16 @@ class BatchSummary:
         )
 
 
+def _token_counts(usage: dict[str, Any]) -> tuple[int, int, int]:
+    """The (prompt, cached, completion) tokens in a response's `usage`, for which each API has its own keys."""
+    if "cache_read_input_tokens" in usage:
+        cached = usage["cache_read_input_tokens"]
+        return usage["input_tokens"] + cached, cached, usage["output_tokens"]
+    if "input_tokens" in usage:
+        return usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"], usage["output_tokens"]
+    return usage["prompt_tokens"], usage["prompt_tokens_details"]["cached_tokens"], usage["completion_tokens"]
+
+
 class Progress:
     """Counts results into a summary, and shows a progress bar. Without a terminal, it logs a line every 10 seconds."""
 
@@ -53,9 +63,10 @@ class Progress:
     def succeeded(self, usage: dict[str, Any]) -> None:
         summary = self._summary
         summary.succeeded += 1
-        summary.prompt_tokens += usage["prompt_tokens"]
-        summary.cached_tokens += usage["prompt_tokens_details"]["cached_tokens"]
-        summary.completion_tokens += usage["completion_tokens"]
+        prompt, cached, completion = _token_counts(usage)
+        summary.prompt_tokens += prompt
+        summary.cached_tokens += cached
+        summary.completion_tokens += completion
         self._bar.update()
 
     def failed(self, line: int, message: str) -> None:

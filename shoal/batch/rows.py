@@ -10,7 +10,7 @@ from typing import Any
 
 from shoal.batch.storage import BatchError, Location, storage_errors
 
-_URLS = ("/v1/completions", "/v1/chat/completions")
+_URLS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
 _READ_AHEAD_BYTES = 4 << 20
 
 

@@ -48,7 +48,7 @@ class FakeEngine:
         usage = {"prompt_tokens": len(prompt), "completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 1}}
         return {"choices": [{"text": prompt.upper()}], "usage": usage}
 
-    def error_response(self, error):
+    def error_response(self, error, url):
         status = 400 if isinstance(error, RequestError) else 500
         return status, {"error": {"message": str(error), "type": "invalid_request_error", "param": None, "code": None}}
 
