@@ -10,7 +10,7 @@ from typing import Any
 
 from shoal.batch.storage import BatchError, Location, storage_errors
 
-_URLS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages")
+_URLS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/embeddings")
 _READ_AHEAD_BYTES = 4 << 20
 
 
