@@ -21,8 +21,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shoal.kernels.attention import LongPrefill
+from shoal.kernels.checks.groups import KINDS, group_weight
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
+from shoal.kernels.gpu.matmul_tiles import bucket_sizes
 from shoal.kernels.gpu.rope import rotate_head_ends
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.kernels.ops import (
@@ -39,8 +41,11 @@ from shoal.kernels.ops import (
 
 TARGETS = {
     "sm_80": (GPUTarget("cuda", 80, 32), GpuInfo(GpuArch.AMPERE, 108)),
-    "sm_90": (GPUTarget("cuda", 90, 32), GpuInfo(GpuArch.HOPPER, 132)),
-    "gfx942": (GPUTarget("hip", "gfx942", 64), GpuInfo(GpuArch.ROCM, 304)),
+    "sm_89": (GPUTarget("cuda", 89, 32), GpuInfo(GpuArch.AMPERE, 142, "e4m3", True)),
+    "sm_90": (GPUTarget("cuda", 90, 32), GpuInfo(GpuArch.HOPPER, 132, "e4m3", True)),
+    "sm_100": (GPUTarget("cuda", 100, 32), GpuInfo(GpuArch.AMPERE, 148, "e4m3")),
+    "sm_120": (GPUTarget("cuda", 120, 32), GpuInfo(GpuArch.AMPERE, 170, "e4m3")),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), GpuInfo(GpuArch.ROCM, 304, "fnuz")),
 }
 
 
@@ -134,16 +139,30 @@ def launch_matmul(ops):
         ops.linear(x, plain, ops.empty((rows, width), torch.float32))
 
 
-def weights(ops, outputs, inputs, block):
-    if not block:
+def weights(ops, outputs, inputs, kind):
+    """`kind` is one of `KINDS`, or the scale block of FP8 weights, or 0."""
+    if kind in KINDS:
+        return group_weight(kind, outputs, inputs)
+    if not (block := int(kind)):
         return ops.empty((outputs, inputs), ops.dtype)
     return Fp8Weight(ops.empty((outputs, inputs), torch.float8_e4m3fn), torch.empty(outputs, inputs // block), block)
 
 
-def launch_fp8(ops, row_counts, block):
-    matrix = ops.pack(weights(ops, 4096, 4096, int(block)), gated=True)
+def launch_quantized(ops, row_counts, kind):
+    matrix = ops.pack(weights(ops, 4096, 1024, kind), gated=True)
     for rows in map(int, row_counts.split(",")):
-        ops.gated_linear(ops.empty((rows, 4096), ops.dtype), matrix, ops.empty((rows, 2048), ops.dtype))
+        ops.gated_linear(ops.empty((rows, 1024), ops.dtype), matrix, ops.empty((rows, 2048), ops.dtype))
+
+
+def launch_candidates(ops, kind):
+    """Every tile that tuning may try, for a matrix of that kind."""
+    tiles, matrix = ops.matmuls.tiles, ops.pack(weights(ops, 4096, 1024, kind), gated=True)
+    x, out, tiles.uses = ops.empty((4096, 1024), ops.dtype), ops.empty((4096, 2048), ops.dtype), {}
+    ops.gated_linear(x, matrix, out)
+    (shape,) = tiles.uses
+    for tile in (tile for rows in bucket_sizes(len(x)) for tile in tiles.candidates(shape, rows)):
+        tiles.tuned[shape] = [tile]
+        ops.gated_linear(x, matrix, out)
 
 
 def launch_heads(ops):
@@ -152,9 +171,9 @@ def launch_heads(ops):
         ops.head_linear(ops.empty((rows, 16 * 192), ops.dtype), stack, ops.empty((rows, 16 * 576), ops.dtype))
 
 
-def launch_experts(ops, row_counts, block="0"):
-    gate_up = ops.stack([weights(ops, 512, 512, int(block))] * 32, gated=True)
-    down = ops.stack([weights(ops, 512, 256, int(block))] * 32)
+def launch_experts(ops, row_counts, kind="0"):
+    gate_up = ops.stack([weights(ops, 512, 512, kind)] * 32, gated=True)
+    down = ops.stack([weights(ops, 512, 256, kind)] * 32)
     for rows in map(int, row_counts.split(",")):
         x, topk_ids, topk_weights = ops.empty((rows, 512), ops.dtype), integers(rows, 8), torch.empty(rows, 8)
         ops.route(torch.empty(rows, 256), Routing(True, torch.empty(256), 8, 4, 2, True, 2.5), topk_ids, topk_weights)
@@ -196,7 +215,8 @@ def launch_sampling(ops):
 def nvidia_report(kernel):
     ptx = kernel.asm["ptx"]
     # Disassembling is slow, and a matmul's tiles share one loop: its widest stands for all.
-    disassemble = ("m64n256" if kernel.name == "_matmul" else "wgmma") in ptx
+    is_plain = kernel.name == "_matmul" and "u8" not in kernel.src.signature["weight"]
+    disassemble = ("m64n256" if is_plain else "wgmma") in ptx
     dumps = ["--dump-resource-usage"] + ["--dump-sass"] * disassemble
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])
@@ -205,7 +225,7 @@ def nvidia_report(kernel):
     return {
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", listing)[1]),
-        "matrix_instructions": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync)[\w.]+", ptx))),
+        "matrix_instructions": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.]+", ptx))),
         # When ptxas cannot tell that a wgmma's registers are left alone, it waits after every one.
         "serialised": 0 < listing.count("HGMMA") <= listing.count("WARPGROUP.DEPBAR"),
         "wide_loads": bool(re.search(r"cp\.async\.cg.*(0x10|16)\b|ld\.global\S*\.(v4\.b32|v2\.b64)", ptx)),
@@ -249,7 +269,8 @@ def main(*cases):
         "fused": launch_fused,
         "shift": launch_shift,
         "matmul": launch_matmul,
-        "fp8": launch_fp8,
+        "quantized": launch_quantized,
+        "candidates": launch_candidates,
         "heads": launch_heads,
         "experts": launch_experts,
         "delta": launch_delta,

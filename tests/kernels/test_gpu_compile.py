@@ -30,7 +30,7 @@ _EVERYWHERE = [
     "bfloat16:fast:fused:fp8",
     "bfloat16:exact:attention:512x8",
     "bfloat16:fast:attention:512x8",
-    "bfloat16:fast:fp8:256:128",
+    "bfloat16:fast:quantized:256:128",
     "bfloat16:fast:shift",
 ]
 _FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul"]

@@ -91,11 +91,7 @@ def test_a_decode_step_reads_no_values_on_the_host_and_allocates_only_attention_
     assert {function for function in calls.seen if not function.is_view} <= matmuls
 
 
-ALLOCATING_AND_LOADING = {"quantizes_activations", "tuning"}
-
-
 def test_no_op_is_left_to_the_base_class():
     backend = type(triton_ops())
     inherited = {name for name, value in vars(Ops).items() if callable(value) and getattr(backend, name) is value}
-    # Triton keeps matrices row-major, as the base class does.
-    assert {name for name in inherited if not name.startswith("_")} == ALLOCATING_AND_LOADING
+    assert {name for name in inherited if not name.startswith("_")} == set()

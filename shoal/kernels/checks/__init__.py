@@ -30,6 +30,7 @@ from shoal.kernels.checks.rows import (
     check_norm,
     check_route,
     check_sample,
+    check_strided_output,
 )
 from shoal.kernels.checks.shapes import (
     DELTA,
@@ -58,6 +59,7 @@ __all__ = [
     "assert_equal",
     "check_kernels",
     "check_layer_kinds",
+    "check_quantized",
     "integers",
     "noise",
     "time_kernels",
@@ -161,6 +163,24 @@ def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
     ]
 
 
+def _quantized_checks(ops: Ops, toy: bool) -> list[partial[None]]:
+    """FP8 weights with a scale for each row or block, and each kind of group-quantised weights."""
+    if toy:
+        linear, experts, kinds = (3, 16, 64), (3, 3, 2, 32, 32), ["awq", "nvfp4"]
+    else:
+        linear, experts = (300, 1024, 4096), (100, 16, 4, 2880, 768)
+        kinds = ["awq", "w4a16", "int8-by-row", "nvfp4", "mxfp4", "act-order-shard"]
+    return [
+        *[partial(check_linear, ops, *linear, True, None, block) for block in (32 if toy else 128, linear[2])],
+        *[partial(check_linear, ops, *linear, True, None, 0, kind) for kind in kinds],
+        partial(check_experts, ops, *experts, 32 if toy else 4096),
+        partial(check_experts, ops, *experts, 0, "mxfp4", "clamped_swiglu"),
+        partial(check_experts, ops, *experts, 0, "act-order"),
+        partial(check_load_matrix, ops, *linear[1:], True, 0, "awq"),
+        *[partial(check_strided_output, ops, *linear, 0, kind) for kind in ("", "awq")],
+    ]
+
+
 def _run(checks: list[partial[None]]) -> None:
     """Print a line for each check. The first mismatch raises AssertionError."""
     for check in checks:
@@ -177,3 +197,8 @@ def check_kernels(ops: Ops, toy: bool) -> None:
 def check_layer_kinds(ops: Ops, toy: bool) -> None:
     """Check the ops for sliding windows, MLA, MoE, delta nets, cross-attention, quantised blocks and FP8 weights."""
     _run(_toy_layer_kind_checks(ops) if toy else _full_layer_kind_checks(ops))
+
+
+def check_quantized(ops: Ops, toy: bool) -> None:
+    """Check the matmuls and the experts on quantised weights."""
+    _run(_quantized_checks(ops, toy))

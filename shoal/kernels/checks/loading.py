@@ -5,13 +5,15 @@ from itertools import pairwise
 from torch import Tensor
 
 from shoal.kernels.checks.tools import assert_equal, nans, noise, weights
+from shoal.kernels.grouped import GroupWeight
 from shoal.kernels.ops import Fp8Weight, Matrix, Ops
+from shoal.kernels.types import AnyWeight
 
 
-def _rows(weight: Tensor | Fp8Weight, part: slice) -> Tensor | Fp8Weight:
+def _rows(weight: AnyWeight, part: slice) -> AnyWeight:
     if isinstance(weight, Fp8Weight):
         return Fp8Weight(weight.values[part], weight.scales[part], weight.scale_block)
-    return weight[part]
+    return weight.select_rows(part) if isinstance(weight, GroupWeight) else weight[part]
 
 
 def _uneven_parts(rows: int) -> list[slice]:
@@ -20,11 +22,11 @@ def _uneven_parts(rows: int) -> list[slice]:
     return [slice(*pair) for pair in pairwise(edges)][::-1]
 
 
-def check_load_matrix(ops: Ops, outputs: int, inputs: int, gated: bool, fp8_block: int = 0) -> None:
+def check_load_matrix(ops: Ops, outputs: int, inputs: int, gated: bool, fp8_block: int = 0, kind: str = "") -> None:
     """A captured matmul, whose weights are then replaced part by part, has the bits of a newly packed matrix."""
     rows = outputs << gated
     (old, old_bias), (new, new_bias) = (
-        (weights(ops, rows, inputs, seed, fp8_block), noise(ops, rows, seed=seed + 2)) for seed in (1, 4)
+        (weights(ops, rows, inputs, seed, fp8_block, kind), noise(ops, rows, seed=seed + 2)) for seed in (1, 4)
     )
     x = noise(ops, 2, inputs, seed=0, dtype=ops.activation_dtype)
     out, expected = (nans(ops, 2, outputs, dtype=x.dtype) for _ in range(2))

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 from itertools import cycle, islice
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from shoal.kernels.checks.tools import (
     integers,
     nans,
     noise,
+    round_to_fp8,
     weights,
 )
-from shoal.kernels.ops import Activation, Fp8Weight, Ops, Routing, SamplingBatch
+from shoal.kernels.ops import Activation, Fp8Weight, Matrix, Ops, Routing, SamplingBatch
 from shoal.kernels.reference import ReferenceOps
 
 
@@ -88,23 +90,47 @@ def check_linear(
     biased: bool,
     activation: Activation | None = None,
     fp8_block: int = 0,
+    kind: str = "",
 ) -> None:
-    x = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
-    weight = weights(ops, 2 * outputs, inputs, seed=1, fp8_block=fp8_block)
+    """Check `linear` and `gated_linear`. Where a backend quantises activations, check how it rounds them too."""
+    x = unrounded = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
+    weight = weights(ops, 2 * outputs, inputs, seed=1, fp8_block=fp8_block, kind=kind)
     bias = noise(ops, 2 * outputs, seed=2, dtype=ops.dtype) if biased else None
+    if in_fp8 := ops.quantizes_activations(ops.pack(weight)):
+        unrounded = (x * (2 * noise(ops, rows, 1, seed=3)).tanh().exp()).to(x.dtype)  # so that the rows' scales differ
+        x = round_to_fp8(unrounded, fp8_block)
+    precision = torch.bfloat16 if in_fp8 else ops.dtype  # the matrix units keep fewer bits of an FP8 sum
 
-    def run(backend: Ops, gated: bool, dtype: torch.dtype, part: slice) -> Tensor:
-        matrix = backend.pack(weight, bias, gated=gated, activation=activation)
+    def run(backend: Ops, matrix: Matrix, dtype: torch.dtype, part: slice, x: Tensor = x) -> Tensor:
         out = nans(ops, len(x[part]), matrix.outputs, dtype=dtype)
-        op = backend.gated_linear if gated else backend.linear
+        op = backend.gated_linear if matrix.gated else backend.linear
         op(x[part].to(backend.activation_dtype), matrix, out)
         return out
 
+    reference = ReferenceOps(ops.device, torch.float64)
     for gated, dtype in ((False, ops.activation_dtype), (False, torch.float32), (True, ops.activation_dtype)):
-        what, out = f"{'gated_' * gated}linear to {dtype}", run(ops, gated, dtype, slice(None))
-        expected = run(ReferenceOps(ops.device, torch.float64), gated, torch.float32, slice(None))
-        assert_close(what, out, expected, ops.dtype)
-        check_batch_invariance(ops, what, partial(run, ops, gated, dtype), out)
+        own, theirs = (each.pack(weight, bias, gated=gated, activation=activation) for each in (ops, reference))
+        what, out = f"{'gated_' * gated}linear to {dtype}", run(ops, own, dtype, slice(None))
+        expected = run(reference, theirs, torch.float32, slice(None))
+        assert_close(what, out, expected, precision)
+        if ops.exact:
+            check_batch_invariance(ops, what, partial(run, ops, own, dtype), out)
+        elif fp8_block or kind:  # a row alone may take another kernel
+            assert_close(f"{what}, one row", run(ops, own, dtype, slice(1)), expected[:1], precision)
+        if in_fp8 and dtype != torch.float32:
+            assert_close(f"{what}, rounding to FP8", run(ops, own, dtype, slice(None), unrounded), out, precision)
+
+
+def check_strided_output(ops: Ops, rows: int, outputs: int, inputs: int, fp8_block: int = 0, kind: str = "") -> None:
+    """Check `linear` into some columns of a wider tensor, whose other columns must stay as they are."""
+    x = noise(ops, rows, inputs, seed=0, dtype=ops.activation_dtype)
+    matrix = ops.pack(weights(ops, outputs, inputs, 1, fp8_block, kind), noise(ops, outputs, seed=3))
+    wide, expected = nans(ops, rows, outputs + 5, dtype=x.dtype), nans(ops, rows, outputs, dtype=x.dtype)
+    ops.linear(x, matrix, wide[:, 3:-2])
+    ops.linear(x, matrix, expected)
+    assert_equal("strided output", wide[:, 3:-2], expected)
+    if wide.isnan().sum() != 5 * rows:
+        raise AssertionError("a strided output overwrote its neighbours")
 
 
 def check_head_linear(
@@ -147,31 +173,51 @@ def check_route(ops: Ops, rows: int, experts: int, top_k: int, groups: int = 1, 
 
 
 def check_experts(
-    ops: Ops, rows: int, experts: int, top_k: int, width: int, intermediate_size: int, fp8_block: int = 0
+    ops: Ops,
+    rows: int,
+    experts: int,
+    top_k: int,
+    width: int,
+    intermediate_size: int,
+    fp8_block: int = 0,
+    kind: str = "",
+    activation: Activation | None = None,  # with one, the experts have biases too
 ) -> None:
     """Check the fused MoE. Every row takes the last expert, and none takes the second."""
     x, before = noise(ops, 2, rows, width, seed=0, dtype=ops.dtype)
     scores = noise(ops, rows, experts, seed=1)
     scores[:, -1], scores[:, 1] = math.inf, -math.inf
     topk_ids, topk_weights = scores.topk(top_k).indices.sort().values.int(), noise(ops, rows, top_k, seed=2).sigmoid()
-    gate_ups = [
-        weights(ops, 2 * intermediate_size, width, seed=4 * expert + 3, fp8_block=fp8_block)
-        for expert in range(experts)
-    ]
-    downs = [
-        weights(ops, width, intermediate_size, seed=4 * expert + 5, fp8_block=fp8_block) for expert in range(experts)
-    ]
+    known_ids, known_weights = topk_ids.clone(), topk_weights.clone()  # for the reference
+    if ops.name == "triton":  # it skips a pair whose id is -1
+        topk_ids[1::3, 0], known_weights[1::3, 0] = -1, 0
+
+    def stack(backend: Ops, rows: int, inputs: int, seed: int, **options: Any) -> Matrix:
+        matrices = [weights(ops, rows, inputs, 4 * expert + seed, fp8_block, kind) for expert in range(experts)]
+        return backend.stack(matrices, activation and noise(ops, experts, rows, seed=seed, dtype=ops.dtype), **options)
+
     reference = ReferenceOps(ops.device, torch.float32)
-    stacks = {backend: (backend.stack(gate_ups, gated=True), backend.stack(downs)) for backend in (ops, reference)}
+    routes = {ops: (topk_ids, topk_weights), reference: (known_ids, known_weights)}
+    stacks = {
+        backend: (
+            stack(backend, 2 * intermediate_size, width, 3, gated=True, activation=activation),
+            stack(backend, width, intermediate_size, 5),
+        )
+        for backend in (ops, reference)
+    }
+    precision = ops.dtype
+    if any(map(ops.quantizes_activations, stacks[ops])):  # the inputs of `down` cannot be rounded beforehand
+        x, precision = round_to_fp8(x, fp8_block), torch.float8_e4m3fn
 
     def run(backend: Ops, add: bool, part: slice) -> Tensor:
         out: Tensor = before[part].to(backend.activation_dtype, copy=True).mul_(1 if add else math.nan)
-        backend.experts(x[part].to(out.dtype), topk_ids[part], topk_weights[part], *stacks[backend], out, add=add)
+        own_ids, own_weights = (each[part] for each in routes[backend])
+        backend.experts(x[part].to(out.dtype), own_ids, own_weights, *stacks[backend], out, add=add)
         return out
 
     for add in (True, False):
         out = run(ops, add, slice(None))
-        assert_close("experts", out, run(reference, add, slice(None)), ops.dtype)
+        assert_close("experts", out, run(reference, add, slice(None)), precision)
     check_batch_invariance(ops, "experts", partial(run, ops, False), out)
 
 

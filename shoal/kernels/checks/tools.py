@@ -5,11 +5,17 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.kernels.checks.groups import group_weight
 from shoal.kernels.ops import ForwardBatch, Fp8Weight, Ops
+from shoal.kernels.types import AnyWeight
 
 Span = tuple[int, int, int]  # the rows of one sequence: request index, first position, end
+
+# Rounding a matmul's inputs to FP8 moves its outputs by 2.7% on average, and a few in a million by five times that.
+_TOLERANCES = {torch.float32: 5e-5, torch.float8_e4m3fn: 0.19}
 
 
 def noise(ops: Ops, *shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -25,13 +31,32 @@ def nans(ops: Ops, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
     return ops.empty(shape, dtype).fill_(math.nan)
 
 
-def weights(ops: Ops, outputs: int, inputs: int, seed: int, fp8_block: int = 0) -> Tensor | Fp8Weight:
-    """Random weights that preserve their inputs' magnitude. With `fp8_block` they are FP8, with unequal scales."""
+def weights(ops: Ops, outputs: int, inputs: int, seed: int, fp8_block: int = 0, kind: str = "") -> AnyWeight:
+    """Random weights that preserve their inputs' magnitude.
+
+    With `fp8_block` they are FP8, with unequal scales. With one of `groups.KINDS` they are group-quantised.
+    """
+    if kind:
+        return group_weight(kind, outputs, inputs, seed)
     values = noise(ops, outputs, inputs, seed=seed)
     if not fp8_block:
         return (values / math.sqrt(inputs)).to(ops.dtype)
     scales = (noise(ops, outputs, -(-inputs // fp8_block), seed=seed + 1) / 2).exp() / (64 * math.sqrt(inputs))
     return Fp8Weight((64 * values).clamp(-448, 448).to(torch.float8_e4m3fn), scales, fp8_block)
+
+
+def round_to_fp8(x: Tensor, scale_block: int) -> Tensor:
+    """x [rows, n] after dynamic quantisation to FP8 and back. Quantising the result again loses nothing more."""
+    block = min(scale_block, x.shape[1])
+    blocks = F.pad(x.float(), (0, -x.shape[1] % block)).unflatten(1, (-1, block))
+    largest = blocks.abs().amax(2, keepdim=True).clamp(min=2.0**-64)
+    factors = torch.full_like(largest, 448) / largest  # a number over a tensor would go by the reciprocal
+    return (
+        ((blocks * factors).to(torch.float8_e4m3fn).float() / factors)
+        .flatten(1)[:, : x.shape[1]]
+        .to(x.dtype)
+        .contiguous()
+    )
 
 
 def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> ForwardBatch:
@@ -46,7 +71,7 @@ def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> ForwardBatch:
 
 def assert_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     """Allow three of `dtype`'s rounding steps, on the scale of the value and its row. TF32 would fail."""
-    tolerance = 5e-5 if dtype == torch.float32 else 3 * torch.finfo(dtype).eps
+    tolerance = _TOLERANCES.get(dtype) or 3 * torch.finfo(dtype).eps
     expected = expected.float()
     scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
     error = ((actual.float() - expected).abs() / scale).max().item()

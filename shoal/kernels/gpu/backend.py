@@ -1,15 +1,18 @@
 """The op interface on Triton: which kernel serves each call, and the scratch memory that the kernels use."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 import triton
 from torch import Tensor
 
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
-from shoal.kernels.gpu import delta_net, elementwise, layer_norm, matmul, moe, rope, rowwise, sampling
+from shoal.kernels.gpu import delta_net, elementwise, layer_norm, moe, rope, rowwise, sampling, tuning
 from shoal.kernels.gpu.attention import TritonAttention
 from shoal.kernels.gpu.graphs import GraphCapturer, graph_sizes
+from shoal.kernels.gpu.kernel_cache import make_cache_writable
+from shoal.kernels.gpu.linear import Matmuls
 from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import (
     DeltaNetWeights,
@@ -34,6 +37,7 @@ class TritonOps(Ops):
 
     name = "triton"
     keeps_fp8 = True
+    keeps_groups = True
 
     def __init__(
         self,
@@ -44,14 +48,21 @@ class TritonOps(Ops):
         scratch_bytes: int = SCRATCH_BYTES,
         gpu: GpuInfo | None = None,  # choose tiles for this GPU, and not for the device's own
         runtime: DeviceRuntime | None = None,
+        tuning_seconds: float | None = None,  # the limit of `tuning`. By default only a real GPU is tuned
     ) -> None:
         super().__init__(device, dtype, runtime)
         self.exact = exact
         self._gpu = gpu or GpuInfo.of(device)
         if device.type == "cuda":
             self.build = f"Triton {triton.__version__} on {torch.cuda.get_device_name(device)}"
+            make_cache_writable()
+            tuning_seconds = tuning.TUNING_SECONDS if tuning_seconds is None else tuning_seconds
+        self._tuning_seconds = tuning_seconds
         self._scratch = self.empty((scratch_bytes,), torch.uint8)
         self.attention_backend = TritonAttention(self._gpu, self.runtime, dtype, self._scratch, exact=exact)
+        self.matmuls = Matmuls(self._gpu, dtype, self._scratch, exact=exact)
+        if self.matmuls.multiplies_in_fp8:  # the keys of stored and shared blocks cover the build
+            self.build += " with FP8 activations"
         self._graphs = GraphCapturer(self.runtime) if isinstance(self.runtime, GpuRuntime) else None
 
     def _on_device(self) -> torch.cuda.device:
@@ -63,6 +74,20 @@ class TritonOps(Ops):
 
     def capture(self, run: Callable[[], None]) -> Callable[[], None]:
         return run if self._graphs is None else self._graphs.capture(run, owner=self)
+
+    def tuning(self, *, use_graphs: bool) -> AbstractContextManager[None]:
+        if self._tuning_seconds is None:
+            return nullcontext()
+        # Without graphs a timing would be that of Python, so only saved tiles are used.
+        return tuning.tuning(self, self.matmuls.tiles, self._tuning_seconds if use_graphs else 0)
+
+    def quantizes_activations(self, matrix: Matrix) -> bool:
+        return self.matmuls.loop(matrix) == "fp8"
+
+    def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
+        if matrix.scale_block and self._gpu.fp8 == "fnuz":
+            weight = weight.masked_fill(weight == 0x80, 0)  # those matrix units would read -0 as NaN
+        super()._write_weight(matrix, destination, weight, first_row)
 
     def embed(self, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
         with self._on_device():
@@ -101,28 +126,15 @@ class TritonOps(Ops):
         with self._on_device():
             rowwise.sigmoid_gate(x, gate)
 
-    def _uses_vendor_matmul(self, matrix: Matrix, out: Tensor) -> bool:
-        # torch's float32 matmul drops to TF32 at a process-wide switch, and only some of its builds can
-        # write float32 logits from 16-bit inputs. Its FP8 matmul would round the activations to 8 bits too.
-        return not self.exact and out.dtype != torch.float32 and matrix.scales is None
-
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         with self._on_device():
-            if self._uses_vendor_matmul(matrix, out):
-                matmul.vendor_linear(x, matrix, out, out)
-            else:
-                matmul.ordered_linear(self._gpu, x, matrix, out)
+            self.matmuls.linear(x, matrix, out)
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        with self._on_device():
-            if self._uses_vendor_matmul(matrix, out):
-                matmul.vendor_gated_linear(x, matrix, out, self._scratch)
-            else:
-                matmul.ordered_linear(self._gpu, x, matrix, out)
+        self.linear(x, matrix, out)
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
-        with self._on_device():
-            matmul.ordered_linear(self._gpu, x, stack, out)
+        self.linear(x, stack, out)
 
     def route(self, logits: Tensor, routing: Routing, topk_ids: Tensor, topk_weights: Tensor) -> None:
         with self._on_device():
@@ -140,7 +152,7 @@ class TritonOps(Ops):
         add: bool,
     ) -> None:
         with self._on_device():
-            moe.experts(self._gpu, x, topk_ids, topk_weights, gate_up, down, out, self._scratch, add=add)
+            moe.experts(self.matmuls, x, topk_ids, topk_weights, gate_up, down, out, add=add)
 
     def rotate_and_store(
         self, qkv: Tensor, rotary: Tensor | None, norm: QkNorm | None, batch: ForwardBatch, kv_cache: PagedKvCache

@@ -1,5 +1,6 @@
-"""Linear layers: an exact matmul, which sums its inputs in one fixed order, and the faster path by torch's matmul."""
+"""The Triton matmul, which sums its inputs in one fixed order, and the bias and activation that follow any matmul."""
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -7,9 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.gpu.dot import dot
-from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div, matmul_depth, matmul_tile, options, power_of_two
-from shoal.kernels.gpu.weights import dequantize
+from shoal.kernels.gpu.matmul_inputs import MatmulInputs
+from shoal.kernels.gpu.matmul_loops import sum_fp8, sum_groups, sum_plain
+from shoal.kernels.gpu.matmul_tiles import Loop, matmul_depth
+from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div, options, power_of_two
 from shoal.kernels.ops import Matrix
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they find the same weights in L2
@@ -22,30 +24,59 @@ _SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)  # as in k
 class MatmulConfig:
     """A matmul's tile and options, which its kernel knows at compile time."""
 
+    loop: Loop
     gated: bool
     activation: str
     rows: int  # of the tile
     columns: int  # of the tile
     outputs: int  # that those columns make
+    stages: int  # of the tile's pipeline
     depth: int  # inputs that one step of the loop sums
     whole_steps: bool  # the depth divides the inputs
-    scale_block: int  # inputs that have one scale, for FP8 weights
-    one_scale: bool  # a step never spans two scale blocks
+    scale_block: int  # inputs that have one scale: a scale block of FP8 weights, or a group
+    scale_run: int  # a step's inputs form runs of this many, none of which spans two scale blocks
+    fnuz: bool  # the FP8 loop is for AMD's variant of E4M3
+    code_type: str  # of group-quantised weights
+    e8m0_scales: bool
 
     @staticmethod
-    def of(matrix: Matrix, tile: Tile, dtype: torch.dtype) -> "MatmulConfig":
-        gated, depth = matrix.gated, matmul_depth(dtype)
+    def of(gpu: GpuInfo, matrix: Matrix, loop: Loop, tile: Tile, dtype: torch.dtype) -> "MatmulConfig":
+        depth, groups = matmul_depth(matrix, loop, dtype), matrix.group_format
+        block = matrix.scale_block if groups is None else groups.group_size
+        run = depth if block >= matrix.inputs else math.gcd(block, depth)
+        if groups is not None:
+            # Given one scale for a step, the compiler would move the weights to its layout, through shared memory.
+            run = 1 if _has_ragged_groups(matrix) else min(run, depth // 2)
         return MatmulConfig(
-            gated,
+            loop,
+            matrix.gated,
             matrix.activation or "none",
             tile.rows,
             tile.columns,
-            tile.columns // 2 if gated else tile.columns,
+            tile.columns // 2 if matrix.gated else tile.columns,
+            tile.stages,
             depth,
             matrix.inputs % depth == 0,
-            matrix.scale_block,
-            matrix.scale_block % depth == 0 or matrix.scale_block >= matrix.inputs,
+            block,
+            run,
+            loop == "fp8" and gpu.fp8 == "fnuz",
+            "none" if groups is None else groups.code_type,
+            groups is not None and groups.scale_dtype == torch.uint8,
         )
+
+
+def _has_ragged_groups(matrix: Matrix) -> bool:
+    """Whether its groups differ in size, as in a tensor-parallel shard of act-order weights."""
+    groups = matrix.group_format
+    return groups is not None and groups.has_group_ids and matrix.inputs != groups.num_groups * groups.group_size
+
+
+def matrix_arguments(matrix: Matrix) -> tuple[Tensor | int | None, ...]:
+    """A matrix as the arguments of `multiply`, from `weight` to `inputs`."""
+    group_ids = matrix.group_ids if _has_ragged_groups(matrix) else None
+    num_scales = 0 if matrix.scales is None else matrix.scales.shape[-2]
+    tensors = matrix.data, matrix.scales, matrix.zeros, matrix.row_scales, group_ids, matrix.bias
+    return *tensors, num_scales, matrix.data.shape[-1], matrix.outputs, matrix.inputs
 
 
 @triton.jit
@@ -75,49 +106,48 @@ def activate_up(up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
 @triton.jit
 def multiply(
     x: tl.tensor,  # [rows, 1]: points to each row's inputs
-    out: tl.tensor,  # likewise, to its outputs
+    x_scales: tl.tensor | None,  # likewise, to the scales of FP8 inputs
+    out: tl.tensor,  # and to its outputs
     valid: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor | None,
-    bias: tl.tensor | None,
     stack_index: tl.tensor,  # which matrix of a stack
     first_output: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
+    group_ids: tl.tensor | None,
+    bias: tl.tensor | None,
+    num_scales: tl.tensor,  # that a row of weights has
+    row_length: tl.tensor,  # of `weight`, in its own elements
     outputs: tl.tensor,
     inputs: tl.tensor,
     CONFIG: tl.constexpr,
 ) -> None:
-    """Compute one tile of a matmul. It sums all of its inputs, first to last, in one float32 accumulator."""
+    """Compute one tile of a matmul. It sums its inputs, first to last, in one float32 accumulator."""
     # When gated, columns alternate between gate and up, which puts each pair in one thread's registers.
-    column = tl.arange(0, CONFIG.columns)[None, :]
+    column = tl.arange(0, CONFIG.columns)
     output = first_output + (column // 2 if CONFIG.gated else column)
     weight_row = output + column % 2 * outputs if CONFIG.gated else output
     weight_rows = 2 * outputs if CONFIG.gated else outputs
-    first_row = tl.cast(stack_index, tl.int64) * weight_rows
+    first_row, present = tl.cast(stack_index, tl.int64) * weight_rows, output < outputs
 
-    depth = tl.arange(0, CONFIG.depth)
-    x_pointers = x + depth[None, :]
-    weight_pointers = weight + (first_row + weight_row) * inputs + depth[:, None]
-    if scales is not None:
-        scales += first_row * tl.cdiv(inputs, CONFIG.scale_block)
-    sums = tl.full((CONFIG.rows, CONFIG.columns), 0, tl.float32)
-    for start in range(0, inputs, CONFIG.depth):
-        x_mask, weight_mask = valid, output < outputs
-        if not CONFIG.whole_steps:
-            x_mask = x_mask & (depth[None, :] < inputs - start)
-            weight_mask = weight_mask & (depth[:, None] < inputs - start)
-        x_tile = tl.load(x_pointers, mask=x_mask, other=0.0)
-        weight_tile = tl.load(weight_pointers, mask=weight_mask, other=0.0)
-        if scales is not None:
-            scale_block = (start if CONFIG.one_scale else start + depth[:, None]) // CONFIG.scale_block
-            scale_mask = output < outputs if CONFIG.one_scale else weight_mask
-            own_scales = tl.load(scales + scale_block * weight_rows + weight_row, mask=scale_mask, other=0.0)
-            weight_tile = dequantize(weight_tile, own_scales, x_tile.dtype)
-        sums = dot(x_tile, weight_tile, sums)
-        x_pointers += CONFIG.depth
-        weight_pointers += CONFIG.depth
+    own_weights = weight + (first_row + weight_row) * row_length
+    own_scales = None if scales is None else scales + first_row * num_scales + weight_row
+    if CONFIG.loop == "plain":
+        sums = sum_plain(x, valid, own_weights, present, own_scales, weight_rows, inputs, CONFIG)
+    elif CONFIG.loop == "fp8":
+        sums = sum_fp8(x, x_scales, valid, own_weights, present, own_scales, weight_rows, inputs, CONFIG)
+    else:
+        own_zeros = None if zeros is None else zeros + first_row * num_scales + weight_row
+        own_ids = None if group_ids is None else group_ids + stack_index * inputs
+        sums = sum_groups(
+            x, valid, own_weights, present, own_scales, own_zeros, own_ids, weight_rows, row_length, inputs, CONFIG
+        )
 
+    if row_scales is not None:
+        sums *= tl.load(row_scales + first_row + weight_row, mask=present, other=0.0)[None, :]
     if bias is not None:
-        sums += tl.load(bias + first_row + weight_row, mask=output < outputs, other=0.0).to(tl.float32)
+        sums += tl.load(bias + first_row + weight_row, mask=present, other=0.0).to(tl.float32)[None, :]
     if CONFIG.gated:
         gate, up = tl.split(tl.reshape(sums, (CONFIG.rows, CONFIG.outputs, 2)))
         results = activate(gate, CONFIG.activation) * activate_up(up, CONFIG.activation)
@@ -127,14 +157,21 @@ def multiply(
     tl.store(out + stored, results, mask=valid & (stored < outputs))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "num_scales"])
 def _matmul(
     x: tl.tensor,
+    x_scales: tl.tensor | None,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    rows: tl.tensor,
     weight: tl.tensor,
     scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
+    group_ids: tl.tensor | None,
     bias: tl.tensor | None,
-    out: tl.tensor,
-    rows: tl.tensor,
+    num_scales: tl.tensor,
+    row_length: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     CONFIG: tl.constexpr,
@@ -148,31 +185,36 @@ def _matmul(
     row = ((band * _BAND + within % band_height) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]).to(tl.int64)
     first_output = within // band_height * CONFIG.outputs
     head = tl.program_id(1) if HEADS > 1 else 0
-    own_x, own_out = x + (row * HEADS + head) * (inputs + EXTRA), out + (row * HEADS + head) * (outputs + EXTRA)
+    own_x = x + (row * HEADS + head) * (inputs + EXTRA)
+    own_out = out + row * out_stride + (head + tl.program_id(2)) * (outputs + EXTRA)  # heads, or splits
+    own_scales = None if x_scales is None else x_scales + row * num_scales
 
     if EXTRA > 0 and first_output == 0:
         extra = tl.arange(0, EXTRA_DIMS)[None, :]
         passed = (row < rows) & (extra < EXTRA)
         tl.store(own_out + outputs + extra, tl.load(own_x + inputs + extra, mask=passed), mask=passed)
-    multiply(own_x, own_out, row < rows, weight, scales, bias, head, first_output, outputs, inputs, CONFIG)
+    multiply(
+        own_x, own_scales, own_out, row < rows, head, first_output,
+        weight, scales, zeros, row_scales, group_ids, bias, num_scales, row_length, outputs, inputs, CONFIG,
+    )  # fmt: skip
 
 
-def ordered_linear(gpu: GpuInfo, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    """The exact matmul, for a plain or gated matrix, or for a stack with one matrix for each head."""
-    rows, columns = x.shape[0], matrix.data.shape[-2]
-    heads = matrix.data.shape[0] if matrix.data.ndim == 3 else 1
-    extra = x.shape[1] // heads - matrix.inputs
-    tile = matmul_tile(gpu, x.dtype, rows, columns, matrices=heads)
-    _matmul[(ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns), heads)](
-        x,
-        matrix.data,
-        matrix.scales,
-        matrix.bias,
+def ordered_matmul(
+    gpu: GpuInfo, x: MatmulInputs, matrix: Matrix, loop: Loop, tile: Tile, out: Tensor, splits: int = 1
+) -> None:
+    """The Triton matmul, for a plain or gated matrix, or for a stack with one matrix for each head.
+
+    With `splits`, which only the loop for groups takes, a row of `out` has that many partial sums side by side.
+    """
+    (rows, width), heads = x.values.shape, matrix.count or 1
+    extra = width // heads - matrix.inputs
+    _matmul[(ceil_div(rows, tile.rows) * ceil_div(matrix.rows, tile.columns), heads, splits)](
+        *x,
         out,
+        out.stride(0),
         rows,
-        matrix.outputs,
-        matrix.inputs,
-        CONFIG=MatmulConfig.of(matrix, tile, x.dtype),
+        *matrix_arguments(matrix),
+        CONFIG=MatmulConfig.of(gpu, matrix, loop, tile, x.values.dtype),
         HEADS=heads,
         EXTRA=extra,
         EXTRA_DIMS=power_of_two(extra),
@@ -181,34 +223,47 @@ def ordered_linear(gpu: GpuInfo, x: Tensor, matrix: Matrix, out: Tensor) -> None
 
 
 @triton.jit
-def _activate_rows(
-    sums: tl.tensor, out: tl.tensor, outputs: tl.tensor, ACTIVATION: tl.constexpr, GATED: tl.constexpr
+def _add_splits(
+    sums: tl.tensor, bias: tl.tensor | None, column: tl.tensor, valid: tl.tensor, width: tl.tensor, SPLITS: tl.constexpr
+) -> tl.tensor:
+    total = tl.load(sums + column, mask=valid, other=0.0).to(tl.float32)
+    for split in tl.static_range(1, SPLITS):
+        total += tl.load(sums + split * width + column, mask=valid, other=0.0)
+    if bias is not None:
+        total += tl.load(bias + column, mask=valid, other=0.0).to(tl.float32)
+    return total
+
+
+@triton.jit
+def _finish_rows(
+    sums: tl.tensor,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    out_stride: tl.tensor,
+    outputs: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
+    row, width = tl.program_id(0).to(tl.int64), 2 * outputs if GATED else outputs
     column = tl.program_id(1) * _ACTIVATE_TILE + tl.arange(0, _ACTIVATE_TILE)
-    valid, own = column < outputs, sums + row * (2 * outputs if GATED else outputs) + column
-    results = activate(tl.load(own, mask=valid, other=0.0).to(tl.float32), ACTIVATION)
+    valid, own = column < outputs, sums + row * SPLITS * width
+    results = activate(_add_splits(own, bias, column, valid, width, SPLITS), ACTIVATION)
     if GATED:
-        results *= activate_up(tl.load(own + outputs, mask=valid, other=0.0).to(tl.float32), ACTIVATION)
-    tl.store(out + row * outputs + column, results, mask=valid)
+        results *= activate_up(_add_splits(own, bias, outputs + column, valid, width, SPLITS), ACTIVATION)
+    tl.store(out + row * out_stride + column, results, mask=valid)
 
 
-def vendor_linear(x: Tensor, matrix: Matrix, sums: Tensor, out: Tensor) -> None:
-    """torch's matmul, then the activation. `sums` takes the product: it is `out`, unless the matrix is gated."""
-    if matrix.bias is None:
-        torch.mm(x, matrix.data.T, out=sums)
-    else:
-        torch.addmm(matrix.bias, x, matrix.data.T, out=sums)
-    if matrix.activation is not None:
-        _activate_rows[(x.shape[0], ceil_div(matrix.outputs, _ACTIVATE_TILE.value))](
-            sums, out, matrix.outputs, ACTIVATION=matrix.activation, GATED=sums is not out, **options(warps=4)
-        )
-
-
-def vendor_gated_linear(x: Tensor, matrix: Matrix, out: Tensor, scratch: Tensor) -> None:
-    """torch's matmul for a gated matrix. Gate and up pass through the scratch memory, in chunks of rows that fit."""
-    buffer = scratch.view(x.dtype)
-    chunk_rows = buffer.shape[0] // (2 * matrix.outputs)
-    for first in range(0, x.shape[0], chunk_rows):
-        rows = min(chunk_rows, x.shape[0] - first)
-        vendor_linear(x[first : first + rows], matrix, buffer[: rows * 2 * matrix.outputs].view(rows, -1), out[first:])
+def finish_rows(sums: Tensor, matrix: Matrix, bias: Tensor | None, out: Tensor) -> None:
+    """Add up the partial products in sums [rows, splits * matrix.rows], then apply a bias and the activation."""
+    _finish_rows[(len(out), ceil_div(matrix.outputs, _ACTIVATE_TILE.value))](
+        sums,
+        bias,
+        out,
+        out.stride(0),
+        matrix.outputs,
+        ACTIVATION=matrix.activation or "none",
+        GATED=matrix.gated,
+        SPLITS=sums.shape[1] // matrix.rows,
+        **options(warps=4),
+    )

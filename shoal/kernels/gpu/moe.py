@@ -10,9 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.gpu.matmul import MatmulConfig, multiply
-from shoal.kernels.gpu.scratch import split_scratch
-from shoal.kernels.gpu.tiles import GpuInfo, ceil_div, matmul_tile, options, power_of_two
+from shoal.kernels.gpu.linear import Matmuls
+from shoal.kernels.gpu.matmul import MatmulConfig, matrix_arguments, multiply
+from shoal.kernels.gpu.matmul_inputs import MatmulInputs, input_buffers, prepare_inputs
+from shoal.kernels.gpu.matmul_tiles import Loop, MatmulShape
+from shoal.kernels.gpu.scratch import row_chunks
+from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div, options, power_of_two
 from shoal.kernels.ops import Matrix, Routing
 
 _TILE = tl.constexpr(1024)
@@ -116,15 +119,21 @@ def _sort_pairs(topk_ids: tl.tensor, pairs: tl.tensor, order: tl.tensor, spans: 
     tl.store(spans + 2 * expert + 1, end - start)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["num_scales"])
 def _grouped_matmul(
     x: tl.tensor,
-    weight: tl.tensor,
-    scales: tl.tensor | None,
-    bias: tl.tensor | None,
+    x_scales: tl.tensor | None,
     out: tl.tensor,  # a row for each pair
     order: tl.tensor,
     spans: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor | None,
+    zeros: tl.tensor | None,
+    row_scales: tl.tensor | None,
+    group_ids: tl.tensor | None,
+    bias: tl.tensor | None,
+    num_scales: tl.tensor,
+    row_length: tl.tensor,
     outputs: tl.tensor,
     inputs: tl.tensor,
     CONFIG: tl.constexpr,
@@ -145,8 +154,12 @@ def _grouped_matmul(
     within = (tile - tl.sum(tl.where(earlier, tiles, 0))) * CONFIG.rows + tl.arange(0, CONFIG.rows)[:, None]
     valid = within < tl.load(spans + 2 * expert + 1)
     pairs = tl.load(order + tl.load(spans + 2 * expert) + within, mask=valid, other=0).to(tl.int64)
-    own_x, own_out = x + pairs // PAIRS_PER_ROW * inputs, out + pairs * outputs
-    multiply(own_x, own_out, valid, weight, scales, bias, expert, first_output, outputs, inputs, CONFIG)
+    row = pairs // PAIRS_PER_ROW
+    own_scales = None if x_scales is None else x_scales + row * num_scales
+    multiply(
+        x + row * inputs, own_scales, out + pairs * outputs, valid, expert, first_output,
+        weight, scales, zeros, row_scales, group_ids, bias, num_scales, row_length, outputs, inputs, CONFIG,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["topk_ids", "topk_weights"])
@@ -173,25 +186,21 @@ def _sum_pairs(
     tl.store(out + row * width + column, total, mask=valid)
 
 
-def _multiply_pairs(gpu: GpuInfo, x: Tensor, stack: Matrix, out: Tensor, order: Tensor, spans: Tensor) -> None:
+def _multiply_pairs(
+    gpu: GpuInfo, x: MatmulInputs, stack: Matrix, loop: Loop, tile: Tile, out: Tensor, order: Tensor, spans: Tensor
+) -> None:
     """Multiply each pair's input by its expert's matrix. x has a row for each token, or for each pair."""
-    count, columns, _ = stack.data.shape
-    pairs = out.shape[0]
+    count, pairs = len(stack.data), len(out)
     busy = min(pairs, count)
-    tile = matmul_tile(gpu, x.dtype, ceil_div(pairs, busy), columns, matrices=busy)
     max_tiles = busy + (pairs - busy) // tile.rows  # when each busy expert's last tile has one row
-    _grouped_matmul[(max_tiles * ceil_div(columns, tile.columns),)](
-        x,
-        stack.data,
-        stack.scales,
-        stack.bias,
+    _grouped_matmul[(max_tiles * ceil_div(stack.rows, tile.columns),)](
+        *x,
         out,
         order,
         spans,
-        stack.outputs,
-        stack.inputs,
-        CONFIG=MatmulConfig.of(stack, tile, x.dtype),
-        PAIRS_PER_ROW=pairs // x.shape[0],
+        *matrix_arguments(stack),
+        CONFIG=MatmulConfig.of(gpu, stack, loop, tile, x.values.dtype),
+        PAIRS_PER_ROW=pairs // len(x.values),
         EXPERTS=count,
         LANES=power_of_two(count),
         **tile.options(gpu.arch),
@@ -199,31 +208,35 @@ def _multiply_pairs(gpu: GpuInfo, x: Tensor, stack: Matrix, out: Tensor, order: 
 
 
 def experts(
-    gpu: GpuInfo,
+    matmuls: Matmuls,
     x: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
     gate_up: Matrix,
     down: Matrix,
     out: Tensor,
-    scratch: Tensor,
     *,
     add: bool,
 ) -> None:
-    """`Ops.experts`, in four launches for each chunk of rows that fits the scratch memory."""
-    count, k = gate_up.data.shape[0], topk_ids.shape[1]
-    spans, rest = scratch.tensor_split([64 * ceil_div(count, 8)])
+    """`Ops.experts`, in four to six launches for each chunk of rows that fits the scratch memory."""
+    gpu, count, k = matmuls.gpu, len(gate_up.data), topk_ids.shape[1]
+    spans, rest = matmuls.scratch.tensor_split([64 * ceil_div(count, 8)])
     spans = spans.view(torch.int32)
-    order, hidden, updates = split_scratch(
-        rest, (k, torch.int32), (k * gate_up.outputs, x.dtype), (k * down.outputs, x.dtype)
-    )
-    for first in range(0, x.shape[0], order.shape[0]):
-        rows = min(order.shape[0], x.shape[0] - first)
-        chunk = slice(first, first + rows)
-        own_hidden, own_updates = hidden[:rows].view(rows * k, -1), updates[:rows].view(rows * k, -1)
-        _sort_pairs[(count,)](topk_ids[chunk], rows * k, order, spans, **options(warps=4))
-        _multiply_pairs(gpu, x[chunk], gate_up, own_hidden, order, spans)
-        _multiply_pairs(gpu, own_hidden, down, own_updates, order, spans)
+    first, second = (MatmulShape.of(stack, matmuls.loop(stack), x, out, k) for stack in (gate_up, down))
+    first_needs = input_buffers(gate_up, first.loop, x.dtype, 1 if gate_up.input_order is None else k)
+    needs = [(k, torch.int32), (k * gate_up.outputs, x.dtype), (k * down.outputs, x.dtype), *first_needs]
+    needs += input_buffers(down, second.loop, x.dtype, k)
+    for chunk, (order, hidden, updates, *buffers) in row_chunks(rest, len(x), *needs):
+        rows, ids = len(order), topk_ids[chunk]
+        hidden, updates = hidden.view(rows * k, -1), updates.view(rows * k, -1)
+        _sort_pairs[(count,)](ids, rows * k, order, spans, **options(warps=4))
+        for shape, stack, source, own_buffers, result in (
+            (first, gate_up, x[chunk], buffers[: len(first_needs)], hidden),
+            (second, down, hidden, buffers[len(first_needs) :], updates),
+        ):
+            inputs = prepare_inputs(gpu, source, stack, shape.loop, own_buffers, ids)
+            tile = matmuls.tiles.choose(shape, rows, (gate_up, down))
+            _multiply_pairs(gpu, inputs, stack, shape.loop, tile, result, order, spans)
         _sum_pairs[(rows, ceil_div(down.outputs, _TILE.value))](
             updates,
             topk_ids[chunk],

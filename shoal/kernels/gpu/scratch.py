@@ -1,5 +1,7 @@
 """Splitting the scratch memory into the tensors that pass between an op's kernels."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -20,3 +22,12 @@ def split_scratch(scratch: Tensor, *parts: tuple[int, torch.dtype]) -> list[Tens
         tensors.append(scratch[start : start + size].view(dtype).view(rows, width))
         start += size + -size % _ALIGNMENT
     return tensors
+
+
+def row_chunks(scratch: Tensor, rows: int, *parts: tuple[int, torch.dtype]) -> Iterator[tuple[slice, list[Tensor]]]:
+    """Cut so many rows into chunks that fit. Each comes with a [its rows, width] tensor for each (width, type)."""
+    tensors = split_scratch(scratch, *parts) if parts else []
+    size = len(tensors[0]) if parts else max(rows, 1)
+    for first in range(0, rows, size):
+        end = min(first + size, rows)
+        yield slice(first, end), [tensor[: end - first] for tensor in tensors]

@@ -1,7 +1,8 @@
-"""Tile shapes and compiler options for each GPU architecture. Nothing is tuned at run time."""
+"""What the kernels need to know about a GPU, and the tiles and compiler options with which they are launched."""
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Literal
 
 import torch
 import triton
@@ -23,6 +24,8 @@ class GpuInfo:
 
     arch: GpuArch
     num_sms: int  # streaming multiprocessors, or on AMD compute units
+    fp8: Literal["e4m3", "fnuz"] | None = None  # the variant of E4M3 that its matrix units multiply, if they do
+    has_scaled_mm: bool = False  # torch's FP8 matmul takes row-wise scales on it
 
     @staticmethod
     def of(device: torch.device) -> "GpuInfo":
@@ -30,17 +33,21 @@ class GpuInfo:
         if device.type != "cuda":
             if not triton.knobs.runtime.interpret:
                 raise ConfigError(f"The Triton kernels need a GPU, or TRITON_INTERPRET=1 to run on {device}.")
-            return GpuInfo(GpuArch.HOPPER, num_sms=2)  # the interpreter runs programs one by one
+            return GpuInfo(GpuArch.HOPPER, 2, "e4m3", True)  # few SMs: the interpreter runs programs one by one
         properties = torch.cuda.get_device_properties(device)
         if torch.version.hip:
-            return GpuInfo(GpuArch.ROCM, properties.multi_processor_count)
+            is_mi300 = properties.gcnArchName.startswith("gfx942")
+            return GpuInfo(GpuArch.ROCM, properties.multi_processor_count, "fnuz" if is_mi300 else None)
         if properties.major < 8:
             raise ConfigError(
                 f"The Triton kernels need compute capability 8.0 or later (A100, RTX 30, L4, H100), "
                 f"and {properties.name} has {properties.major}.{properties.minor}."
             )
         arch = GpuArch.HOPPER if properties.major == 9 else GpuArch.AMPERE
-        return GpuInfo(arch, properties.multi_processor_count)
+        capability = properties.major, properties.minor
+        # On Blackwell some builds of torch have no kernel for row-wise scales.
+        fp8, has_scaled_mm = capability >= (8, 9), capability in ((8, 9), (9, 0))
+        return GpuInfo(arch, properties.multi_processor_count, "e4m3" if fp8 else None, has_scaled_mm)
 
 
 def options(warps: int) -> dict[str, int]:
@@ -72,29 +79,3 @@ def ceil_div(dividend: int, divisor: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
-
-
-# Largest first. An architecture's tiles all compile to one matrix instruction, so the choice changes no bits.
-_MATMUL_TILES = {
-    GpuArch.HOPPER: (Tile(128, 256, 8, 4), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
-    GpuArch.AMPERE: (Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(16, 32, 2, 8)),
-    GpuArch.ROCM: (Tile(128, 128, 8, 2), Tile(64, 64, 4, 2), Tile(16, 32, 2, 2)),
-}
-_FLOAT32_MATMUL_TILE = Tile(32, 64, 4, 2)
-
-
-def matmul_depth(dtype: torch.dtype) -> int:
-    """How many inputs one step of a matmul sums. It never depends on the row count."""
-    return 32 if dtype == torch.float32 else 64
-
-
-def matmul_tile(gpu: GpuInfo, dtype: torch.dtype, rows: int, columns: int, *, matrices: int) -> Tile:
-    """The largest tile that is not mostly padding and still gives most SMs some work."""
-    if dtype == torch.float32:
-        return _FLOAT32_MATMUL_TILE
-    *larger, smallest = _MATMUL_TILES[gpu.arch]
-    for tile in larger:
-        programs = matrices * ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
-        if tile.rows <= max(power_of_two(rows), smallest.rows) and 4 * programs >= 3 * gpu.num_sms:
-            return tile
-    return smallest
