@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass
 
 import torch
 import transformers
@@ -119,13 +119,11 @@ def build_worker(
     """
     spec = validate(config, checkpoint, groups.parallel)
     config = encoder_settings(config, spec)
-    if implementation_of(spec) == "transformers":
-        config = replace(config, exact=False, enforce_eager=True)
     parallel, cache_config = groups.parallel, config.kv_cache_config
     planner = MemoryPlanner(config, spec, device.type, parallel)
     block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
-    exact = False if cache_config.cache_reuse else config.exact
+    exact = False if cache_config.cache_reuse or implementation_of(spec) == "transformers" else config.exact
     ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
     memory = _least_free_memory(ops, host_memory, groups)
     planner = planner.fit(memory, min_model_len)

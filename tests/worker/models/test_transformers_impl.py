@@ -1,7 +1,6 @@
 """Models that run on transformers' own code: they equal plain transformers, or are refused with the reason."""
 
 import json
-import re
 import sys
 
 import pytest
@@ -19,6 +18,7 @@ from tests.worker.comparison import PROMPT, edit_config, error_on_prompt, larges
 from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.models.survey_transformers import small_config, small_model, survey
+from tests.worker.quantized.checkpoints import save_quantized
 
 WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5}
 
@@ -108,6 +108,7 @@ def test_a_module_that_fetches_kernels_as_it_is_imported_is_not_imported(tmp_pat
     assert "transformers.models.gpt_neo.modeling_gpt_neo" not in sys.modules
 
 
+@pytest.mark.slow
 def test_code_in_a_checkpoint_is_never_run(cohere, tmp_path):
     (tmp_path / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     auto_map = {"AutoConfig": "custom.Config", "AutoModelForCausalLM": "custom.Model"}
@@ -157,6 +158,7 @@ def test_the_start_refuses_a_long_window_that_is_off_by_one(tmp_path, monkeypatc
         Driver(tmp_path, dtype=dtype)
 
 
+@pytest.mark.slow
 def test_the_start_refuses_positions_that_come_from_the_caches_length(tmp_path):
     model = small_model("llama4_text")
     model.config.update({"attention_chunk_size": 256, "floor_scale": 200})
@@ -166,6 +168,7 @@ def test_the_start_refuses_positions_that_come_from_the_caches_length(tmp_path):
         Driver(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_context_ends_where_cached_keys_would_change(tmp_path, monkeypatch):
     factors = {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "original_max_position_embeddings": 100}
     rope = {"rope_type": "longrope", "rope_theta": 1e4, **factors}
@@ -178,6 +181,7 @@ def test_the_context_ends_where_cached_keys_would_change(tmp_path, monkeypatch):
         Driver(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_multimodal_model_runs_its_language_model(cohere, tmp_path):
     settings = {"model_type": "aya_vision", "architectures": ["AyaVisionForConditionalGeneration"]}
     (tmp_path / "config.json").write_text(json.dumps(settings | {"text_config": cohere[1].config.to_dict()}))
@@ -186,15 +190,17 @@ def test_a_multimodal_model_runs_its_language_model(cohere, tmp_path):
     assert error_on_prompt(Driver(tmp_path), cohere[1], PROMPT[:50]) < 1e-3
 
 
-def test_a_missing_or_misshapen_tensor_is_refused(cohere, tmp_path):
+def test_a_missing_misshapen_or_unscaled_tensor_is_refused(cohere, tmp_path):
     cohere[1].save_pretrained(tmp_path)
     tensors, name = read_tensors(tmp_path), "model.layers.1.mlp.up_proj.weight"
     write_tensors(tmp_path, tensors | {name: tensors[name][1:]})
     with pytest.raises(ConfigError, match=f"{name} has shape"):
         Driver(tmp_path)
-    write_tensors(tmp_path, {key: tensor for key, tensor in tensors.items() if key != name})
-    with pytest.raises(ConfigError, match=f"no tensor {name}"):
-        Driver(tmp_path)
+    without = {key: tensor for key, tensor in tensors.items() if key != name}
+    for stored in (without, without | {name: tensors[name].to(torch.float8_e4m3fn)}):
+        write_tensors(tmp_path, stored)
+        with pytest.raises(ConfigError, match=f"no unquantised tensor {name}"):
+            Driver(tmp_path)
 
 
 def test_the_plan_counts_each_weight_once_from_the_config_alone(cohere, tmp_path):
@@ -221,17 +227,14 @@ def test_tensor_parallelism_is_refused_without_a_plan_or_whole_heads(cohere, tmp
         plan(tmp_path, tensor_parallel_size=2)
 
 
-def test_quantised_linear_layers_are_read_by_shoal(cohere, tmp_path):
-    reference = save_model(tmp_path, "cohere2", **WINDOWED)
-    tensors = read_tensors(tmp_path)
-    for name in [name for name in tensors if re.search(r"_proj\.weight$", name)]:
-        scale = tensors[name].abs().max() / 448
-        tensors |= {name: (tensors[name] / scale).to(torch.float8_e4m3fn), f"{name}_scale": scale}
-        reference.get_parameter(name).data = tensors[name].float() * scale
-    write_tensors(tmp_path, tensors)
-    edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
-    assert error_on_prompt(Driver(tmp_path), reference) < 1e-3
-    assert plan(tmp_path).weight_bytes < plan(cohere[0]).weight_bytes / 2
+@pytest.mark.parametrize("fixture", slow_except(["awq", "modelopt-fp8"], "awq"))
+def test_quantised_linear_layers_are_read_by_shoal(tmp_path, fixture):
+    reference = save_quantized(tmp_path, fixture)
+    del reference.model.layers[1:]  # which has experts
+    edit_config(tmp_path, num_hidden_layers=1, layer_types=...)
+    quantised = Driver(tmp_path, model_impl="transformers")
+    assert error_on_prompt(quantised, reference, PROMPT[:50]) < 1e-3
+    assert quantised.worker.plan.weight_bytes < 0.8 * 4 * reference.num_parameters()
 
 
 def test_quantised_experts_are_refused(tmp_path):

@@ -68,12 +68,11 @@ def _is_for_shoal(context: LayerContext, trace: Trace, layer: LinearLayer, sourc
 def _checkpoint_tensors(
     trace: Trace, source: WeightSource, read_by_shoal: set[str], dtype: torch.dtype
 ) -> dict[str, Any]:
-    tensors = {name: source.find(name) for name in source.names() if name.rpartition(".")[0] not in read_by_shoal}
-    if source.is_dummy:
-        tensors = {
-            name: source.get(name, tuple(shape) or (1,)).view(shape).cpu()
-            for name, shape in trace.other_weights.items()
-        }
+    """The tensors for transformers to load. It would cast 8-bit weights without their scales, so it gets none."""
+    stored = {name: source.find(name) for name in source.names() if name.rpartition(".")[0] not in read_by_shoal}
+    tensors = {name: x for name, x in stored.items() if x is not None and (x.itemsize > 1 or x.dtype == torch.bool)}
+    for name, shape in trace.other_weights.items() if source.is_dummy else ():
+        tensors[name] = source.get(name, tuple(shape) or (1,)).view(shape).cpu()
     for layer in trace.linears:
         if layer.name in read_by_shoal:
             weight = torch.zeros((), dtype=dtype).expand(layer.out_features, layer.in_features)
@@ -101,5 +100,6 @@ def _from_pretrained(config: TransformersConfig, tensors: dict[str, Any], dtype:
         name, found, expected = min(report["mismatched_keys"])
         raise ConfigError(f"{name} has shape {tuple(found)}, but the config calls for {tuple(expected)}")
     if report["missing_keys"]:
-        raise ConfigError(f"the checkpoint has no tensor {min(report['missing_keys'])}, which its config calls for")
+        name = min(report["missing_keys"])
+        raise ConfigError(f"the checkpoint has no unquantised tensor {name}, which its config calls for")
     return model
