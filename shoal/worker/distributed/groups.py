@@ -85,6 +85,14 @@ class RendezvousStore(Store):
         return all(self._read(key, False) is not None for key in keys)
 
 
+class _AllWork(list[Any]):
+    """Operations that have been started together."""
+
+    def wait(self) -> None:
+        for work in self:
+            work.wait()
+
+
 @dataclass(frozen=True)
 class ProcessGroup:
     """A group of processes, all of which must call the same collectives in the same order.
@@ -142,13 +150,12 @@ class ProcessGroup:
         self._run(x, lambda backend: backend.alltoall_base(out, x, receive_sizes, send_sizes))
         return out
 
-    def send(self, message: object, to: int) -> None:
-        """Send a pickled object to one rank. It is signed, since anyone on the network could connect to Gloo's port."""
+    def send(self, message: object, *to: int) -> None:
+        """Send a pickled object to those ranks at once. It is signed, since anyone could connect to Gloo's port."""
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         signed = torch.frombuffer(bytearray(hmac.digest(self._secret, data, "sha256") + data), dtype=torch.uint8)
-        length = torch.tensor([len(signed)])
-        self._run(length, lambda backend: backend.send([length], to, 0))
-        self._run(signed, lambda backend: backend.send([signed], to, 0))
+        parts = torch.tensor([len(signed)]), signed
+        self._run(signed, lambda backend: _AllWork([backend.send([part], rank, 0) for rank in to for part in parts]))
 
     def receive(self, sender: int) -> Any:
         """Wait for the next object that a rank sends. It is unpickled only if its signature is right."""

@@ -20,19 +20,22 @@ class Leader:
     def __init__(self, runner: Runner, tp_group: ProcessGroup) -> None:
         self._runner = runner
         self._tp_group = tp_group
+        self._followers = range(1, tp_group.size)
         self._unfinished = 0  # transfers and reads. The shards are polled only while there are any
         self._transfers: defaultdict[int, list[bool]] = defaultdict(list)
         self._reads: defaultdict[int, dict[int, BlockBytes]] = defaultdict(dict)
 
     def launch(self, step: Step) -> PendingStep:
         self._unfinished += len(step.transfers) + len(step.reads)
-        for shard in range(1, self._tp_group.size):
+        if not step.writes:
+            self._tp_group.send(step, *self._followers)
+            return self._runner.launch(step)
+        for shard in self._followers:
             self._tp_group.send(self._part(step, shard), shard)
         return self._runner.launch(self._part(step, 0))
 
     def sample(self, grammar_bitmasks: dict[int, bytes]) -> PendingStep:
-        for shard in range(1, self._tp_group.size):
-            self._tp_group.send(grammar_bitmasks, shard)
+        self._tp_group.send(grammar_bitmasks, *self._followers)
         return self._runner.sample(grammar_bitmasks)
 
     def _part(self, step: Step, shard: int) -> Step:
@@ -41,9 +44,10 @@ class Leader:
         return replace(step, writes=writes)
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
-        for shard in range(self._tp_group.size if self._unfinished else 0):
-            if shard:
-                self._tp_group.send(None, shard)
+        if not self._unfinished:
+            return []
+        self._tp_group.send(None, *self._followers)
+        for shard in range(self._tp_group.size):
             transfers, reads = self._tp_group.receive(shard) if shard else _finished(self._runner)
             for transfer_id, succeeded in transfers:
                 self._transfers[transfer_id].append(succeeded)

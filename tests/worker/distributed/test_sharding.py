@@ -1,8 +1,10 @@
 """Tensor and expert parallelism, against transformers and against themselves."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -172,6 +174,13 @@ def test_deepseek_v3_has_a_plan_with_default_settings(tmp_path, workers, gibibyt
     AutoConfig.for_model("deepseek_v3", quantization_config=fp8, dtype="bfloat16").save_pretrained(tmp_path)
     config = EngineConfig(model=str(tmp_path), workers=workers, expert_parallel=True)
     assert plan_worker(config, Checkpoint.pin(config.model, None), gibibytes << 30)[1].device_bytes > 10 << 30
+
+
+def test_a_step_is_pickled_once_for_all_shards(model, monkeypatch):
+    sharded = Sharded(model("t5")[0], tp_size=4)
+    monkeypatch.setattr(pickle, "dumps", dumps := Mock(wraps=pickle.dumps))
+    sharded.run([request(PROMPT[:9], 3)])
+    assert sum(bool(getattr(call.args[0], "scheduled", None)) for call in dumps.call_args_list) == 3
 
 
 def test_a_message_with_a_wrong_signature_is_not_unpickled(model):
