@@ -184,6 +184,7 @@ class Ops(MatrixStorage, ABC):
         """Fused MoE: out = the weighted sum of down(gate_up(x)) over each row's experts, plus the old out if `add`.
 
         The matrices are stacks, and may have biases. A row's terms are summed in float32, in the order of its topk_ids.
+        Except in the C kernels an id may be -1, for another worker's expert: that term is neither computed nor added.
         """
 
     @abstractmethod

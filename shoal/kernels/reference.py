@@ -266,7 +266,7 @@ class ReferenceOps(Ops):
         add: bool,
     ) -> None:
         total = torch.zeros_like(out, dtype=torch.float32)
-        for expert in topk_ids.unique().tolist():
+        for expert in topk_ids[topk_ids >= 0].unique().tolist():
             rows, ks = (topk_ids == expert).nonzero(as_tuple=True)
             gate_up_bias, down_bias = (None if each.bias is None else each.bias[expert] for each in (gate_up, down))
             hidden = _activate_gated(gate_up.activation, F.linear(x[rows], gate_up.data[expert], gate_up_bias))
