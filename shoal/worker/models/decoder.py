@@ -1,6 +1,6 @@
 """The decoder-only transformer: an embedding, pre-norm layers of attention and an MLP, a final norm and an LM head."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ class DecoderConfig:
     vocab_size: int
     hidden_size: int
     max_model_len: int
-    max_model_len_reason: str | None = None  # if that is less than the model was trained for
+    max_model_len_reason: str | None = None  # see `limited_to`
     rms_norm_eps: float
     attention: tuple[AnyAttentionConfig, ...]  # by layer
     mlps: tuple[AnyMlpConfig, ...]  # by layer
@@ -50,6 +50,12 @@ class DecoderConfig:
     @property
     def has_encoder(self) -> bool:
         return False
+
+    def limited_to(self, max_model_len: int, reason: str) -> "DecoderConfig":
+        """This model for sequences of at most that length, since a longer one needs what Shoal lacks."""
+        if max_model_len >= self.max_model_len:
+            return self
+        return replace(self, max_model_len=max_model_len, max_model_len_reason=reason)
 
     def supports_tp(self, tp_size: int) -> bool:
         return all(x.supports_tp(tp_size) for x in self.attention) and all(x.supports_tp(tp_size) for x in self.mlps)

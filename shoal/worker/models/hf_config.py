@@ -122,7 +122,7 @@ def read_decoder(
         require_top_k(moe, "num_experts_per_tok")
     refuse_foreign_settings(config)
     _refuse_ignored_attention_settings(config, paged)
-    return DecoderConfig(
+    decoder = DecoderConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         max_model_len=max(x.rope.max_positions if x.rope else config.max_position_embeddings for x in paged),
@@ -131,6 +131,10 @@ def read_decoder(
         mlps=tuple(mlps),
         tie_word_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
     )
+    if dual_chunk := getattr(config, "dual_chunk_attention_config", None):  # ordinary attention, within its first chunk
+        length = dual_chunk["chunk_size"] - dual_chunk.get("local_size", 0)
+        return decoder.limited_to(length, "beyond that it needs dual_chunk_attention_config, which is not supported")
+    return decoder
 
 
 def _refuse_ignored_attention_settings(config: PreTrainedConfig, layers: Sequence[AttentionConfig | MlaConfig]) -> None:

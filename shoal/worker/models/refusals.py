@@ -18,7 +18,6 @@ _NEUTRAL_VALUES: dict[str, object] = {
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
     "clip_qkv": None,
-    "dual_chunk_attention_config": None,
     "embedding_multiplier": 1,
     "final_logit_softcapping": None,
     "logit_scale": 1,

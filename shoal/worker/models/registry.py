@@ -7,6 +7,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import torch
 from transformers import PreTrainedConfig
 
 from shoal.errors import ConfigError
@@ -40,6 +41,7 @@ class ModelFamily:
     architecture: str  # the class that config.json lists in `architectures`
     read_config: Callable[[PreTrainedConfig], ModelConfig]  # raises ConfigError for a setting that it cannot honour
     overflows_float16: bool = False  # its activations do, so a float16 checkpoint runs in bfloat16 by default
+    dtype_if_unset: torch.dtype = torch.float32  # for a config.json that gives none
     multimodal: Multimodal | None = None
     old_architectures: tuple[str, ...] = ()  # other names of `architecture`, in old checkpoints
     other_model_types: tuple[str, ...] = ()  # of models that are this family under another name

@@ -87,7 +87,9 @@ def _is_embedder(folder: Path, config_json: dict[str, Any]) -> bool:
 
 def _default_dtype(config: PreTrainedConfig, family: ModelFamily) -> torch.dtype:
     """The checkpoint's dtype; or bfloat16 if that is an 8-bit type, or is float16 and the family overflows it."""
-    if not isinstance(stored := config.dtype, torch.dtype) or stored.itemsize > 2:
+    if not isinstance(stored := config.dtype, torch.dtype):
+        return family.dtype_if_unset
+    if stored.itemsize > 2:
         return torch.float32
     return stored if stored == torch.float16 and not family.overflows_float16 else torch.bfloat16
 

@@ -85,6 +85,13 @@ def test_a_float16_checkpoint_runs_in_it_unless_its_activations_overflow(tmp_pat
     assert ModelSpec.read(tmp_path).dtype == getattr(torch, dtype)
 
 
+@pytest.mark.parametrize(("family", "dtype"), [("llama", torch.float32), ("gpt_oss", torch.bfloat16)])
+def test_a_config_without_a_dtype(tmp_path, family, dtype):
+    save_config(tmp_path, family)
+    edit_config(tmp_path, dtype=...)
+    assert ModelSpec.read(tmp_path).dtype == dtype
+
+
 def test_missing_and_damaged_files(copy):
     weights = copy / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-10])

@@ -40,6 +40,7 @@ def refusal(folder, family, changes, message):
         ("minimax_m2", {"attn_type_list": [0, 1]}, "lightning attention"),
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type per_head"),
         ("minimax_m2", {"rotary_dim": 4}, "rotary_dim is 4"),
+        ("granitemoehybrid", {"logits_scaling": 0}, "logits_scaling is 0"),
         ("gemma4_text", {"top_k_experts": 9}, "top_k_experts is 9"),
     ],
 )
@@ -71,9 +72,20 @@ def test_foreign_settings_that_change_nothing_are_accepted(tmp_path):
     assert ModelSpec.read(tmp_path).max_model_len == 2048
 
 
-def test_llama_4_is_limited_to_one_chunk_and_says_so(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama4_text"}))
+@pytest.mark.parametrize(
+    ("config", "length", "reason"),
+    [
+        ({"model_type": "llama4_text"}, 8192, "attention_chunk_size"),
+        (
+            {"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 4096, "local_size": 96}},
+            4000,
+            "dual_chunk_attention_config",
+        ),
+    ],
+)
+def test_chunked_attention_limits_a_sequence_to_one_chunk_and_says_so(tmp_path, config, length, reason):
+    (tmp_path / "config.json").write_text(json.dumps(config))
     spec = ModelSpec.read(tmp_path)
-    assert spec.context_length(None) == 8192
-    with pytest.raises(ConfigError, match="at most 8192: its attention_chunk_size"):
-        spec.context_length(8193)
+    assert spec.context_length(None) == length
+    with pytest.raises(ConfigError, match=f"at most {length}: .*{reason}"):
+        spec.context_length(length + 1)

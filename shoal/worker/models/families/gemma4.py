@@ -1,7 +1,7 @@
 """Gemma 4: Gemma 3 with normalised values, wider heads in its full layers, capped logits and a scalar on each layer.
 
 In its MoE form each layer has routed experts beside the dense MLP. The small models' per-layer embeddings and shared
-KV caches are not supported.
+KV caches are left to transformers' code.
 """
 
 import copy

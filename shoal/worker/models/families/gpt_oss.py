@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from transformers import PreTrainedConfig
 
 from shoal.kernels.types import SWIGLU_ALPHA, SWIGLU_LIMIT
@@ -29,4 +30,6 @@ def read_config(config: PreTrainedConfig) -> DecoderConfig:
     return hf_config.read_decoder(config, attention, [moe] * len(attention))
 
 
-FAMILIES = [ModelFamily("gpt_oss", "GptOssForCausalLM", read_config, overflows_float16=True)]
+FAMILIES = [
+    ModelFamily("gpt_oss", "GptOssForCausalLM", read_config, overflows_float16=True, dtype_if_unset=torch.bfloat16)
+]

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from transformers import PreTrainedConfig
 
+from shoal.errors import ConfigError
 from shoal.worker.layers.attention import AttentionConfig
 from shoal.worker.layers.experts import ExpertLayout
 from shoal.worker.layers.mlp import MlpConfig
@@ -19,6 +20,9 @@ from shoal.worker.models.registry import ModelFamily
 
 def _read_decoder(config: PreTrainedConfig, attention: AttentionConfig, mlp: AnyMlpConfig, name: str) -> DecoderConfig:
     hf_config.require_activation(config.hidden_act, "silu")
+    for setting in ("attention_multiplier", "embedding_multiplier", "residual_multiplier", "logits_scaling"):
+        if not getattr(config, setting):
+            raise ConfigError(f"{setting} is {getattr(config, setting)}, but must be a number other than zero")
     attention, num_layers = replace(attention, scale=config.attention_multiplier), config.num_hidden_layers
     return replace(
         hf_config.read_decoder(config, [attention] * num_layers, [mlp] * num_layers),

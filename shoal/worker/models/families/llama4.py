@@ -38,10 +38,10 @@ def read_config(config: PreTrainedConfig) -> DecoderConfig:
     )
     mlps = [moe if index in config.moe_layers else dense for index in layers]
     decoder = replace(hf_config.read_decoder(config, attention, mlps), mlp_name="feed_forward")
-    if "chunked_attention" not in layer_types or config.attention_chunk_size >= decoder.max_model_len:
+    if "chunked_attention" not in layer_types:
         return decoder
     reason = "its attention_chunk_size, since chunked attention over several chunks is not supported"
-    return replace(decoder, max_model_len=config.attention_chunk_size, max_model_len_reason=reason)
+    return decoder.limited_to(config.attention_chunk_size, reason)
 
 
 def _read_attention(config: PreTrainedConfig, *, has_rope: bool) -> AttentionConfig:

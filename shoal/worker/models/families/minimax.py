@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from transformers import PreTrainedConfig
 
 from shoal.errors import ConfigError
@@ -37,4 +38,4 @@ def read_config(config: PreTrainedConfig) -> DecoderConfig:
     return replace(decoder, mlp_name=mixtral.MLP_NAME)
 
 
-FAMILIES = [ModelFamily("minimax_m2", "MiniMaxM2ForCausalLM", read_config)]
+FAMILIES = [ModelFamily("minimax_m2", "MiniMaxM2ForCausalLM", read_config, dtype_if_unset=torch.bfloat16)]
