@@ -8,6 +8,7 @@ from shoal.api.anthropic.messages import MessagesHandler
 from shoal.api.frontend import Frontend
 from shoal.api.openai.chat import ChatHandler
 from shoal.api.openai.completions import CompletionHandler
+from shoal.api.openai.embeddings import EmbeddingHandler
 from shoal.api.openai.errors import error_body, responses_error_body
 from shoal.api.openai.responses import ResponsesHandler
 from shoal.api.protocol.errors import ErrorBody, error_status
@@ -19,6 +20,7 @@ HANDLERS: dict[str, Callable[[Frontend, object], RequestHandler]] = {
     "/v1/chat/completions": ChatHandler,
     "/v1/responses": ResponsesHandler,
     "/v1/messages": MessagesHandler,
+    "/v1/embeddings": EmbeddingHandler,
 }
 # Each also covers the paths below it, such as /v1/messages/count_tokens.
 _ERROR_BODIES: dict[str, ErrorBody] = {"/v1/responses": responses_error_body, "/v1/messages": anthropic_error_body}
