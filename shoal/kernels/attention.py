@@ -55,6 +55,11 @@ class LongPrefill(NamedTuple):
     seq_len: int
 
 
+def can_unabsorb(qk_head_dim: int, value_dim: int) -> bool:
+    """Whether `AttentionBackend.run_unabsorbed` takes an MLA layer whose heads have these sizes."""
+    return value_dim <= qk_head_dim <= MAX_UNABSORBED_DIM
+
+
 class LatentProjections(NamedTuple):
     """What turns an MLA layer's latents into each head's keys and values, and rotates its queries."""
 
@@ -163,7 +168,7 @@ class AttentionBackend(ABC, Generic[PlanT]):
         """Latent attention for the plan's long prefills, on each head's own keys and values.
 
         queries is [rows, num_heads * (nope_dim + rotary_dim)], and is rotated here, in place. out is
-        [rows, num_heads * value_dim], where value_dim <= nope_dim + rotary_dim <= MAX_UNABSORBED_DIM.
+        [rows, num_heads * value_dim]. The sizes must pass `can_unabsorb`.
         """
         raise TypeError("this backend plans no long prefills")
 

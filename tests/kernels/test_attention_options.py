@@ -78,6 +78,13 @@ def test_wide_heads(name, heads):
     checks.check_attention(backend(name, torch.float16), heads, [(2, 3), (3, 1)])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["cpu", "exact"])
+def test_the_absorbed_projections_at_the_sizes_of_glm(name):
+    for outputs, inputs, extra in ((512, 192, 64), (256, 512, 0)):
+        checks.check_head_linear(backend(name, torch.float16), 2, 1, outputs, inputs, extra)
+
+
 def step_as_captured(layer, spans, ends, rows=8):
     """The real rows of a step with padding, whose sequences end at those rows and whose longest is not known."""
     ops, padding = layer.ops, rows - sum(end - first for _, first, end in spans)

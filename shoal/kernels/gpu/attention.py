@@ -62,8 +62,6 @@ class TritonAttention(AttentionBackend[TritonAttentionPlan]):
         else:
             min_rows = self._time_fused(kv_cache, num_heads, max_query_len)
         self._min_fused_rows[key] = min_rows
-        if min_rows is not None:
-            logger.info("Prefills of %d tokens or more use torch's fused attention.", min_rows)
 
     def min_fused_rows(self, key: PlanKey) -> int | None:
         return self._min_fused_rows.get(_without_addresses(key))
@@ -83,6 +81,7 @@ class TritonAttention(AttentionBackend[TritonAttentionPlan]):
                 _seconds(partial(run, self.plan(batch, cache, num_heads=num_heads, min_fused_rows=n)), self._runtime)
                 for n in (rows + 1, rows)
             )
+            logger.info("A prefill of %d tokens takes torch's attention %.2f times Triton's time.", rows, fused / own)
             if own < _LEAST_GAIN * fused:
                 break
             min_rows = rows

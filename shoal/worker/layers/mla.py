@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from shoal.kernels.attention import MAX_UNABSORBED_DIM, LatentProjections
+from shoal.kernels.attention import LatentProjections, can_unabsorb
 from shoal.worker.layers.context import Buffer, LayerContext
 from shoal.worker.layers.linear import ColumnParallelLinear, Projection, ReplicatedLinear, RowParallelLinear
 from shoal.worker.layers.matrix import LoadedWeight, MatrixWeight
@@ -61,7 +61,7 @@ class Mla:
         self._cache_index = cache_index
         qk_head_dim = config.qk_nope_head_dim + config.rope.rotary_dim
         self._scale = qk_head_dim**-0.5 * config.rope.softmax_scale_factor
-        self._always_absorbs = not config.v_head_dim <= qk_head_dim <= MAX_UNABSORBED_DIM
+        self._always_absorbs = not can_unabsorb(qk_head_dim, config.v_head_dim)
         self._rope_table = context.rope_table(config.rope)
         self.q_a_proj = None
         if config.q_lora_rank:
