@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from shoal.kernels.device import DeviceRuntime, GpuRuntime
+from shoal.kernels.device import GpuRuntime
+from shoal.kernels.ops import Ops
 from shoal.worker.distributed.groups import ProcessGroup
 
 # `Ops.experts` on this worker's own experts, numbered from 0. It takes x, topk_ids, topk_weights, out and add.
@@ -62,9 +63,13 @@ class AllToAllDispatcher(ExpertDispatcher):
 class AllGatherDispatcher(ExpertDispatcher):
     """Sends every token to every worker, which returns the weighted sum over those of its experts that it holds.
 
-    No size depends on the routing, so the host never waits for the GPU, and a graph can hold the collectives. A token's
-    sums are added in the order of the workers, so its bits do not depend on the batch.
+    No size depends on the routing, so the host never waits for the GPU, and a graph can hold the collectives. If it is
+    `exact`, a token's sums are added in the order of the workers, so its bits do not depend on the batch.
     """
+
+    def __init__(self, group: ProcessGroup, *, exact: bool) -> None:
+        super().__init__(group)
+        self._exact = exact
 
     def plan(self, req_indices: Tensor, rows_by_worker: Sequence[int] | None) -> None:
         self._req_indices = req_indices
@@ -82,8 +87,9 @@ class AllGatherDispatcher(ExpertDispatcher):
         all_x = self._gather(x)
         experts(all_x, local_ids, all_weights.contiguous().view(torch.float32), sums := torch.empty_like(all_x), False)
 
+        terms = group.all_to_all(sums, self._all_rows, self._own_rows).unflatten(0, (group.size, -1))
         total = out.float() if add else torch.zeros_like(out, dtype=torch.float32)
-        for term in group.all_to_all(sums, self._all_rows, self._own_rows).chunk(group.size):
+        for term in terms.unbind() if self._exact else [terms.sum(0, dtype=torch.float32)]:
             total += term
         out.copy_(total)
 
@@ -94,8 +100,10 @@ class AllGatherDispatcher(ExpertDispatcher):
         return self._group.all_to_all(x.repeat(self._group.size, 1), self._own_rows, self._all_rows)
 
 
-def expert_dispatcher(group: ProcessGroup, runtime: DeviceRuntime) -> ExpertDispatcher:
-    """The dispatcher for the workers of an expert-parallel group, on that kind of device."""
+def expert_dispatcher(group: ProcessGroup, ops: Ops) -> ExpertDispatcher:
+    """The dispatcher for the workers of an expert-parallel group, on that backend."""
     if group.size == 1:
         return ExpertDispatcher(group)
-    return AllGatherDispatcher(group) if isinstance(runtime, GpuRuntime) else AllToAllDispatcher(group)
+    if isinstance(ops.runtime, GpuRuntime):
+        return AllGatherDispatcher(group, exact=ops.exact)
+    return AllToAllDispatcher(group)

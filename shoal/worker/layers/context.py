@@ -87,7 +87,7 @@ class LayerContext:
         self.ops = ops
         self.groups = groups
         self.tp_rank, self.tp_size = groups.parallel.tp_rank, groups.parallel.tp_size
-        self.expert_dispatcher = expert_dispatcher(groups.ep, ops.runtime)
+        self.expert_dispatcher = expert_dispatcher(groups.ep, ops)
         self.quant = quant
         self.max_model_len = max_model_len
         self.workspace = Workspace(ops, max_num_tokens)
