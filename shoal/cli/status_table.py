@@ -28,6 +28,8 @@ def print_status(status: dict[str, Any]) -> None:
         )
     console.width = max(console.width, console.measure(table, options=console.options.update(width=400)).maximum)
     console.print(table)
+    if any(worker.get("model_impl") == "transformers" for worker in status["workers"]):
+        console.print("the model runs on transformers' code")
     for worker in status["workers"]:
         if worker["last_failure"]:
             console.print(f"rank {worker['rank']} last failed: {worker['last_failure']}")

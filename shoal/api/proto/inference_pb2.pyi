@@ -1018,8 +1018,6 @@ class Status(_message.Message):
         EPOCH_FIELD_NUMBER: _builtins.int
         LAST_FAILURE_FIELD_NUMBER: _builtins.int
         STALE_FIELD_NUMBER: _builtins.int
-        MODEL_IMPL_FIELD_NUMBER: _builtins.int
-        MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
         pid: _builtins.int
         node: _builtins.str
         indexed_blocks: _builtins.int
@@ -1030,10 +1028,6 @@ class Status(_message.Message):
         last_failure: _builtins.str
         stale: _builtins.bool
         """the controller did not answer in time, so these are its last reported values"""
-        model_impl: _builtins.str
-        """whose code runs the model: "shoal" or "transformers" """
-        max_num_seqs: _builtins.int
-        """the most requests that it runs at once"""
         def __init__(
             self,
             *,
@@ -1044,12 +1038,10 @@ class Status(_message.Message):
             epoch: _builtins.int = ...,
             last_failure: _builtins.str | None = ...,
             stale: _builtins.bool = ...,
-            model_impl: _builtins.str = ...,
-            max_num_seqs: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "last_failure", b"last_failure"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "booked_requests", b"booked_requests", "epoch", b"epoch", "indexed_blocks", b"indexed_blocks", "last_failure", b"last_failure", "max_num_seqs", b"max_num_seqs", "model_impl", b"model_impl", "node", b"node", "pid", b"pid", "stale", b"stale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "booked_requests", b"booked_requests", "epoch", b"epoch", "indexed_blocks", b"indexed_blocks", "last_failure", b"last_failure", "node", b"node", "pid", b"pid", "stale", b"stale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015
@@ -1224,6 +1216,8 @@ class Status(_message.Message):
         DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
         ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
         STALE_FIELD_NUMBER: _builtins.int
+        MODEL_IMPL_FIELD_NUMBER: _builtins.int
+        MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
         """the number of restarts"""
@@ -1251,6 +1245,10 @@ class Status(_message.Message):
         """draft tokens accepted"""
         stale: _builtins.bool
         """the worker did not answer in time, so these are its last reported values"""
+        model_impl: _builtins.str
+        """whose code runs the model: "shoal" or "transformers" """
+        max_num_seqs: _builtins.int
+        """the most requests that it runs at once"""
         @_builtins.property
         def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]:
             """the worker's shards"""
@@ -1282,10 +1280,12 @@ class Status(_message.Message):
             drafted_tokens: _builtins.int = ...,
             accepted_tokens: _builtins.int = ...,
             stale: _builtins.bool = ...,
+            model_impl: _builtins.str = ...,
+            max_num_seqs: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "cache", b"cache", "last_failure", b"last_failure"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "members", b"members", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "max_num_seqs", b"max_num_seqs", "members", b"members", "model_impl", b"model_impl", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015

@@ -28,10 +28,13 @@ def create_shards(placement: Placement, group: WorkerGroup) -> None:
         worker.shards += map(Shard, placement.create_actors(group.cleanup, worker.name, ep_rank, len(group.workers)))
 
 
-def start_loading(config: EngineConfig, group: WorkerGroup, shards_per_node: Counter[str]) -> list[Any]:
+def start_loading(
+    config: EngineConfig, group: WorkerGroup, shards_per_node: Counter[str], min_model_len: int = 1
+) -> list[Any]:
     """Tell each shard of a placed group to load the model. Returns the Ray calls, which each give a `WorkerInfo`.
 
     The shards on a node get equal parts of its cores, and of its free memory as measured before any of them loaded.
+    `min_model_len` is the longest request that the server already accepts.
     """
     host_cache_size = config.kv_cache_config.host_cache_size or 0
     actors, secret = [shard.actor for shard in group.shards], secrets.token_bytes()
@@ -46,7 +49,7 @@ def start_loading(config: EngineConfig, group: WorkerGroup, shards_per_node: Cou
                 f"{format_size(node.free_memory / num_shards / 2)}, say"
             )
         threads = config.cpu_threads or max(1, node.cores // num_shards)
-        calls.append(shard.actor.load.remote(threads, node.free_memory // num_shards, actors, secret))
+        calls.append(shard.actor.load.remote(threads, node.free_memory // num_shards, actors, secret, min_model_len))
     return calls
 
 

@@ -255,7 +255,7 @@ class WorkerPool:
             resources = self._placement.describe_resources()
             raise ConfigError(f"no room in {config.placement_timeout:g} s{resources}") from None
         shards_per_node = Counter(node_id for other in self._slots for node_id in other.node_ids)
-        loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node))
+        loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node, self.model.max_model_len))
         # If this task is cancelled, nothing else reads the error, and asyncio would log it.
         loading.add_done_callback(lambda done: done.cancelled() or done.exception())
         while not (await asyncio.wait([loading], timeout=_LOAD_POLL_SECONDS))[0]:
