@@ -18,6 +18,7 @@ from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
 
 _MIN_TIMED_TOKENS = 16  # in one request's chunk: a decode step says nothing about the cost of prefill
 _TIMING_DECAY = 0.9
+_DUMMY_BATCH = Step(is_dummy_batch=True)  # the step of an expert-parallel worker whose scheduler has none to run
 
 
 class StepSynchronizer(Protocol):
@@ -95,10 +96,12 @@ class EngineCore:
         for read_id, blocks in self._runner.finished_reads():
             self._kv_transfer.exporter.finish_read(read_id, blocks)
         step = self._postponed or self.scheduler.schedule()
-        if self._lockstep and self._run_dummy_batch_instead(self._lockstep, step):
-            return self.scheduler.take_refusals()
+        if self._lockstep:
+            step = self._vote(self._lockstep, step)
         if step is not None:
             if step.isolated:
+                while self._in_flight:  # dummy batches, whose hang would not be this request's fault
+                    self._finish_oldest_step()
                 self._on_isolated(step.isolated)
             if step.defers_sampling:
                 return self._launch_with_deferred_sampling(step) + self.scheduler.take_refusals()
@@ -108,20 +111,17 @@ class EngineCore:
             return self.scheduler.take_refusals()
         return self._finish_oldest_step() + self.scheduler.take_refusals()
 
-    def _run_dummy_batch_instead(self, lockstep: StepSynchronizer, step: Step | None) -> bool:
-        """Vote with the other workers. If they run the model and this one has no step to join with, run a dummy batch.
-
-        Return whether it did.
-        """
+    def _vote(self, lockstep: StepSynchronizer, step: Step | None) -> Step | None:
+        """Vote with the other workers, and return the step to launch: a dummy batch, if only they run the model."""
+        if step is None and any(each is not _DUMMY_BATCH for each, _, _ in self._in_flight):
+            return None  # the next step may depend on that one, so it ends before this worker votes
         model_runs, must_postpone = lockstep.vote(step)
         self._postponed = step if must_postpone else None
         if model_runs and (must_postpone or step is None):
-            self._runner.launch(Step(is_dummy_batch=True)).result()
-            self.num_steps, self.is_stalled = self.num_steps + 1, False
-            return True
+            return _DUMMY_BATCH
         if step:
             step.is_dummy_batch = model_runs and not step.scheduled
-        return False
+        return step
 
     def _launch_with_deferred_sampling(self, step: Step) -> list[Output]:
         """Launch a step's forward pass, finish the step before it meanwhile, and then sample under the new bitmasks."""
@@ -136,6 +136,8 @@ class EngineCore:
         step, launched_at, pending = self._in_flight.popleft()
         self.num_steps += 1
         result = pending.result()
+        if step is _DUMMY_BATCH:
+            return []
         self._prefill_timer.record(step, launched_at)
         outputs = self.scheduler.update(step, result)
         if step.isolated:

@@ -151,6 +151,20 @@ def test_a_profile_run_on_all_processes_changes_no_answer(model, family, tp_size
     assert sharded.run([request(PROMPT[:9])]) == [before]
 
 
+@pytest.mark.sets_speculation
+def test_with_two_steps_in_flight_no_worker_loses_a_turn_to_a_dummy_batch(model):
+    """A worker with drafts cannot schedule ahead, while the other one can."""
+    sharded = Sharded(model("qwen3_moe")[0], ep_size=2, speculative_tokens=2)
+    drafting, plain = (worker.core for worker in sharded.workers)
+    drafting._max_steps_in_flight = plain._max_steps_in_flight = 2
+    plain.scheduler.config = replace(plain.scheduler.config, num_speculative_tokens=0)
+    drafting._runner.launch = launch = Mock(wraps=drafting._runner.launch)
+    answers = sharded.run([request([7] * 9, 12, logit_bias={7: 100})], [request(PROMPT, 12)])
+    assert [len(answer.tokens) for answer in answers] == [12, 12] and drafting.scheduler.num_accepted_tokens
+    is_dummy = [call.args[0].is_dummy_batch for call in launch.call_args_list]
+    assert len(is_dummy) == 12 and any(is_dummy) and is_dummy == sorted(is_dummy)
+
+
 def test_idle_workers_take_no_step_and_no_vote(model):
     sharded = Sharded(model("qwen3_moe")[0], ep_size=2)
     sharded.run([request(PROMPT, 5)])
@@ -159,9 +173,11 @@ def test_idle_workers_take_no_step_and_no_vote(model):
         assert worker.core.step() == [] and worker.core.is_stalled
 
 
-def test_quarantined_requests_on_different_workers_never_run_at_once(model):
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_quarantined_requests_on_different_workers_never_run_at_once(model, steps_in_flight):
     sharded, steps = Sharded(model("qwen3_moe")[0], ep_size=2), [[], []]
     for worker, alone in zip(sharded.workers, steps, strict=True):
+        worker.core._max_steps_in_flight = steps_in_flight
         worker.core._on_isolated = lambda name, core=worker.core, alone=alone: name and alone.append(core.num_steps)
     quarantined = [[replace(request(PROMPT, 9), quarantined_until=4)] for _ in range(2)]
     assert sharded.run(*quarantined) == sharded.run([request(PROMPT, 9)]) * 2
