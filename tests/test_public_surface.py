@@ -27,10 +27,10 @@ EXPORTS = {
     "shoal.api.chat": "Chat",
     "shoal.api.client": "Client",
     "shoal.api.engine": "Engine",
-    "shoal.api.results": "Choice Completion ToolCall Usage",
+    "shoal.api.results": "Choice Completion Embeddings ToolCall Usage",
     "shoal.config": "KvCacheConfig",
     "shoal.errors": "AccessError ConfigError EngineError GenerationError OverloadedError RequestError ShoalError",
-    "shoal.request": "SamplingParams KvCacheRetention Logprob StructuredOutputs TokenRange",
+    "shoal.request": "SamplingParams KvCacheRetention Logprob PoolingParams StructuredOutputs TokenRange",
 }
 ERROR_BASES = {
     "AccessError": "ShoalError",
@@ -45,6 +45,7 @@ ERROR_BASES = {
 # The methods that `Engine` and `Client` share. See `describe_arguments` for the notation.
 ENGINE_METHODS = {
     "adetokenize": "tokens",
+    "aembed": "inputs params=",
     "aevents": "",
     "agenerate": "prompt params=",
     "ascale": "workers * drain=",
@@ -53,6 +54,7 @@ ENGINE_METHODS = {
     "atokenize": "prompt",
     "close": "",
     "detokenize": "tokens",
+    "embed": "inputs params=",
     "events": "",
     "generate": "prompt params=",
     "generate_many": "prompts params=",
@@ -76,7 +78,7 @@ FUNCTIONS = {
 FIELDS = {
     "Chat": """
         messages tools= tool_choice= parallel_tool_calls= add_generation_prompt= continue_final_message=
-        chat_template_kwargs=
+        chat_template_kwargs= reasoning_effort=
     """,
     "KvCacheConfig": """
         * enable_block_reuse= tokens_per_block= max_tokens= free_gpu_memory_fraction= max_gpu_total_bytes=
@@ -92,7 +94,11 @@ FIELDS = {
     """,
     "KvCacheRetention": "* token_range_retention_configs= decode_retention_priority= decode_duration_ms=",
     "Logprob": "token_id logprob top",
-    "StructuredOutputs": "* json= json_object= regex= choice= grammar=",
+    "StructuredOutputs": "* json= json_object= regex= choice= grammar= strict=",
+    "PoolingParams": """
+        * dimensions= normalize= prompt_name= add_special_tokens= truncate_prompt_tokens= priority= cache_salt=
+    """,
+    "Embeddings": "vectors usage",
     "TokenRange": "* token_start= token_end= priority= duration_ms=",
     "Choice": "index text= token_ids= logprobs= prompt_logprobs= finish_reason= usage= reasoning= tool_calls=",
     "Completion": "choices usage",
@@ -118,6 +124,7 @@ ENGINE_FLAGS = """
     --ray-address --revision --routing --secondary-offload-min-priority --served-model-name --sink-token-length
     --speculative-tokens --step-timeout --stream-period-ms --tensor-parallel-size --tokens-per-block --use-uvm
     --worker-timeout --workers --kernels --startup-check --no-startup-check
+    --chat-template --generation-config --model-impl --response-template
 """
 COMMANDS = {
     "generate": """
@@ -128,12 +135,13 @@ COMMANDS = {
     "serve": """
         --admin-key --api-key --drain-timeout --grpc-port --host --kv-events-endpoint --kv-events-replay-endpoint
         --kv-events-topic --max-body-size --max-queued-requests --port --reader-timeout --ssl-certfile --ssl-keyfile
+        --allowed-origins
     """,
     "plan": """
         --config --cross-kv-cache-fraction --device --device-memory --dtype --expert-parallel --free-gpu-memory-fraction
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
-        --tensor-parallel-size --tokens-per-block --workers
+        --tensor-parallel-size --tokens-per-block --workers --model-impl
     """,
     "check": """
         --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype
@@ -163,10 +171,11 @@ COMMANDS = {
 ROUTES = {
     "GET": "/ /health /metrics /openapi.json /ready /status /v1/models /v1/models/{name:path} /version",
     "POST": "/detokenize /tokenize /v1/chat/completions /v1/completions /v1/messages /v1/messages/count_tokens "
-    "/v1/responses",
+    "/v1/responses /v1/embeddings",
 }
 RPCS = {
     "Generate": "GenerateRequest -> stream GenerateResponse",
+    "Embed": "EmbedRequest -> EmbedResponse",
     "Abort": "AbortRequest -> AbortResponse",
     "Tokenize": "TokenizeRequest -> TokenizeResponse",
     "Detokenize": "DetokenizeRequest -> DetokenizeResponse",
@@ -190,7 +199,7 @@ MESSAGES = {
         prompt_logprobs=17 priority=18 cache_salt=19 kv_cache_retention=20 structured_outputs=21
         include_stop_str_in_output=22 skip_special_tokens=23 add_special_tokens=24 truncate_prompt_tokens=25
     """,
-    "StructuredOutputs": "json=1 json_object=2 regex=3 choice=4 grammar=5",
+    "StructuredOutputs": "json=1 json_object=2 regex=3 choice=4 grammar=5 strict=6",
     "KvCacheRetention": "token_range_retention_configs=1 decode_retention_priority=2 decode_duration_ms=3",
     "KvCacheRetention.TokenRange": "token_start=1 token_end=2 priority=3 duration_ms=4",
     "Logprob": "token_id=1 logprob=2 top_token_ids=3 top_logprobs=4",
@@ -198,6 +207,13 @@ MESSAGES = {
     "GenerateResponse": """
         index=1 text=2 token_ids=3 logprobs=4 prompt_logprobs=5 finish_reason=6 usage=7 reasoning=8 tool_calls=9
     """,
+    "EmbedRequest": "inputs=1 params=2",
+    "EmbedRequest.Input": "text=1 token_ids=2",
+    "PoolingParams": """
+        dimensions=1 normalize=2 prompt_name=3 add_special_tokens=4 truncate_prompt_tokens=5 priority=6 cache_salt=7
+    """,
+    "EmbedResponse": "embeddings=1 usage=2",
+    "EmbedResponse.Embedding": "values=1",
     "AbortRequest": "request_id=1",
     "AbortResponse": "found=1",
     "TokenizeRequest": "text=1 token_ids=2 chat=3",
@@ -219,7 +235,7 @@ MESSAGES = {
     "Status.Worker": """
         rank=1 epoch=2 state=3 last_failure=4 pid=5 node=6 kernels=7 exact=8 running=9 waiting=10 requests_served=11
         preemptions=12 steps=13 members=14 cache=15 predicted_cached_tokens=16 actual_cached_tokens=17 event_lag_ms=18
-        prefills=19 drafted_tokens=20 accepted_tokens=21 stale=22
+        prefills=19 drafted_tokens=20 accepted_tokens=21 stale=22 model_impl=23 max_num_seqs=24
     """,
     "SubscribeKvEventsRequest": "",
     "KvEvent": """
