@@ -19,18 +19,23 @@ TEXTS = [" ".join(text.split()) for _, text in sorted(topics.items()) if len(tex
 Chat = list[dict[str, str]]
 
 
+def perplexity(engine: Engine, num_passages: int, passage_tokens: int) -> float:
+    """The engine's perplexity on the starts of the first texts."""
+    passages = [engine.tokenize(text)[:passage_tokens] for text in TEXTS[:num_passages]]
+    answers = engine.generate_many(passages, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return math.exp(-statistics.mean(x.logprob for answer in answers for x in answer.prompt_logprobs))
+
+
 def quantisation() -> None:
     """Print the bytes per token and the perplexity for each KV cache dtype."""
     baseline = 0.0
     for kv_dtype in ("auto", "fp8", "nvfp4"):
         with Engine(MODEL, kv_cache_dtype=kv_dtype) as engine:
-            passages = [engine.tokenize(text)[:PASSAGE_TOKENS] for text in TEXTS[:PASSAGES]]
-            answers = engine.generate_many(passages, SamplingParams(max_tokens=0, prompt_logprobs=0))
-            perplexity = math.exp(-statistics.mean(x.logprob for answer in answers for x in answer.prompt_logprobs))
+            found = perplexity(engine, PASSAGES, PASSAGE_TOKENS)
             cache = engine.status()["workers"][0]["cache"]
         size = cache["allocated_bytes"] // (cache["max_num_blocks"] * cache["tokens_per_block"])
-        baseline = baseline or perplexity
-        print(f"{kv_dtype}: {size:,} bytes a token, perplexity {perplexity:.3f} ({perplexity / baseline - 1:+.2%})")
+        baseline = baseline or found
+        print(f"{kv_dtype}: {size:,} bytes a token, perplexity {found:.3f} ({found / baseline - 1:+.2%})")
 
 
 def conversation(engine: Engine, text: str) -> tuple[Chat, Chat]:

@@ -47,7 +47,8 @@ static float fp8_weight(const Linear *op, i64 column, i64 k) {
     return round_to(op->type, splat(((const float *)weights)[k % 2 * PANEL + column % PANEL]))[0];
 }
 
-INLINE void multiply_pair(int rows, Type type, Tile sums, const char *const left[], i64 k, const vec *weights, int lone) {
+INLINE void multiply_pair(int rows, Type type, Tile sums, const char *const left[], i64 k, const vec *weights,
+                          int lone) {
     const char *right[TILE_VECS];
     UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = (const char *)(weights + c);
     multiply_step(rows, activation_type(type), sums, left, k, right, 0, lone);
@@ -84,7 +85,8 @@ INLINE void decode_chunk(Type type, const Linear *op, i64 panel, i64 start, i64 
         vec scales[TILE_VECS];
         load_block_scales(op, panel, k, scales);
         const char *codes = fp8_codes(op, panel, k);
-        for (const i64 stop = MIN((k / op->group_size + 1) * op->group_size, end); k < stop; k += 2, codes += 2 * PANEL) {
+        const i64 stop = MIN((k / op->group_size + 1) * op->group_size, end);
+        ROLLED (; k < stop; k += 2, codes += 2 * PANEL) {
             decode_pair(type, codes, scales, out);
             out += TILE_VECS * size_of(activation_type(type)) / 2;
         }
@@ -108,6 +110,7 @@ INLINE void chunk_tile(int rows, Type decoded, const Linear *op, i64 row, i64 st
 // Up to ROWS_PER_TASK rows. Each chunk of the weights is decoded once, for all of their tiles.
 OUTLINE void fp8_tiles(const Linear *op, i64 panel, i64 row, i64 rows) {
     const i64 tiles = CEIL_DIV(rows, TILE_ROWS);
+    const Type decoded = activation_type(op->type);
     vec weights[FP8_CHUNK * TILE_VECS];
     Tile results[ROWS_PER_TASK / TILE_ROWS];
     for (i64 i = 0; i < tiles * TILE_ROWS; i++)
@@ -115,10 +118,10 @@ OUTLINE void fp8_tiles(const Linear *op, i64 panel, i64 row, i64 rows) {
     for (i64 start = 0; start < op->inputs; start += FP8_CHUNK) {
         const i64 end = MIN(start + FP8_CHUNK, op->inputs);
         WITH_TYPE(op->type, decode_chunk, op, panel, start, end, weights);
-        Prefetch ahead = {fp8_codes(op, panel, end), CEIL_DIV(PANEL * depth_per_step(activation_type(op->type)), tiles)};
+        Prefetch ahead = {fp8_codes(op, panel, end), CEIL_DIV(PANEL * depth_per_step(decoded), tiles)};
         for (i64 tile = 0, done = 0, count; tile < tiles; tile++, done += count) {
             count = CEIL_DIV(rows - done, tiles - tile);
-            if (activation_type(op->type) == BF16) {
+            if (decoded == BF16) {
                 WITH_ROWS(count, chunk_tile, BF16, op, row + done, start, end, weights, &ahead, results[tile]);
             } else {
                 WITH_ROWS(count, chunk_tile, F32, op, row + done, start, end, weights, &ahead, results[tile]);

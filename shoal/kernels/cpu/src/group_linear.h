@@ -7,7 +7,10 @@
 #include "matrix.h"
 #include "spans.h"
 
-#define E2M1_ZERO 12  // an E2M1 code is looked up as this plus twice its value, which makes it an unsigned integer
+#define GROUP_ROWS 4     // in a tile: fewer than TILE_ROWS, since unpacking the codes takes registers too
+#define GROUP_LEAD 3072  // how many bytes of codes ahead a single tile prefetches
+#define SCALES_LEAD 8    // and how many groups ahead
+#define E2M1_ZERO 12     // an E2M1 code is looked up as this plus twice its value, which makes it an unsigned integer
 
 // Pair j of a step's codes, in the halves of each lane: 4-bit codes j and j + 4, or a word's bytes 0 and 2, or 1 and 3.
 INLINE uvec code_pairs(Codes codes, const char *step, int j) {
@@ -29,16 +32,18 @@ INLINE void add_span(int rows, Codes codes, const Linear *op, const char *x, i64
     const Span *span = (const Span *)x;
     const char *step = op->weights + panel * code_bytes(codes, op->inputs) + span->first_step * step_bytes;
     const i64 at = (panel * op->groups + span->group) * PANEL;
-    ivec sums[TILE_ROWS][TILE_VECS] = {0};
+    __builtin_prefetch(op->scales + (at + SCALES_LEAD * PANEL) * scale_bytes(op));
+    if (op->zeros) __builtin_prefetch(op->zeros + at + SCALES_LEAD * PANEL);
+    ivec sums[GROUP_ROWS][TILE_VECS] = {0};
     ROLLED (const int16_t *values = span->values, *end = values + span->steps * STEP; values < end; values += STEP) {
         UNROLLED (int line = 0; line < step_bytes; line += CACHE_LINE)
-            if (!line || line < ahead->bytes) __builtin_prefetch(ahead->next + line, 0, 2);
+            if (!line || line < ahead->bytes) __builtin_prefetch(ahead->next + line);
         ahead->next += ahead->bytes;
         UNROLLED (int j = 0; j < STEP / 2; j++)
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
                 const uvec pairs = code_pairs(codes, step + c * LANES * 4, j);
                 UNROLLED (int r = 0; r < rows; r++) {
-                    sums[r][c] = add_pairs(sums[r][c], pairs, (const int16_t *)((const char *)values + r * stride) + 2 * j);
+                    sums[r][c] = add_pairs(sums[r][c], pairs, (const int16_t *)((char *)values + r * stride) + 2 * j);
                     IN_REGISTER(sums[r][c]);
                 }
             }
@@ -69,18 +74,16 @@ INLINE void group_tile(int rows, Codes codes, const Linear *op, i64 row, i64 pan
     }
 }
 
-#ifndef LEAD
-#define LEAD 2048
-#endif
 INLINE void group_typed(Codes codes, const Linear *op, i64 panel, i64 row, i64 rows) {
-    i64 tiles = CEIL_DIV(rows, TILE_ROWS);
-    const i64 bytes = code_bytes(codes, op->inputs), lead = tiles == 1 ? LEAD : bytes;
+    i64 tiles = CEIL_DIV(rows, GROUP_ROWS);
+    const i64 bytes = code_bytes(codes, op->inputs), lead = tiles == 1 ? GROUP_LEAD : bytes;
     Prefetch ahead = {op->weights + panel * bytes + lead, CEIL_DIV(code_bytes(codes, STEP), tiles)};
     for (; tiles; tiles--) {
         const i64 count = CEIL_DIV(rows, tiles);
         Tile results;
         fetch_outputs(op, row, count, panel);
-        WITH_ROWS(count, group_tile, codes, op, row, panel, &ahead, results);
+        UNROLLED (int height = 1; height <= GROUP_ROWS; height++)
+            if (height == count) group_tile(height, codes, op, row, panel, &ahead, results);
         store_tile(op, row, count, panel, results);
         row += count, rows -= count;
     }
