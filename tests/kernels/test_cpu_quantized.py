@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shoal.kernels.checks.groups import KINDS, group_weight
 from shoal.kernels.checks.tools import assert_close, check_batch_invariance, nans, noise, weights
 from shoal.kernels.ops import Fp8Weight
 from shoal.kernels.reference import ReferenceOps
-from tests.kernels.group_cases import KINDS, group_weight
 
 REFERENCE = ReferenceOps(torch.device("cpu"), torch.float32)
 

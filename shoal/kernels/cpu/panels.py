@@ -89,7 +89,7 @@ class PanelStorage(MatrixStorage):
         runs = torch.unflatten(F.pad(weight, (0, padding)) if padding else weight, 1, (-1, run))
         if destination.dtype == torch.uint8:  # whole runs are copied several times as fast as bytes
             word = torch.int32 if run == 4 else torch.int16
-            destination, runs = destination.view(word), runs.contiguous().view(word)
+            destination, runs = destination.view(word), runs.clone(memory_format=torch.contiguous_format).view(word)
         _write_panels(destination.permute(0, 2, 3, 1, 4), runs.cpu(), first_row, matrix.outputs)
 
     def _write_scales(self, matrix: Matrix, destination: Tensor, scales: Tensor, first_row: int) -> None:

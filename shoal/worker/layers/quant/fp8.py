@@ -1,4 +1,4 @@
-"""FP8 (E4M3) weights, with per-tensor, per-channel or block scales. Activations are not quantised."""
+"""FP8 (E4M3) weights, with per-tensor, per-channel or block scales. A checkpoint's activation scales are not used."""
 
 import math
 from collections.abc import Sequence
