@@ -82,15 +82,20 @@ class QuantConfig:
         return next((x for x in methods if x is not UNQUANTIZED and x.is_stored(source, name)), UNQUANTIZED)
 
 
+def _within(patterns: list[str]) -> list[str]:
+    """One pattern, if any, for the modules whose names end in one of these, and for all within them."""
+    return [rf"(.*\.)?({'|'.join(patterns)})(\.|$)"] if patterns else []
+
+
 def _modules(names: Iterable[str] | None) -> list[str]:
-    """The patterns for modules, and all within them, that are named by their last parts or with `*` as a wildcard."""
-    return [rf"(.*\.)?{re.escape(name.strip('.')).replace(re.escape('*'), '.*')}(\.|$)" for name in names or ()]
+    """The patterns of modules' names, in which `*` is a wildcard."""
+    return _within([re.escape(name.strip(".")).replace(re.escape("*"), ".*") for name in names or ()])
 
 
 def _not_converted(settings: _Settings) -> list[str]:
     """The patterns of `modules_to_not_convert`, whose entries are regular expressions, or names with wildcards."""
     names = [*(settings.get("modules_to_not_convert") or ()), *(settings.get("ignored_layers") or ())]
-    return [rf"(.*\.)?({name.lstrip('*').rstrip('.')})(\.|$)" for name in names]
+    return _within([name.lstrip("*").rstrip(".") for name in names])
 
 
 def _group_size(size: int | None) -> int | None:
