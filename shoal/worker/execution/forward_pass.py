@@ -21,6 +21,9 @@ class ForwardPass:
             if isinstance(cache, PagedKvCache):
                 sharing.setdefault(plan_key(cache, use.num_heads, use.value_dim), (cache, []))[1].append(cache_index)
         self._plan_groups = list(sharing.values())  # for each plan: one layer's cache, and all its layers' indices
+        for cache, (cache_index, *_) in self._plan_groups:
+            use, max_rows = model.cache_uses[cache_index], len(model.hidden_states)
+            ops.attention_backend.tune(cache, num_heads=use.num_heads, value_dim=use.value_dim, max_query_len=max_rows)
 
     def __call__(self, input_ids: Tensor, batch: ForwardBatch, rows_by_worker: Sequence[int] | None = None) -> None:
         """Run the decoder. `rows_by_worker` is for an eager step of expert-parallel workers on GPUs."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shoal.kernels.attention import AttentionPlan
+from shoal.kernels.attention import AttentionPlan, can_unabsorb
 from shoal.kernels.checks.attention import AttentionCase
 from shoal.kernels.checks.delta_net import DeltaNetCase
 from shoal.kernels.ops import DeltaNetWeights, Matrix, Ops, PagedKvCache, RecurrentStateCache, Routing
@@ -34,7 +34,12 @@ _ROW_WISE: dict[str, Callable[..., None]] = {
     "logsumexp": checks.check_logsumexp,
     "sample": checks.check_sample,
 }
-_ATTENTION_METHODS = {"plan": "attention plan", "run": "attention", "run_latent": "latent attention"}
+_ATTENTION_METHODS = {
+    "plan": "attention plan",
+    "run": "attention",
+    "run_latent": "latent attention",
+    "run_unabsorbed": "unabsorbed latent attention",
+}
 
 # Takes an op's name, the backend's own method and that method's arguments, and must call it.
 Interceptor = Callable[..., Any]
@@ -109,15 +114,21 @@ def describe_call(name: str, arguments: tuple[Any, ...], keywords: dict[str, Any
 class CallRecorder:
     """An `Interceptor` that collects a check for each distinct op and shape, by its description.
 
-    `with_shift` adds `Ops.shift` for each shape of attention. No forward pass calls that op.
+    `with_shift` adds `Ops.shift` for each shape of attention. No forward pass calls that op. Nor does a short
+    step have long prefills, so their checks are added for each shape of attention in which `ops` would fuse them.
     """
 
-    def __init__(self, *, with_shift: bool) -> None:
+    def __init__(self, ops: Ops, *, with_shift: bool) -> None:
         self.checks: dict[str, Check] = {}
+        self._ops = ops
         self._with_shift = with_shift
         self._rotations: dict[int, tuple[str, int, bool]] = {}  # by a KV cache's address: op, rotary_dim and QK norm
+        self._nope_dim = 0  # the inputs of the last `head_linear`. An MLA layer's first is W_UK, and its second W_UV
+        self._unabsorbed: AttentionCase | None = None  # an MLA layer that is checked once its W_UV has been seen
 
     def __call__(self, name: str, op: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        if name == "head_linear":
+            self._note_head_linear(arguments[1])
         match name, arguments:
             case "rotate_and_store", (_, rotary, norm, _, kv_cache):
                 rotary_dim = 0 if rotary is None else rotary.shape[1]
@@ -125,10 +136,10 @@ class CallRecorder:
             case "rotate_and_store_latent", (_, _, rotary, _, _, _, kv_cache):
                 self._rotations[kv_cache.data.data_ptr()] = name, rotary.shape[1], False
             case (("attention" | "latent attention"), (plan, _, kv_cache, _)):
-                self._add_attention(name, plan, kv_cache, keywords.get("bias"))
+                self._add_attention(name, plan, kv_cache, keywords.get("bias"), keywords.get("sink_logits"))
             case "delta_net", (_, rule, _, states, _):
                 self._add_delta_net(rule, states)
-            case (("attention plan" | "capture"), _):
+            case (("attention plan" | "unabsorbed latent attention" | "capture"), _):
                 pass  # checked with attention, and by the replayed step
             case _:  # an op without a check raises KeyError, so none can be forgotten
                 check = _ROW_WISE[name]
@@ -138,7 +149,9 @@ class CallRecorder:
                 )
         return op(*arguments, **keywords)
 
-    def _add_attention(self, name: str, plan: AttentionPlan, kv_cache: PagedKvCache, bias: Tensor | None) -> None:
+    def _add_attention(
+        self, name: str, plan: AttentionPlan, kv_cache: PagedKvCache, bias: Tensor | None, sink_logits: Tensor | None
+    ) -> None:
         _, _, kv_heads, tokens_per_block, _ = kv_cache.data.shape
         store, rotary_dim, normed = self._rotations[kv_cache.data.data_ptr()]
         case = AttentionCase(
@@ -154,6 +167,7 @@ class CallRecorder:
             sinks=min(kv_cache.sinks, _MAX_WINDOW // 2),
             max_distance=0 if bias is None else bias.shape[1] // 2,
             cross=kv_cache.lengths is not None,
+            learned_sinks=sink_logits is not None,
         )
         if rotary_dim or normed:
             stored = replace(case, window=None, sinks=0)
@@ -161,6 +175,18 @@ class CallRecorder:
         self.checks[f"{name}{case} on the keys and values of {store}"] = partial(checks.check_attention, case=case)
         if self._with_shift and rotary_dim:
             self.checks[f"shift{case}"] = partial(checks.check_shift, case=case)
+        if self._ops.attention_backend.min_fused_rows(plan.key) and bias is None and sink_logits is None:
+            if case.latent:
+                self._unabsorbed = case
+            else:
+                self.checks[f"fused prefill{case}"] = partial(checks.check_fused_prefill, case=case)
+
+    def _note_head_linear(self, stack: Matrix) -> None:
+        case, nope_dim, value_dim = self._unabsorbed, self._nope_dim, stack.outputs
+        if case is not None and can_unabsorb(nope_dim + (case.rotary_dim or 0), value_dim):
+            subject = f"unabsorbed latent attention{case} with nope_dim={nope_dim}, value_dim={value_dim}"
+            self.checks[subject] = partial(checks.check_unabsorbed, case=case, nope_dim=nope_dim, value_dim=value_dim)
+        self._unabsorbed, self._nope_dim = None, stack.inputs
 
     def _add_delta_net(self, rule: DeltaNetWeights, states: RecurrentStateCache) -> None:
         _, value_heads, key_dim, value_dim = states.recurrent.shape

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.checks.attention import AttentionCase, AttentionLayer, step_after_shift
 from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer
+from shoal.kernels.checks.prefill import fused_step, unabsorbed_step
 from shoal.kernels.checks.tools import integers, nans, noise
 from shoal.kernels.ops import SEGMENT, Matrix, Ops, Routing, SamplingBatch
 from shoal.worker.startup_check.compare import MismatchError, require_close, require_same_bits
@@ -281,18 +282,30 @@ def check_attention(ops: Ops, reference: Ops, case: AttentionCase) -> None:
             require_same_bits(layer.step([(0, end - 1, end)])[0, 1], together[end - 1 - first])
 
 
+# Both a later chunk and a first one: torch takes them by different calls.
+_LONG_PREFILLS = [(0, 70, 110), (1, 0, 20), (2, 40, 41)]
+
+
+def check_fused_prefill(ops: Ops, reference: Ops, case: AttentionCase) -> None:
+    require_close(*fused_step(ops, case, _LONG_PREFILLS), _attention_dtype(ops, case))
+
+
+def check_unabsorbed(ops: Ops, reference: Ops, case: AttentionCase, nope_dim: int, value_dim: int) -> None:
+    require_close(*unabsorbed_step(ops, case, nope_dim, value_dim, _LONG_PREFILLS), _attention_dtype(ops, case))
+
+
 def check_shift(ops: Ops, reference: Ops, case: AttentionCase) -> None:
     actual, expected = (step_after_shift(backend, case, 40)[:, 1] for backend in (ops, reference))
     require_close(actual, expected, _attention_dtype(ops, case))
 
 
 def check_delta_net(ops: Ops, reference: Ops, case: DeltaNetCase) -> None:
-    """Check a prefill step and a decode step, both with a padding row, on states of their own."""
-    steps = [[(0, 0, 9), (1, 0, 2)], [(1, 2, 3), (0, 9, 10)]]
-    layer, reference_layer = (DeltaNetLayer(backend, case, [10, 3]) for backend in (ops, reference))
+    """Check two prefills that are long enough to run in chunks, then a decode step, on states of their own."""
+    steps = [[(1, 0, 2), (0, 0, 40)], [(0, 40, 60)], [(0, 60, 61), (1, 2, 3)]]
+    layer, reference_layer = (DeltaNetLayer(backend, case, [61, 3]) for backend in (ops, reference))
     together, expected = (
         torch.cat([each.step(spans, padding=1) for spans in steps]) for each in (layer, reference_layer)
     )
     require_close(together, expected, ops.dtype)
     if ops.exact:
-        require_same_bits(layer.step([(0, 0, 10)]), torch.cat((together[:9], together[_LAST])))
+        require_same_bits(layer.step([(0, 0, 61)]), together[2:-1])

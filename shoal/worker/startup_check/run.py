@@ -108,7 +108,7 @@ def run_startup_check(
     ops = model.ops
     # Three rows are padded to a graph of four. Outside exact mode that could change the bits, so four are run.
     steps = TrialSteps(model.runner, planner, model.plan, max_requests=3 if ops.exact else 4)
-    recorder = CallRecorder(with_shift=bool(config.kv_cache_config.cache_reuse))
+    recorder = CallRecorder(ops, with_shift=bool(config.kv_cache_config.cache_reuse))
     shape = f"[{steps.num_requests}, {model.runner.model.hidden_states.shape[1]}] hidden states"
     with steps.borrow():
         with naming_failed_ops(config, ops), intercept(ops, recorder):
