@@ -154,7 +154,10 @@ class Controller:
             self._router.map.apply(worker.rank, event)
 
     def _next_gather(self) -> asyncio.Future[int]:
-        """A future for the gather's number, set when the current period ends. No timer runs while no report waits."""
+        """A future that is set when the current gather period ends, to that period's number.
+
+        Reports wait for it, so that all workers' events are taken in together. No timer runs while none waits.
+        """
         if self._gather_due is None or self._gather_due.done():
             loop = asyncio.get_running_loop()
             period = self._config.kv_cache_config.attention_dp_events_gather_period_ms / 1000
