@@ -57,6 +57,5 @@ class StepLimits:
             max_num_batched_tokens=batched_tokens,
             max_forward_tokens=max(batched_tokens, max_model_len) if has_encoder else batched_tokens,
             max_tokens_with_drafts=max(_MEMORY_BOUND_TOKENS[device], draft_tokens + 1) if draft_tokens else 0,
-            # The all-to-all of expert parallelism waits for the GPU, which leaves nothing to overlap.
-            max_steps_in_flight=1 if device == "cpu" or parallel.ep_size > 1 else 2,
+            max_steps_in_flight=1 if device == "cpu" else 2,
         )
