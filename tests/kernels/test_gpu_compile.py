@@ -15,6 +15,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]  # the first test wait
 
 # sm_80 has more, but its tiles also serve sm_86, sm_89 and sm_120.
 SHARED_BYTES = {"sm_80": 99 << 10, "sm_90": 227 << 10, "gfx942": 64 << 10}
+_FOUR_BIT = "bfloat16:exact:quantized:1,4096:nvfp4"
 # Every target compiles every kernel and each of its own tiles. Heads of 80 to 128 share their tiles, so the
 # targets divide those among them. float32 has the same tiles on both NVIDIA targets.
 _EVERYWHERE = [
@@ -30,7 +31,9 @@ _EVERYWHERE = [
     "bfloat16:fast:fused:fp8",
     "bfloat16:exact:attention:512x8",
     "bfloat16:fast:attention:512x8",
-    "bfloat16:fast:quantized:256:128",
+    "bfloat16:fast:quantized:256:128",  # FP8 activations; but sm_80 dequantises
+    "bfloat16:fast:quantized:1:act-order",
+    _FOUR_BIT,
     "bfloat16:fast:shift",
 ]
 _FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul"]
@@ -49,7 +52,14 @@ _OWN = {
     ],
     "gfx942": ["bfloat16:exact:attention:96x3:bias:cross", "bfloat16:fast:attention:80x7:sinks", *_FLOAT32],
 }
-CASES = {target: [*_EVERYWHERE, *_OWN[target], _QUANTISED[target]] for target in SHARED_BYTES}
+_QUANTISED_WEIGHTS = {
+    "sm_80": ["bfloat16:exact:experts:1:mxfp4"],
+    "sm_90": ["bfloat16:fast:experts:1:128", "bfloat16:exact:quantized:256:128"],
+    "gfx942": ["bfloat16:exact:experts:1:int8", "bfloat16:exact:quantized:256:128"],
+}
+CASES = {
+    target: [*_EVERYWHERE, *_OWN[target], _QUANTISED[target], *_QUANTISED_WEIGHTS[target]] for target in SHARED_BYTES
+}
 MATRIX_KERNELS = {"_prefill", "_attend_splits", "prepare_chunks", "scan_chunks", "_matmul", "_grouped_matmul"}
 
 
@@ -124,8 +134,15 @@ def test_exact_prefill_and_decode_compile_to_the_same_arithmetic(target, kernels
         assert prefill["matrix_instructions"] == decode["matrix_instructions"]
 
 
-def test_every_matmul_tile_sums_with_the_same_instruction(kernels):
-    used = {name for kernel in select(kernels, "bfloat16:exact:matmul") for name in kernel["matrix_instructions"]}
+def test_fp8_weights_are_multiplied_in_fp8_where_the_gpu_can_but_never_in_exact_mode(target, kernels):
+    for kernel in select(kernels, "bfloat16", {"_matmul", "_grouped_matmul"}):
+        expected = target != "sm_80" and ":fast:" in kernel["case"] and kernel["case"].endswith(":128")
+        assert {bool(re.search("e4m3|fp8", name)) for name in kernel["matrix_instructions"]} == {expected}, kernel
+
+
+@pytest.mark.parametrize("case", ["bfloat16:exact:matmul", _FOUR_BIT])
+def test_every_matmul_tile_sums_with_the_same_instruction(kernels, case):
+    used = {name for kernel in select(kernels, case) for name in kernel["matrix_instructions"]}
     assert len({re.sub(r"m64n\d+", "m64", name) for name in used}) == 1  # a wgmma's width is free
 
 

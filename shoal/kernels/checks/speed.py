@@ -65,19 +65,25 @@ def _time_attention(ops: Ops, heads: AttentionCase, sequences: int, context: int
         _report(ops, f"prefill attention, {sequences} x {context}", work, "TFLOP/s", ours, theirs)
 
 
-def _time_linear(ops: Ops, rows: int, outputs: int, inputs: int, copies: int, fp8_block: int = 0) -> None:
+def _time_linear(
+    ops: Ops, rows: int, outputs: int, inputs: int, copies: int, fp8_block: int = 0, kind: str = ""
+) -> None:
     """Time a matmul. Cycling through several copies of the weights keeps them out of the cache, as in a model."""
     dense = [noise(ops, outputs, inputs, seed=seed, dtype=ops.dtype) for seed in range(copies)]
-    packed = [weights(ops, outputs, inputs, seed, fp8_block) for seed in range(copies)] if fp8_block else dense
+    packed = [weights(ops, outputs, inputs, 0, fp8_block, kind)] * copies if fp8_block or kind else dense
     matrices, dense_copies = cycle([ops.pack(weight) for weight in packed]), cycle(dense)
     x = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
     activations, out = x.to(ops.activation_dtype), ops.empty((rows, outputs), ops.activation_dtype)
+    with ops.tuning(use_graphs=True):
+        for _ in range(copies):
+            ops.linear(activations, next(matrices), out)
     ours = _seconds(ops, lambda: ops.linear(activations, next(matrices), out))
     theirs = _seconds(ops, lambda: F.linear(x, next(dense_copies)))
     flops = 2 * rows * outputs * inputs
     amount, unit = (dense[0].nbytes / 1e9, "GB/s") if rows <= 64 else (flops / 1e12, "TFLOP/s")
-    kind = "FP8 matmul, counted as 16-bit" if fp8_block else "matmul"
-    _report(ops, f"{kind}, {rows} x {inputs} -> {outputs}", amount, unit, ours, theirs)
+    name = f"FP8 in blocks of {fp8_block}" if fp8_block else kind
+    what = f"{name} matmul, counted as 16-bit" if name else "matmul"
+    _report(ops, f"{what}, {rows} x {inputs} -> {outputs}", amount, unit, ours, theirs)
 
 
 class _BandwidthTimer:
@@ -169,7 +175,8 @@ def time_kernels(ops: Ops, toy: bool) -> None:
         for rows in (1, 65) if toy else (1, 64, 256, 4096):
             _time_linear(ops, rows, outputs, inputs, copies=5)
     for rows in (1,) if toy else (1, 4096):
-        _time_linear(ops, rows, outputs, inputs, copies=5, fp8_block=128)
+        for fp8_block, kind in ((128, ""), (inputs, ""), (0, "awq"), (0, "nvfp4")):
+            _time_linear(ops, rows, outputs, inputs, 5, fp8_block, kind)
 
     latent = replace(TOY_LATENT if toy else LATENT, group=16)
     sequences, context = (2, 64) if toy else (32, 8192)

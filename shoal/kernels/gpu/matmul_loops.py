@@ -130,6 +130,7 @@ def sum_groups(
     depth, byte = tl.arange(0, CONFIG.depth)[None, :], tl.arange(0, CONFIG.depth // PER_BYTE)[None, :]
     steps = tl.cdiv(inputs, CONFIG.depth)
     first, end = steps * tl.program_id(2) // tl.num_programs(2), steps * (tl.program_id(2) + 1) // tl.num_programs(2)
+    tl.assume(first < end)  # given a path that skips the loop, ptxas waits after every matrix instruction
     sums = tl.full((CONFIG.columns, CONFIG.rows), 0, tl.float32)
     # Scales are too narrow for the compiler's pipeline, so each step loads those of the next.
     next_scales = _load_by_group(scales, present, group_ids, first * CONFIG.depth, weight_rows, inputs, CONFIG)

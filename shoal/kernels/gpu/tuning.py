@@ -6,15 +6,16 @@ start, for saved tiles too, so workers agree on every bit whatever each of them 
 """
 
 import logging
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import cycle, islice
+from time import monotonic, perf_counter
 
 import torch
 import triton
 from torch import Tensor
 
+from shoal.errors import ConfigError
 from shoal.kernels.gpu.kernel_cache import load_tiles, save_tiles
 from shoal.kernels.gpu.matmul_tiles import MatmulShape, MatmulUse, TileTable, bucket_sizes
 from shoal.kernels.gpu.tiles import Tile
@@ -63,11 +64,11 @@ class _Trial:
         return self._out[:rows].view(torch.uint8)
 
     def accepts(self, tile: Tile) -> bool:
-        """Whether a tile runs on this GPU, and gives the expected bits in the largest batch."""
+        """Whether a tile compiles, fits this GPU's shared memory, and gives the expected bits in the largest batch."""
         if tile not in self._verdicts:
             try:
                 differs = self._ops.runtime.download((self.run(tile, len(self._x)) != self._expected).any())
-            except triton.TritonError as error:  # it needs more shared memory than there is, or does not compile
+            except (triton.TritonError, ConfigError) as error:  # the second is the start-up check's form of the first
                 _log.info("%s is dropped for %s: %s", tile, self._shape, error)
                 self._verdicts[tile] = False
             else:
@@ -90,18 +91,18 @@ class _Trial:
         return min(self._time(replay, replays) for _ in range(_ROUNDS))
 
     def _time(self, replay: Callable[[], None], replays: int) -> float:
-        start = time.perf_counter()
+        start = perf_counter()
         for _ in range(replays):
             replay()
         self._ops.runtime.record_event().synchronize()
-        return (time.perf_counter() - start) / replays
+        return (perf_counter() - start) / replays
 
 
 def _fastest(trial: _Trial, candidates: list[Tile], rows: int, deadline: float) -> Tile | None:
     """The fastest candidate that is accepted, or None if the time ran out. The first wins a near tie."""
     accepted = []
     for tile in candidates:
-        if time.monotonic() >= deadline:
+        if monotonic() >= deadline:
             return None
         accepted += [tile] * trial.accepts(tile)
     if len(accepted) < 2:
@@ -140,6 +141,6 @@ def tuning(ops: Ops, table: TileTable, seconds: float) -> Iterator[None]:
         yield
     finally:
         table.uses = None
-    deadline = time.monotonic() + seconds
+    deadline = monotonic() + seconds
     for shape, use in uses.items():
         _tune_shape(ops, table, shape, use, deadline)
