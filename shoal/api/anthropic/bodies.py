@@ -2,18 +2,17 @@
 
 import logging
 import re
-from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, StrictInt
 
+from shoal.api.anthropic.content import Message, TextBlock, Tool
 from shoal.api.chat import Chat
 from shoal.api.protocol.blocks import UNSUPPORTED_IN_BLOCKS, cap_max_tokens
 from shoal.api.protocol.body import (
     Items,
     Options,
-    Part,
     SamplingBody,
     Unsupported,
     refuse_misspelt,
@@ -54,129 +53,6 @@ _UNSUPPORTED = UNSUPPORTED_IN_BLOCKS | {
     "resumption": Unsupported("send the answer so far as the last message", ({"type": "disabled"},)),
     "thread": Unsupported("this server stores nothing; send the whole conversation as messages"),
 }
-
-
-class TextBlock(Part):
-    """Plain text."""
-
-    type: Literal["text"]
-    text: str
-
-
-class ToolReferenceBlock(Part):
-    """A tool that a search found. The model is shown every tool from the start, so only its name is added."""
-
-    type: Literal["tool_reference"]
-    text: str = Field(alias="tool_name")
-
-
-class TextSource(Part):
-    """The source of a document that is plain text."""
-
-    type: Literal["text"]
-    data: str
-
-
-class DocumentBlock(Part):
-    """A document. One that is not plain text, such as a PDF, is refused."""
-
-    type: Literal["document"]
-    source: TextSource
-    title: str = ""
-    context: str = ""
-
-    @property
-    def text(self) -> str:
-        return "\n".join(filter(None, (self.title, self.context, self.source.data)))
-
-
-class SearchResultBlock(Part):
-    """A passage that the client's own search found."""
-
-    type: Literal["search_result"]
-    title: str
-    source: str
-    content: Items[TextBlock]
-
-    @property
-    def text(self) -> str:
-        return "\n".join([self.title, self.source, _join(self.content)])
-
-
-_Text = TextBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
-
-
-class ThinkingBlock(Part):
-    """The model's reasoning in an earlier turn. Its signature is not checked, and redacted reasoning is ignored."""
-
-    type: Literal["thinking", "redacted_thinking"]
-    thinking: str = ""
-
-
-class ToolUseBlock(Part):
-    """A tool call in an earlier turn."""
-
-    type: Literal["tool_use"]
-    id: str
-    name: str = Field(min_length=1)
-    input: dict[str, Any] | str = ""
-
-
-class ToolResultBlock(Part):
-    """The result of a tool call."""
-
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: Annotated[Items[Annotated[_Text, Field(discriminator="type")]], text_as("text")] = Field(
-        default_factory=list
-    )
-    is_error: bool = False
-
-
-_Block = Annotated[_Text | ThinkingBlock | ToolUseBlock | ToolResultBlock, Field(discriminator="type")]
-
-
-class Message(Part):
-    """One turn. Claude Code also sends system messages among them, which keep their place."""
-
-    role: Literal["user", "assistant", "system"]
-    content: Annotated[Items[_Block], text_as("text")]
-    clear_at: Literal["never", "next_user_message"] = "never"  # when a system message stops being shown
-
-    def add_to(self, history: History, where: str) -> None:
-        """Add its blocks. Tool results come before a user's text, since they must follow their calls."""
-        for block in self.content:
-            if isinstance(block, _Text):
-                continue
-            if self.role != ("user" if isinstance(block, ToolResultBlock) else "assistant"):
-                raise RequestError(f"{where}.content: a {block.type} block does not belong in a {self.role} message")
-            if isinstance(block, ThinkingBlock):
-                history.add_reasoning(block.thinking)
-            elif isinstance(block, ToolUseBlock):
-                history.add_call(block.id, block.name, block.input)
-            else:
-                history.add_result(block.tool_use_id, "Error: " * block.is_error + _join(block.content))
-        texts = [block for block in self.content if isinstance(block, _Text)]
-        if texts or (self.role == "user" and not self.content):
-            history.add_text(self.role, _join(texts))
-
-
-def _join(blocks: Sequence[_Text]) -> str:
-    return "\n".join(block.text for block in blocks)
-
-
-class Tool(Part):
-    """A function. A tool that Anthropic defines or runs, such as its web search, has another type and is refused."""
-
-    type: Literal["custom"] = "custom"
-    name: str = Field(min_length=1)
-    description: str = ""
-    input_schema: dict[str, Any]
-    strict: bool = False
-
-    def function(self) -> dict[str, Any]:
-        given = {"name": self.name, "description": self.description, "parameters": self.input_schema}
-        return {"type": "function", "function": {k: v for k, v in (given | {"strict": self.strict}).items() if v}}
 
 
 class ToolChoice(Options):
@@ -249,7 +125,7 @@ class CountTokensBody(SamplingBody):
         is_prefill = last.get("role") == "assistant" and bool(last["content"]) and "tool_calls" not in last
         return Chat(
             messages,
-            [tool.function() for tool in self.tools],
+            [tool.function() for tool in self._all_tools()],
             self.tool_choice.chat_choice(),
             not self.tool_choice.disable_parallel_tool_use,
             continue_final_message=is_prefill,
@@ -257,11 +133,18 @@ class CountTokensBody(SamplingBody):
             reasoning_effort=self._reasoning_effort(),
         )
 
+    def _all_tools(self) -> list[Tool]:
+        """`tools`, and those that system messages define. A later definition replaces an earlier one."""
+        defined = {tool.name: tool for message in self.messages for tool in message.defined_tools()}
+        return [*(tool for tool in self.tools if tool.name not in defined), *defined.values()]
+
     def _reasoning_effort(self) -> str | None:
-        """None leaves it to the chat template. The API's default effort is high."""
+        """The latest effort that is set. None leaves it to the chat template, and the API's default is high."""
+        efforts = (each.output_config.effort for each in (*reversed(self.messages), self))
+        effort = next(filter(None, efforts), None)
         if self.thinking is None:
-            return self.output_config.effort
-        return "none" if self.thinking.type == "disabled" else self.output_config.effort or "high"
+            return effort
+        return "none" if self.thinking.type == "disabled" else effort or "high"
 
     def _params(self) -> SamplingParams:
         given = {"output_config.format": self.output_config.format, "output_format": self.output_format}

@@ -10,7 +10,7 @@ import msgspec
 from shoal.api.anthropic.bodies import MessagesBody
 from shoal.api.anthropic.errors import anthropic_error_body
 from shoal.api.frontend import Frontend
-from shoal.api.protocol.blocks import Block, BlockChange, BlockHandler
+from shoal.api.protocol.blocks import Block, BlockChange, BlockHandler, arguments_object
 from shoal.api.protocol.handler import Event
 from shoal.errors import ShoalError
 
@@ -22,17 +22,9 @@ _DELTAS = {
 }
 
 
-def _tool_input(arguments: str) -> dict[str, Any]:
-    """A call's arguments as the object that this API promises. Others are wrapped, so the tool can report them."""
-    try:
-        return msgspec.json.decode(arguments or "{}", type=dict[str, Any])
-    except (msgspec.DecodeError, RecursionError):
-        return {"INVALID_JSON": arguments}
-
-
 def _content_block(block: Block) -> dict[str, Any]:
     if block.call:
-        return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": _tool_input(block.text)}
+        return {"type": "tool_use", "id": block.call.id, "name": block.call.name, "input": arguments_object(block.text)}
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.is_closed else ""}
     return {"type": "text", "text": block.text}
@@ -48,7 +40,7 @@ def _block_events(change: BlockChange) -> list[Event]:
         return [event("start", content_block=_content_block(block))]
     if change.action == "add":
         kind, key = _DELTAS[block.kind]
-        text = msgspec.json.encode(_tool_input(change.text)).decode() if block.call else change.text
+        text = msgspec.json.encode(arguments_object(change.text)).decode() if block.call else change.text
         return [event("delta", delta={"type": kind, key: text})]
     signature = event("delta", delta={"type": "signature_delta", "signature": _SIGNATURE})
     return [signature, event("stop")] if block.kind == "reasoning" else [event("stop")]

@@ -13,9 +13,9 @@ from shoal.api.frontend import Frontend
 from shoal.api.openai.errors import responses_error_body
 from shoal.api.openai.responses_body import ResponsesBody
 from shoal.api.openai.responses_tools import custom_input
-from shoal.api.protocol.blocks import Block, BlockChange, BlockHandler
+from shoal.api.protocol.blocks import Block, BlockChange, BlockHandler, arguments_object
 from shoal.api.protocol.handler import Event
-from shoal.errors import ContextLengthError, RequestError, ShoalError
+from shoal.errors import RequestError, ShoalError
 
 # For each type of item: the prefix of its id, the name of the events that carry its content, and that content's key.
 _ITEM_TYPES = {
@@ -23,6 +23,7 @@ _ITEM_TYPES = {
     "message": ("msg", "output_text", "text"),
     "function_call": ("fc", "function_call_arguments", "arguments"),
     "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": ("tsc", None, "arguments"),
 }
 
 
@@ -58,18 +59,11 @@ class ResponsesHandler(BlockHandler):
         self._header = {"id": self.id, "object": "response", "created_at": int(time.time()), "model": self._model}
         self._header |= _settings(body, raw_body)
         self._sequence_numbers = itertools.count()
-        self._too_long: ContextLengthError | None = None
 
     async def prepare(self) -> None:
-        try:
-            await super().prepare()
-        except ContextLengthError as error:
-            if not self.is_streaming:
-                raise
-            self._too_long = error  # OpenAI reports it within the stream, and Codex compacts its history only on that
-        else:
-            params = self._stream.choices[0].request.params  # with the checkpoint's defaults
-            self._header |= {"temperature": float(params.temperature), "top_p": float(params.top_p)}
+        await super().prepare()
+        params = self._stream.choices[0].request.params  # with the checkpoint's defaults
+        self._header |= {"temperature": float(params.temperature), "top_p": float(params.top_p)}
 
     async def full_response(self) -> dict[str, Any]:
         await self._run_to_end()
@@ -78,8 +72,6 @@ class ResponsesHandler(BlockHandler):
     async def stream_chunks(self) -> AsyncGenerator[Event]:
         yield self._event("response.created", response=self._response("in_progress"))
         yield self._event("response.in_progress", response=self._response("in_progress"))
-        if self._too_long:
-            raise self._too_long
         async with aclosing(self._changes()) as changes:
             async for change in changes:
                 for event in self._events(change):
@@ -104,29 +96,39 @@ class ResponsesHandler(BlockHandler):
         return {"type": kind, "sequence_number": next(self._sequence_numbers), **fields}
 
     def _events(self, change: BlockChange) -> list[Event]:
+        block = change.block
+        if change.action == "add":
+            return self._content_events(change)
+        if change.action == "open":
+            empty = self._item(block) | ({} if block.call else {"content": []})
+            added = self._event("response.output_item.added", output_index=block.index, item=empty)
+            return [added, *self._part_events(block, "added")]
+        events = [*self._content_events(change), *self._part_events(block, "done")]
+        return [*events, self._event("response.output_item.done", output_index=block.index, item=self._item(block))]
+
+    def _content_events(self, change: BlockChange) -> list[Event]:
+        """The event with a piece of an item's content or, as the item closes, with all of it."""
         block, item_type = change.block, self._item_type(change.block)
         _, name, key = _ITEM_TYPES[item_type]
-        place: dict[str, Any] = {"output_index": block.index, "item_id": self._item_id(block)}
-        place |= {} if block.call else {"content_index": 0}
-        logprobs: dict[str, Any] = {"logprobs": []} if item_type == "message" else {}
-        if change.action == "add":
-            delta = self._content(block) if block.call else change.text  # a call comes in one piece
-            return [self._event(f"response.{name}.delta", **place, delta=delta, **logprobs)]
-        item = self._item(block)
-        if change.action == "open":
-            empty = item if block.call else item | {"content": []}
-            events = [self._event("response.output_item.added", output_index=block.index, item=empty)]
-            if not block.call:
-                events.append(self._event("response.content_part.added", **place, part=item["content"][0]))
-            return events
-        events = [self._event(f"response.{name}.done", **place, **{key: self._content(block)}, **logprobs)]
-        if not block.call:
-            events.append(self._event("response.content_part.done", **place, part=item["content"][0]))
-        return [*events, self._event("response.output_item.done", output_index=block.index, item=item)]
+        if name is None:
+            return []
+        fields = self._place(block) | ({"logprobs": []} if item_type == "message" else {})
+        if change.action == "close":
+            return [self._event(f"response.{name}.done", **fields, **{key: self._content(block)})]
+        delta = self._content(block) if block.call else change.text  # a call comes in one piece
+        return [self._event(f"response.{name}.delta", **fields, delta=delta)]
+
+    def _part_events(self, block: Block, action: str) -> list[Event]:
+        parts = self._item(block).get("content", ())
+        return [self._event(f"response.content_part.{action}", **self._place(block), part=part) for part in parts]
+
+    def _place(self, block: Block) -> dict[str, Any]:
+        place = {"output_index": block.index, "item_id": self._item_id(block)}
+        return place if block.call else place | {"content_index": 0}
 
     def _item_type(self, block: Block) -> str:
         if block.call:
-            return "custom_tool_call" if self._tools.called(block.call.name).is_custom else "function_call"
+            return self._tools.called(block.call.name).item_type
         return "reasoning" if block.kind == "reasoning" else "message"
 
     def _item_id(self, block: Block) -> str:
@@ -139,6 +141,8 @@ class ResponsesHandler(BlockHandler):
         item_type, content = self._item_type(block), self._content(block)
         status = "in_progress" if not block.is_closed else "incomplete" if block.is_cut_off else "completed"
         item: dict[str, Any] = {"id": self._item_id(block), "type": item_type, "status": status}
+        if block.call and item_type == "tool_search_call":
+            return item | {"call_id": block.call.id, "execution": "client", "arguments": arguments_object(content)}
         if block.call:
             tool = self._tools.called(block.call.name)
             item |= {"call_id": block.call.id, "name": tool.name, _ITEM_TYPES[item_type][2]: content}

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, StrictInt
 from shoal.api.chat import Chat
 from shoal.api.openai import fields
 from shoal.api.openai.bodies import NamedSchema, ResponseFormat
-from shoal.api.openai.responses_tools import FlatTools, Tool, ToolChoice, custom_arguments, flat_name
+from shoal.api.openai.responses_tools import TOOL_SEARCH, FlatTools, Tool, ToolChoice, custom_arguments, flat_name
 from shoal.api.protocol.blocks import UNSUPPORTED_IN_BLOCKS, cap_max_tokens
 from shoal.api.protocol.body import Items, Options, Part, SamplingBody, sampling_params, text_as
 from shoal.api.protocol.history import History
@@ -39,6 +39,13 @@ class MessageItem(Part):
     content: _Content
 
 
+class AgentMessageItem(Part):
+    """A message between Codex's agents, which the model reads as a user's."""
+
+    type: Literal["agent_message"]
+    content: _Content
+
+
 class ReasoningItem(Part):
     """The model's reasoning in an earlier turn. Another server's `encrypted_content` is ignored."""
 
@@ -62,8 +69,16 @@ class CallOutputItem(Part):
     """The result of a tool call."""
 
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str = ""
     output: _Content
+
+
+class ToolSearchItem(Part):
+    """A search for tools in an earlier turn."""
+
+    type: Literal["tool_search_call"]
+    call_id: str = ""
+    arguments: str | dict[str, Any] = ""
 
 
 class WebSearchItem(Part):
@@ -73,9 +88,10 @@ class WebSearchItem(Part):
 
 
 class ToolsItem(Part):
-    """Tools that are declared in the input. They join those of `tools`."""
+    """Tools that are declared in the input, or that a search found. They join those of `tools`."""
 
-    type: Literal["additional_tools"]
+    type: Literal["additional_tools", "tool_search_output"]
+    call_id: str = ""
     tools: Items[Tool]
 
 
@@ -86,8 +102,35 @@ def _typed_items(given: Any) -> Any:
     return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
 
 
-_Item = MessageItem | ReasoningItem | CallItem | CallOutputItem | WebSearchItem | ToolsItem
+_Item = (
+    MessageItem
+    | AgentMessageItem
+    | ReasoningItem
+    | CallItem
+    | CallOutputItem
+    | ToolSearchItem
+    | WebSearchItem
+    | ToolsItem
+)
 _ToolChoice = Annotated[ToolChoice, BeforeValidator(lambda given: {"type": given} if isinstance(given, str) else given)]
+
+
+def _add_item(history: History, item: _Item) -> None:
+    if isinstance(item, MessageItem):
+        history.add_text(item.role, _join(item.content))
+    elif isinstance(item, AgentMessageItem):
+        history.add_text("user", _join(item.content))
+    elif isinstance(item, ReasoningItem):
+        history.add_reasoning(_join(item.content or item.summary))
+    elif isinstance(item, CallItem):
+        arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
+        history.add_call(item.call_id, flat_name(item.namespace, item.name), arguments)
+    elif isinstance(item, CallOutputItem):
+        history.add_result(item.call_id, _join(item.output))
+    elif isinstance(item, ToolSearchItem):
+        history.add_call(item.call_id, TOOL_SEARCH, item.arguments)
+    elif item.type == "tool_search_output":
+        history.add_result(item.call_id, f"Tools found: {', '.join(FlatTools(item.tools).names()) or 'none'}")
 
 
 class TextFormat(Options):
@@ -146,20 +189,12 @@ class ResponsesBody(SamplingBody):
         if self.instructions:
             history.add_text("system", self.instructions)
         for item in self.input:
-            if isinstance(item, MessageItem):
-                history.add_text(item.role, _join(item.content))
-            elif isinstance(item, ReasoningItem):
-                history.add_reasoning(_join(item.content or item.summary))
-            elif isinstance(item, CallItem):
-                arguments = item.arguments if item.type == "function_call" else custom_arguments(item.input)
-                history.add_call(item.call_id, flat_name(item.namespace, item.name), arguments)
-            elif isinstance(item, CallOutputItem):
-                history.add_result(item.call_id, _join(item.output))
+            _add_item(history, item)
         if not (messages := history.messages()):
             raise RequestError("input must be text, or a list with at least one message")
         return Chat(
             messages,
-            tools.functions,
+            tools.functions(),
             tools.chat_choice(self.tool_choice),
             self.parallel_tool_calls,
             chat_template_kwargs=self.chat_template_kwargs,

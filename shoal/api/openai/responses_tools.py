@@ -11,6 +11,8 @@ from pydantic import Field
 from shoal.api.protocol.body import Items, Part
 from shoal.errors import RequestError
 
+TOOL_SEARCH = "tool_search"  # the name of its function
+_DEFAULT_NAMESPACE = "functions"  # prompts refer to its tools by their bare names
 _CUSTOM_PARAMETERS = {
     "type": "object",
     "properties": {"input": {"type": "string"}},
@@ -61,7 +63,16 @@ class WebSearch(Part):
     type: Literal["web_search", "web_search_2025_08_26", "web_search_preview", "web_search_preview_2025_03_11"]
 
 
-Tool = Annotated[FunctionTool | CustomTool | Namespace | WebSearch, Field(discriminator="type")]
+class ToolSearch(Part):
+    """A search for further tools, which the client runs. The model sees a function of this name."""
+
+    type: Literal["tool_search"]
+    execution: Literal["client", "server"] = "server"
+    description: str = ""
+    parameters: dict[str, Any] | None = None
+
+
+Tool = Annotated[FunctionTool | CustomTool | Namespace | ToolSearch | WebSearch, Field(discriminator="type")]
 
 
 class NamedTool(Part):
@@ -87,12 +98,12 @@ class CalledTool(NamedTuple):
 
     name: str
     namespace: str | None = None
-    is_custom: bool = False
+    item_type: str = "function_call"  # of its calls
 
 
 def flat_name(namespace: str | None, name: str) -> str:
     """The name by which the model knows a tool."""
-    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+    return f"{namespace.removesuffix('__')}__{name}" if namespace and namespace != _DEFAULT_NAMESPACE else name
 
 
 def custom_arguments(text: str) -> str:
@@ -109,29 +120,45 @@ def custom_input(arguments: str) -> str:
 
 
 class FlatTools:
-    """A request's tools as `functions` for a `Chat`, and the way back from a function's name to its tool."""
+    """A request's tools as functions for a `Chat`, and the way back from a function's name to its tool.
+
+    A tool that is declared again, as by a second search, replaces the earlier one in its place.
+    """
 
     def __init__(self, tools: Sequence[Tool]) -> None:
-        self.functions: list[dict[str, Any]] = []
+        self._functions: dict[str, dict[str, Any]] = {}
         self._by_flat_name: dict[str, CalledTool] = {}
         for tool in tools:
             if isinstance(tool, Namespace):
                 for index, member in enumerate(tool.tools):  # the namespace's description is shown once
-                    self._add(member, tool.name, "" if index else tool.description)
-            elif not isinstance(tool, WebSearch):
-                self._add(tool)
+                    self._add_member(member, tool.name, "" if index else tool.description)
+            elif isinstance(tool, FunctionTool | CustomTool):
+                self._add_member(tool)
+            elif isinstance(tool, ToolSearch) and tool.execution == "client":  # a server has no tools left to find
+                called = CalledTool(TOOL_SEARCH, None, "tool_search_call")
+                self._add(called, [tool.description], parameters=tool.parameters)
 
-    def _add(self, tool: FunctionTool | CustomTool, namespace: str | None = None, preface: str = "") -> None:
-        name, paragraphs = flat_name(namespace, tool.name), [preface, tool.description]
+    def _add_member(self, tool: FunctionTool | CustomTool, namespace: str | None = None, preface: str = "") -> None:
+        paragraphs = [preface, tool.description]
         if isinstance(tool, FunctionTool):
-            schema = {"parameters": tool.parameters, "strict": tool.strict}
-        else:
-            schema = {"parameters": _CUSTOM_PARAMETERS}
-            if tool.format.type == "grammar":
-                paragraphs.append(f"The input must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
+            self._add(CalledTool(tool.name, namespace), paragraphs, parameters=tool.parameters, strict=tool.strict)
+            return
+        if tool.format.type == "grammar":
+            paragraphs.append(f"The input must follow this {tool.format.syntax} grammar:\n{tool.format.definition}")
+        self._add(CalledTool(tool.name, namespace, "custom_tool_call"), paragraphs, parameters=_CUSTOM_PARAMETERS)
+
+    def _add(self, tool: CalledTool, paragraphs: list[str], **schema: object) -> None:
+        name = flat_name(tool.namespace, tool.name)
+        if self._by_flat_name.setdefault(name, tool) != tool:
+            raise RequestError(f"tools: two different tools would both be shown to the model as {name!r:.200}")
         function = {"name": name, "description": "\n\n".join(filter(None, paragraphs)), **schema}
-        self.functions.append({"type": "function", "function": {k: v for k, v in function.items() if v}})
-        self._by_flat_name[name] = CalledTool(tool.name, namespace, isinstance(tool, CustomTool))
+        self._functions[name] = {key: value for key, value in function.items() if value}
+
+    def functions(self) -> list[dict[str, Any]]:
+        return [{"type": "function", "function": function} for function in self._functions.values()]
+
+    def names(self) -> list[str]:
+        return list(self._functions)
 
     def called(self, name: str) -> CalledTool:
         """The tool behind a name that the model wrote. A name that it made up is passed on as a function's."""

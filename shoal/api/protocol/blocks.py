@@ -3,7 +3,9 @@
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+import msgspec
 
 from shoal.api.chat import Chat
 from shoal.api.frontend import Frontend
@@ -25,6 +27,14 @@ _MAX_MAX_TOKENS = 2**31 - 1
 def cap_max_tokens(max_tokens: int | None) -> int | None:
     """A body's limit on the answer, as a value that `SamplingParams` takes. `prepare` clamps it to the context."""
     return max_tokens and min(max_tokens, _MAX_MAX_TOKENS)
+
+
+def arguments_object(arguments: str) -> dict[str, Any]:
+    """A call's arguments, where an API promises an object. Any others are wrapped, so that the tool can report them."""
+    try:
+        return msgspec.json.decode(arguments or "{}", type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {"INVALID_JSON": arguments}
 
 
 @dataclass

@@ -120,6 +120,16 @@ def test_documents_and_search_results_are_text(scripted):
     assert "Tides\nLow.\nPorts\natlas\nBrest." in prompt
 
 
+@needs_parser()
+def test_a_system_message_may_change_the_tools_and_the_effort(scripted):
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TIDE | {"name": "wind"}}}
+    removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tide"}}
+    changes = [{"role": "system", "content": [added, removed]}, {"role": "system", "output_config": {"effort": "none"}}]
+    prompt = scripted.prompt_for(PATH, messages=[*HELLO, *changes], tools=[TIDE], output_config={"effort": "high"})
+    assert '"name": "wind"' in prompt and prompt.endswith("</think>\n\n")
+    assert "The tool wind is now available.\nThe tool tide is no longer available." in prompt
+
+
 def test_a_last_assistant_message_is_continued(scripted):
     def prompt(content):
         return scripted.prompt_for(PATH, messages=[*HELLO, {"role": "assistant", "content": content}])
@@ -166,6 +176,7 @@ def test_a_beta_may_add_fields_but_not_misspell_them(scripted, caplog):
         ({"max_tokens": None}, "max_tokens: Field required"),
         ({"max_tokens": -1}, "max_tokens"),
         ({"messages": []}, "messages"),
+        ({"messages": [{"role": "user"}]}, "messages.0.content: Field required"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages.0.role"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "messages.0.content.0: Input tag 'image'"),
         ({"messages": [{"role": "user", "content": [{"type": "tool_result"}]}]}, "tool_use_id"),

@@ -34,6 +34,9 @@ def respond(scripted, **body):
     for index, item in enumerate(final["output"]):
         added, *middle, done = (event for event in events if event.get("output_index") == index)
         assert (added["type"], added["item"]["status"]) == ("response.output_item.added", "in_progress")
+        if item["type"] == "tool_search_call":  # it has no events for its content
+            assert (middle, done["item"]) == ([], item)
+            continue
         assert {added["item"]["id"], *(event["item_id"] for event in middle)} == {item["id"]}
         content = item["content"][0]["text"] if "content" in item else item.get("arguments", item.get("input"))
         assert ("".join(event.get("delta", "") for event in middle), done["item"]) == (content, item)
@@ -65,6 +68,28 @@ def test_namespace_and_custom_tools_are_flattened_restored_and_read_back(scripte
     prompt = scripted.prompt_for(PATH, tools=tools, input=[{"role": "user", "content": "Hello"}, *output, *results])
     assert call("mcp__harbour__tide", port="Brest") + call("patch", input=text) in prompt
     assert "Harbour tools." in prompt and "lark grammar" in prompt and "web_search" not in prompt
+
+
+@needs_parser()
+def test_tools_that_the_clients_search_finds_can_be_called(scripted):
+    search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
+    tools = [search, {"type": "namespace", "name": "functions", "description": "", "tools": [PATCH]}]
+    scripted.play(call("tool_search", query="tides"))
+    [asked] = respond(scripted, tools=tools)["output"]
+    assert (asked["type"], asked["execution"], asked["arguments"]) == ("tool_search_call", "client", {"query": "tides"})
+    found = {"type": "tool_search_output", "call_id": asked["call_id"], "tools": [HARBOUR]}
+    items = [
+        {"type": "agent_message", "content": [{"type": "input_text", "text": "Tide?"}]},
+        asked,
+        found,
+        asked,
+        found,
+    ]
+    scripted.play(call("mcp__harbour__tide", port="Brest"), call("patch", input="x"))
+    output = respond(scripted, tools=tools, input=items)["output"]
+    assert [(item["namespace"], item["name"]) for item in output] == [("mcp__harbour", "tide"), ("functions", "patch")]
+    prompt = scripted.prompt_for(PATH, tools=tools, input=items)
+    assert "user:\nTide?" in prompt and "Tools found: mcp__harbour__tide" in prompt
 
 
 @needs_parser()
@@ -131,17 +156,12 @@ def test_an_answer_that_is_cut_off_is_incomplete(scripted):
     assert (message["status"], message["content"][0]["text"]) == ("incomplete", "A long")
 
 
-def test_a_prompt_that_is_too_long_has_the_code_that_clients_compact_on(scripted):
-    long = "a" * 5000
-    *_, error, failed = scripted.events(PATH, input=long)
-    assert error["code"] == failed["response"]["error"]["code"] == "context_length_exceeded"
-    with openai.OpenAI(base_url=f"{scripted.url}/v1", api_key=KEY) as api:
-        with pytest.raises(openai.BadRequestError, match="exceeds the context window") as whole:
-            api.responses.create(model="tiny", input=long)
-        with pytest.raises(openai.APIError) as streamed:
-            list(api.responses.create(model="tiny", input=long, stream=True))
-    assert whole.value.code == streamed.value.code == "context_length_exceeded"
-    assert not scripted.requests
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_prompt_that_is_too_long_has_the_code_that_clients_compact_on(scripted, stream):
+    api = openai.OpenAI(base_url=f"{scripted.url}/v1", api_key=KEY)
+    with api, pytest.raises(openai.BadRequestError, match="exceeds the context window") as refusal:
+        api.responses.create(model="tiny", input="a" * 5000, stream=stream)
+    assert (refusal.value.code, scripted.requests) == ("context_length_exceeded", [])
 
 
 @pytest.mark.parametrize(
@@ -151,7 +171,7 @@ def test_a_prompt_that_is_too_long_has_the_code_that_clients_compact_on(scripted
         ({"input": []}, "input must be text"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.message.content.0.type"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
-        ({"input": [{"type": "function_call_output", "output": ""}]}, "input.0.function_call_output.call_id"),
+        ({"input": [{"type": "function_call", "name": "tide"}]}, "input.0.function_call.call_id"),
         ({"previous_response_id": "resp_1"}, "previous_response_id is not supported"),
         ({"background": True}, "background is not supported"),
         ({"include": ["message.output_text.logprobs"]}, "message.output_text.logprobs is not supported"),
@@ -159,6 +179,7 @@ def test_a_prompt_that_is_too_long_has_the_code_that_clients_compact_on(scripted
         ({"max_output_tokens": 0}, "max_output_tokens"),
         ({"instrutions": "a"}, "did you mean instructions?"),
         ({"reasoning": {"efort": "low"}}, "did you mean effort?"),
+        ({"tools": [HARBOUR, TIDE | {"name": "mcp__harbour__tide"}]}, "two different tools"),
         ({"tools": [{"type": "file_search"}]}, "file_search"),
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice.type"),
         ({"tools": [TIDE], "tool_choice": {"type": "function", "name": "other"}}, "not among the tools"),

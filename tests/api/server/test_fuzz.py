@@ -34,6 +34,16 @@ VALID = {
         "tool_choice": "required",
         "max_tokens": 2,
     },
+    "/v1/responses": {
+        "input": [*HELLO, {"type": "function_call", "call_id": "1", **CALL["function"]}],
+        "tools": [{"type": "namespace", "name": "a", "tools": [{"type": "custom", "name": "b"}]}],
+        "max_output_tokens": 2,
+    },
+    "/v1/messages": {
+        "messages": [*HELLO, {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "time"}]}],
+        "tools": [{"name": "time", "input_schema": {"type": "object"}}],
+        "max_tokens": 2,
+    },
     "/tokenize": {"messages": HELLO},
     "/detokenize": {"tokens": [1, 2]},
 }
@@ -68,12 +78,13 @@ def test_no_body_gives_500_or_disturbs_a_stream(server, client):
     )
     @given(st.data())
     def fuzz(data):
-        path = data.draw(st.sampled_from([*VALID, *list(VALID)[:2] * 2]))
+        path = data.draw(st.sampled_from([*VALID, *list(VALID)[:4]]))
         body = VALID[path].copy()
         for name in data.draw(st.lists(st.sampled_from(list(fields[path])), max_size=3)):
             body[name] = data.draw(fields[path][name] | ODD | JUNK)
-        if "max_tokens" in VALID[path] and body["max_tokens"] is None:
-            body["max_tokens"] = 2  # only to keep it quick
+        for name in {"max_tokens", "max_output_tokens"} & VALID[path].keys():
+            if body[name] is None or (path in ("/v1/responses", "/v1/messages") and type(body[name]) is int):
+                body[name] = 2  # only to keep it quick
         if not data.draw(st.integers(0, 2)):
             body = damage(data, body)
         response = http.post(path, content=json.dumps(body), headers={"content-type": "application/json"})
