@@ -53,6 +53,10 @@ _ZMQ_ENDPOINT = TEXT.where(
     lambda text: text.startswith(("tcp://", ">tcp://")) and 0 < int(text.rpartition(":")[2]) < 2**16,
 ).or_none
 _API_KEY = Rule("printable ASCII without spaces", _parse_api_key).or_none
+_ORIGIN = TEXT.where(
+    "* or one origin such as https://app.example:8080, without a path",
+    lambda text: bool(re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[^\s/?#,*\"']+/?", text)),
+)
 _BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
 # Made absolute here, because a worker has its own working folder and home.
 _FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduser(TEXT.parse(os.fspath(path)))), "DIR")
@@ -410,7 +414,7 @@ class ServerConfig(Settings):
         None, TEXT.or_none, "The certificate's private key, if it is in a file of its own."
     )
     allowed_origins: tuple[str, ...] = setting(
-        (), list_of(TEXT, 256), "Let web pages from this origin call the HTTP API (CORS). * allows all."
+        (), list_of(_ORIGIN, 256), "Let web pages from this origin call the HTTP API (CORS). * allows all."
     )
     max_queued_requests: int = setting(
         1024,

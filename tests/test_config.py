@@ -10,7 +10,7 @@ import yaml
 
 from shoal import ConfigError, Engine, KvCacheConfig, RequestError, SamplingParams
 from shoal.cli import main as cli
-from shoal.config import EngineConfig
+from shoal.config import EngineConfig, ServerConfig
 from shoal.worker.build import start_worker
 from shoal.worker.loading.checkpoint import Checkpoint
 from tests.processes import total, wait_until_routable
@@ -21,6 +21,15 @@ from tests.processes import total, wait_until_routable
 )
 def test_sizes(text, size):
     assert KvCacheConfig(host_cache_size=text).host_cache_size == size
+
+
+@pytest.mark.parametrize(
+    "origin", ['["*"]', "app.example", "https://a.example,https://b.example", "https://a.example/b"]
+)
+def test_an_origin_that_no_browser_sends_is_refused(origin):
+    assert ServerConfig(allowed_origins=["*", "http://[::1]:3000/"]).allowed_origins
+    with pytest.raises(ConfigError, match="one origin such as"):
+        ServerConfig(allowed_origins=origin)
 
 
 @pytest.mark.parametrize(
