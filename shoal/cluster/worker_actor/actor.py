@@ -214,6 +214,8 @@ class WorkerActor:
             "node": ray.util.get_node_ip_address(),
             "kernels": worker.ops.name,
             "exact": worker.ops.exact,
+            "model_impl": worker.model_impl,
+            "max_num_seqs": worker.max_num_seqs,
             "requests_served": self._loaded.loop.num_requests_served,
             "members": [{"pid": os.getpid(), "weight_bytes": plan.weight_bytes}],
             **stats,
