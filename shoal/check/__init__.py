@@ -5,6 +5,6 @@ It runs on a bare GPU host, without Ray or a network. This module imports nothin
 
 # The first word of each section's title, in the order in which they run.
 SECTION_NAMES = (
-    *("kernels", "layer-kinds", "worker", "families", "startup"),
+    *("kernels", "layer-kinds", "quantized", "worker", "families", "startup"),
     *("model", "kernel-speed", "host-copies", "model-speed"),
 )

@@ -9,7 +9,7 @@ import torch
 from shoal.check import workers
 from shoal.check.workers import FAMILIES, LLAMA_8B, SMALL, TOY
 from shoal.config import EngineConfig
-from shoal.kernels.checks import check_kernels, check_layer_kinds, time_kernels
+from shoal.kernels.checks import check_kernels, check_layer_kinds, check_quantized, time_kernels
 from shoal.kernels.select import select_ops
 from shoal.worker.build import validate
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -17,7 +17,7 @@ from shoal.worker.loading.checkpoint import Checkpoint
 CPU_THREADS = 2  # of one section on the CPU kernels
 _EXACT_GRAPHS = [(False, True), (False, False), (True, True), (True, False)]
 # Estimates of a section's GPU memory, with its CUDA context. The larger ones place blocks beyond 32-bit offsets.
-_GPU_GIB = {"kernels": 9, "layer-kinds": 14, "worker": 3, "families": 2, "startup": 3}
+_GPU_GIB = {"kernels": 9, "layer-kinds": 14, "quantized": 3, "worker": 3, "families": 2, "startup": 3}
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,8 @@ def builtin_sections(device: torch.device) -> Iterator[Section]:
         yield section("kernels", dtype, exact, check_kernels, toy=True)
     for exact in (False, True):
         yield section("layer-kinds", torch.bfloat16, exact, check_layer_kinds, toy=toy)
+    for exact in (False, True):
+        yield section("quantized", torch.bfloat16, exact, check_quantized, toy=toy)
     for exact, graphs in _EXACT_GRAPHS[2:] if toy else _EXACT_GRAPHS:  # the CPU kernels have only one mode
         yield section("worker", torch.bfloat16, exact, workers.check_worker, shape=small, graphs=graphs)
     yield section("worker", torch.float32, True, workers.check_worker, shape=small, graphs=True)

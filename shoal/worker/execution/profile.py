@@ -1,10 +1,12 @@
 """Measures how much of a GPU's memory is left for the KV cache, by running the steps that need the most."""
 
+import sys
 from array import array
 
 import torch
 
 from shoal.kernels.device import GpuRuntime
+from shoal.kernels.ops import Ops
 from shoal.request import Request, SamplingParams
 from shoal.worker.execution.block_storage import max_read_bytes
 from shoal.worker.execution.runner import ModelRunner
@@ -28,10 +30,17 @@ def measure_free_memory(runner: ModelRunner, planner: MemoryPlanner, runtime: Gp
     return free - reads
 
 
-def profile_run(runner: ModelRunner, planner: MemoryPlanner) -> None:
+def tune_kernels(runner: ModelRunner, planner: MemoryPlanner, ops: Ops, *, use_graphs: bool) -> None:
+    """Show the backend the largest steps, so that it can tune their matmuls. No graph may have been captured yet."""
+    runner.initialize_kv_cache(runner.storages, use_graphs=False)
+    with ops.tuning(use_graphs=use_graphs):
+        profile_run(runner, planner, planner.limits.max_num_batched_tokens)  # a long context changes no matmul
+
+
+def profile_run(runner: ModelRunner, planner: MemoryPlanner, max_context: int = sys.maxsize) -> None:
     """Run the steps that need the most memory, once each and all on block 0. This also compiles the kernels."""
     limits, vocab_size = planner.limits, planner.spec.vocab_size
-    max_num_tokens, end = limits.max_num_batched_tokens, limits.max_model_len - 1
+    max_num_tokens, end = limits.max_num_batched_tokens, min(limits.max_model_len - 1, max_context)
     req_indices = range(min(limits.max_num_seqs, max_num_tokens))
     params = SamplingParams(top_k=2, top_p=0.9, repetition_penalty=1.1, logprobs=1, prompt_logprobs=1)
     request = Request("", [0], params, 1, [], 0)

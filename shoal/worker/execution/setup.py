@@ -13,7 +13,7 @@ from shoal.kernels.device import DeviceRuntime, GpuRuntime, runtime_for
 from shoal.kernels.ops import Ops
 from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.execution.block_storage import BlockStorage
-from shoal.worker.execution.profile import measure_free_memory
+from shoal.worker.execution.profile import measure_free_memory, tune_kernels
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, read_json
 from shoal.worker.loading.load import build_model
@@ -71,6 +71,7 @@ def set_up_runner(
     runner = ModelRunner(model, ops, planner, config.kv_cache_config.tokens_per_block, groups)
     if plan is None:
         assert isinstance(runtime, GpuRuntime)
+        tune_kernels(runner, planner, ops, use_graphs=use_graphs)
         plan = plan_memory(measure_free_memory(runner, planner, runtime, use_graphs=use_graphs))
     pools = zip(plan.block_bytes, plan.groups, strict=True)
     storages = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]

@@ -5,6 +5,8 @@ from torch import Tensor
 
 # Sums of thousands of float32 terms gather many roundings. TF32 is off by 4e-4, and fails.
 _FLOAT32_STEP = 5e-5
+# Rounding a matmul's inputs to FP8 moves its result by 2.7% overall, which is under one such step.
+_STEPS = {torch.float32: _FLOAT32_STEP, torch.float8_e4m3fn: 1 / 32}
 # In rounding steps of the type. A correct op is off by about half a step overall.
 _MAX_OVERALL_STEPS = 2
 _MAX_SINGLE_STEPS = 8
@@ -29,8 +31,8 @@ def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     and a sum that cancels to nearly zero still carries the rounding of its terms. Where the reference overflows or is
     NaN, the weights are to blame and not the kernel, so those values are left out.
     """
-    step = _FLOAT32_STEP if dtype == torch.float32 else torch.finfo(dtype).eps
-    floor = torch.finfo(dtype).smallest_normal
+    step = _STEPS.get(dtype) or torch.finfo(dtype).eps
+    floor = torch.finfo(dtype if dtype.itemsize > 1 else actual.dtype).smallest_normal
     left_out = ~(expected.abs() <= torch.finfo(actual.dtype).max / 2)
     actual, expected = (x.double().masked_fill_(left_out, 0) for x in (actual, expected))
     errors = (actual - expected).abs_()

@@ -13,7 +13,7 @@ from torch import Tensor
 from shoal.kernels.checks.attention import AttentionCase, AttentionLayer, step_after_shift
 from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer
 from shoal.kernels.checks.prefill import fused_step, unabsorbed_step
-from shoal.kernels.checks.tools import integers, nans, noise
+from shoal.kernels.checks.tools import integers, nans, noise, round_to_fp8
 from shoal.kernels.ops import SEGMENT, Matrix, Ops, Routing, SamplingBatch
 from shoal.worker.startup_check.compare import MismatchError, require_close, require_same_bits
 
@@ -42,7 +42,14 @@ def _random_like(ops: Ops, x: Tensor, seed: int, rows: int = _ROWS) -> Tensor:
 
 def _matmul_dtype(ops: Ops, matrix: Matrix) -> torch.dtype:
     """The type whose tolerance applies. The CPU multiplies group-quantised weights by 16-bit integers."""
+    if ops.quantizes_activations(matrix):
+        return torch.bfloat16  # the matrix units keep fewer bits of an FP8 sum than float16 has
     return torch.float16 if matrix.group_format and ops.dtype == torch.float32 else ops.dtype
+
+
+def _as_multiplied(ops: Ops, x: Tensor, matrix: Matrix) -> Tensor:
+    """x, rounded to FP8 if the backend would round it. So the reference multiplies the same values."""
+    return round_to_fp8(x, matrix.scale_block) if ops.quantizes_activations(matrix) else x
 
 
 def check_embed(ops: Ops, reference: Ops, tokens: Tensor, table: Matrix, out: Tensor, scale: float = 1.0) -> None:
@@ -142,9 +149,11 @@ def check_matmul(ops: Ops, reference: Ops, x: Tensor, matrix: Matrix, out: Tenso
     """Check `linear`, `gated_linear` or `head_linear`, whichever takes this matrix."""
     name = "head_linear" if matrix.count else "gated_linear" if matrix.gated else "linear"
     x = _random_like(ops, x, 0, min(max(_MAX_RESULT_VALUES // out.shape[1], _ROWS), _MATMUL_ROWS))
+    x = _as_multiplied(ops, x, matrix)
 
     def run(backend: Ops, rows: slice) -> Tensor:
-        result = nans(ops, len(x[rows]), out.shape[1], dtype=out.dtype)
+        # The output may be some columns of a wider tensor.
+        result = nans(ops, len(x[rows]), max(out.stride(0), out.shape[1]), dtype=out.dtype)[:, -out.shape[1] :]
         getattr(backend, name)(x[rows].clone(), matrix, result)
         return result
 
@@ -176,6 +185,7 @@ def check_experts(
         _random_like(ops, like, seed, _MATMUL_ROWS) for seed, like in enumerate((x, out, topk_weights), 1)
     )
     before, topk_weights = before / 16, topk_weights.sigmoid()  # the old output must not drown the experts'
+    x = _as_multiplied(ops, x, gate_up)
 
     def run(backend: Ops, rows: slice) -> Tensor:
         result = before[rows].clone()
@@ -183,7 +193,10 @@ def check_experts(
         backend.experts(inputs, ids, weights, gate_up, down, result, add=add)
         return result
 
-    _check_rows(ops, reference, run, _matmul_dtype(ops, down))
+    # The inputs of `down` cannot be rounded beforehand.
+    _check_rows(
+        ops, reference, run, torch.float8_e4m3fn if ops.quantizes_activations(down) else _matmul_dtype(ops, down)
+    )
 
 
 def _check_choices(
