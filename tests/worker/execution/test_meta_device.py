@@ -32,6 +32,7 @@ META = torch.device("meta")
 SMALL = {"tokens_per_block": 8, "max_num_seqs": 4, "max_num_batched_tokens": 48, "max_model_len": 128}
 PROMPT = random_tokens(70)
 GRAPH_BYTES = 1 << 20
+FAMILIES = ["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "t5", "gpt_oss", "gemma4_text", "llama4_text"]
 
 
 class _Graph:
@@ -144,9 +145,7 @@ def start(gpu, model, *, exact=False, **settings):
     return driver
 
 
-@pytest.fixture(
-    scope="module", params=slow_except(["llama", "gemma3_text", "deepseek_v3", "qwen3_next", "t5"], "llama")
-)
+@pytest.fixture(scope="module", params=slow_except(FAMILIES, "llama"))
 def model(request, folder):
     return folder(request.param)
 
