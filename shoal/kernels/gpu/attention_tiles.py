@@ -28,7 +28,7 @@ _ATTENTION_TILES = {
     (GpuArch.AMPERE, 512): _AttentionTiles(Tile(32, 16, 8, 3), Tile(16, 16, 4, 3), Tile(16, 16, 4, 3)),
     (GpuArch.ROCM, 128): _AttentionTiles(Tile(128, 64, 4, 1), Tile(16, 64, 4, 1), Tile(64, 64, 4, 1)),
     (GpuArch.ROCM, 256): _AttentionTiles(Tile(64, 32, 4, 1), Tile(16, 32, 4, 1), Tile(64, 32, 4, 1)),
-    (GpuArch.ROCM, 512): _AttentionTiles(Tile(32, 32, 4, 1), Tile(16, 32, 4, 1), Tile(16, 32, 4, 1)),
+    (GpuArch.ROCM, 512): _AttentionTiles(Tile(32, 16, 4, 1), Tile(16, 16, 4, 1), Tile(16, 16, 4, 1)),
 }
 _FLOAT32_ATTENTION_TILE = Tile(16, 16, 4, 1, registers=255)
 MAX_HEAD_DIM = 512
