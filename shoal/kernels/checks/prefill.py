@@ -18,10 +18,11 @@ MIN_FUSED_ROWS = 8
 
 
 def _layers(ops: Ops, heads: AttentionCase, spans: Sequence[Span]) -> tuple[AttentionLayer, AttentionLayer]:
-    """The layer on this backend and on the reference in float32, with the same inputs and cached prefixes."""
-    lengths = [end for _, _, end in spans]
-    layer = AttentionLayer(ops, heads, lengths)
-    reference = AttentionLayer(ReferenceOps(ops.device, torch.float32), heads, lengths)
+    """The layer on this backend and on the reference, with the same inputs and cached prefixes."""
+    lengths, reference_ops = [end for _, _, end in spans], ReferenceOps(ops.device, ops.dtype)
+    if heads.latent:  # only the reference has absorbed queries, so rounding them would be its own error
+        reference_ops.activation_dtype = torch.float32
+    layer, reference = (AttentionLayer(backend, heads, lengths) for backend in (ops, reference_ops))
     layer.min_fused_rows, reference.inputs = MIN_FUSED_ROWS, [x.float() for x in layer.inputs]
     if prefixes := [(req_index, 0, first) for req_index, first, _ in spans if first]:
         layer.store(prefixes)
