@@ -114,3 +114,9 @@ def test_modelopts_k_and_v_scales_reach_the_cache(quantized, name, monkeypatch):
 def test_dummy_weights_run(quantized, name):
     answer = Driver(quantized(name)[0], load_format="dummy").ask(PROMPT[:10], 2)
     assert all(-20 < score.logprob <= 0 for score in answer.logprobs) and len(answer.logprobs) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gptq-act-order", "mixed", "gpt-oss"])
+def test_the_start_up_check_passes(quantized, name):
+    assert Driver(quantized(name)[0], startup_check=True, max_model_len=64).worker.checked
