@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from shoal.api.frontend import Frontend
 from shoal.api.openai.bodies import GenerationBody
 from shoal.api.openai.errors import error_body
-from shoal.api.openai.logprobs import clamp_logprob, token_name
+from shoal.api.openai.logprobs import clamp_logprob
 from shoal.api.protocol.handler import Event, StreamHandler, resolve_model
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import Choice, Prompt
@@ -146,7 +146,7 @@ class ChoicesHandler(StreamHandler):
 
     def _token_text(self, token: int) -> str:
         as_id = self._body.return_tokens_as_token_ids
-        return f"token_id:{token}" if as_id else token_name(self._frontend.tokenizer, token)
+        return f"token_id:{token}" if as_id else self._frontend.tokenizer.token_text(token)
 
     def _format_prompt_logprob(self, entry: Logprob) -> dict[str, Any]:
         """One position of `prompt_logprobs`, in vLLM's format: a map by token id."""

@@ -1,7 +1,6 @@
-"""What the logprob formats say of a token besides its logprob: its name, and its place in the text."""
+"""Logprobs as the responses give them: values that JSON can hold, and each token's place in the text."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 
 from shoal.api.text.detokenizer import Detokenizer
 from shoal.api.text.tokenizer import ModelTokenizer
@@ -12,16 +11,6 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 def clamp_logprob(logprob: float) -> float:
     """A logprob that JSON can hold."""
     return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-
-
-@lru_cache(maxsize=1 << 16)
-def token_name(tokenizer: ModelTokenizer, token: int) -> str:
-    r"""A token's text. One that holds a part of a character is named by its bytes, as OpenAI does: `bytes:\xe7`."""
-    data = tokenizer.token_bytes(token)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
 def offsets_in_prompt(tokenizer: ModelTokenizer, text: str, add_special_tokens: bool) -> list[int]:
@@ -46,6 +35,6 @@ class TextOffsets:
 
     def add(self, token: int) -> int:
         """Take the next token, and return its offset. The tokens of a split character all get the first one's."""
-        text, name = self._detokenizer.add(token), token_name(self._tokenizer, token)
+        text, name = self._detokenizer.add(token), self._tokenizer.token_text(token)
         self._length += len(text)
         return self._length - len(name if text.endswith(name) else text)  # invalid bytes before it come out with it
