@@ -378,6 +378,7 @@ def test_it_runs_under_tensor_and_expert_parallelism(config_of, tp_size, ep_size
     assert checked.run([request(random_tokens(9))]) == plain.run([request(random_tokens(9))])
 
 
+@pytest.mark.slow
 def test_expert_parallel_gpus_check_their_graphs_and_that_experts_are_skipped(config_of, monkeypatch):
     limits = {"max_num_seqs": 4, "max_num_batched_tokens": 16, "max_model_len": 64}
     start = partial(Sharded, config_of("qwen3_moe"), ep_size=2, on_gpus=True, **DUMMY | limits)
