@@ -85,18 +85,17 @@ def test_other_kinds_of_model_are_right(model_type, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "reason"),
+    ("model_type", "settings", "reason"),
     [
-        ("bloom", "attention code of its own"),
-        ("gemma2", "soft-caps its attention scores"),
-        ("mamba2", "Mamba"),
-        ("lfm2", "recurrent layers"),
-        ("deepseek_v32", "sparse attention"),
+        ("bloom", {}, "attention code of its own"),
+        ("gemma2", {}, "soft-caps its attention scores"),
+        ("mamba2", {}, "Mamba"),
+        ("lfm2", {"full_attn_idxs": [1]}, "recurrent layers"),
+        ("deepseek_v32", {"index_topk": 2048}, "sparse attention"),
     ],
 )
-def test_layers_that_would_run_wrongly_are_refused_from_the_config(model_type, reason, tmp_path):
-    settings = {"full_attn_idxs": [1]} if model_type == "lfm2" else {}
-    AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+def test_layers_that_would_run_wrongly_are_refused_from_the_config(model_type, settings, reason, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type, **settings}))
     with pytest.raises(ConfigError, match=reason):
         plan(tmp_path)
 

@@ -157,7 +157,7 @@ class _Check:
             self._expect(f"the values of {name}", call.value, value, positions)
             found = attend(replace(call, query=query, key=key, value=value))
             self._expect(f"the results of {name}", found, output, positions)
-            return output.contiguous()  # type: ignore[no-any-return]
+            return output.contiguous()
 
         expected = self._run_reference(input_ids, masks, record)
         self._expect(

@@ -134,12 +134,12 @@ def _longest_context(config: PreTrainedConfig) -> tuple[int, str | None]:
         raise UnsupportedModelError("its config has no max_position_embeddings")
     parameters = getattr(config, "rope_parameters", None) or {}
     ropes = [rope for rope in (parameters, *parameters.values()) if isinstance(rope, dict)]  # or one by layer type
-    limits = []
+    limits: list[tuple[int, str | None]] = []
     for rope in ropes:
         original = rope.get("original_max_position_embeddings")
         if rope.get("rope_type") == "yarn" and original and rope.get("factor"):
             longest = max(longest, int(original * rope["factor"]))
-        elif rope.get("rope_type") == "longrope":
+        elif rope.get("rope_type") == "longrope" and original:
             limits.append((original, "beyond that, LongRoPE changes the keys that are already cached"))
     if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
         limits.append((config.attention_chunk_size, "beyond that, its attention is chunked"))

@@ -40,7 +40,7 @@ def load_model(
     are read by Shoal alone, and transformers gets a placeholder for each that takes no memory.
     """
     trace, ops = config.trace(context.tp_size), context.ops
-    read_by_shoal = {layer.name for layer in trace.linears if _is_for_shoal(context, trace, layer, source)}
+    read_by_shoal = _layers_for_shoal(context, trace, source)
     tensors = _checkpoint_tensors(trace, source, read_by_shoal, ops.dtype)
     model = _from_pretrained(config, tensors, ops.dtype)
     tensors.clear()
@@ -56,13 +56,13 @@ def load_model(
     return model.to(ops.device).requires_grad_(False)
 
 
-def _is_for_shoal(context: LayerContext, trace: Trace, layer: LinearLayer, source: WeightSource) -> bool:
-    """Whether a linear layer is dummy or quantised. A head that the checkpoint lacks is tied, by transformers."""
+def _layers_for_shoal(context: LayerContext, trace: Trace, source: WeightSource) -> set[str]:
+    """The linear layers that are dummy or quantised. A head that the checkpoint lacks is tied, by transformers."""
+    names = {layer.name for layer in trace.linears}
     if source.is_dummy:
-        return True
-    if context.quant is None or UNQUANTIZED.is_stored(source, f"{layer.name}.weight"):
-        return False
-    return any(name.startswith(f"{layer.name}.") for name in source.names())
+        return names
+    stored = names & {name.rpartition(".")[0] for name in source.names()}
+    return {name for name in stored if context.quant and not UNQUANTIZED.is_stored(source, f"{name}.weight")}
 
 
 def _checkpoint_tensors(

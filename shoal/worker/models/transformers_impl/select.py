@@ -58,11 +58,10 @@ def refuse_unsupported_settings(config: EngineConfig, spec: ModelSpec, parallel:
 def _find_causal_lm(settings: dict[str, Any], native_reason: str | None = None) -> tuple[ModelFamily, dict[str, Any]]:
     """`registry.find_family` for transformers' causal language models. Of a multimodal model it takes the text part."""
     from transformers.models.auto import modeling_auto
-    from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 
     causal_lms, model_type = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, str(settings.get("model_type"))
     version = f"transformers {transformers.__version__}"
-    if model_type not in CONFIG_MAPPING_NAMES:
+    if model_type not in transformers.CONFIG_MAPPING:
         remote = ", and code from a checkpoint is never run" if settings.get("auto_map") else ""
         raise ConfigError(f"{version} does not know the model_type {model_type}{remote}")
     generators = [causal_lms.get(model_type), modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(model_type)]

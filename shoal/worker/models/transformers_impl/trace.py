@@ -62,14 +62,14 @@ def constructing() -> Iterator[None]:
     """Let one thread at a time construct a model, quietly: transformers changes torch's global state meanwhile."""
     with _CONSTRUCTION_LOCK:
         verbosity, had_progress_bar = logging.get_verbosity(), logging.is_progress_bar_enabled()
-        logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-        logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
         try:
             yield
         finally:
             logging.set_verbosity(verbosity)
             if had_progress_bar:
-                logging.enable_progress_bar()  # type: ignore[no-untyped-call]
+                logging.enable_progress_bar()
 
 
 class _WithoutValues(TorchDispatchMode):
