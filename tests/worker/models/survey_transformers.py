@@ -79,9 +79,9 @@ def survey(model_type, folder):
     """The verdict on one model type, and its reason."""
     try:
         reference = small_model(model_type)
+        reference.save_pretrained(folder)
     except Exception:
         return survey_default_config(model_type, folder)
-    reference.save_pretrained(folder)
     save_tokenizer(folder)
     try:
         driver = Driver(folder, model_impl="transformers", threads=1, max_num_batched_tokens=48)

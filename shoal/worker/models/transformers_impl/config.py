@@ -60,9 +60,9 @@ class TransformersConfig:
         self.architecture = architecture
         self._native_reason = native_reason
         self._traces: dict[int, Trace] = {}
-        refuse_foreign_settings(hf_config)
         with refusing(architecture):
             self.model_class = _import_model_class(hf_config, architecture)
+            refuse_foreign_settings(hf_config)
             self.vocab_size = self.trace(1).vocab_size
             self.max_model_len, self.max_model_len_reason = _longest_context(hf_config)
 
