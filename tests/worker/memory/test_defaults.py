@@ -13,7 +13,6 @@ from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.memory.limits import next_lower
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
-from tests.models import save_model
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.memory.test_plan import LLAMA_8B, printed_plan
 
@@ -31,12 +30,6 @@ HYBRID_27B = {
     "max_position_embeddings": 262_144,
     "dtype": "bfloat16",
 }
-
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    save_model(folder := tmp_path_factory.mktemp("hybrid"), "qwen3_next", max_position_embeddings=512)
-    return folder
 
 
 def config_only(folder, settings):

@@ -28,12 +28,6 @@ LLAMA_8B = {
 }
 
 
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    save_model(folder := tmp_path_factory.mktemp("hybrid"), "qwen3_next", max_position_embeddings=512)
-    return folder
-
-
 def printed_plan(*arguments):
     result = CliRunner().invoke(cli.shoal, ["plan", *map(str, arguments)], catch_exceptions=False)
     return result.output

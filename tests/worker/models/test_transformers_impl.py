@@ -68,6 +68,11 @@ def test_blocks_come_back_from_the_host_tier(cohere):
     assert largest_error(restored, cohere[1], PROMPT) < 1e-3
 
 
+@pytest.mark.slow
+def test_a_quantised_cache_stays_close(cohere):
+    assert 1e-3 < error_on_prompt(Driver(cohere[0], kv_cache_dtype="fp8"), cohere[1]) < 0.5
+
+
 def test_the_implementation_is_chosen_by_the_setting_and_is_part_of_the_block_hashes(tiny, cohere):
     native, generic = Driver(tiny, exact=False), Driver(tiny, model_impl="transformers")
     assert (native.worker.model_impl, generic.worker.model_impl) == ("shoal", "transformers")
