@@ -1,22 +1,22 @@
 """Input processing: from a prompt and its sampling parameters to validated requests for the workers."""
 
 import secrets
+from functools import cache
 
 from shoal.api.chat import Chat
+from shoal.api.output_plan import OutputPlan, plan_output
 from shoal.api.output_processor import OutputProcessor
 from shoal.api.results import NormalisedPrompt
+from shoal.api.text.argument_grammar import refuse_if_malformed
 from shoal.api.text.detokenizer import Detokenizer
-from shoal.api.text.grammar import refuse_if_unsafe, structured_output_grammar, tool_call_grammar
-from shoal.api.text.parsers import ForcedToolCallParser, OutputParser, TemplateParser
-from shoal.api.text.response_templates import require_tool_call_parser
+from shoal.api.text.formats import split_markup
+from shoal.api.text.grammar_checks import refuse_if_unsafe
 from shoal.api.text.tokenizer import ModelTokenizer, context_length_error
 from shoal.cache.hashing import digest
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
 from shoal.worker.scheduling.grammar import GrammarCompiler
 
-# A parser sees this much of the prompt's end, where the chat template may have opened a tag such as <think>.
-_PROMPT_SUFFIX_TOKENS = 4096
 _NO_SEED = -1  # as in vLLM and llama.cpp
 
 
@@ -33,6 +33,7 @@ class InputProcessor:
         self._grammars = grammars
         self._max_model_len = max_model_len
         self._has_encoder = has_encoder
+        self._grammar_tokens = cache(self._find_grammar_tokens)
 
     def process(
         self, prompt: NormalisedPrompt, params: SamplingParams, request_id: str, *, clamp_max_tokens: bool = False
@@ -46,24 +47,24 @@ class InputProcessor:
         max_tokens = self._resolve_max_tokens(len(tokens), params, clamp_max_tokens)
         stop_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)})
         self._validate(tokens, params, stop_ids)
-        grammar = self._make_grammar(chat, params)
+        plan = plan_output(tokenizer, chat, tokens, params.structured_outputs, self._grammar_tokens)
+        if plan.grammar:
+            self._validate_grammar(plan.grammar, chat)
 
-        # Output that follows a grammar has none of the model's own markup.
-        template = tokenizer.response_template if chat and not grammar else None
-        prompt_suffix = tokenizer.decode(tokens[-_PROMPT_SUFFIX_TOKENS:]) if template else ""
-        skip_special = params.skip_special_tokens and not (template and tokenizer.markup_has_special_tokens)
-        preceding_tokens = [] if self._has_encoder else tokens
+        # An answer is a text of its own, so its first token has no leading space, unless a grammar asks for one.
+        is_new_text = self._has_encoder or (chat and not chat.continue_final_message and not params.structured_outputs)
+        preceding_tokens = [] if is_new_text else tokens
+        kept = self._special_tokens_in(plan.markup).keys() - stop_ids
+        masked = self._special_tokens_in("\n".join(params.stop))
+        content_stops = self._content_stops(params.stop, plan)
         seed = str(secrets.randbits(63) if params.seed in (None, _NO_SEED) else params.seed).encode()
         choices = []
         for index in range(params.n):
             choice_id = f"{request_id}/{index}" if params.n > 1 else request_id
             choice_seed = int.from_bytes(digest(seed, index.to_bytes(4))[:8])
-            request = Request(choice_id, tokens, params, max_tokens, stop_ids, choice_seed, grammar=grammar)
-            parser = ForcedToolCallParser(chat) if chat and chat.forces_call else OutputParser()
-            if chat and template:
-                parser = TemplateParser(chat, template, prompt_suffix)
-            detokenizer = Detokenizer(tokenizer.backend, preceding_tokens, skip_special)
-            choices.append(OutputProcessor(index, request, detokenizer, parser))
+            request = Request(choice_id, tokens, params, max_tokens, stop_ids, choice_seed, grammar=plan.grammar)
+            detokenizer = Detokenizer(tokenizer.backend, preceding_tokens, params.skip_special_tokens, kept, masked)
+            choices.append(OutputProcessor(index, request, detokenizer, plan.make_parser(), content_stops))
         return choices
 
     def _tokenize(self, prompt: NormalisedPrompt, params: SamplingParams) -> list[int]:
@@ -109,29 +110,35 @@ class InputProcessor:
         if self._has_encoder and params.prompt_logprobs is not None:
             raise RequestError("this model encodes its prompt and does not predict it, so it has no prompt logprobs")
 
-    def _make_grammar(self, chat: Chat | None, params: SamplingParams) -> str | None:
-        """The validated grammar for a forced tool call or for structured output. None if the output is free."""
-        if chat and chat.tools and chat.tool_choice == "auto":
-            self._validate_auto_tool_choice()
-        if chat and chat.forces_call:
-            if params.structured_outputs:
-                raise RequestError("a forced tool call has its own form: leave out the response's format")
-            grammar = tool_call_grammar(chat)
-        elif params.structured_outputs:
-            grammar = structured_output_grammar(params.structured_outputs)
-        else:
-            return None
-        if self._grammars is None:
-            raise RequestError("structured output needs a model with a tokenizer.json and an eos_token_id")
-        refuse_if_unsafe(grammar)
-        if fault := self._grammars.find_error(grammar):
-            raise RequestError(f"the grammar is not valid: {fault:.500}")
-        return grammar
+    def _special_tokens_in(self, text: str) -> dict[int, str]:
+        return {id_: token for id_, token in self._tokenizer.special_tokens.items() if token in text} if text else {}
 
-    def _validate_auto_tool_choice(self) -> None:
-        require_tool_call_parser()
-        if not self._tokenizer.supports_auto_tool_choice:
-            raise RequestError(
-                "this model has no known format for calling tools by its own choice: set tool_choice to required, "
-                "or to a function"
-            )
+    def _content_stops(self, stops: tuple[str, ...], plan: OutputPlan) -> tuple[str, ...]:
+        """The stop strings that apply only to content: all but those that name a special token or a tag."""
+        if plan.is_plain:
+            return ()
+
+        def names_tag(stop: str) -> bool:
+            return any(unit[0] in "<[" and len(unit) > 1 and unit in plan.markup for unit in split_markup(stop))
+
+        return tuple(stop for stop in stops if not (names_tag(stop) or self._special_tokens_in(stop)))
+
+    def _require_grammars(self) -> GrammarCompiler:
+        if self._grammars is None:
+            raise RequestError("structured output and forced or strict tool calls need a tokenizer and an eos_token_id")
+        return self._grammars
+
+    def _find_grammar_tokens(self) -> dict[str, int]:
+        """The id of each token, by its text, that a grammar matches by id and never as text."""
+        is_special, backend = self._require_grammars().tokenizer.is_special_token, self._tokenizer.backend
+        added = backend.get_added_tokens_decoder() if backend else {}
+        in_range = (id_ for id_ in added if id_ < self._tokenizer.vocab_size)
+        return {added[id_].content: id_ for id_ in in_range if is_special(id_)}
+
+    def _validate_grammar(self, grammar: str, chat: Chat | None) -> None:
+        compiler = self._require_grammars()
+        refuse_if_unsafe(grammar)
+        if fault := compiler.find_error(grammar):
+            for function in chat.callable_functions.values() if chat else ():
+                refuse_if_malformed(function)
+            raise RequestError(f"the grammar is not valid: {fault:.500}")

@@ -11,7 +11,7 @@ import transformers
 from packaging.version import Version
 
 from shoal.api import frontend as frontend_module
-from shoal.api.openai import prepare_request
+from shoal.api.routes import prepare_request
 from shoal.config import EngineConfig
 from shoal.request import Logprob, Output
 from tests.api.examples import HELLO
@@ -19,8 +19,8 @@ from tests.models import EOS, VOCABULARY, save_model
 
 CHAT_TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}{{ m.role + ': ' + m.content }}"
-    "{% for call in m.tool_calls %}{{ call.function.arguments.city }}{% endfor %}{% endfor %}"
-    "<|im_start|>assistant\n{% if enable_thinking %}<think>\n{% endif %}"
+    "{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}<end>{% endfor %}"
+    "{% if add_generation_prompt %}assistant: {% if enable_thinking %}<think>\n{% endif %}{% endif %}"
 )
 
 
@@ -30,7 +30,7 @@ def needs_parser(version="5.15"):
 
 
 class ScriptedCluster:
-    """Stands in for both the supervisor and the request tracker. Every request generates `script`, byte by byte."""
+    """Stands in for both the supervisor and the request tracker. Every request generates `script`: tokens, or bytes."""
 
     max_model_len = 4096
     capacity = 1
@@ -40,12 +40,13 @@ class ScriptedCluster:
     script = ""
 
     def submit(self, request, receiver):
-        tokens = [*self.script.encode(), EOS][: request.max_tokens]
+        eos = self.model.eos_ids[0]
+        tokens = [*(self.script.encode() if isinstance(self.script, str) else self.script), eos][: request.max_tokens]
         tracked, loop = SimpleNamespace(open=True), asyncio.get_running_loop()
         is_late = request.id.endswith(("/0", "/1"))  # so that a third choice begins before the first two
         send = partial(loop.call_soon, loop.call_soon) if is_late else loop.call_soon
         for offset, token in enumerate(tokens):
-            reason = "stop" if token == EOS else "length" if offset + 1 == len(tokens) else None
+            reason = "stop" if token == eos else "length" if offset + 1 == len(tokens) else None
             output = Output(request.id, offset, [token], 0, [Logprob(token, -math.inf, [])], finish_reason=reason)
             send(lambda output=output: tracked.open and receiver(output))
         return tracked
@@ -61,11 +62,14 @@ def save_chat_model(folder, family):
     return folder
 
 
-def scripted_frontend(folder):
+def scripted_frontend(folder, vocabulary=None, **settings):
+    """`vocabulary` has the model's `vocab_size` and `eos_ids`, if its tokenizer is not the small models'."""
+    cluster = ScriptedCluster()
+    cluster.model = SimpleNamespace(**vars(cluster.model) | (vocabulary or {}))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(frontend_module, "Supervisor", lambda *_: ScriptedCluster())
+        patch.setattr(frontend_module, "Supervisor", lambda *_: cluster)
         patch.setattr(frontend_module, "RequestTracker", lambda cluster, _: cluster)
-        return frontend_module.Frontend(ExitStack(), EngineConfig(model=str(folder)))
+        return frontend_module.Frontend(ExitStack(), EngineConfig(model=str(folder), **settings))
 
 
 def chat_response(frontend, script, **body):

@@ -1,6 +1,6 @@
 """Incremental detokenisation, and stop strings."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
@@ -10,6 +10,8 @@ _CONTEXT_TOKENS = 8  # from the prompt's end: they decide, say, whether the firs
 # DecodeStream decodes all pending tokens again for each new one, so a long run of invalid bytes is emitted in parts.
 _MAX_PENDING_TOKENS = 32
 _MAX_CHARACTER_BYTES = 4
+_FIRST_MASK = 0xD800  # decoded text holds no surrogate, so one can stand for a token
+_MAX_MASKS = 0x800
 
 
 @lru_cache(maxsize=8)
@@ -21,13 +23,25 @@ class Detokenizer:
     """Turns tokens into text as they come, holding back a character's first bytes until it is whole.
 
     `prompt` is the tokens that the output continues. Without a tokenizer, all text is empty.
+
+    `skip_special` spares two kinds of special token. Those in `kept` come out as their text. Those in `masked`, which
+    has their texts by id, come out as one character each: stop strings can match that, and `drop_masked` removes it.
     """
 
-    def __init__(self, tokenizer: Tokenizer | None, prompt: Sequence[int], skip_special: bool = True) -> None:
-        self._skip_special = skip_special
-        self._skipped = _special_ids(tokenizer) if tokenizer and skip_special else frozenset()
+    def __init__(
+        self,
+        tokenizer: Tokenizer | None,
+        prompt: Sequence[int],
+        skip_special: bool = True,
+        kept: Collection[int] = (),
+        masked: Mapping[int, str] | None = None,
+    ) -> None:
+        self._skipped = _special_ids(tokenizer).difference(kept) if tokenizer and skip_special else frozenset()
+        hidden = [token for token in masked or () if token in self._skipped][:_MAX_MASKS]
+        self._masks = {token: chr(_FIRST_MASK + index) for index, token in enumerate(hidden)}
+        self._masked_texts = {ord(mask): (masked or {})[token] for token, mask in self._masks.items()}
         self._tokenizer = tokenizer
-        self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+        self._stream = DecodeStream(skip_special_tokens=False)
         self._pending: list[int] = []  # tokens whose text has not been emitted
         self._prompt_text = ""
         for token in prompt[-_CONTEXT_TOKENS:]:
@@ -38,12 +52,12 @@ class Detokenizer:
     def add(self, token: int) -> str:
         """Take the next token, and return the text that it completes."""
         if self._tokenizer is None or token in self._skipped:
-            return ""
+            return self._masks.get(token, "")
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)
         except Exception:  # tokenizers raises the bare class when a new token changes the text of earlier ones
-            self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+            self._stream = DecodeStream(skip_special_tokens=False)
             self._stream.step(self._tokenizer, token)  # or the next token would be decoded as a text's first
             text = self._decode(self._pending)
         if text is not None:
@@ -55,17 +69,29 @@ class Detokenizer:
         head, tail = self._pending[:-_MAX_CHARACTER_BYTES], self._pending[-_MAX_CHARACTER_BYTES:]
         if self._decode(head) + self._decode(tail) != self._decode(self._pending):
             return ""  # the split would fall inside a character
-        self._stream = DecodeStream(skip_special_tokens=self._skip_special)
+        self._stream = DecodeStream(skip_special_tokens=False)
         return self._emit(self._decode(head)) + "".join(map(self.add, tail))
 
     def flush(self) -> str:
         """Return the pending text, at the output's end."""
         return self._emit(self._decode(self._pending))
 
+    def mask(self, text: str) -> str:
+        """`text` as `add` would give it, if the masked tokens in it were generated as such."""
+        for mask, token_text in self._masked_texts.items():
+            text = text.replace(token_text, chr(mask))
+        return text
+
+    def unmask(self, text: str) -> str:
+        return text.translate(self._masked_texts)
+
+    def drop_masked(self, text: str) -> str:
+        return text.translate(dict.fromkeys(self._masked_texts)) if self._masks else text
+
     def _decode(self, tokens: list[int]) -> str:
         if not (self._tokenizer and tokens):
             return ""
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special))
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
     def _emit(self, text: str) -> str:
         text = text.removeprefix(self._prompt_text)

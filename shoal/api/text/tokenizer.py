@@ -1,30 +1,22 @@
 """The model's tokenizer and chat template."""
 
-import inspect
 import json
-import logging
 import operator
 import re
 import sys
 from collections.abc import Sequence
 from functools import cache, cached_property
-from pathlib import Path
-from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
 from shoal.api.chat import Chat
 from shoal.api.results import NOT_A_PROMPT, NormalisedPrompt
-from shoal.api.text.response_templates import (
-    PARSER_VERSION,
-    ResponseTemplate,
-    can_parse_responses,
-    template_for_model_type,
-)
-from shoal.errors import ConfigError, ContextLengthError, RequestError
-from shoal.worker.loading.checkpoint import read_json
+from shoal.api.text.chat_template import ChatTemplate
+from shoal.api.text.tokenizer_files import TokenizerFiles
+from shoal.errors import ContextLengthError, RequestError
 
-_log = logging.getLogger("shoal")
+__all__ = ["ModelTokenizer", "TokenizerFiles", "context_length_error"]
+
 _MAX_UNCHECKED_CHARACTERS = 2**20  # longer text is tokenised only if it might fit
 
 
@@ -32,48 +24,6 @@ def context_length_error(fault: str, prompt_tokens: int, max_tokens: int, limit:
     """The error for a prompt that is too long. It has OpenAI's words, on which clients shorten their history."""
     words = f"This model's maximum context length is {limit} tokens (context_length_exceeded)"
     return ContextLengthError(f"{fault}. {words}", prompt_tokens, max_tokens, limit)
-
-
-class TokenizerFiles(NamedTuple):
-    """What a checkpoint's tokenizer files hold. They can be read before the workers have loaded the model."""
-
-    tokenizer: Any  # a transformers tokenizer, or None if the model has no tokenizer files
-    response_template: ResponseTemplate | None  # None if the model's markup for reasoning and tool calls is not known
-
-    @classmethod
-    def read(cls, folder: Path) -> "TokenizerFiles":
-        import transformers  # a slow import, so it is done here, while Ray starts
-
-        if (folder / "tokenizer.json").exists():
-            tokenizer_class: Any = transformers.TokenizersBackend  # unlike AutoTokenizer, it does not import torch
-        elif (folder / "tokenizer.model").exists() or (folder / "vocab.json").exists():
-            tokenizer_class = transformers.AutoTokenizer
-        else:
-            return cls(None, None)
-        try:
-            tokenizer = tokenizer_class.from_pretrained(folder, trust_remote_code=False)
-            tokenizer.backend_tokenizer.no_truncation()
-            tokenizer.backend_tokenizer.no_padding()
-        except Exception as error:  # tokenizers raises the bare class
-            raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from None
-        return cls(tokenizer, _find_response_template(tokenizer, folder))
-
-
-def _find_response_template(tokenizer: Any, folder: Path) -> ResponseTemplate | None:
-    """The tokenizer's own response template; or, if its chat template has tools or reasoning, its model type's."""
-    has_markup = re.search("tool|think", str(tokenizer.chat_template))
-    if not can_parse_responses():
-        if has_markup:
-            _log.warning(
-                "Warning: this model's reasoning is returned as content, and tool_choice auto is refused. To parse "
-                "them, install 'transformers>=%s'.",
-                PARSER_VERSION,
-            )
-        return None
-    template: ResponseTemplate | None = getattr(tokenizer, "response_template", None)
-    if template is None and has_markup:
-        return template_for_model_type(read_json(folder / "config.json").get("model_type"))
-    return template
 
 
 class ModelTokenizer:
@@ -84,11 +34,17 @@ class ModelTokenizer:
 
     def __init__(self, files: TokenizerFiles, vocab_size: int, eos_ids: Sequence[int]) -> None:
         self.vocab_size = vocab_size
-        self._tokenizer, self.response_template = files
+        self._tokenizer, self.response_template, format_name = files
         self.backend: Tokenizer | None = getattr(self._tokenizer, "backend_tokenizer", None)
         candidates = (*eos_ids, getattr(self._tokenizer, "eos_token_id", None))
         self.eos_ids = sorted({token for token in candidates if token is not None and 0 <= token < vocab_size})
-        self._chat_template = str(getattr(self._tokenizer, "chat_template", None) or "")
+        self.chat_template: ChatTemplate | None = None
+        if self.backend and self._tokenizer.chat_template:
+            eos_texts = list(filter(None, map(self.backend.id_to_token, self.eos_ids)))
+            reads_calls = "tool_calls" in (self.response_template or {}).get("fields", ())
+            self.chat_template = ChatTemplate(
+                self._tokenizer, eos_texts, format_name, has_response_template=reads_calls
+            )
         self.token_text = cache(self._token_text)
         self.token_bytes = cache(self._token_bytes)
 
@@ -110,7 +66,7 @@ class ModelTokenizer:
                 return list(map(operator.index, prompt))
             except TypeError:
                 raise RequestError(NOT_A_PROMPT) from None
-        text = prompt if isinstance(prompt, str) else self._apply_chat_template(prompt)
+        text = prompt if isinstance(prompt, str) else self._render(prompt)
         if len(text) > _MAX_UNCHECKED_CHARACTERS and len(text) > (max_length := limit * self._max_token_length):
             if not truncate:
                 fault = f"the prompt has {len(text)} characters, far more than the {limit} tokens allowed"
@@ -129,43 +85,23 @@ class ModelTokenizer:
         # Unlike `encode`, the batch form lets other threads run meanwhile.
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
-    def _apply_chat_template(self, chat: Chat) -> str:
-        if not self._chat_template:
-            raise RequestError("this model has no chat template: send plain text (--raw) or token ids")
-        # One reserved name is `chat_template`, with which a client could run a template of its own.
-        if reserved := sorted(self._reserved_kwargs.intersection(chat.chat_template_kwargs) - {"documents"}):
-            raise RequestError(f"chat_template_kwargs may not set {reserved[0]}")
-        roles = {} if "developer" in self._chat_template else {"developer": "system"}
-        messages = [{**message, "role": roles.get(message["role"], message["role"])} for message in chat.messages]
-        add_generation_prompt = chat.add_generation_prompt is not False and not chat.continue_final_message
-        try:
-            rendered = self._tokenizer.apply_chat_template(
-                messages,
-                tools=[*map(dict, chat.tools)] or None,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **chat.chat_template_kwargs,
+    def _render(self, chat: Chat) -> str:
+        if self.chat_template is None:
+            raise RequestError(
+                "this model has no chat template: send plain text (--raw) or token ids, or start with --chat-template"
             )
-        except Exception as error:  # a template raises whatever its expressions do
-            raise RequestError(f"the model's chat template refuses these messages: {error!s:.500}") from None
-        return str(rendered)
+        return self.chat_template.render(chat)
 
     @cached_property
-    def _reserved_kwargs(self) -> set[str]:
-        return set(inspect.signature(self._tokenizer.apply_chat_template).parameters)
+    def response_markup(self) -> str:
+        """A text with every tag of the response template, without the escapes of its regular expressions."""
+        return json.dumps((self.response_template or {}).get("fields"), ensure_ascii=False).replace("\\", "")
 
     @cached_property
-    def markup_has_special_tokens(self) -> bool:
-        """Whether a tag of the response template is a special token, which detokenisation must then keep."""
-        markup = json.dumps((self.response_template or {}).get("fields"), ensure_ascii=False).replace("\\", "")
-        added = self._tokenizer.added_tokens_decoder.items()
-        return any(token.special and id_ not in self.eos_ids and token.content in markup for id_, token in added)
-
-    @property
-    def supports_auto_tool_choice(self) -> bool:
-        """Whether the chat template shows tools to the model, and the response template describes its tool calls."""
-        return "tools" in self._chat_template and "tool_calls" in (self.response_template or {}).get("fields", ())
+    def special_tokens(self) -> dict[int, str]:
+        """The text of each special token, by id."""
+        added = self.backend.get_added_tokens_decoder() if self.backend else {}
+        return {id_: token.content for id_, token in added.items() if token.special}
 
     @cached_property
     def _max_token_length(self) -> int:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from shoal.request import Request
+from shoal.worker.loading.tokenizer import tokenizer_json
 
 if TYPE_CHECKING:  # llguidance is imported on first use, since a bare GPU host may lack it
     from llguidance import LLMatcher, LLTokenizer
@@ -30,8 +31,7 @@ class GrammarCompiler:
     def tokenizer(self) -> "LLTokenizer":
         from llguidance import LLTokenizer
 
-        tokenizer_json = (self._folder / "tokenizer.json").read_text(encoding="utf-8")
-        return LLTokenizer(tokenizer_json, n_vocab=self._vocab_size, eos_token=self._eos_ids)
+        return LLTokenizer(tokenizer_json(self._folder), n_vocab=self._vocab_size, eos_token=self._eos_ids)
 
     def find_error(self, grammar: str) -> str | None:
         """Return the reason why a grammar is not valid, or None if it is."""

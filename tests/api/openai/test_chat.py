@@ -74,7 +74,6 @@ def test_a_call_that_is_cut_short_ends_with_length(api, choice):
     [
         ({"messages": []}, "at least one message"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "reads only text"),
-        ({"tools": TOOLS}, "set tool_choice to required"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "not among the tools"),
         ({"top_logprobs": 2}, "needs logprobs"),
         ({"response_format": {"type": "json_schema"}}, "needs json_schema.schema"),
