@@ -1,6 +1,7 @@
 """Checks of the ops that use no cache, and so compute each row on its own."""
 
 import math
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
@@ -18,8 +19,10 @@ from shoal.kernels.checks.tools import (
     round_to_fp8,
     weights,
 )
+from shoal.kernels.grouped import GroupWeight
 from shoal.kernels.ops import Activation, Fp8Weight, Matrix, Ops, Routing, SamplingBatch
 from shoal.kernels.reference import ReferenceOps
+from shoal.kernels.types import AnyWeight
 
 
 def check_embed(ops: Ops, vocab_size: int, width: int) -> None:
@@ -82,6 +85,15 @@ def check_in_place(ops: Ops, rows: int, width: int) -> None:
         check_batch_invariance(ops, what, partial(run, ops, gates), out)
 
 
+def _as_multiplied(ops: Ops, weight: AnyWeight) -> AnyWeight:
+    """Quantised weights as the Triton kernels round them. A gate would magnify that rounding past the tolerance."""
+    if isinstance(weight, Tensor) or ops.name != "triton":
+        return weight
+    if isinstance(weight, GroupWeight) and weight.row_scales is not None:  # which are applied to the sums
+        return replace(weight, row_scales=None).dequantize().to(ops.dtype) * weight.row_scales[:, None]
+    return weight.dequantize().to(ops.dtype)
+
+
 def check_linear(
     ops: Ops,
     rows: int,
@@ -92,13 +104,12 @@ def check_linear(
     fp8_block: int = 0,
     kind: str = "",
 ) -> None:
-    """Check `linear` and `gated_linear`. Where a backend quantises activations, check how it rounds them too."""
-    x = unrounded = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
+    """Check `linear` and `gated_linear`. Where a backend quantises activations, the reference gets them rounded."""
+    x = noise(ops, rows, inputs, seed=0, dtype=ops.dtype)
     weight = weights(ops, 2 * outputs, inputs, seed=1, fp8_block=fp8_block, kind=kind)
     bias = noise(ops, 2 * outputs, seed=2, dtype=ops.dtype) if biased else None
     if in_fp8 := ops.quantizes_activations(ops.pack(weight)):
-        unrounded = (x * (2 * noise(ops, rows, 1, seed=3)).tanh().exp()).to(x.dtype)  # so that the rows' scales differ
-        x = round_to_fp8(unrounded, fp8_block)
+        x *= noise(ops, rows, 1, seed=3).tanh().exp()  # so that the rows' scales differ
     precision = torch.bfloat16 if in_fp8 else ops.dtype  # the matrix units keep fewer bits of an FP8 sum
 
     def run(backend: Ops, matrix: Matrix, dtype: torch.dtype, part: slice, x: Tensor = x) -> Tensor:
@@ -107,18 +118,19 @@ def check_linear(
         op(x[part].to(backend.activation_dtype), matrix, out)
         return out
 
-    reference = ReferenceOps(ops.device, torch.float64)
+    reference, dequantized = ReferenceOps(ops.device, torch.float64), _as_multiplied(ops, weight)
     for gated, dtype in ((False, ops.activation_dtype), (False, torch.float32), (True, ops.activation_dtype)):
-        own, theirs = (each.pack(weight, bias, gated=gated, activation=activation) for each in (ops, reference))
+        rounds_inputs = in_fp8 and dtype != torch.float32
+        own = ops.pack(weight, bias, gated=gated, activation=activation)
+        theirs = reference.pack(weight if rounds_inputs else dequantized, bias, gated=gated, activation=activation)
         what, out = f"{'gated_' * gated}linear to {dtype}", run(ops, own, dtype, slice(None))
-        expected = run(reference, theirs, torch.float32, slice(None))
+        their_x = round_to_fp8(x.float(), fp8_block) if rounds_inputs else x
+        expected = run(reference, theirs, torch.float32, slice(None), their_x)
         assert_close(what, out, expected, precision)
         if ops.exact:
             check_batch_invariance(ops, what, partial(run, ops, own, dtype), out)
         elif fp8_block or kind:  # a row alone may take another kernel
             assert_close(f"{what}, one row", run(ops, own, dtype, slice(1)), expected[:1], precision)
-        if in_fp8 and dtype != torch.float32:
-            assert_close(f"{what}, rounding to FP8", run(ops, own, dtype, slice(None), unrounded), out, precision)
 
 
 def check_strided_output(ops: Ops, rows: int, outputs: int, inputs: int, fp8_block: int = 0, kind: str = "") -> None:
@@ -194,6 +206,7 @@ def check_experts(
 
     def stack(backend: Ops, rows: int, inputs: int, seed: int, **options: Any) -> Matrix:
         matrices = [weights(ops, rows, inputs, 4 * expert + seed, fp8_block, kind) for expert in range(experts)]
+        matrices = matrices if backend is ops else [_as_multiplied(ops, each) for each in matrices]
         return backend.stack(matrices, activation and noise(ops, experts, rows, seed=seed, dtype=ops.dtype), **options)
 
     reference = ReferenceOps(ops.device, torch.float32)

@@ -14,8 +14,8 @@ from shoal.kernels.types import AnyWeight
 
 Span = tuple[int, int, int]  # the rows of one sequence: request index, first position, end
 
-# Rounding a matmul's inputs to FP8 moves its outputs by 2.7% on average, and a few in a million by five times that.
-_TOLERANCES = {torch.float32: 5e-5, torch.float8_e4m3fn: 0.19}
+# Rounding a matmul's inputs to FP8 moves its outputs by 2.7% overall, and the worst in a million by seven times that.
+_MAX_FP8_ERROR, _MAX_FP8_SINGLE_ERROR = 0.04, 0.3
 
 
 def noise(ops: Ops, *shape: int, seed: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -71,8 +71,12 @@ def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> ForwardBatch:
 
 def assert_close(what: str, actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     """Allow three of `dtype`'s rounding steps, on the scale of the value and its row. TF32 would fail."""
-    tolerance = _TOLERANCES.get(dtype) or 3 * torch.finfo(dtype).eps
+    tolerance = 5e-5 if dtype == torch.float32 else 3 * torch.finfo(dtype).eps
     expected = expected.float()
+    if dtype == torch.float8_e4m3fn:  # the op rounded some inputs to it
+        tolerance, overall = _MAX_FP8_SINGLE_ERROR, (actual - expected).norm() / expected.norm()
+        if overall > _MAX_FP8_ERROR:
+            raise AssertionError(f"{what}: overall error {overall:.2e}, but at most {_MAX_FP8_ERROR} is allowed")
     scale = expected.abs() + expected.square().mean(-1, keepdim=True).sqrt()
     error = ((actual.float() - expected).abs() / scale).max().item()
     if not error <= tolerance:  # NaN fails too

@@ -148,11 +148,12 @@ def multiply(
         sums *= tl.load(row_scales + first_row + weight_row, mask=present, other=0.0)[None, :]
     if bias is not None:
         sums += tl.load(bias + first_row + weight_row, mask=present, other=0.0).to(tl.float32)[None, :]
+    ACTIVATION: tl.constexpr = CONFIG.activation  # Triton 3.6 cannot pass a bare string to a function
     if CONFIG.gated:
         gate, up = tl.split(tl.reshape(sums, (CONFIG.rows, CONFIG.outputs, 2)))
-        results = activate(gate, CONFIG.activation) * activate_up(up, CONFIG.activation)
+        results = activate(gate, ACTIVATION) * activate_up(up, ACTIVATION)
     else:
-        results = activate(sums, CONFIG.activation)
+        results = activate(sums, ACTIVATION)
     stored = first_output + tl.arange(0, CONFIG.outputs)[None, :]
     tl.store(out + stored, results, mask=valid & (stored < outputs))
 

@@ -126,7 +126,8 @@ def sum_groups(
     It computes the transpose, weights @ x.T. Hopper's matrix instruction takes only its left operand from registers,
     where the weights are dequantised, and needs 64 rows of that operand, which a decode step's x does not have.
     """
-    PER_BYTE: tl.constexpr = 1 if CONFIG.code_type == "int8" else 2
+    CODE_TYPE: tl.constexpr = CONFIG.code_type
+    PER_BYTE: tl.constexpr = 1 if CODE_TYPE == "int8" else 2
     depth, byte = tl.arange(0, CONFIG.depth)[None, :], tl.arange(0, CONFIG.depth // PER_BYTE)[None, :]
     steps = tl.cdiv(inputs, CONFIG.depth)
     first, end = steps * tl.program_id(2) // tl.num_programs(2), steps * (tl.program_id(2) + 1) // tl.num_programs(2)
@@ -148,6 +149,6 @@ def sum_groups(
         if zeros is not None:
             own_zeros = next_zeros
             next_zeros = _load_by_group(zeros, present, group_ids, start + CONFIG.depth, weight_rows, inputs, CONFIG)
-        weight_tile = dequantize_groups(codes, own_scales, own_zeros, CONFIG.code_type, CONFIG.e8m0_scales)
+        weight_tile = dequantize_groups(codes, own_scales, own_zeros, CODE_TYPE, CONFIG.e8m0_scales)
         sums = dot(weight_tile.to(x_tile.dtype), tl.trans(x_tile), sums)
     return tl.trans(sums)
