@@ -24,7 +24,6 @@ from shoal.kernels.attention import LongPrefill
 from shoal.kernels.checks.groups import KINDS, group_weight
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
-from shoal.kernels.gpu.matmul_tiles import bucket_sizes
 from shoal.kernels.gpu.rope import rotate_head_ends
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.kernels.ops import (
@@ -154,17 +153,6 @@ def launch_quantized(ops, row_counts, kind):
         ops.gated_linear(ops.empty((rows, 1024), ops.dtype), matrix, ops.empty((rows, 2048), ops.dtype))
 
 
-def launch_candidates(ops, kind):
-    """Every tile that tuning may try, for a matrix of that kind."""
-    tiles, matrix = ops.matmuls.tiles, ops.pack(weights(ops, 4096, 1024, kind), gated=True)
-    x, out, tiles.uses = ops.empty((4096, 1024), ops.dtype), ops.empty((4096, 2048), ops.dtype), {}
-    ops.gated_linear(x, matrix, out)
-    (shape,) = tiles.uses
-    for tile in (tile for rows in bucket_sizes(len(x)) for tile in tiles.candidates(shape, rows)):
-        tiles.tuned[shape] = [tile]
-        ops.gated_linear(x, matrix, out)
-
-
 def launch_heads(ops):
     stack = ops.stack([weights(ops, 512, 128, 0)] * 16)
     for rows in (1, 16, 17):
@@ -270,7 +258,6 @@ def main(*cases):
         "shift": launch_shift,
         "matmul": launch_matmul,
         "quantized": launch_quantized,
-        "candidates": launch_candidates,
         "heads": launch_heads,
         "experts": launch_experts,
         "delta": launch_delta,

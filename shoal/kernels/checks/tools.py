@@ -51,12 +51,8 @@ def round_to_fp8(x: Tensor, scale_block: int) -> Tensor:
     blocks = F.pad(x.float(), (0, -x.shape[1] % block)).unflatten(1, (-1, block))
     largest = blocks.abs().amax(2, keepdim=True).clamp(min=2.0**-64)
     factors = torch.full_like(largest, 448) / largest  # a number over a tensor would go by the reciprocal
-    return (
-        ((blocks * factors).to(torch.float8_e4m3fn).float() / factors)
-        .flatten(1)[:, : x.shape[1]]
-        .to(x.dtype)
-        .contiguous()
-    )
+    rounded: Tensor = (blocks * factors).to(torch.float8_e4m3fn).float() / factors
+    return rounded.flatten(1)[:, : x.shape[1]].to(x.dtype).contiguous()
 
 
 def make_batch(ops: Ops, spans: Sequence[Span], padding: int) -> ForwardBatch:

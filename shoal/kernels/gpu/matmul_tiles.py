@@ -24,7 +24,7 @@ _FIRST_BUCKET_ROWS = 16
 
 @dataclass(frozen=True)
 class _Tiles:
-    """The tiles for one architecture and loop. They all compile to one matrix instruction."""
+    """The tiles for one architecture and loop. They are sized for one matrix instruction, and so one order of sums."""
 
     defaults: tuple[Tile, ...]  # largest first
     others: tuple[Tile, ...]  # which only tuning chooses. They need not fit every GPU of the architecture
