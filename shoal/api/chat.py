@@ -104,8 +104,8 @@ class Chat:
         if not isinstance(self.tool_choice, Mapping) or self.tool_choice.get("type") != "allowed_tools":
             return None
         match self.tool_choice.get("allowed_tools"):
-            case {"mode": "auto" | "required", "tools": [*_]} as allowed:
-                return dict(allowed)
+            case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
+                return {"mode": mode, "tools": tools}
         raise RequestError("tool_choice's allowed_tools needs a mode, auto or required, and a list of tools")
 
 

@@ -73,8 +73,12 @@ def byte_tokenizer(template, *, special_tags=True):
     return TokenizersBackend(tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=template)
 
 
-@cache
 def model_tokenizer(name, *, special_tags=True, format_name=None):
+    return _model_tokenizer(name, special_tags, format_name)
+
+
+@cache
+def _model_tokenizer(name, special_tags, format_name):
     tokenizer = byte_tokenizer(TEMPLATES[name], special_tags=special_tags)
     files = TokenizerFiles(tokenizer, format_name=format_name)
     return ModelTokenizer(files, len(tokenizer), tokenizer.convert_tokens_to_ids(EOS_TEXTS))

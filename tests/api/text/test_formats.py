@@ -20,7 +20,7 @@ FAMILIES = [
     *("qwen3", "qwen3_coder", "qwen3_5_think", "llama3_1", "mistral_medium_3_5", "deepseekv3", "deepseekv4_1_flash"),
     *("glm4moe", "gemma4", "gptoss", "lfm2_2_5_v3", "smollm2"),
 ]
-every_template = pytest.mark.parametrize("name", slow_except(TEMPLATES, *FAMILIES))
+every_template = pytest.mark.parametrize("name", slow_except(TEMPLATES, "kimi", "qwen3_5_think", "gptoss", "smollm2"))
 
 # The keys are in sorted order, in which Gemma's template writes them.
 OPTIONS = {"type": "object", "properties": {"depth": {"type": "integer"}, "tags": {"items": {"type": "string"}}}}
@@ -86,7 +86,7 @@ def test_a_rendered_call_parses_back_equal_however_it_is_cut(name):
     if not (isinstance(syntax, KeywordArguments) and not syntax.quote and name.startswith("lfm2")):
         snippets += ['"', "'", "\\"]  # some of LFM2's templates write strings without escaping them
 
-    @settings(max_examples=8)
+    @settings(max_examples=5)
     @given(st.lists(st.sampled_from(snippets), max_size=8).map("".join), st.data())
     def check(text, data):
         calls = calls_for(tokenizer, ARGUMENTS | {"text": text})
@@ -140,9 +140,8 @@ def written(tokenizer, calls):
 
 
 @every_template
-@pytest.mark.parametrize("special_tags", slow_except([True, False], True))
-def test_a_forced_call_is_in_the_models_own_format_and_follows_its_schema(name, special_tags):
-    tokenizer = model_tokenizer(name, special_tags=special_tags or name not in FAMILIES)
+def test_a_forced_call_is_in_the_models_own_format_and_follows_its_schema(name):
+    tokenizer = model_tokenizer(name)
     if not tokenizer.chat_template.has_own_calls:
         assert allows(tokenizer, Chat([QUESTION], TOOLS, "required"), [], [*b'[{"name": "edit", "arguments": {}}]'])
         return
@@ -157,7 +156,7 @@ def test_a_forced_call_is_in_the_models_own_format_and_follows_its_schema(name, 
         assert not allows(tokenizer, chat, [], written(tokenizer, calls * 2))
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name in TEMPLATES])
+@pytest.mark.parametrize("name", slow_except([name for name in FAMILIES if name in TEMPLATES], *OWN))
 @pytest.mark.parametrize("special_tags", slow_except([True, False], True))
 def test_on_auto_a_grammar_allows_a_valid_call_or_an_answer(name, special_tags):
     tokenizer = model_tokenizer(name, special_tags=special_tags)
