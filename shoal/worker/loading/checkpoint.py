@@ -15,7 +15,8 @@ from shoal.worker.loading.file_hash import file_sha256
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")  # `*` matches in subfolders too
-_VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab.txt")  # needed only by a model without tokenizer.json
+# Needed only by a model without tokenizer.json. A tokenizer's source is read for its split pattern, and never run.
+_VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab.txt", "tokenization*.py")
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 

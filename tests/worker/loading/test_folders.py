@@ -118,7 +118,11 @@ _CONFIGS |= {"sentence_bert_config.json", "config_sentence_transformers.json", "
 
 @pytest.mark.parametrize(
     ("needed", "unneeded"),
-    [({"tokenizer.json"}, {"spiece.model"}), ({"tiktoken.model"}, set()), ({"sentencepiece.bpe.model"}, set())],
+    [
+        ({"tokenizer.json"}, {"spiece.model"}),
+        ({"tiktoken.model", "tokenization_kimi.py"}, {"modeling_kimi.py"}),
+        ({"sentencepiece.bpe.model"}, set()),
+    ],
 )
 def test_a_hub_models_small_files_are_downloaded(tmp_path, monkeypatch, needed, unneeded):
     downloaded = set()
