@@ -7,12 +7,11 @@ import httpx
 import openai
 import pytest
 
-from tests.api.scripted import needs_parser
 from tests.api.scripted_model import call, save_scripted_model, thought
 from tests.api.scripted_server import KEY, PORT_SCHEMA
 from tests.processes import Server
 
-pytestmark = [pytest.mark.slow, needs_parser()]
+pytestmark = pytest.mark.slow
 
 QUESTION, RESULT, ANSWER = "When is high water at Brest?", "High water at 12:40", "At twenty to one."
 SCRIPT = {QUESTION: [thought("The table has it."), call("tide", port="Brest")], RESULT: [ANSWER]}

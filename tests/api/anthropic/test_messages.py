@@ -8,7 +8,6 @@ from anthropic.types import Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
 
 from tests.api.examples import HELLO
-from tests.api.scripted import needs_parser
 from tests.api.scripted_model import call, thought
 from tests.api.scripted_server import BODIES, KEY, PORT_SCHEMA
 
@@ -35,7 +34,6 @@ def respond(scripted, **body):
     return whole
 
 
-@needs_parser()
 def test_reasoning_text_and_calls_become_blocks(scripted):
     scripted.play(thought("Two ports."), "Asking.", call("tide", port="Brest"), "\n", call("tide", port="Åre"))
     message = respond(scripted, tools=[TIDE], thinking={"type": "adaptive"})
@@ -45,7 +43,6 @@ def test_reasoning_text_and_calls_become_blocks(scripted):
     assert thinking.signature and message.usage.input_tokens == len(scripted.requests[0].prompt)
 
 
-@needs_parser()
 def test_whitespace_around_calls_makes_no_text_block(scripted):
     scripted.play(" ", call("tide", port="Brest"), " \n", call("tide", port="Cork"), " ")
     assert [block.type for block in respond(scripted, tools=[TIDE]).content] == ["tool_use", "tool_use"]
@@ -66,7 +63,6 @@ def test_stop_reasons(scripted, script, body, expected):
     assert ([block.text for block in message.content], message.stop_reason, message.stop_sequence) == expected
 
 
-@needs_parser()
 def test_what_claude_code_sends_is_the_same_prompt_as_a_chat(scripted):
     calls = [{"type": "tool_use", "id": f"toolu_{port}", "name": "tide", "input": {"port": port}} for port in "ab"]
     results = [
@@ -120,7 +116,6 @@ def test_documents_and_search_results_are_text(scripted):
     assert "Tides\nLow.\nPorts\natlas\nBrest." in prompt
 
 
-@needs_parser()
 def test_a_system_message_may_change_the_tools_and_the_effort(scripted):
     added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": TIDE | {"name": "wind"}}}
     removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "tide"}}

@@ -7,7 +7,6 @@ import pytest
 
 from shoal.api.routes import prepare_request
 from tests.api.examples import HELLO
-from tests.api.scripted import needs_parser
 from tests.api.scripted_model import call, thought
 from tests.api.scripted_server import PORT_SCHEMA
 
@@ -50,7 +49,6 @@ def test_with_include_usage_every_earlier_chunk_has_a_null_usage(scripted, path)
     assert not any("usage" in chunk for chunk in chunks())
 
 
-@needs_parser()
 def test_the_older_functions_fields_work_as_tools_do(scripted):
     path, function = "/v1/chat/completions", {"name": "tide", "parameters": PORT_SCHEMA}
     scripted.play(call("tide", port="Brest"))
@@ -66,7 +64,6 @@ def test_the_older_functions_fields_work_as_tools_do(scripted):
     assert scripted.request_for(path, functions=[function], function_call={"name": "tide"}).grammar
 
 
-@needs_parser()
 def test_reasoning_can_be_left_out(scripted):
     scripted.play(thought("Hm."), "Hi")
     [choice] = scripted.post("/v1/chat/completions", include_reasoning=False).json()["choices"]

@@ -7,7 +7,6 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from tests.api.scripted import needs_parser
 from tests.api.scripted_model import call, thought
 from tests.api.scripted_server import KEY, PORT_SCHEMA
 
@@ -43,7 +42,6 @@ def respond(scripted, **body):
     return whole
 
 
-@needs_parser()
 def test_reasoning_text_and_calls_become_items(scripted):
     scripted.play(thought("Two ports."), "Asking.", call("tide", port="Brest"), "\n", call("tide", port="Åre"))
     response = respond(scripted, tools=[TIDE], model="alias")
@@ -56,7 +54,6 @@ def test_reasoning_text_and_calls_become_items(scripted):
     assert len("Two ports.") <= usage["output_tokens_details"]["reasoning_tokens"] < usage["output_tokens"]
 
 
-@needs_parser()
 def test_namespace_and_custom_tools_are_flattened_restored_and_read_back(scripted):
     text = '*** Begin\n+  a "line"\n'
     scripted.play(call("mcp__harbour__tide", port="Brest"), "\n", call("patch", input=text))
@@ -70,7 +67,6 @@ def test_namespace_and_custom_tools_are_flattened_restored_and_read_back(scripte
     assert "Harbour tools." in prompt and "lark grammar" in prompt and "web_search" not in prompt
 
 
-@needs_parser()
 def test_tools_that_the_clients_search_finds_can_be_called(scripted):
     search = {"type": "tool_search", "execution": "client", "parameters": {"type": "object"}}
     tools = [search, {"type": "namespace", "name": "functions", "description": "", "tools": [PATCH]}]
@@ -92,7 +88,6 @@ def test_tools_that_the_clients_search_finds_can_be_called(scripted):
     assert "user:\nTide?" in prompt and "Tools found: mcp__harbour__tide" in prompt
 
 
-@needs_parser()
 def test_what_codex_sends_is_the_same_prompt_as_a_chat(scripted):
     items = [
         {"type": "message", "role": "developer", "content": [{"type": "input_text", "text": "No network."}]},
@@ -124,7 +119,6 @@ def test_what_codex_sends_is_the_same_prompt_as_a_chat(scripted):
     assert scripted.post(PATH, tools=[], tool_choice="auto").status_code == 200
 
 
-@needs_parser()
 @pytest.mark.parametrize(
     ("choice", "forced"),
     [
