@@ -53,7 +53,7 @@ class Frontend:
         self._sampling_defaults = read_sampling_defaults(folder) if config.generation_config == "auto" else {}
         pooling = PoolingConfig.read(folder)
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while Ray starts
-            files = thread.submit(TokenizerFiles.read, folder)
+            files = thread.submit(TokenizerFiles.read, folder, config.chat_template, config.response_template)
             self.supervisor = Supervisor(cleanup, config, checkpoint, files)
         model = self.supervisor.model
         names = config.served_model_name or config.model
@@ -64,7 +64,7 @@ class Frontend:
         self.metrics = Metrics(self.model_name)
         self._tracker = RequestTracker(self.supervisor, config)
         self._revision = checkpoint.commit
-        supports_grammars = model.eos_ids and (folder / "tokenizer.json").exists()
+        supports_grammars = model.eos_ids and self.tokenizer.backend is not None
         grammars = GrammarCompiler(folder, model.vocab_size, model.eos_ids) if supports_grammars else None
         self._input_processor = InputProcessor(self.tokenizer, grammars, self.max_model_len, model.has_encoder)
         self._embedding_inputs = None if model.has_encoder else self._embedding_processor(config, pooling)
