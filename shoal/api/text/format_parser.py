@@ -75,6 +75,8 @@ class FormatParser(OutputParser):
                 yield from scanner.read_run(_NEWLINES)
             yield from self._read_reasoning(self._format.reasoning_close.strip())
             yield from scanner.read_run(_NEWLINES)
+        elif start == "turn" and opening and (yield from scanner.match(self._format.reasoning_close)):
+            yield from scanner.read_run(_NEWLINES)  # some models write only the closing tag when they do not reason
         if (calls := self._format.calls) and calls.is_bare:
             yield from self._read_calls(calls)
         elif calls:

@@ -91,7 +91,10 @@ def test_a_rendered_call_parses_back_equal_however_it_is_cut(name):
     def check(text, data):
         calls = calls_for(tokenizer, ARGUMENTS | {"text": text})
         prompt, tokens = as_generated(tokenizer, message(calls))
-        output = tokenizer.decode(tokens)
+        # The detokenizer skips the special tokens that are not markup, such as one that closes the turn.
+        output = tokenizer.decode(tokens).rstrip()
+        for token in tokenizer.special_tokens.values():
+            output = output if token in tokenizer.chat_template.output_format.markup else output.removesuffix(token)
         cuts = sorted(data.draw(st.sets(st.integers(0, len(output)), max_size=6)))
         for pieces in ([output], output, [output[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]):
             reasoning, content, parsed = parse(tokenizer, prompt, pieces)
@@ -186,5 +189,6 @@ def test_a_named_format_replaces_the_derived_one(format_name):
 
 @every_template
 def test_a_template_that_renders_calls_has_a_format_of_its_own(name):
-    rendered = "tool_calls" in TEMPLATES[name] and not name.startswith(("olmo3_think", "deepseek_r1", "deepseekv3_v3"))
+    only_mention_calls = ("olmo3_think", "deepseek_r1", "deepseekv3_v3", "mistral_v2")
+    rendered = "tool_calls" in TEMPLATES[name] and not name.startswith(only_mention_calls)
     assert model_tokenizer(name).chat_template.has_own_calls == rendered
