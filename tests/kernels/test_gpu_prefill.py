@@ -181,6 +181,15 @@ def test_the_chunked_delta_net_on_a_repeated_token(decay_rate):
     assert_follows_the_recurrence(layer, [[(0, 0, 64)]])
 
 
+@pytest.mark.parametrize("large", [slice(0, 70), slice(33, 70)], ids=["every-chunk", "later-chunks"])
+def test_the_chunked_delta_net_on_values_and_states_beyond_float16(large):
+    layer, keys = DeltaNetLayer(triton_ops(torch.bfloat16, exact=False), DELTA, [90]), DELTA.key_heads * DELTA.key_dim
+    layer.inputs[0][large, 2 * keys : 2 * keys + layer.width] *= 2**20
+    layer.rule.decay_rate.fill_(-1e-3)
+    assert_follows_the_recurrence(layer, [[(0, 0, 73)], [(0, 73, 90)]])  # in the second step only the state is large
+    assert layer.states.recurrent[layer.states.block_table[0, 0]].abs().max() > torch.finfo(torch.float16).max
+
+
 @pytest.mark.slow
 def test_the_chunked_delta_net_at_a_real_head_size():
     case = DeltaNetCase(1, 128, 1, 128)
@@ -190,7 +199,7 @@ def test_the_chunked_delta_net_at_a_real_head_size():
 
 def test_the_chunked_delta_net_in_a_small_scratch_memory():
     # Slices of 40 rows leave the second sequence 5 rows, and then 19.
-    layer = DeltaNetLayer(triton_ops(exact=False, scratch_bytes=320 + 40 * 616), DELTA, [35, 24])
+    layer = DeltaNetLayer(triton_ops(exact=False, scratch_bytes=384 + 40 * 624), DELTA, [35, 24])
     assert_follows_the_recurrence(layer, [[(0, 0, 35), (1, 0, 24)]])
 
 

@@ -14,8 +14,10 @@ and four products for each chunk remain to be done in order (`scan_chunks`):
     S' = d_last S + [K d_last / d]^T U
 
 The state is carried in float32, and the five *operands* in brackets are stored in float16, even for a bfloat16 model.
-That rounds eight times less, and its range is enough: queries and keys have length 1, no entry of A or T exceeds 1, and
-the values are projections of a normalised input.
+That rounds eight times less, but ends at 65,504. Queries and keys have length 1, and no entry of A or T exceeds 1. The
+values have no bound, but U, O and S are linear in them and in the first state, so all are divided by a *scale* that is
+1 unless they are large. It follows from this: a token adds at most v^2 to the squared length of its value's column of
+S, and an update is at most |v| plus that length.
 
 Chunks are counted from a sequence's first row in the step, so the bits depend on where steps end. That is not exact.
 """
@@ -34,6 +36,7 @@ CHUNK = tl.constexpr(1 << _LEVELS.value)  # tokens
 MIN_ROWS = tl.constexpr(16)  # a sequence with fewer rows goes token by token
 MAX_KEY_DIM = 128  # a larger state would not fit the registers
 _LEAST_DECAY = tl.constexpr(1e-13)  # as good as 0, and keeps the sums of logarithms small enough to subtract
+_MAX_LENGTH = tl.constexpr(2.0**14)  # of a scaled column of S. An update may be twice that, and still fits float16
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,12 @@ class OperandLayout:
 @triton.jit
 def _product(left: tl.tensor, right: tl.tensor) -> tl.tensor:
     return dot(left, right, tl.full((left.shape[0], right.shape[1]), 0, tl.float32))
+
+
+@triton.jit
+def _scale(squares: tl.tensor) -> tl.tensor:
+    """The scale for a state in which no column's squared length exceeds `squares`."""
+    return tl.maximum(tl.sqrt(squares) / _MAX_LENGTH, 1.0)
 
 
 @triton.jit
@@ -95,6 +104,7 @@ def prepare_chunks(
     gates: tl.tensor,
     operands: tl.tensor,  # [rows, value_heads, OPERANDS.width]
     chunk_decays: tl.tensor,  # [rows, value_heads]: d_last, at each chunk's first row
+    chunk_squares: tl.tensor,  # likewise, the largest sum of squares of a column of V. T beta V has that one's scale
     SIZES: tl.constexpr,
     OPERANDS: tl.constexpr,
 ) -> None:
@@ -133,6 +143,9 @@ def prepare_chunks(
     within = tl.arange(0, OPERANDS.value_dims)[None, :]
     value_source = mixed + rows * SIZES.channels + 2 * SIZES.keys + head * SIZES.value_dim + within
     values = tl.load(value_source, mask=valid & (within < SIZES.value_dim), other=0.0)
+    squares = tl.max(tl.sum(values * values, 0))
+    tl.store(chunk_squares + start * SIZES.value_heads + head, squares)
+    values *= 1 / _scale(squares)
     tl.store(own + within, _product(solver.to(tl.float16), values.to(tl.float16)), mask=valid)
 
 
@@ -151,6 +164,7 @@ def scan_chunks(
     state_stride: tl.tensor,
     operands: tl.tensor,
     chunk_decays: tl.tensor,
+    chunk_squares: tl.tensor,
     outputs: tl.tensor,  # [rows, values]
     SIZES: tl.constexpr,
     OPERANDS: tl.constexpr,
@@ -172,7 +186,13 @@ def scan_chunks(
     continued = tl.load(positions + first_row + begin) > tl.full((1, 1), 0, tl.int32)
     state = tl.load(own_state, mask=is_value & in_state & continued, other=0.0)
 
-    index = tl.arange(0, CHUNK)
+    index, squares = tl.arange(0, CHUNK), tl.max(tl.sum(state * state, 1))
+    for first in range(begin, end, CHUNK * CHUNK):
+        starts = first + index * CHUNK
+        squares += tl.sum(tl.load(chunk_squares + starts * SIZES.value_heads + head, mask=starts < end, other=0.0))
+    scale = _scale(squares)
+    state *= 1 / scale
+
     for start in range(begin, end, CHUNK):
         rows = start + index
         valid, own = rows[:, None] < end, operands + (rows[:, None] * SIZES.value_heads + head) * OPERANDS.width
@@ -182,8 +202,9 @@ def scan_chunks(
         keys = tl.load(own + OPERANDS.keys + dims, mask=valid, other=0.0)
         scores = tl.load(own + OPERANDS.scores + index[None, :], mask=valid, other=0.0)
         rounded = state.to(tl.float16)
-        updates = dot(rounded, tl.trans(state_weights), tl.trans(updates).to(tl.float32)).to(tl.float16)
-        out = dot(updates, tl.trans(scores), _product(rounded, tl.trans(queries)))
+        rescale = _scale(tl.load(chunk_squares + start * SIZES.value_heads + head)) / scale
+        updates = dot(rounded, tl.trans(state_weights), tl.trans(updates).to(tl.float32) * rescale).to(tl.float16)
+        out = dot(updates, tl.trans(scores), _product(rounded, tl.trans(queries))) * scale
         state = dot(updates, keys, state * tl.load(chunk_decays + start * SIZES.value_heads + head))
         tl.store(outputs + rows[None, :] * SIZES.values + values, out, mask=is_value & (rows[None, :] < end))
-    tl.store(own_state, state, mask=is_value & in_state)
+    tl.store(own_state, state * scale, mask=is_value & in_state)

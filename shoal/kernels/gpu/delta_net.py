@@ -244,7 +244,7 @@ def delta_net(
     can_chunk = not exact and out.dtype != torch.float32 and sizes.key_dim <= MAX_KEY_DIM  # it rounds to 16 bits
     if is_chunked := can_chunk and batch.max_query_len >= MIN_ROWS.value:
         operands = OperandLayout.of(sizes.key_dim, sizes.value_dim)
-        parts += [(heads * operands.width, torch.float16), (heads, torch.float32)]
+        parts += [(heads * operands.width, torch.float16), (heads, torch.float32), (heads, torch.float32)]
     mixed, gates, outputs, *chunk_scratch = split_scratch(scratch, *parts)
     batch_fields = batch.positions, batch.req_indices, states.block_table, states.block_table.stride(0)
     conv_states = states.convolution, states.convolution.stride(0)
@@ -297,7 +297,7 @@ def _run_chunks(
     batch: ForwardBatch,
     states: RecurrentStateCache,
     convolved: Sequence[Tensor],  # `mixed` and `gates`
-    scratch: Sequence[Tensor],  # `operands` and `chunk_decays`
+    scratch: Sequence[Tensor],  # `operands`, `chunk_decays` and `chunk_squares`
     outputs: Tensor,
 ) -> None:
     """Launch the chunked form for the sequences that `_recurrence` has skipped in this slice."""
