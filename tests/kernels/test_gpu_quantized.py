@@ -36,7 +36,7 @@ def multiply(ops, x, matrix, dtype=None):
     ("gpu", "block", "inputs"), [(H100, 160, 160), (H100, 128, 200), (H100, 96, 200), (B200, 72, 72), (MI300, 64, 128)]
 )
 def test_fp8_activations(gpu, block, inputs):
-    ops = triton_ops(exact=False, gpu=gpu)
+    ops = triton_ops(torch.bfloat16 if block == 160 else torch.float16, exact=False, gpu=gpu)  # the first is torch's
     assert ops.quantizes_activations(ops.allocate_matrix(16, inputs, fp8_block=block))
     checks.check_linear(ops, 5, 16, inputs, True, "gelu", block)
 
@@ -45,9 +45,10 @@ def test_fp8_activations(gpu, block, inputs):
 @pytest.mark.parametrize(
     ("settings", "block", "out_dtype", "expected"),
     [
-        ({"gpu": H100}, 64, None, ["_quantize_rows"]),  # and then torch
-        ({"gpu": H100}, 32, None, ["_quantize_rows", "_matmul"]),
-        ({"gpu": B200}, 64, None, ["_quantize_rows", "_matmul"]),
+        ({"gpu": H100, "dtype": torch.bfloat16}, 64, None, ["_quantize_rows"]),  # and then torch
+        ({"gpu": H100, "dtype": torch.float16}, 64, None, ["_quantize_rows", "_matmul"]),
+        ({"gpu": H100, "dtype": torch.bfloat16}, 32, None, ["_quantize_rows", "_matmul"]),
+        ({"gpu": B200, "dtype": torch.bfloat16}, 64, None, ["_quantize_rows", "_matmul"]),
         ({"gpu": H100}, 16, None, ["_matmul"]),
         ({"gpu": H100}, 64, torch.float32, ["_matmul"]),
         ({"gpu": H100, "exact": True}, 64, None, ["_matmul"]),
@@ -134,7 +135,8 @@ def test_fp8_experts_round_the_inputs_of_both_matmuls(scratch_bytes):
 
 def test_fp8_matmuls_larger_than_the_scratch_memory_run_in_chunks():
     for block in (32, 64):
-        checks.check_linear(triton_ops(exact=False, scratch_bytes=480), 5, 16, 64, True, None, block)
+        ops = triton_ops(torch.bfloat16 if block == 64 else torch.float16, exact=False, scratch_bytes=480)
+        checks.check_linear(ops, 5, 16, 64, True, None, block)
 
 
 @pytest.mark.parametrize("kind", KINDS)

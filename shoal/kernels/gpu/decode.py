@@ -60,7 +60,7 @@ def _store_splits(
 @triton.jit(
     do_not_specialize=[
         *("positions", "req_indices", "query_start_loc", "sequences"),
-        *("lengths", "window", "sinks", "wanted", "capacity"),
+        *("lengths", "window", "sinks", "target_splits", "capacity"),
     ]
 )
 def _plan(

@@ -26,7 +26,11 @@ class Replay:
 
 
 class GraphCapturer:
-    """Captures graphs that share one memory pool."""
+    """Captures graphs that share one memory pool.
+
+    They share their stream's BLAS workspace too, which torch frees with any one of them. So once a graph has been
+    dropped, none that was captured before may be replayed.
+    """
 
     def __init__(self, runtime: GpuRuntime) -> None:
         self._runtime = runtime

@@ -37,6 +37,8 @@ class Matmuls:
         # torch's float32 matmul drops to TF32 at a process-wide switch.
         self._may_round = not exact and dtype != torch.float32
         self.multiplies_in_fp8 = self._may_round and gpu.fp8 is not None
+        # Without a bias, torch's CUTLASS kernel for row-wise scales writes bfloat16 even into a float16 tensor.
+        self._has_scaled_mm = gpu.has_scaled_mm and dtype == torch.bfloat16
 
     def loop(self, matrix: Matrix, *, fast: bool = True) -> Loop:
         """The inner loop for this matrix. Without `fast` it is the one of exact mode."""
@@ -58,7 +60,7 @@ class Matmuls:
 
     def _suits_scaled_mm(self, matrix: Matrix) -> bool:
         is_aligned = matrix.rows % _SCALED_MM_ALIGNMENT == matrix.inputs % _SCALED_MM_ALIGNMENT == 0
-        return self.gpu.has_scaled_mm and matrix.scale_block >= matrix.inputs and is_aligned
+        return self._has_scaled_mm and matrix.scale_block >= matrix.inputs and is_aligned
 
     def _splits(self, rows: int, matrix: Matrix) -> int:
         """Among how many programs to divide the inputs (split-K), so that each SM has four programs dequantising."""
