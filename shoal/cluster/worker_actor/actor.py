@@ -235,7 +235,7 @@ class WorkerActor:
         return await self._between_steps(attach)
 
     async def report(self, controller_epoch: int) -> bytes:
-        """Wait until there is news for the controller, and return it as an encoded `Report`."""
+        """Wait for KV events or for a request's progress, and return them to the controller as an encoded `Report`."""
         loop, answer = self._loaded.loop, Future[bytes]()
         loop.call_soon(partial(loop.reporter.poll, controller_epoch, answer))
         return await self._result_or_crash(answer)
