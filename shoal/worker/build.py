@@ -193,8 +193,10 @@ def _set_up_and_check(
     by_default = ops.device.type == "cuda" and config.kernels == "auto"
     if not (by_default if config.startup_check is None else config.startup_check):
         return set_up_runner(config, checkpoint, planner, ops, host_memory, groups), []
-    from shoal.worker.startup_check.run import naming_failed_ops, run_startup_check  # a CPU worker never imports it
+    # A CPU worker never imports it.
+    from shoal.worker.startup_check.run import naming_failed_ops, require_working_collectives, run_startup_check
 
+    require_working_collectives(ops, groups)
     with naming_failed_ops(config, ops):  # the profile run compiles the kernels
         model = set_up_runner(config, checkpoint, planner, ops, host_memory, groups)
     return model, run_startup_check(config, model, planner, groups)

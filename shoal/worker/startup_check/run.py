@@ -10,11 +10,14 @@ from torch import Tensor
 
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, ShoalError
+from shoal.kernels.device import GpuRuntime
 from shoal.kernels.ops import Ops
 from shoal.worker.distributed.groups import ProcessGroups, ProcessLostError
+from shoal.worker.distributed.parallel_config import SINGLE_PROCESS
 from shoal.worker.execution.setup import LoadedModel
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.startup_check.calls import CallRecorder, Check, describe_call, intercept
+from shoal.worker.startup_check.collectives import check_collectives
 from shoal.worker.startup_check.compare import BatchDependenceError, MismatchError, describe_difference
 from shoal.worker.startup_check.reference import ChunkedReference
 from shoal.worker.startup_check.steps import TrialSteps
@@ -28,6 +31,10 @@ _REPLAY_TOLERANCE = 0.1
 _AVOID_GRAPHS = "--enforce-eager runs without graphs"
 _AVOID_EXACT = "Leaving out --exact (or giving --no-exact) runs without batch invariance"
 _AVOID_MEMORY = "A lower --free-gpu-memory-fraction leaves more room, and --no-startup-check leaves the check out"
+_AVOID_NCCL = (
+    "In the workers' environment, NCCL_P2P_DISABLE=1 avoids direct copies between GPUs, NCCL_SOCKET_IFNAME chooses the "
+    "network interface, and NCCL_DEBUG=INFO logs what NCCL tries"
+)
 
 
 def _avoid_kernels(config: EngineConfig) -> str:
@@ -95,6 +102,18 @@ class FailureNamer:
 def naming_failed_ops(config: EngineConfig, ops: Ops) -> AbstractContextManager[None]:
     """Within the block, an op or a capture that raises stops the start with a ConfigError that names it."""
     return intercept(ops, FailureNamer(config, ops))
+
+
+def require_working_collectives(ops: Ops, groups: ProcessGroups) -> None:
+    """Check NCCL before the weights load. All processes of the groups must call it, and all raise if any must."""
+    if groups.parallel == SINGLE_PROCESS or not isinstance(ops.runtime, GpuRuntime):
+        return
+    problem = None
+    try:
+        check_collectives(ops, groups)
+    except Exception as error:
+        problem = str(error) if isinstance(error, MismatchError) else _describe_error(error)
+    _raise_together(groups, problem and f"the start-up check failed at NCCL's collectives: {problem}. {_AVOID_NCCL}")
 
 
 @torch.no_grad()
