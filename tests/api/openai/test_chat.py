@@ -50,10 +50,11 @@ def test_forced_tool_calls_and_a_second_turn_with_null_content(api, client):
 
     messages = [*HELLO, choice.message.model_dump(), {"role": "tool", "tool_call_id": call.id, "content": "cold"}]
     options = {"model": "tiny", "messages": messages, "tools": TOOLS, "tool_choice": "required", "seed": 1, "n": 8}
-    with api.chat.completions.stream(parallel_tool_calls=False, **options) as stream:
+    # So hot that the choice of tool does not depend on which letters the random weights prefer after this prompt.
+    with api.chat.completions.stream(parallel_tool_calls=False, temperature=50, **options) as stream:
         calls = [choice.message.tool_calls for choice in stream.get_final_completion().choices]
     assert {call.function.name for [call] in calls} == {"weather", "time"}
-    several = client.generate(Chat(messages, TOOLS, "required"), SamplingParams(seed=1, n=8))
+    several = client.generate(Chat(messages, TOOLS, "required"), SamplingParams(seed=1, n=8, temperature=50))
     assert max(len(choice.tool_calls) for choice in several.choices) > 1
 
 
