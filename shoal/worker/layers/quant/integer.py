@@ -118,7 +118,7 @@ class AwqMethod(_IntegerMethod):
         return _sibling(name, "qweight") in source
 
     def _unpack(self, words: Tensor) -> Tensor:
-        return super()._unpack(words).unflatten(-1, (-1, 2, 4)).mT.flatten(-3)
+        return torch.unflatten(super()._unpack(words), -1, (-1, 2, 4)).mT.flatten(-3)
 
     def load(self, source: WeightSource, name: str, shape: tuple[int, ...]) -> GroupWeight:
         rows, columns = shape
