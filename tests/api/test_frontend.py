@@ -7,7 +7,8 @@ def test_a_second_turn_gives_the_template_text_and_objects(frontend):
     call = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     messages = [{"role": "developer", "content": "Hi"}, {"role": "assistant", "content": None, "tool_calls": [call]}]
     tokens = asyncio.run(frontend.tokenize(messages))
-    assert "system: Hiassistant: Oslo" in frontend.tokenizer.decode(tokens)
+    rendered = 'system: Hi<end>assistant: <tool_call>{"name": "weather", "arguments": {"city": "Oslo"}}</tool_call>'
+    assert rendered in frontend.tokenizer.decode(tokens)
 
 
 def test_the_event_loop_goes_on_while_a_long_prompt_is_tokenised(frontend):

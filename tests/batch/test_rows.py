@@ -22,7 +22,7 @@ BAD_ROWS = [
     (json.dumps(GOOD | {"custom_id": 7}).encode(), None, "custom_id must be a string"),
     (json.dumps(GOOD | {"custom_id": ""}).encode(), None, "custom_id must be a string"),
     (json.dumps(GOOD | {"method": "GET"}).encode(), "bad", "method must be POST"),
-    (json.dumps(GOOD | {"url": "/v1/embeddings"}).encode(), "bad", "url must be"),
+    (json.dumps(GOOD | {"url": "/v1/moderations"}).encode(), "bad", "url must be"),
     (json.dumps(GOOD | {"url": {}}).encode(), "bad", "url must be"),
     (json.dumps(GOOD | {"body": "hello"}).encode(), "bad", "body must be an object"),
     (row("bad", "refused").encode(), "bad", "the model refuses it"),
