@@ -23,7 +23,7 @@ class ExpertLayout:
         stacked    two tensors, with the experts on their first axis: gate and up together, and down
 
     A stacked tensor is [experts, outputs, inputs]. If `transposed` it is [experts, inputs, outputs], and with
-    "by_shape" it is so unless it has the first shape.
+    "by_shape" the shapes of the two tensors say which it is.
     """
 
     prefix: str = "experts"
@@ -95,11 +95,16 @@ class ExpertMatrices(MatrixWeight):
             return [2 * torch.arange(start, stop) + i for i in range(count)]
         return [slice(i * self._size[0] + start, i * self._size[0] + stop) for i in range(count)]
 
+    def _is_transposed(self, source: WeightSource) -> bool:
+        if self.name not in source:  # a packed format has its own names and its own order of axes
+            return False
+        gate_up, down = (source.find(f"{self._prefix}.{name}") for name in self._layout.stacked_names)
+        if self._layout.transposed == "by_shape" and gate_up is not None and down is not None:
+            return gate_up.shape[-1] != down.shape[-2]  # either tensor alone may be square
+        return self._layout.transposed is True
+
     def _read_stacked(self, source: WeightSource) -> list[LoadedWeight]:
-        # A packed format has its own names and its own order of axes.
-        stored, transposed = source.find(self.name), self._layout.transposed
-        if stored is not None and transposed and (transposed is True or stored.shape != self._stacked_shape):
-            source = _Transposed(source)
+        source = _Stack(source, self.name, self._stacked_shape[0], is_transposed=self._is_transposed(source))
         whole, own = self._read(source, self.name, self._stacked_shape), self._stacked_rows()
         return [whole.shard(WeightSlice(rows, self._columns, expert)) for expert in self._expert_ids for rows in own]
 
@@ -108,15 +113,28 @@ class ExpertMatrices(MatrixWeight):
         return torch.cat([whole[:, rows] for rows in self._stacked_rows()], dim=1)
 
 
-class _Transposed(WeightSource):
-    """Another source, with the last two axes of each stack exchanged: those of weights, and of their scales."""
+class _Stack(WeightSource):
+    """The stacked tensor `name` of another source, and its scales, as the quantisation methods expect them.
 
-    def __init__(self, source: WeightSource) -> None:
+    They get [experts, outputs, inputs], with scales for each expert under `{name}_scale`. ModelOpt instead writes
+    `{name}_weight_scale`, which may be one number for the whole stack.
+    """
+
+    def __init__(self, source: WeightSource, name: str, num_experts: int, *, is_transposed: bool) -> None:
         self._source = source
+        self._name = name
+        self._num_experts = num_experts
+        self._is_transposed = is_transposed
+
+    def _stored_name(self, name: str) -> str:
+        return name if name in self._source else name.replace(self._name, f"{self._name}_weight", 1)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._source
+        return self._stored_name(name) in self._source
 
     def find(self, name: str) -> Tensor | None:
-        tensor = self._source.find(name)
-        return tensor.mT if tensor is not None and tensor.ndim == 3 else tensor
+        if (tensor := self._source.find(self._stored_name(name))) is None:
+            return None
+        if tensor.ndim == 0:
+            return tensor.expand(self._num_experts)
+        return tensor.mT if self._is_transposed and tensor.ndim == 3 else tensor

@@ -314,8 +314,9 @@ WRAPPERS = {  # the multimodal model's type, its vision config and its text conf
 }
 
 
-def save_wrapped(folder, name):
+def save_wrapped(folder, name, **changes):
     kind, vision, text = copy.deepcopy(WRAPPERS[name])
+    text |= changes
     if kind not in CONFIG_MAPPING:
         pytest.skip(f"this version of transformers has no {kind}")
     torch.manual_seed(0)
@@ -349,6 +350,15 @@ def test_qwen3_vl_has_its_experts_either_way_round(tmp_path, shape):
     tensors = read_tensors(tmp_path)
     if tensors["model.language_model.layers.0.mlp.experts.gate_up_proj"].shape != shape:
         write_tensors(tmp_path, {name: x.mT if ".experts." in name else x for name, x in tensors.items()})
+    assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
+
+
+def test_qwen3_vls_experts_may_be_transposed_although_one_stack_is_square(tmp_path):
+    reference = save_wrapped(tmp_path, "qwen3_vl_moe", moe_intermediate_size=48)
+    tensors, experts = read_tensors(tmp_path), reference.model.language_model.layers[0].mlp.experts
+    assert experts.gate_up_proj.shape == (8, 96, 96)
+    tensors |= {name: x.data.mT for name, x in reference.named_parameters() if ".experts." in name}
+    write_tensors(tmp_path, tensors)
     assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
 
 
