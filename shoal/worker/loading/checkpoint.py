@@ -105,9 +105,12 @@ class Checkpoint:
         for file in files:
             if not file.is_file():
                 raise ConfigError(
-                    f"{self.model} has no {file.name}. Weights must be in safetensors; "
+                    f"{self.model} has no {file.name}. Weights must be in safetensors: to convert a pytorch_model.bin, "
+                    "load the model in transformers or sentence-transformers, and save it. "
                     "--load-format dummy runs without any"
                 )
+        if (folder / "adapter_config.json").exists():
+            logger.warning("%s has an adapter, which Shoal ignores: merge it, if that has not been done", self.model)
         return files
 
     def _whole_or(self, shards: list[str]) -> list[str]:

@@ -13,9 +13,16 @@ from torch import Tensor
 
 from shoal.errors import ConfigError
 
-# A multimodal checkpoint keeps its language model under a prefix, which has had several spellings.
+# A multimodal checkpoint keeps its language model under a prefix, which has had several spellings. Some
+# releases of transformers repeat it when they save a fine-tuned Qwen3.5.
 _LM_HEAD_PREFIX = re.compile(r"^language_model\.(?=lm_head\.)")
-_BODY_PREFIX = re.compile(r"^(model\.)?language_model\.(model\.)?")
+_BODY_PREFIX = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
+_SAVED_KIMI_LAYERS = re.compile(r"^language_model\.model\.blocks\.")  # as transformers saves Kimi K2.5
+
+
+def _text_only_name(key: str) -> str:
+    """The name that a checkpoint of the language model alone has for this tensor."""
+    return _BODY_PREFIX.sub("model.", _LM_HEAD_PREFIX.sub("", _SAVED_KIMI_LAYERS.sub("model.layers.", key)))
 
 
 class WeightSource(ABC):
@@ -54,7 +61,7 @@ class SafetensorsWeights(WeightSource):
             except SafetensorError as error:
                 raise ConfigError(f"{path} is damaged ({error}): fetch it again") from None
             keys = file.keys()
-            self._locations |= {_BODY_PREFIX.sub("model.", _LM_HEAD_PREFIX.sub("", key)): (file, key) for key in keys}
+            self._locations |= {_text_only_name(key): (file, key) for key in keys}
         self._names = list(self._locations)
         if "embed_tokens.weight" in self._locations:  # a base model, as embedders are saved, has no prefix
             self._locations |= {f"model.{name}": location for name, location in self._locations.items()}

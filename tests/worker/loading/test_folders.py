@@ -112,6 +112,24 @@ def test_an_adapter_alone_is_refused(tmp_path):
         Driver(tmp_path)
 
 
+def test_an_adapter_beside_the_weights_gets_a_warning(tmp_path, caplog):
+    save_model(tmp_path)
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    assert Checkpoint.pin(str(tmp_path), None).weight_files() == [tmp_path / "model.safetensors"]
+    assert "has an adapter, which Shoal ignores" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("usual", "saved"),
+    [("model.", "model." + 3 * "language_model."), ("model.layers.", "language_model.model.blocks.")],
+    ids=["Qwen3.5", "Kimi K2.5"],
+)
+def test_the_prefixes_with_which_transformers_saves_a_multimodal_model(tmp_path, usual, saved):
+    reference = save_model(tmp_path)
+    write_tensors(tmp_path, {name.replace(usual, saved, 1): x for name, x in read_tensors(tmp_path).items()})
+    assert error_on_prompt(Driver(tmp_path), reference, PROMPT[:20]) < 1e-3
+
+
 _CONFIGS = {"config.json", "chat_template.json", "generation_config.json", "hf_quant_config.json", "modules.json"}
 _CONFIGS |= {"sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json"}
 
