@@ -1,7 +1,6 @@
 """Plans a worker's memory from the model's config alone, so that a bad setting is refused before any weights load."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 
@@ -170,13 +169,28 @@ class MemoryPlanner:
             raise errors[0]
         return fitted[-1]
 
-    def _sharding_advice(self, device_memory: int) -> str | None:
-        """Name the least larger tensor-parallel size with which the same settings have a plan."""
+    def _lengths_with_more_shards(self, device_memory: int) -> Iterator[tuple[int, int]]:
+        """Each larger tensor-parallel size with which the same settings have a plan, and its longest request."""
         for tp_size in filter(self.spec.config.supports_tp, range(self._parallel.tp_size + 1, _MAX_TP_SIZE + 1)):
             parallel = replace(self._parallel, tp_size=tp_size)
-            with suppress(ConfigError):
-                MemoryPlanner(self._config, self.spec, self._device, parallel)._fit(device_memory, 1)
-                return f"The least --tensor-parallel-size that fits is {tp_size}"
+            try:
+                planner = MemoryPlanner(self._config, self.spec, self._device, parallel)._fit(device_memory, 1)
+                plan = planner.plan(planner.estimate_free_bytes(device_memory))
+            except ConfigError:
+                continue
+            yield tp_size, plan.max_model_len
+
+    def _sharding_advice(self, device_memory: int) -> str | None:
+        """Name the least larger tensor-parallel size that fits; and if that shortens requests, one that does not."""
+        wanted, fitting = self._wanted_limits.max_model_len, self._lengths_with_more_shards(device_memory)
+        if least := next(fitting, None):
+            tp_size, length = least
+            advice = f"The least --tensor-parallel-size that fits is {tp_size}"
+            if length >= wanted:
+                return advice
+            ample = next((size for size, longest in fitting if longest >= wanted), None)
+            advice += f", for requests of up to {length:,} tokens"
+            return f"{advice}; {ample} holds {wanted:,}" if ample else advice
         if self._footprint.weight_bytes < device_memory:
             return None
         experts = self.spec.config.num_experts and self._parallel.ep_size == 1

@@ -83,6 +83,14 @@ def test_activations_give_way_unless_their_limits_were_set(tmp_path):
         gpu_plan(tmp_path, 16 * GIB, max_num_batched_tokens=8192)
 
 
+def test_the_advice_says_if_the_least_size_shortens_requests_and_which_does_not(tmp_path):
+    config_only(tmp_path, LLAMA_8B | {"max_position_embeddings": 131_072})
+    length = gpu_plan(tmp_path, 9 * GIB, tensor_parallel_size=2).max_model_len
+    assert length < 131_072 == gpu_plan(tmp_path, 9 * GIB, tensor_parallel_size=8).max_model_len
+    with pytest.raises(ConfigError, match=f"fits is 2, for requests of up to {length:,} tokens; 8 holds 131,072$"):
+        gpu_plan(tmp_path, 9 * GIB)
+
+
 def test_a_model_that_is_too_large_is_told_the_least_size_that_fits(tmp_path):
     with pytest.raises(ConfigError, match=r"the weights take .* The least --tensor-parallel-size that fits is 4$"):
         gpu_plan(config_only(tmp_path, LLAMA_8B), 6 * GIB)
