@@ -2,6 +2,9 @@
 
 import json
 import sys
+from concurrent.futures import Future
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from transformers.models.cohere2 import modeling_cohere2
 
 from shoal import ConfigError
 from shoal.config import EngineConfig
-from shoal.worker.build import plan_worker
+from shoal.worker.build import WorkerHooks, build_worker, plan_worker
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models.transformers_impl import trace
 from tests.models import WINDOW, save_model, save_tokenizer, slow_except
@@ -66,6 +69,28 @@ def test_blocks_come_back_from_the_host_tier(cohere):
     restored = small.ask(PROMPT)
     assert restored.cached_tokens >= 288 and restored.tokens == cold.tokens
     assert largest_error(restored, cohere[1], PROMPT) < 1e-3
+
+
+def test_blocks_come_from_the_disk_and_from_a_peer(cohere, tmp_path, monkeypatch):
+    writer = Driver(cohere[0], disk_cache_dir=tmp_path)
+    cold = writer.ask(PROMPT)
+
+    def load(refs):
+        writer.core.export_blocks(refs, blocks := Future())
+        while not blocks.done():
+            writer.core.step()
+        return blocks.result()
+
+    peer = SimpleNamespace(contains=writer.core.contains_blocks, load=load)
+    restarted = Driver(cohere[0], disk_cache_dir=tmp_path)
+    hooks = WorkerHooks(connect_peer=lambda name, hardware: peer)
+    monkeypatch.setattr("tests.worker.driver.build_worker", partial(build_worker, hooks=hooks))
+    neighbour = Driver(cohere[0])
+    pulling = request(PROMPT)
+    pulling.kv_source = "peer"
+    for answer in (restarted.ask(PROMPT), *neighbour.run(pulling)):
+        assert answer.cached_tokens == 288 and answer.tokens == cold.tokens
+        assert largest_error(answer, cohere[1], PROMPT) < 1e-3
 
 
 @pytest.mark.slow
