@@ -15,7 +15,7 @@ from shoal.worker.layers.mlp import MlpConfig
 from shoal.worker.layers.moe import MoeConfig
 from shoal.worker.layers.rope import Rope
 from shoal.worker.models.decoder import AnyAttentionConfig, AnyMlpConfig, DecoderConfig
-from shoal.worker.models.refusals import foreign_setting, refuse_foreign_settings
+from shoal.worker.models.refusals import check_foreign_settings, foreign_window, report_foreign_setting
 from shoal.worker.models.registry import NotNativeError
 
 
@@ -120,8 +120,8 @@ def read_decoder(
         raise ConfigError(f"the config gives {len(attention)} attention layers, but {len(mlps)} MLPs")
     for moe in (mlp for mlp in mlps if isinstance(mlp, MoeConfig)):
         require_top_k(moe, "num_experts_per_tok")
-    refuse_foreign_settings(config)
-    _refuse_ignored_attention_settings(config, paged)
+    check_foreign_settings(config)
+    _check_query_scaling(config, paged)
     decoder = DecoderConfig(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -131,18 +131,16 @@ def read_decoder(
         mlps=tuple(mlps),
         tie_word_embeddings=bool(getattr(config, "tie_word_embeddings", False)),
     )
+    if window := foreign_window(config):
+        decoder = decoder.limited_to(*window)
     if dual_chunk := getattr(config, "dual_chunk_attention_config", None):  # ordinary attention, within its first chunk
         length = dual_chunk["chunk_size"] - dual_chunk.get("local_size", 0)
         return decoder.limited_to(length, "beyond that it needs dual_chunk_attention_config, which is not supported")
     return decoder
 
 
-def _refuse_ignored_attention_settings(config: PreTrainedConfig, layers: Sequence[AttentionConfig | MlaConfig]) -> None:
-    """Refuse a sliding window, or a scaling of queries, in the config of a family that has none."""
-    plain = [layer for layer in layers if isinstance(layer, AttentionConfig)]
-    window = getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
-    if window and window < config.max_position_embeddings and not hasattr(type(config), "sliding_window"):
-        raise foreign_setting(config, "sliding_window", window)
+def _check_query_scaling(config: PreTrainedConfig, layers: Sequence[AttentionConfig | MlaConfig]) -> None:
+    """Report a scaling of queries in the config of a family that has none."""
     beta = (getattr(config, "rope_parameters", None) or {}).get("llama_4_scaling_beta")
-    if beta and not any(layer.query_scaling for layer in plain):
-        raise foreign_setting(config, "llama_4_scaling_beta", beta)
+    if beta and not any(isinstance(layer, AttentionConfig) and layer.query_scaling for layer in layers):
+        report_foreign_setting(config, "llama_4_scaling_beta", beta)

@@ -1,20 +1,21 @@
 """Refuses, by name, the models and settings that no implementation would run correctly."""
 
+import logging
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from shoal.errors import ConfigError
 
+logger = logging.getLogger(__name__)
+
 _ATTENTION_TYPES = {"attention", "full_attention"}
 _MAMBA_SETTINGS = ("mamba_d_state", "mamba_state_dim", "ssm_state_size", "ssm_cfg")
 _SPARSE_ATTENTION_SETTINGS = ("index_topk", "index_n_heads", "sparse_attention_config")
 
-# Settings with which some architectures change their arithmetic, each with the value at which it changes nothing. In
-# the config of a family that has no such setting, they mark a checkpoint that was trained with other code.
+# Settings with which some architectures change their arithmetic, each with the value at which it changes nothing.
 _NEUTRAL_VALUES: dict[str, object] = {
     "alibi": False,
-    "attention_chunk_size": None,
     "attention_multiplier": None,
     "attn_logit_softcapping": None,
     "clip_qkv": None,
@@ -58,16 +59,38 @@ def _has_mamba_layers(settings: dict[str, Any]) -> bool:
     return (describes_them or "mamba" in str(settings.get("model_type"))) and not lists_only_attention
 
 
-def refuse_foreign_settings(config: PreTrainedConfig) -> None:
-    """Refuse a setting that changes the arithmetic of other architectures, and that this family does not have."""
+def check_foreign_settings(config: PreTrainedConfig) -> None:
+    """Report each setting that changes the arithmetic of other architectures, and that this family does not have."""
     for name, neutral in _NEUTRAL_VALUES.items():
         if not hasattr(type(config), name) and (value := getattr(config, name, None)) not in (None, neutral):
-            raise foreign_setting(config, name, value)
+            report_foreign_setting(config, name, value)
 
 
-def foreign_setting(config: PreTrainedConfig, name: str, value: object) -> ConfigError:
-    """The error for a setting that would be ignored."""
-    return ConfigError(
-        f"{name} {value} is not supported: {config.model_type} models have no such setting. transformers ignores it, "
-        "so remove it from config.json if that is what the model was trained with"
+def report_foreign_setting(config: PreTrainedConfig, name: str, value: object) -> None:
+    """Refuse a setting that transformers ignores if the checkpoint has code of its own, which may follow it.
+
+    Any other checkpoint is defined by transformers' code, and gets a warning: converters leave such settings behind.
+    """
+    reason = f"{config.model_type} models have no such setting"
+    if getattr(config, "auto_map", None):
+        raise ConfigError(
+            f"{name} {value} is not supported: {reason}, but this checkpoint's own code (auto_map) may follow it. "
+            "Remove it from config.json if the model was trained without it"
+        )
+    logger.warning("%s %s is ignored, as in transformers: %s", name, value, reason)
+
+
+def foreign_window(config: PreTrainedConfig) -> tuple[int, str] | None:
+    """The length of an attention window that this family does not have, and why a sequence must stay within it.
+
+    Up to there it changes nothing. Beyond, transformers has no one answer: its masks ignore it and its cache does not.
+    """
+    names = ["attention_chunk_size", *(["sliding_window"] if getattr(config, "use_sliding_window", True) else [])]
+    sizes = [(getattr(config, name, None), name) for name in names if not hasattr(type(config), name)]
+    if not (windows := [(size, name) for size, name in sizes if isinstance(size, int) and size > 0]):
+        return None
+    size, name = min(windows)
+    return size, (
+        f"its {name}, which is not supported for {config.model_type}. "
+        "Remove it from config.json if the model was trained without it"
     )

@@ -15,7 +15,7 @@ from shoal.errors import ConfigError
 from shoal.worker.distributed.groups import ProcessLostError
 from shoal.worker.layers.context import LayerContext
 from shoal.worker.models.interface import AttentionCacheSpec, LayerCacheSpec, Model
-from shoal.worker.models.refusals import refuse_foreign_settings
+from shoal.worker.models.refusals import check_foreign_settings
 
 if TYPE_CHECKING:
     from shoal.worker.models.transformers_impl.trace import Trace
@@ -62,7 +62,7 @@ class TransformersConfig:
         self._traces: dict[int, Trace] = {}
         with refusing(architecture):
             self.model_class = _import_model_class(hf_config, architecture)
-            refuse_foreign_settings(hf_config)
+            check_foreign_settings(hf_config)
             self.vocab_size = self.trace(1).vocab_size
             self.max_model_len, self.max_model_len_reason = _longest_context(hf_config)
 
