@@ -358,7 +358,7 @@ def test_dataclasses(name):
 
 
 def test_commands_and_flags():
-    expected = {name: flags.split() for name, flags in COMMANDS.items()}
+    expected = {name: sorted(flags.split()) for name, flags in COMMANDS.items()}
     for name in ("generate", "serve", "batch"):
         expected[name] = sorted(expected[name] + ENGINE_FLAGS.split())
     assert {name: describe_command(command) for name, command in command_line.commands.items()} == expected
