@@ -68,7 +68,7 @@ class Chat:
             raise RequestError(f"tool_choice names {unknown[0]!r:.100}, which is not among the tools")
         if self.forces_call and not self.callable_functions:
             raise RequestError("tool_choice is required, but there are no tools")
-        if self.reasoning_effort is not None:
+        if self.reasoning_effort not in (None, ""):
             variables = _effort_variables(self.reasoning_effort) | dict(self.chat_template_kwargs)
             object.__setattr__(self, "chat_template_kwargs", variables)
 
@@ -111,7 +111,7 @@ class Chat:
 
 def _effort_variables(effort: object) -> dict[str, Any]:
     """The variables by which chat templates take a reasoning effort. A template ignores those that it does not know."""
-    if not isinstance(effort, str) or not effort.isalpha():
+    if not isinstance(effort, str) or not effort.isprintable():
         raise RequestError("reasoning_effort must be a word such as none, low, medium or high")
     return {"reasoning_effort": effort, "enable_thinking": effort != "none", "thinking": effort != "none"}
 

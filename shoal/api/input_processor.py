@@ -20,6 +20,14 @@ from shoal.worker.scheduling.grammar import GrammarCompiler
 _NO_SEED = -1  # as in vLLM and llama.cpp
 
 
+def _refuse_too_many_messages(chat: Chat, limit: int) -> None:
+    """Refuse a chat that cannot fit before rendering it, which takes quadratic time with some chat templates."""
+    count = sum(bool(message["content"].strip()) + len(message.get("tool_calls", ())) for message in chat.messages)
+    if count > limit:
+        fault = f"the chat has {count} messages and tool calls, more than the {limit} tokens allowed"
+        raise context_length_error(fault, count, 0, limit)
+
+
 class InputProcessor:
     """Tokenises prompts, and checks requests against the model. Any thread may use it.
 
@@ -70,6 +78,8 @@ class InputProcessor:
     def _tokenize(self, prompt: NormalisedPrompt, params: SamplingParams) -> list[int]:
         """The prompt's tokens, cut from the left if `truncate_prompt_tokens` is set. -1 keeps as many as fit."""
         limit, keep = self._max_model_len, params.truncate_prompt_tokens
+        if isinstance(prompt, Chat) and keep is None:
+            _refuse_too_many_messages(prompt, limit)
         tokens = self._tokenizer.encode(prompt, params.add_special_tokens, limit=limit, truncate=keep is not None)
         if keep is None:
             return tokens

@@ -35,7 +35,7 @@ class ScriptedCluster:
     max_model_len = 4096
     capacity = 1
     model = SimpleNamespace(
-        vocab_size=VOCABULARY, eos_ids=[EOS], has_encoder=False, is_encoder_only=False, has_logits=True
+        vocab_size=VOCABULARY, hidden_size=96, eos_ids=[EOS], has_encoder=False, is_encoder_only=False, has_logits=True
     )
     script = ""
 

@@ -1,6 +1,6 @@
 """Input processing for embeddings: from texts or token ids to validated requests for the workers."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 
 from shoal.api.embedding.pooling_config import PoolingConfig
@@ -10,9 +10,19 @@ from shoal.errors import ContextLengthError, RequestError
 from shoal.request import PoolingParams, Request, SamplingParams
 
 MAX_INPUTS = 2048  # in one request
-_MAX_CHARACTERS_PER_TOKEN = (
-    1024  # a text that will be truncated is first cut to this, which bounds the time to tokenise
-)
+# A text that will be truncated is first cut to this, which bounds the time to tokenise it.
+_MAX_CHARACTERS_PER_TOKEN = 1024
+
+
+def validate_num_inputs(count: int) -> None:
+    if not 1 <= count <= MAX_INPUTS:
+        raise RequestError(f"there are {count} inputs, but a request takes from 1 to {MAX_INPUTS}")
+
+
+def _is_token_ids(given: object) -> bool:
+    if not isinstance(given, Collection) or isinstance(given, bytes | Mapping):
+        return False
+    return all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, given)))
 
 
 class EmbeddingInputProcessor:
@@ -25,8 +35,7 @@ class EmbeddingInputProcessor:
 
     def process(self, inputs: Sequence[EmbeddingInput], params: PoolingParams, request_id: str) -> list[Request]:
         """Make a `Request` for each input. It generates nothing, and names the positions to pool."""
-        if not 1 <= len(inputs) <= MAX_INPUTS:
-            raise RequestError(f"there are {len(inputs)} inputs, but a request takes from 1 to {MAX_INPUTS}")
+        validate_num_inputs(len(inputs))
         prompt = self._prompt(params.prompt_name)
         num_prompt_tokens = self._count_prompt_tokens(prompt)
         sampling = SamplingParams(max_tokens=0, priority=params.priority, cache_salt=params.cache_salt)
@@ -60,7 +69,7 @@ class EmbeddingInputProcessor:
         if isinstance(given, str):
             text = (prompt + given).lower() if self.config.lower_case else prompt + given
             tokens = self._encode(text, keep, params.add_special_tokens)
-        elif not isinstance(given, Sized) or not all(isinstance(token, Integral) for token in given):
+        elif not _is_token_ids(given):
             raise RequestError(NOT_AN_EMBEDDING_INPUT)
         elif params.prompt_name:
             raise RequestError("prompt_name is for text, not for token ids")

@@ -4,13 +4,16 @@ import asyncio
 import base64
 import time
 import uuid
+from dataclasses import fields
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
 
+from shoal.api.embedding.inputs import validate_num_inputs
 from shoal.api.embedding.job import EmbeddingJob
 from shoal.api.frontend import Frontend
-from shoal.api.protocol.body import Body
+from shoal.api.openai.fields import EMBEDDING_HINTS, EMBEDDING_UNSUPPORTED
+from shoal.api.protocol.body import Body, effective_fields
 from shoal.api.protocol.handler import RequestHandler, resolve_model
 from shoal.api.results import EmbeddingInput, Embeddings
 from shoal.errors import RequestError
@@ -18,14 +21,14 @@ from shoal.request import PoolingParams
 
 
 class EmbeddingBody(Body):
-    """The body of /v1/embeddings. Any field that is not named here is one of `PoolingParams`."""
+    """The body of /v1/embeddings. Besides the fields that it declares, it takes those of `PoolingParams`."""
 
     model_config = ConfigDict(extra="allow")
 
     input: Any
     encoding_format: Literal["float", "base64"] | None = None
     request_id: str | None = Field(None, pattern=r"^[!-~]{1,128}$")
-    user: str | None = None  # ignored: a label for the client's own records
+    use_activation: bool | None = None  # vLLM's newer name for `normalize`
 
     def inputs(self) -> list[EmbeddingInput]:
         if not isinstance(self.input, str | list):
@@ -34,7 +37,10 @@ class EmbeddingBody(Body):
         return list(self.input) if is_list else [self.input]
 
     def params(self) -> PoolingParams:
-        return PoolingParams.from_dict(self.model_extra or {})
+        known = [*type(self).model_fields, *(field.name for field in fields(PoolingParams))]
+        known += [*sorted(EMBEDDING_HINTS), *EMBEDDING_UNSUPPORTED]
+        values = effective_fields(self.model_extra or {}, known, EMBEDDING_HINTS, EMBEDDING_UNSUPPORTED)
+        return PoolingParams.from_dict({"normalize": self.use_activation} | values)
 
 
 class EmbeddingHandler(RequestHandler):
@@ -45,6 +51,7 @@ class EmbeddingHandler(RequestHandler):
         self._model_name = resolve_model(frontend, body.model)
         self._frontend = frontend
         self._inputs = body.inputs()
+        validate_num_inputs(len(self._inputs))  # before admission, whose 429 would invite a retry
         self._params = body.params()
         self._job: EmbeddingJob | None = None
         self.id = f"embd-{body.request_id or uuid.uuid4().hex}"

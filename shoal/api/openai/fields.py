@@ -29,6 +29,7 @@ VLLM_HINTS = frozenset(
     }
 )
 CHAT_HINTS = frozenset({"cache_control", "prediction", "verbosity"})
+EMBEDDING_HINTS = frozenset({"media_io_kwargs", "metadata", "mm_processor_kwargs", "user"})
 RESPONSES_HINTS = frozenset(
     {
         "access_programs",
@@ -79,6 +80,12 @@ CHAT_UNSUPPORTED = {
     "modalities": Unsupported(_TEXT_ONLY, ([], ["text"])),
     "moderation": _NO_MODERATION,
     "web_search_options": Unsupported("this server runs no tools"),
+}
+EMBEDDING_UNSUPPORTED = {
+    "additional_data": Unsupported("there are no plugins to read it"),
+    "embed_dtype": Unsupported("embeddings are float32", ("float32",)),
+    "endianness": Unsupported("base64 is little-endian", ("little", "native")),
+    "truncation_side": Unsupported("inputs are cut from the right", ("right",)),
 }
 RESPONSES_UNSUPPORTED = {
     "background": Unsupported("this server stores nothing, so a response cannot be fetched later", (False,)),

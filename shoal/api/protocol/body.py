@@ -47,6 +47,17 @@ class Unsupported(NamedTuple):
     neutral: tuple[object, ...] = ()  # the values besides null that ask for nothing, and are accepted
 
 
+def effective_fields(
+    given: Mapping[str, Any], known: Collection[str], hints: Collection[str], unsupported: Mapping[str, Unsupported]
+) -> dict[str, Any]:
+    """A body's undeclared fields that have an effect. Raises RequestError for an unknown or unsupported one."""
+    refuse_unknown(given, known, RequestError)
+    for name, field in unsupported.items():
+        if name in given and given[name] not in field.neutral:
+            raise RequestError(f"{name} is not supported: {field.advice}")
+    return {name: value for name, value in given.items() if name not in hints and name not in unsupported}
+
+
 class Part(BaseModel):
     """An object within a body. Keys that it does not name are ignored, since clients attach their own to history."""
 
@@ -104,13 +115,7 @@ class SamplingBody(Body):
         return list(dict.fromkeys([*cls.model_fields, *_SAMPLING_FIELDS, *sorted(cls.HINTS), *cls.UNSUPPORTED]))
 
     def _sampling_fields(self) -> dict[str, Any]:
-        """The undeclared fields that have an effect. Raises RequestError for an unknown or unsupported one."""
-        given = self.model_extra or {}
-        refuse_unknown(given, self.known_fields(), RequestError)
-        for name, field in self.UNSUPPORTED.items():
-            if name in given and given[name] not in field.neutral:
-                raise RequestError(f"{name} is not supported: {field.advice}")
-        return {name: value for name, value in given.items() if name not in self.HINTS and name not in self.UNSUPPORTED}
+        return effective_fields(self.model_extra or {}, self.known_fields(), self.HINTS, self.UNSUPPORTED)
 
 
 def sampling_params(values: Mapping[str, Any], formats: Mapping[str, Any], **overrides: object) -> SamplingParams:

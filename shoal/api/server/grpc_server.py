@@ -13,6 +13,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shoal.api import protobufs
+from shoal.api.embedding.inputs import validate_num_inputs
 from shoal.api.frontend import Frontend
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE, STATUS_CODES
@@ -95,6 +96,7 @@ class _InferenceServicer:
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         async with _errors_as_status(context):
+            validate_num_inputs(len(request.inputs))
             with self._admission.admit(len(request.inputs)):
                 read = partial(protobufs.read_embed_request, request)
                 inputs, params = await self._frontend.process_input(request.ByteSize(), read)

@@ -1,13 +1,12 @@
 """The grammar of one function's arguments, in each of the syntaxes that models write them in."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from shoal.api.text.formats import Arguments, JsonArguments, KeywordArguments, TaggedArguments, to_json
 from shoal.api.text.grammar_checks import schema_error
 from shoal.api.text.lark import ANY_TEXT, LarkGrammar
-from shoal.api.text.schemas import Schema, alternatives, enforceable, nodes, refuse_unenforced, resolve
+from shoal.api.text.schemas import Schema, alternatives, enforceable, refuse_unenforced, resolve, standalone
 from shoal.errors import RequestError
 
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
@@ -85,16 +84,8 @@ class ArgumentGrammar:
         return first
 
     def _json(self, schema: Any) -> str:
-        """A value in JSON. Its schema becomes a document of its own, so its references are made to lead to the root."""
-        if not isinstance(schema, Mapping):
-            return self._lark.json({})
-        if '"$ref"' not in json.dumps(schema):
-            return self._lark.json(schema)
-        document = json.loads(json.dumps({**schema, "$defs": {"root": self._root}}))
-        for node in nodes(document):
-            if str(node.get("$ref")).startswith("#"):
-                node["$ref"] = "#/$defs/root" + node["$ref"][1:]
-        return self._lark.json(document)
+        """A value in JSON."""
+        return self._lark.json(standalone(schema, self._root) if isinstance(schema, Mapping) else {})
 
     def _bare_string(self, schema: Schema, close: str) -> str:
         """A string without quotes or escapes, and the markup that ends it."""

@@ -148,11 +148,13 @@ class ChatTemplate:
 
         self._shows_tools = probing.DESCRIPTION in self._probe(_USER)
         self._shows_first_system = _SYSTEM in self._probe(_message("system", _SYSTEM), _USER)
+        self._shows_leading_systems = shows_in_order(*(_message("system", _SYSTEM + place) for place in "AB"), _USER)
         self._shows_any_system = shows_anywhere("system")
         knows_developer = "developer" in self._source and _SYSTEM in self._probe(_message("developer", _SYSTEM), _USER)
         self._keeps_developer = knows_developer and (shows_anywhere("developer") or not self._shows_any_system)
         result = _message("tool", _RESULT) | {"tool_call_id": IDS[0], "name": NAMES[0]}
         self._shows_results = _RESULT in self._probe(_USER, call_message(STRINGS), result)
+        self._shows_results_without_call = _RESULT in self._probe(_USER, result)
         self._shows_parallel_calls = NAMES[1] in self._probe(_USER, call_message({}, {})).partition(QUESTION)[2]
 
     def _choose_format(self, eos_texts: Sequence[str], format_name: str | None) -> None:
@@ -206,8 +208,13 @@ class ChatTemplate:
         yield (messages := history.name_results(messages)), tools
         messages = history.fold_system_messages(messages, keep_first=self._shows_first_system)
         yield (messages := history.merge_turns(messages)), tools
+        if headers := self.output_format.content_opens:
+            messages = history.drop_markup(messages, [*headers, self.output_format.reasoning_open])
+        yield (messages := history.open_with_user(history.merge_turns(history.drop_empty_answers(messages)))), tools
         if self._shows_tools and tools:  # the template may be unable to print these schemas
             yield history.describe_tools(messages, tools, self.output_format.calls), []
+        messages = history.write_calls_as_text(messages, self.output_format.calls or HERMES)
+        yield history.merge_turns(history.write_results_as_text(messages)), tools
 
     def _adapt(self, chat: Chat) -> list[Message]:
         """The chat's messages, rewritten wherever the probes showed that the template would drop or refuse them."""
@@ -218,11 +225,14 @@ class ChatTemplate:
             hidden_tools = () if self._shows_tools else chat.tools
             messages = history.describe_tools(messages, hidden_tools, calls if self._explains_calls else None)
         if not self._shows_any_system:
-            messages = history.fold_system_messages(messages, keep_first=self._shows_first_system)
+            kept = max(history.count_leading(messages, ["system"]) - 1, 0) if self._shows_leading_systems else 0
+            messages[kept:] = history.fold_system_messages(messages[kept:], keep_first=self._shows_first_system)
         if not self._renders_calls:
             messages = history.write_calls_as_text(messages, calls)
         elif not self._shows_parallel_calls:
             messages = history.split_parallel_calls(messages)
         if not (self._shows_results and (self._renders_calls or self._shows_tools)):
             messages = history.write_results_as_text(messages)
+        elif not self._shows_results_without_call:  # as when a client has cut old turns from its history
+            messages = history.write_results_as_text(messages, only_without_call=True)
         return messages

@@ -25,6 +25,8 @@ Start = Literal["turn", "reasoning", "answer"]
 
 _FIELD = re.compile(f"([{NAME}{CALL_ID}{CALL_INDEX}])")
 _NOT_IN_NAMES = r"\s<>(){}\[\]\"'`,="
+_NOT_IN_KEYS = r"\n<>(){}\[\]\",="
+_PLAIN_NAME = re.compile(r"[\w-]+")
 _NEWLINES = re.compile(r"[\r\n]*")
 
 
@@ -51,6 +53,8 @@ class FormatParser(OutputParser):
     ) -> None:
         self._format = output_format
         self._functions = functions
+        # Any other name may hold a character that would end a name, such as a space, so it is matched whole.
+        self._unusual_names = sorted((name for name in functions if not _PLAIN_NAME.fullmatch(name)), reverse=True)
         self._single_call = single_call
         self._is_continuation = is_continuation
         self._scanner = Scanner()
@@ -100,6 +104,7 @@ class FormatParser(OutputParser):
                 has_header = start == "answer" or (yield from self._match_any(output_format.content_opens))
                 if not has_header and output_format.calls:
                     has_header = yield from self._read_calls(output_format.calls)
+                has_header = has_header or (yield from self._read_extended_header(output_format.content_opens[0]))
                 if self.is_done or (scanner.was_cut and not has_header):
                     return
                 yield from scanner.stream_until(end, self._add_verbatim)
@@ -108,6 +113,15 @@ class FormatParser(OutputParser):
             if scanner.was_cut:
                 return
             start = "turn"
+
+    def _read_extended_header(self, header: str) -> Reading[bool]:
+        """Read `header` with more before its last tag, such as the content type in `final <|constrain|>json`."""
+        last = split_markup(header)[-1]
+        if (stem := header.removesuffix(last)).strip() and (yield from self._scanner.match(stem)):
+            if (yield from self._scanner.stream_until(last, len)):
+                return bool(self._scanner.take(len(last)))
+            self._scanner.was_cut = True
+        return False
 
     def _match_any(self, markups: tuple[str, ...]) -> Reading[bool]:
         for markup in markups:
@@ -224,12 +238,21 @@ class FormatParser(OutputParser):
         for at, part in enumerate(parts):
             if at % 2:
                 yield from scanner.skip_whitespace()
-                if not (field := (yield from scanner.read_run(_run_without(_NOT_IN_NAMES, parts[at + 1])))):
+                field = (yield from self._read_unusual_name()) if part == NAME else ""
+                field += yield from scanner.read_run(_run_without(_NOT_IN_NAMES, parts[at + 1]))
+                if not field:
                     raise ValueError("an empty field")
                 name = field if part == NAME else name
             elif not (yield from scanner.match(part)):
                 raise ValueError("other markup")
         return name
+
+    def _read_unusual_name(self) -> Reading[str]:
+        """Read the longest of `_unusual_names` that comes next, if any does."""
+        for name in self._unusual_names:
+            if (yield from self._scanner.sees(name)):
+                return self._scanner.take(len(name))
+        return ""
 
     def _read_tagged(self, syntax: TaggedArguments, end: str) -> Reading[dict[str, Any]]:
         scanner, arguments = self._scanner, dict[str, Any]()
@@ -253,7 +276,10 @@ class FormatParser(OutputParser):
     def _read_keywords(self, syntax: KeywordArguments, end: str) -> Reading[dict[str, Any]]:
         scanner, arguments = self._scanner, {}
         while not (yield from scanner.sees_markup(end)):
-            key = yield from self._read_fields(NAME + syntax.assign)
+            yield from scanner.skip_whitespace()
+            key = (yield from scanner.read_run(_run_without(_NOT_IN_KEYS, syntax.assign))).rstrip()
+            if not (key and (yield from scanner.match(syntax.assign))):
+                raise ValueError("an argument without a key")
             arguments[key] = yield from read_literal(scanner, syntax.quote)
             yield from scanner.match(syntax.separator)
         return arguments

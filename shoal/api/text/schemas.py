@@ -71,6 +71,28 @@ def _follow(reference: str, root: Schema) -> Any:
     return target
 
 
+def standalone(schema: Schema, root: Schema) -> _Node:
+    """A part of `root` as a document of its own, with only those definitions that its references lead to."""
+
+    def copy(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            given = {key: value for key, value in given.items() if key not in ("$defs", "definitions", "$id")}
+        pending.append(copied := json.loads(json.dumps(given)))
+        return copied
+
+    pending: list[Any] = []
+    names: dict[str, str] = {}  # in `definitions`, by the reference in `root`
+    document, definitions = copy(schema), {}
+    while pending:
+        for node in nodes(pending.pop()):
+            if (reference := str(node.get("$ref"))).startswith("#"):
+                if reference not in names:
+                    names[reference] = name = str(len(names))
+                    definitions[name] = copy(_follow(reference, root))
+                node["$ref"] = f"#/$defs/{names[reference]}"
+    return {**document, "$defs": definitions} if definitions else dict(schema)
+
+
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """The schemas of which a value must fit one, each with a single `type`. A `const` becomes an `enum`."""
     found: list[Schema] = []
@@ -90,7 +112,8 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
         else:
             declared = node.get("type", [*_JSON_TYPES.values()])
             kinds = declared if isinstance(declared, list) else [declared]
-            found += [{**node, "type": kind} for kind in kinds if isinstance(kind, str)]
+            keywords = {key: value for key, value in node.items() if key != "enum"}  # any enum here is malformed
+            found += [keywords | {"type": kind} for kind in kinds if isinstance(kind, str)]
         if node.get("nullable") is True:
             found.append({"type": "null"})
     return found

@@ -10,6 +10,7 @@ from shoal.api.text.schemas import Schema, alternatives, json_type, property_sch
 from shoal.request import MAX_NESTING
 
 _WORD = re.compile(r"[\w.+$@-]*")
+_BARE_KEY = re.compile(r"[^\n<{}\[\],:]*")
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _STRING_RUNS = {quote: re.compile(rf"[^{quote}\\]*") for quote in "\"'"}
 _ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)", re.DOTALL)
@@ -19,7 +20,7 @@ _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f"} | {character:
 def read_literal(scanner: Scanner, quote: str = "") -> Reading[Any]:
     """Read one value in JSON's or Python's syntax. Raise ValueError if it is malformed.
 
-    Keys may be bare words, and a string may stand without escapes between two `quote` tags.
+    Keys may be bare, and a string may stand without escapes between two `quote` tags.
     """
     as_json: list[str] = []
     depth = 0
@@ -35,8 +36,10 @@ def read_literal(scanner: Scanner, quote: str = "") -> Reading[Any]:
             if character in "]}" and as_json[-1] == ",":
                 as_json.pop()
             as_json.append(scanner.take(1))
-        elif word := (yield from scanner.read_run(_WORD)):
+        elif word := (yield from scanner.read_run(_BARE_KEY if depth else _WORD)).rstrip():
             is_key = depth and (yield from scanner.sees_markup(":"))
+            if not (is_key or _WORD.fullmatch(word)):
+                raise ValueError("not a literal")
             as_json.append(json.dumps(word) if is_key else _CONSTANTS.get(word, word))
         else:
             raise ValueError("not a literal")

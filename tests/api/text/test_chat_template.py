@@ -1,12 +1,17 @@
 """Whatever a client sends as history renders, with every template, and with each text in its place."""
 
+import asyncio
 import json
 import re
+import sys
+from functools import partial
 from os.path import commonprefix
 
 import pytest
 
-from shoal import Chat, RequestError
+from shoal import Chat, RequestError, SamplingParams
+from shoal.api.text import history
+from shoal.errors import ContextLengthError
 from tests.api.examples import TOOLS
 from tests.api.text.templates import TEMPLATES, model_tokenizer
 from tests.api.text.test_formats import every_template
@@ -129,3 +134,72 @@ def test_a_part_that_is_not_text_is_refused_by_name(kind):
 def test_bad_allowed_tools_are_refused(allowed, message):
     with pytest.raises(RequestError, match=message):
         Chat([say("user", "Hi")], TOOLS, {"type": "allowed_tools", "allowed_tools": allowed})
+
+
+ODD_HISTORIES = {
+    "a greeting comes first": [say("system", "Text1"), say("assistant", "Text2"), say("user", "Text3")],
+    "no user speaks": [say("system", "Text1"), called("{}"), result("Text2")],
+    "the answer was empty": [say("user", "Text1"), say("assistant", ""), say("user", "Text2")],
+    "a call was interrupted": [say("user", "Text1"), called("{}"), say("user", "Text2")],
+    "a call was cut off the history": [say("user", "Text1"), result("Text2"), result("Text3"), say("user", "Text4")],
+    "a note precedes a result": [say("user", "Text1"), called("{}"), say("system", "Text2"), result("Text3")],
+    "an answer holds a header": [
+        say("user", "Hi"),
+        say("assistant", "<|channel|>final<|message|>Text1"),
+        say("user", "?"),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ["nemo", "qwen3_5_think", "mistral_medium_3_5", "gemma3", "gemma4", "gptoss"])
+@pytest.mark.parametrize("case", ODD_HISTORIES)
+def test_an_odd_history_renders_and_loses_no_text(name, case):
+    assert_in_order(render(name, ODD_HISTORIES[case]), ODD_HISTORIES[case])
+
+
+def test_leading_system_messages_stay_apart_if_the_template_takes_them():
+    messages = [say("system", "A"), say("system", "B"), say("user", "C")]
+    prompt, tokenizer = render("mistral_medium_3_5", messages, ()), model_tokenizer("mistral_medium_3_5")._tokenizer
+    assert prompt == tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+
+
+def test_parallel_calls_are_paired_with_their_results_by_id():
+    messages = Chat([called("{}", "{}", "{}"), result("C", 2), say("tool", "A"), say("user", "Hi")]).messages
+    split = history.split_parallel_calls(messages)
+    order = [message["tool_calls"][0]["id"][-1] if "tool_calls" in message else message["content"] for message in split]
+    assert order == ["2", "C", "0", "A", "1", "Hi"]
+
+
+@pytest.mark.parametrize(
+    ("rewrite", "role"),
+    [
+        (partial(history.fold_system_messages, keep_first=True), "system"),
+        (history.merge_turns, "assistant"),
+        (history.write_results_as_text, "tool"),
+    ],
+)
+def test_many_messages_are_joined_once_and_not_once_for_each(rewrite, role):
+    joined = []
+
+    def count(frame, event, function):
+        if event == "c_return" and function.__name__ == "join":
+            joined.append(function)
+
+    sys.setprofile(count)
+    try:
+        [message] = rewrite([say(role, "Text1")] * 1000)
+    finally:
+        sys.setprofile(None)
+    assert len(joined) == 1 and message["content"].count("Text1") == 1000
+
+
+def test_a_chat_with_more_messages_than_fit_is_refused_without_rendering_it(frontend, monkeypatch):
+    monkeypatch.setattr(frontend.tokenizer.chat_template, "render", None)
+    with pytest.raises(ContextLengthError, match="4097 messages and tool calls"):
+        asyncio.run(frontend.prepare([say("user", "a")] * 4096 + [called("{}")], SamplingParams()))
+
+
+def test_an_effort_may_be_empty_or_any_word_of_the_templates():
+    question = [say("user", "Hi")]
+    assert render("gptoss", question, reasoning_effort="") == render("gptoss", question)
+    assert "Reasoning: x-high" in render("gptoss", question, reasoning_effort="x-high")

@@ -10,7 +10,7 @@ from shoal.api.text.formats import NAMED_FORMATS
 from shoal.api.text.scanner import Scanner
 from tests.api.examples import TOOLS
 from tests.api.scripted import chat_response
-from tests.api.text.templates import respond
+from tests.api.text.templates import model_tokenizer, respond
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Åre"}}\n</tool_call>'
 CALLED = ("weather", '{"city": "Åre"}')
@@ -81,6 +81,7 @@ def xml_call(**arguments):
         ({"type": "integer"}, "3.0", 3),
         ({"type": "number"}, "NaN", "NaN"),
         ({"type": "integer"}, "many", "many"),
+        ({"type": "integer", "enum": None}, "3", 3),
         ({"$ref": "#/properties/port"}, "[1]", [1]),
     ],
 )
@@ -125,6 +126,23 @@ def test_channels_as_gpt_oss_writes_them(header):
     ]
     response = respond("gptoss", "<|end|><|start|>assistant".join(messages), tools=tide())
     assert response == ("Hm", "One moment.", [("tide", "{}")], "tool_calls")
+
+
+def test_a_content_type_in_the_final_header_is_not_content():
+    text = '<|channel|>final <|constrain|>json<|message|>{"a": 1}'
+    assert respond("gptoss", text)[1] == '{"a": 1}'
+    assert {respond("gptoss", text, max_tokens=limit)[1] for limit in range(1, 14)} == {""}
+
+
+@pytest.mark.parametrize("name", ["kimi", "pythonic", "qwen3_coder", "gemma4", "gptoss"])
+@pytest.mark.parametrize("function", ["high tide", "high tide (UTC)", "sea.tide:high"])
+def test_names_and_keys_may_hold_spaces_and_punctuation(name, function):
+    respond(name, "")  # skips the test if the template is not installed
+    arguments = {"port name": "Brest", "files": {"a/b c.txt": [1, None]}}
+    parameters = {"properties": {"port name": {"type": "string"}, "files": {"type": "object"}}}
+    tools = [{"function": {"name": each, "parameters": parameters}} for each in {"high", "high tide", function}]
+    text = model_tokenizer(name).chat_template.output_format.calls.write([(function, arguments)])
+    assert respond(name, text, tools=tools)[2] == [(function, json.dumps(arguments))]
 
 
 def test_no_part_of_a_channels_header_is_content():

@@ -147,3 +147,13 @@ def test_only_allowed_tools_can_be_called(mode):
     chat = Chat([QUESTION], TOOLS, {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}})
     outputs = (written(tokenizer, [("time", {})]), written(tokenizer, [("weather", {"city": "Oslo"})]), [*b"Hi"])
     assert [allows(tokenizer, chat, [], tokens) for tokens in outputs] == [True, False, mode == "auto"]
+
+
+def test_an_argument_takes_only_the_definitions_that_it_refers_to():
+    """With all of them in each argument's rule, this grammar would exceed the limit on its size."""
+    definitions = {f"D{i}": {"const": i, "description": "d" * 400} for i in range(30)}
+    parameters = {"$defs": definitions, "properties": {key: {"$ref": f"#/$defs/{key}"} for key in definitions}}
+    tokenizer = model_tokenizer("pythonic")
+    chat = Chat([QUESTION], [{"function": {"name": "f", "parameters": parameters}}], "required")
+    outputs = (written(tokenizer, [("f", {"D7": value})]) for value in (7, 8))
+    assert [allows(tokenizer, chat, [], tokens) for tokens in outputs] == [True, False]
