@@ -140,8 +140,8 @@ class CountTokensBody(SamplingBody):
 
     def _reasoning_effort(self) -> str | None:
         """The latest effort that is set. None leaves it to the chat template, and the API's default is high."""
-        efforts = (each.output_config.effort for each in (*reversed(self.messages), self))
-        effort = next(filter(None, efforts), None)
+        efforts = (message.output_config.effort for message in reversed(self.messages))
+        effort = next(filter(None, efforts), self.output_config.effort or None)
         if self.thinking is None:
             return effort
         return "none" if self.thinking.type == "disabled" else effort or "high"

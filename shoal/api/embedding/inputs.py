@@ -22,7 +22,8 @@ def validate_num_inputs(count: int) -> None:
 def _is_token_ids(given: object) -> bool:
     if not isinstance(given, Collection) or isinstance(given, bytes | Mapping):
         return False
-    return all(issubclass(kind, Integral) and kind is not bool for kind in set(map(type, given)))
+    kinds = set(map(type, given))
+    return bool not in kinds and all(issubclass(kind, Integral) for kind in kinds)
 
 
 class EmbeddingInputProcessor:

@@ -100,7 +100,7 @@ class ResponsesHandler(BlockHandler):
         if change.action == "add":
             return self._content_events(change)
         if change.action == "open":
-            empty = self._item(block) | ({} if block.call else {"content": []})
+            empty: dict[str, Any] = self._item(block) | ({} if block.call else {"content": []})
             added = self._event("response.output_item.added", output_index=block.index, item=empty)
             return [added, *self._part_events(block, "added")]
         events = [*self._content_events(change), *self._part_events(block, "done")]
@@ -112,7 +112,7 @@ class ResponsesHandler(BlockHandler):
         _, name, key = _ITEM_TYPES[item_type]
         if name is None:
             return []
-        fields = self._place(block) | ({"logprobs": []} if item_type == "message" else {})
+        fields: dict[str, Any] = self._place(block) | ({"logprobs": []} if item_type == "message" else {})
         if change.action == "close":
             return [self._event(f"response.{name}.done", **fields, **{key: self._content(block)})]
         delta = self._content(block) if block.call else change.text  # a call comes in one piece
