@@ -151,4 +151,5 @@ def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
     for (case, name), count in variants.items():
         most = {"_matmul": 4, "_grouped_matmul": 2}  # three tiles gated and one not; one of each
         most["_gather"] = 2  # keys and values; and latents
+        most["_update_rows"] = 4  # one for each of its uses: two ways to scale, to add, and to cap
         assert count <= most.get(name, 1), (case, name)
