@@ -53,7 +53,7 @@ class CacheMap:
     def __init__(self, config: KvCacheConfig, namespace: bytes, specs: Sequence[CacheSpec]) -> None:
         self.namespace = namespace
         self.block_size = config.tokens_per_block
-        self._has_events = config.enable_block_reuse and config.event_buffer_max_size and bool(specs)
+        self._has_events = config.enable_block_reuse and config.event_buffer_max_size
         self._has_encoder = CrossAttention() in specs
         self._specs = [
             spec for spec in specs if isinstance(spec, CrossAttention if self._has_encoder else TokenCacheSpec)
@@ -107,8 +107,6 @@ class CacheMap:
 
         Item 2r counts rank r's blocks in any tier, and item 2r + 1 only those on its device. Pending blocks count.
         """
-        if not self._specs:
-            return [0] * (2 * self._num_ranks)
         # A decoder must compute at least the prompt's last token, to sample from it.
         blocks = prompt.blocks if self._has_encoder else prompt.blocks[: (prompt.length - 1) // self.block_size]
         hits, *other_groups = (_hit_masks(spec, self._indexes[spec.window_size].masks(blocks)) for spec in self._specs)

@@ -51,12 +51,22 @@ class Controller:
         self._gather_due: asyncio.Future[int] | None = None
         self._readers_wakeup = asyncio.Event()
 
-    def _new_router(self, namespace: bytes, specs: list[CacheSpec]) -> Router:
-        cache_map = CacheMap(self._config.kv_cache_config, namespace, specs)
+    def _new_router(self, namespace: bytes, specs: list[CacheSpec], reuses_blocks: bool = True) -> Router:
+        cache = self._config.kv_cache_config
+        cache_map = CacheMap(cache if reuses_blocks else replace(cache, enable_block_reuse=False), namespace, specs)
         return Router(self._config.routing, 0, cache_map, prefill_min_tokens=self._config.prefill_min_tokens)
 
-    async def attach(self, workers: list[tuple[int, int, bool, Any]], namespace: bytes, specs: list[CacheSpec]) -> None:
-        """Set the workers to route to, each as (rank, epoch, prefill-only, actor), and index the new ones' caches."""
+    async def attach(
+        self,
+        workers: list[tuple[int, int, bool, Any]],
+        namespace: bytes,
+        specs: list[CacheSpec],
+        reuses_blocks: bool = True,
+    ) -> None:
+        """Set the workers to route to, each as (rank, epoch, prefill-only, actor), and index the new ones' caches.
+
+        `reuses_blocks` is False for a model that has no prefix cache, whatever the settings say.
+        """
         is_new_model = self._router.map.namespace != namespace
         epochs = {rank: epoch for rank, epoch, *_ in workers}
         for rank, worker in list(self._workers.items()):
@@ -65,7 +75,7 @@ class Controller:
                 self._router.remove_rank(rank)
                 del self._workers[rank]
         if is_new_model:
-            self._router = self._new_router(namespace, specs)
+            self._router = self._new_router(namespace, specs, reuses_blocks)
         indexed = []
         for rank, epoch, prefill_only, actor in workers:
             if rank not in self._workers:

@@ -55,8 +55,8 @@ class ControllerHandle:
         try:
             if workers != self._attached:
                 entries = [(worker.rank, worker.epoch, worker.prefill_only, worker.actor) for worker in workers]
-                specs = [] if model.is_encoder_only else model.cache_specs  # those whose blocks can be reused
-                await _result_within(timeout, self._actor.attach.remote(entries, model.namespace, specs))
+                call = self._actor.attach.remote(entries, model.namespace, model.cache_specs, not model.is_encoder_only)
+                await _result_within(timeout, call)
                 self._attached = workers
             return list(await _result_within(timeout, self._actor.route.remote(encode(requests), unsent)))
         except (RayError, TimeoutError) as error:

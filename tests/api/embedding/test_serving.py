@@ -80,7 +80,9 @@ def test_an_encoder_survives_a_killed_worker_and_a_batch_file_agrees(shared_ray,
         wait_for(lambda: engine.status()["workers"][1]["requests_served"] > workers[1]["requests_served"])
         os.kill(workers[0]["pid"], signal.SIGKILL)
         assert (pending.result().vectors == expected).all()
-        assert engine.status()["failovers"] > 0
+        status = fresh_status(engine)
+        assert status["failovers"] > 0
+        assert status["controller"]["epoch"] == status["workers"][1]["predicted_cached_tokens"] == 0
 
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text(json.dumps({"custom_id": "a", "url": "/v1/embeddings", "body": {"input": texts}}))
