@@ -1,4 +1,4 @@
-"""The registry of model families. Each module in `families/` lists its own in `FAMILIES`, and is found by itself."""
+"""The registry of model families. Each module in `families/` lists its own in `FAMILIES`, so no list of them is kept."""
 
 import pkgutil
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class ModelFamily:
     model_type: str
     architecture: str  # the class that config.json lists in `architectures`
     read_config: Callable[[PreTrainedConfig], ModelConfig]  # raises ConfigError for a setting that it cannot honour
-    overflows_float16: bool = False  # its activations do, so a float16 checkpoint runs in bfloat16 by default
+    overflows_float16: bool = False  # if so, a float16 checkpoint runs in bfloat16 by default
     dtype_if_unset: torch.dtype = torch.float32  # for a config.json that gives none
     multimodal: Multimodal | None = None
     old_architectures: tuple[str, ...] = ()  # other names of `architecture`, in old checkpoints
