@@ -24,6 +24,7 @@ LOWEST = {
     "llguidance": "llguidance",
     "protobuf": "google.protobuf",
     "ray": "ray",
+    "sentencepiece": "sentencepiece",
     "tokenizers": "tokenizers",
     "transformers": "transformers",
 }

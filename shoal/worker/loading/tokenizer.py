@@ -2,6 +2,7 @@
 
 import ast
 import base64
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ def load_tokenizer(folder: Path) -> Any:
         elif (folder / _TIKTOKEN_FILE).exists():
             tokenizer = _load_tiktoken(folder)
         elif any((folder / name).exists() for name in _VOCABULARY_FILES):
+            if any(folder.glob("*.model")):
+                # This raises if protobuf is too old for sentencepiece. transformers would then ask for tiktoken.
+                import_module("sentencepiece.sentencepiece_model_pb2")
             tokenizer = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
         else:
             return None

@@ -1,4 +1,4 @@
-"""The registry of model families. Each module in `families/` lists its own in `FAMILIES`, so no list of them is kept."""
+"""The registry of model families. It imports every module in `families/`, and reads that module's `FAMILIES`."""
 
 import pkgutil
 from collections.abc import Callable
