@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from shoal.cluster.messages import Heartbeat
+from shoal.cluster.supervision import worker_group
 from shoal.cluster.supervision.worker_group import watch_heartbeats
 from shoal.cluster.supervision.worker_handle import Shard
 from shoal.config import EngineConfig
@@ -45,8 +46,9 @@ def test_a_gpu_gets_worker_timeout_or_the_time_that_its_step_needs(monkeypatch, 
 
 def watch(monkeypatch, heartbeat_at):
     """Watch one shard that has this heartbeat at each second. Returns the seconds until it failed, and the failure."""
-    slept, sleep = [], asyncio.sleep
-    monkeypatch.setattr(asyncio, "sleep", lambda seconds: slept.append(seconds) or sleep(0))
+    slept = []
+    simulated = SimpleNamespace(sleep=lambda seconds: slept.append(seconds) or asyncio.sleep(0))
+    monkeypatch.setattr(worker_group, "asyncio", simulated)  # only there: other tests' servers sleep on other threads
 
     def call():
         answer = Future()

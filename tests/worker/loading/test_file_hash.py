@@ -2,6 +2,7 @@
 
 import os
 import time
+from types import SimpleNamespace
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 
@@ -56,7 +57,7 @@ def test_a_write_that_leaves_the_timestamps_unchanged_is_noticed(reads, weights,
 
     monkeypatch.setattr(file_hash, "_TIMESTAMP_TICK_SECONDS", 3600)
     monkeypatch.setattr(file_hash, "_version", lambda _: b"one tick")
-    monkeypatch.setattr(time, "sleep", write_within_the_tick)
+    monkeypatch.setattr(file_hash, "time", SimpleNamespace(time=time.time, sleep=write_within_the_tick))
     assert file_sha256(weights) == file_sha256(weights) == NEW
 
 
