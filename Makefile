@@ -56,6 +56,7 @@ proto: $(PROTO)/installed
 	PATH="$(PROTO)/bin:$$PATH" python -m grpc_tools.protoc -I. --python_out=. --mypy_out=. shoal/api/proto/inference.proto
 
 .venv/installed: pyproject.toml setup.py $(wildcard shoal/kernels/cpu/src/*)
+	mkdir -p .venv # venv itself fails if a parallel job makes the folder at the same moment
 	$(PYTHON) -m venv .venv
 	$(BIN)/$(INSTALL) $(NEWER_PIP)
 	PYTHONWARNINGS=ignore $(BIN)/$(INSTALL) $(TORCH) --editable .
@@ -69,6 +70,7 @@ proto: $(PROTO)/installed
 	touch $@
 
 $(LOWEST)/dependencies-installed: pyproject.toml .ci/requirements.py
+	mkdir -p $(LOWEST)
 	$(PYTHON) -m venv $(LOWEST)
 	$(LOWEST)/bin/$(INSTALL) $(NEWER_PIP)
 	$(PYTHON) .ci/requirements.py lowest >$(LOWEST)/requirements.txt
