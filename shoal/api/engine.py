@@ -91,7 +91,7 @@ class Engine(EngineClient):
 
     async def _scale(self, workers: int, drain: int | None) -> None:
         await self._raise_if_crashed()
-        self._frontend.supervisor.scale(workers, drain)
+        await self._frontend.supervisor.scale(workers, drain)
 
     async def _status(self) -> dict[str, Any]:
         await self._raise_if_crashed()

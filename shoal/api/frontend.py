@@ -55,11 +55,11 @@ class Frontend:
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while Ray starts
             files = thread.submit(TokenizerFiles.read, folder, config.chat_template, config.response_template)
             self.supervisor = Supervisor(cleanup, config, checkpoint, files)
-        model = self.supervisor.model
+        model = self.supervisor.state.model
         names = config.served_model_name or config.model
         self.model_names = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
         self.model_name = self.model_names[0]
-        self.max_model_len = self.supervisor.max_model_len
+        self.max_model_len = model.max_model_len
         self.tokenizer = ModelTokenizer(files.result(), model.vocab_size, model.eos_ids)
         self.metrics = Metrics(self.model_name)
         self._tracker = RequestTracker(self.supervisor, config)
@@ -72,7 +72,7 @@ class Frontend:
         cleanup.callback(self._long_input_thread.shutdown, wait=False, cancel_futures=True)
 
     def _embedding_processor(self, config: EngineConfig, pooling: PoolingConfig | None) -> EmbeddingInputProcessor:
-        pooling = pooling or PoolingConfig.default(is_encoder_only=self.supervisor.model.is_encoder_only)
+        pooling = pooling or PoolingConfig.default(is_encoder_only=self.supervisor.state.model.is_encoder_only)
         trained_length = None if config.max_model_len else pooling.max_tokens
         max_tokens = min(self.max_model_len, trained_length or self.max_model_len)
         return EmbeddingInputProcessor(self.tokenizer, pooling, max_tokens)
@@ -119,7 +119,7 @@ class Frontend:
         """
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}")
-        if not self.supervisor.model.has_logits:
+        if not self.supervisor.state.model.has_logits:
             raise RequestError("this is an embedding model, which cannot generate: use /v1/embeddings, or embed")
         prompt, params = normalise_prompt(prompt), resolve_sampling(params, self._sampling_defaults)
         request_id = request_id or uuid.uuid4().hex
@@ -134,7 +134,7 @@ class Frontend:
         """Tokenise and validate an embedding request, as `prepare` does a request to generate."""
         if (processor := self._embedding_inputs) is None:
             raise RequestError("an encoder-decoder model gives no embeddings")
-        if (params.dimensions or 0) > (size := self.supervisor.model.hidden_size):
+        if (params.dimensions or 0) > (size := self.supervisor.state.model.hidden_size):
             raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
         process = partial(processor.process, inputs, params, request_id or uuid.uuid4().hex)
         requests = await self.process_input(sum(_input_length(each) + 1 for each in inputs), process)

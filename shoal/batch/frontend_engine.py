@@ -15,8 +15,8 @@ class FrontendEngine:
 
     def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
         self._frontend = Frontend(cleanup, config)
-        self.weights = self._frontend.supervisor.weights
-        self.capacity = self._frontend.supervisor.capacity
+        self.weights = self._frontend.supervisor.state.model.weights
+        self.capacity = self._frontend.supervisor.state.capacity
 
     async def run(self) -> None:
         await self._frontend.run()

@@ -32,12 +32,22 @@ def needs_parser(version="5.15"):
 class ScriptedCluster:
     """Stands in for both the supervisor and the request tracker. Every request generates `script`: tokens, or bytes."""
 
-    max_model_len = 4096
     capacity = 1
     model = SimpleNamespace(
-        vocab_size=VOCABULARY, hidden_size=96, eos_ids=[EOS], has_encoder=False, is_encoder_only=False, has_logits=True
+        max_model_len=4096,
+        vocab_size=VOCABULARY,
+        hidden_size=96,
+        eos_ids=[EOS],
+        has_encoder=False,
+        is_encoder_only=False,
+        has_logits=True,
     )
     script = ""
+
+    @property
+    def state(self):
+        """Its own attributes stand in for the fields of the `ClusterState`."""
+        return self
 
     def submit(self, request, receiver):
         eos = self.model.eos_ids[0]

@@ -53,7 +53,7 @@ class CompletionHandler(ChoicesHandler):
         if self._params.logprobs is None:
             return {"text": text, "logprobs": None}
         if is_first:
-            context = [] if self._frontend.supervisor.model.has_encoder else prompt
+            context = [] if self._frontend.supervisor.state.model.has_encoder else prompt
             skip_special = self._params.skip_special_tokens
             self._text_offsets[delta.index] = TextOffsets(self._frontend.tokenizer, context, skip_special, len(echoed))
         offsets = [*offsets, *map(self._text_offsets[delta.index].add, delta.token_ids)]

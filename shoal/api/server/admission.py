@@ -24,7 +24,7 @@ class Admission:
     @property
     def ready(self) -> bool:
         """Whether the server can take requests, as /ready reports it."""
-        return not self.draining and self._frontend.supervisor.has_ready_worker
+        return not self.draining and self._frontend.supervisor.state.has_ready_worker
 
     def start_draining(self) -> None:
         """Refuse all new requests, as the server shuts down."""
@@ -35,7 +35,7 @@ class Admission:
         """Count a request as open, from tokenisation until its response is sent. Each choice counts as one."""
         if self.draining:
             raise EngineError("this server is shutting down")
-        limit = self._frontend.supervisor.capacity + self._max_queued
+        limit = self._frontend.supervisor.state.capacity + self._max_queued
         if self._num_open and self._num_open + num_choices > limit:  # an idle server admits a request of any size
             self._frontend.metrics.record_refusal()
             raise OverloadedError(f"{self._num_open} requests are open, and the limit is {limit}: try again later")

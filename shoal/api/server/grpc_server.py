@@ -124,7 +124,7 @@ class _InferenceServicer:
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.Status:
         async with _errors_as_status(context):
             drain = request.drain_rank if request.HasField("drain_rank") else None
-            self._frontend.supervisor.scale(request.workers, drain)
+            await self._frontend.supervisor.scale(request.workers, drain)
             return pb.Status(**await self._frontend.status())
 
     async def SubscribeKvEvents(self, request: pb.SubscribeKvEventsRequest, context: Context) -> None:

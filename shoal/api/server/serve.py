@@ -69,7 +69,7 @@ def serve(engine: EngineConfig, config: ServerConfig) -> None:
     with contextlib.ExitStack() as cleanup:
         frontend, publisher = Frontend(cleanup, engine), None
         if config.kv_events_endpoint:
-            num_workers = frontend.supervisor.num_workers
+            num_workers = frontend.supervisor.state.num_workers
             publisher = ZmqPublisher(cleanup, config, engine.kv_cache_config, num_workers)
         listener = cleanup.enter_context(_listen(config.host, config.port, "--port"))
         gc.freeze()  # or each full collection would walk torch's and transformers' objects, while streams wait

@@ -12,6 +12,7 @@ from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
 from shoal.cluster.runtime.placement import min_workers
 from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
+from shoal.cluster.supervision.state import ClusterState
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.cluster.supervision.worker_pool import PoolListener, WorkerPool
 from shoal.config import EngineConfig, KvCacheConfig
@@ -34,6 +35,9 @@ class Supervisor:
     """Owns the cluster's actors, and offers their status, KV events, routing and scaling. It keeps no requests.
 
     The constructor blocks until the workers are ready. After that, use it only from the event loop that awaits `run`.
+
+    It may be in another process than its front end. So the code above the request tracker uses only `state`, `events`
+    and the async methods, whose arguments, results and errors are picklable.
     """
 
     def __init__(
@@ -48,27 +52,28 @@ class Supervisor:
         num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size
         cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1))
         self._config = config
+        self._checkpoint = checkpoint
         config = _with_events_for_routing(config)
         self._controller = ControllerHandle(cleanup, config)
         self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated)
-        self.model = self._pool.model
-        self.max_model_len = self.model.max_model_len
-        self.weights = self.model.weights
-        self.has_encoder = self.model.has_encoder
 
     @property
-    def num_workers(self) -> int:
-        """How many workers there are, including those that are starting, draining or about to be replaced."""
-        return len(self._pool.workers())
+    def state(self) -> ClusterState:
+        """A snapshot of the cluster's state."""
+        model, workers = self._pool.model, self._pool.workers()
+        return ClusterState(
+            config=self._config,
+            checkpoint=self._checkpoint,
+            model=model,
+            num_workers=len(workers),
+            # A worker with less memory may have lowered its default.
+            capacity=sum((worker.info or model).max_num_seqs for worker in workers),
+            has_ready_worker=bool(self._pool.ready_workers()),
+        )
 
     @property
-    def capacity(self) -> int:
-        """How many requests the workers can run at once. One with less memory may have lowered its default."""
-        return sum((worker.info or self.model).max_num_seqs for worker in self._pool.workers())
-
-    @property
-    def has_ready_worker(self) -> bool:
-        return bool(self._pool.ready_workers())
+    def has_encoder(self) -> bool:
+        return self._pool.model.has_encoder
 
     def ready_workers(self) -> list[WorkerHandle]:
         """The workers that take requests."""
@@ -78,7 +83,7 @@ class Supervisor:
         """Keep the workers running until cancelled, and report their outputs and failures to `listener`."""
         await self._pool.run(listener)
 
-    def scale(self, workers: int, drain: int | None = None) -> None:
+    async def scale(self, workers: int, drain: int | None = None) -> None:
         """Start or retire workers until there are `workers`, and retire the rank `drain`. It returns at once."""
         self._pool.scale(workers, drain)
 
@@ -91,7 +96,7 @@ class Supervisor:
         and then with no requests: that is how a lost controller is noticed and replaced.
         """
         workers = self._pool.ready_workers()
-        decisions = await self._controller.route(workers, self.model, requests, unsent)
+        decisions = await self._controller.route(workers, self._pool.model, requests, unsent)
         alive: dict[int | None, WorkerHandle] = {w.rank: w for w in workers if w.state is not WorkerState.DEAD}
         return [
             (alive[decision[0]], alive.get(decision[1])) if decision and decision[0] in alive else None

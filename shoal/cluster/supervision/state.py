@@ -1,0 +1,23 @@
+"""The cluster's state: all that a front end may know of the cluster without asking the supervisor."""
+
+from dataclasses import dataclass
+
+from shoal.cluster.messages import WorkerInfo
+from shoal.config import EngineConfig
+from shoal.worker.loading.checkpoint import Checkpoint
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """A snapshot of what the supervisor owns. Read `Supervisor.state` again for a newer one.
+
+    Front ends in other processes are sent a copy whenever it differs from the last. So every field is small,
+    picklable, compared by value, and never changed in place.
+    """
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    model: WorkerInfo  # the model as clients see it
+    num_workers: int  # including those that are starting, draining or about to be replaced
+    capacity: int  # how many requests the workers can run at once
+    has_ready_worker: bool
