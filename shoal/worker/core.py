@@ -8,13 +8,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from shoal.cache.events import EventBatch
 from shoal.cache.transfer import BlockRef, ImportList, hot_blocks
 from shoal.request import Output, Request
 from shoal.worker.scheduling.scheduler import Scheduler
 from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
+
+T = TypeVar("T")
 
 _MIN_TIMED_TOKENS = 16  # in one request's chunk: a decode step says nothing about the cost of prefill
 _TIMING_DECAY = 0.9
@@ -88,6 +90,10 @@ class EngineCore:
     def abort(self, request_id: str) -> bool:
         """Drop a request. Return whether it was still here."""
         return self.scheduler.abort(request_id)
+
+    def run_on_shards(self, call: Callable[[Any], T]) -> list[T]:
+        """Call a function with each shard's `ModelRunner`, after the steps so far: see `Runner.run_on_shards`."""
+        return self._runner.run_on_shards(call)
 
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the oldest unless more may be in flight. Return the new outputs."""

@@ -4,14 +4,17 @@ Both are plain data, so a step can be sent to tensor-parallel shards, and the sc
 """
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 
 from shoal.cache.copies import BlockCopy, TierTransfer, TokenMove
 from shoal.request import Logprob, Request
+
+T = TypeVar("T")
 
 # Hidden states are pooled in fixed point, as multiples of 1 / POOLING_SCALE. Integer addition is associative, so an
 # embedding has the same bits however its input was cut into chunks, and in whichever order a GPU adds.
@@ -129,3 +132,9 @@ class Runner(Protocol):
 
     def finished_reads(self) -> list[tuple[int, BlockBytes]]:
         """Return the id and content of each block read that has ended since the last call."""
+
+    def run_on_shards(self, call: Callable[[Any], T]) -> list[T]:
+        """Call a picklable function with each shard's `ModelRunner`, in step order, and return the results by shard.
+
+        If it raises a `ShoalError` on any shard, that is raised here, once all shards have returned.
+        """

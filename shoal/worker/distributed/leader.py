@@ -6,12 +6,15 @@ Every shard executes the same steps with the same block ids, on its own part of 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from shoal.errors import ShoalError
 from shoal.worker.distributed.groups import ProcessGroup
 from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
+
+T = TypeVar("T")
 
 
 class Leader:
@@ -37,6 +40,16 @@ class Leader:
     def sample(self, grammar_bitmasks: dict[int, bytes]) -> PendingStep:
         self._tp_group.send(grammar_bitmasks, *self._followers)
         return self._runner.sample(grammar_bitmasks)
+
+    def run_on_shards(self, call: Callable[[Any], T]) -> list[T]:
+        self._tp_group.send(call, *self._followers)
+        own = _result_or_error(self._runner, call)
+        results = []
+        for outcome in [own, *map(self._tp_group.receive, self._followers)]:
+            if isinstance(outcome, ShoalError):
+                raise outcome
+            results.append(outcome)
+        return results
 
     def _part(self, step: Step, shard: int) -> Step:
         """Return a step in which each block write holds only that shard's part of the blocks."""
@@ -64,12 +77,22 @@ class Leader:
         return [(key, np.hstack([part for _, part in sorted(self._reads.pop(key).items())])) for key in ended]
 
 
+def _result_or_error(runner: Runner, call: Callable[[Any], T]) -> T | ShoalError:
+    try:
+        return runner.run_on_shards(call)[0]
+    except ShoalError as error:
+        return error
+
+
 def _finished(runner: Runner) -> tuple[list[tuple[int, bool]], list[tuple[int, BlockBytes]]]:
     return runner.finished_transfers(), runner.finished_reads()
 
 
 def follow(runner: Runner, tp_group: ProcessGroup, on_isolated: Callable[[str | None], None]) -> NoReturn:
-    """Run a shard other than 0. The leader sends it steps, a deferred step's grammar bitmasks, and None as a poll."""
+    """Run a shard other than 0.
+
+    The leader sends it steps, a deferred step's grammar bitmasks, functions to call, and None as a poll.
+    """
     isolated = None
     while True:
         match tp_group.receive(0):
@@ -79,5 +102,7 @@ def follow(runner: Runner, tp_group: ProcessGroup, on_isolated: Callable[[str | 
                 if step.isolated != isolated:
                     on_isolated(isolated := step.isolated)
                 runner.launch(step)
-            case grammar_bitmasks:
+            case dict() as grammar_bitmasks:
                 runner.sample(grammar_bitmasks)
+            case call:
+                tp_group.send(_result_or_error(runner, call), 0)

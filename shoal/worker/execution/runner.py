@@ -1,7 +1,7 @@
 """The model runner: carries out the scheduler's steps on one device, without waiting for the device."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,6 +24,8 @@ from shoal.worker.execution.staging import StagedInputs
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
+
+T = TypeVar("T")
 
 
 class _ForwardOutputs(NamedTuple):
@@ -78,6 +80,10 @@ class ModelRunner:
 
     def finished_reads(self) -> list[tuple[int, BlockBytes]]:
         return [finished for storage in self.storages for finished in storage.finished_reads()]
+
+    @torch.no_grad()
+    def run_on_shards(self, call: Callable[["ModelRunner"], T]) -> list[T]:
+        return [call(self)]
 
     @torch.no_grad()
     def launch(self, step: Step) -> PendingOutputs:
