@@ -40,6 +40,16 @@ def common_prefix_length(a: bytes, b: bytes) -> int:
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
 
 
+class BlockLabel(NamedTuple):
+    """What a request adds to the root of its block hashes, in the clear: outside routers compute their own hashes."""
+
+    salt: str | None = None
+    lora_name: str | None = None
+
+
+NO_LABEL = BlockLabel()
+
+
 class BlockMeta(NamedTuple):
     """A block's identity without its content: what another worker needs in order to add it to its own prefix tree."""
 
@@ -48,6 +58,7 @@ class BlockMeta(NamedTuple):
     root_hash: bytes
     block_index: int  # within its sequence
     tokens: bytes
+    label: BlockLabel = NO_LABEL
 
 
 class HashChain:
@@ -57,6 +68,7 @@ class HashChain:
         self.tokens = tokens
         self.tokens_per_block = tokens_per_block
         self.root_hash = digest(b"root", namespace, (salt or "").encode())
+        self.label = BlockLabel(salt) if salt else NO_LABEL
         self.encoder_input: HashChain | None = None  # for an encoder-decoder model, whose decoder's tokens these are
         self.first_approximate_block: int | None = None  # see `approximate_from`
         self._hashes: list[bytes] = []
@@ -71,7 +83,7 @@ class HashChain:
     def for_decoder(self, tokens: "array[int]") -> "HashChain":
         """Return the chain of the decoder tokens that attend to this encoder input."""
         chain = HashChain(self.root_hash, None, tokens, self.tokens_per_block)
-        chain.encoder_input = self
+        chain.encoder_input, chain.label = self, self.label
         return chain
 
     def approximate_from(self, block_index: int) -> "HashChain":
@@ -106,8 +118,8 @@ class HashChain:
     def meta_ending_at(self, end: int) -> BlockMeta:
         """Return the identity of the block, full or partial, whose last token is at position `end - 1`."""
         index = (end - 1) // self.tokens_per_block
-        block_hash = self.hash_ending_at(end)
-        return BlockMeta(block_hash, self.parent_hash(index), self.root_hash, index, self.block_tokens(index, end))
+        block_hash, tokens = self.hash_ending_at(end), self.block_tokens(index, end)
+        return BlockMeta(block_hash, self.parent_hash(index), self.root_hash, index, tokens, self.label)
 
     def parent_hash(self, block_index: int) -> bytes:
         """Return the hash that precedes a block. `hashes` must have been computed that far."""

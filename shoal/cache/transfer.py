@@ -104,5 +104,6 @@ def hot_blocks(groups: Sequence[CacheGroup], fraction: float) -> ImportList:
             chosen |= dict.fromkeys(lineage[::-1][: limit - len(chosen)])
             if len(chosen) == limit:
                 break
-        imports += [(group.id, BlockMeta(b.hash, b.parent_hash, b.root_hash, b.block_index, b.tokens)) for b in chosen]
+        metas = (BlockMeta(b.hash, b.parent_hash, b.root_hash, b.block_index, b.tokens, b.label) for b in chosen)
+        imports += [(group.id, meta) for meta in metas]
     return imports
