@@ -4,12 +4,12 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Awaitable, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import ray
 from ray.exceptions import RayError
@@ -18,6 +18,7 @@ from shoal.cluster.messages import Failure, NodeInfo
 from shoal.cluster.runtime import ray_internals
 from shoal.cluster.runtime.placement import Placement
 from shoal.cluster.supervision import startup
+from shoal.cluster.supervision.group_calls import StartHook
 from shoal.cluster.supervision.scaling import plan_scaling
 from shoal.cluster.supervision.worker_group import WorkerGroup
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
@@ -25,6 +26,8 @@ from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError, ShoalError
 from shoal.request import Output
 from shoal.worker.loading.checkpoint import Checkpoint
+
+T = TypeVar("T")
 
 _log = logging.getLogger("shoal")
 _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0  # between restarts
@@ -82,6 +85,10 @@ class WorkerPool:
     def __init__(
         self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, is_private: bool, validated: Future[Any]
     ) -> None:
+        # Held by whatever changes all workers, and by a starting group while it is given the cluster's state. So do
+        # not hold it while waiting for a worker to start.
+        self.lock = asyncio.Lock()
+        self.start_hooks: list[StartHook] = []
         self._config = config
         self._is_private = is_private  # whether Ray is Shoal's own, on this one node
         self._placement = Placement(config, checkpoint, is_private)
@@ -117,6 +124,11 @@ class WorkerPool:
         workers = self.workers()
         ready = [worker for worker in workers if worker.state is WorkerState.READY]
         return ready or [worker for worker in workers if worker.state is WorkerState.DRAINING and worker.info]
+
+    def serving_groups(self) -> list[WorkerGroup]:
+        """The groups that may have requests. While `lock` is held, no other joins them."""
+        serving = (WorkerState.READY, WorkerState.DRAINING)
+        return [slot.group for slot in self._slots if slot.group.state in serving and slot.worker.info]
 
     async def run(self, listener: PoolListener) -> None:
         """Supervise every slot, including those that `scale` adds, until cancelled."""
@@ -254,19 +266,19 @@ class WorkerPool:
         except TimeoutError:
             resources = self._placement.describe_resources()
             raise ConfigError(f"no room in {config.placement_timeout:g} s{resources}") from None
+        async with self.lock:
+            expected = self.model  # its weights may be updated while this group loads them
+            for hook in self.start_hooks:
+                await _unless_frozen(group, hook.before_load(group), config.step_timeout)
         shards_per_node = Counter(node_id for other in self._slots for node_id in other.node_ids)
         loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node, self.model.max_model_len))
-        # If this task is cancelled, nothing else reads the error, and asyncio would log it.
-        loading.add_done_callback(lambda done: done.cancelled() or done.exception())
-        while not (await asyncio.wait([loading], timeout=_LOAD_POLL_SECONDS))[0]:
-            try:  # loading may take any time, but a shard that is loading still answers calls
-                await _ask_nodes(group, config.step_timeout)
-            except TimeoutError:
-                raise ConfigError("it froze while it loaded") from None
-        infos = loading.result()
+        infos = await _unless_frozen(group, loading, config.step_timeout)
         if (longest := min(info.max_model_len for info in infos)) < self.model.max_model_len:
             raise ConfigError(f"its KV cache holds {longest} tokens, but max_model_len is {self.model.max_model_len}")
-        startup.mark_ready(group, infos, self.model)
+        async with self.lock:
+            for hook in self.start_hooks:
+                await _unless_frozen(group, hook.before_ready(group), config.step_timeout)
+            startup.mark_ready(group, infos, expected)
         self._on_change()
 
     async def _serve(self, slot: _WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
@@ -326,6 +338,21 @@ async def _ask_nodes(group: WorkerGroup, timeout: float) -> list[NodeInfo]:
     """Ask each shard for its node. Raises TimeoutError if one is not placed, or does not answer, in time."""
     calls = asyncio.gather(*(shard.actor.node_info.remote() for shard in group.shards))
     return list(await asyncio.wait_for(calls, timeout))
+
+
+async def _unless_frozen(group: WorkerGroup, work: Awaitable[T], timeout: float) -> T:
+    """Await a starting group's work. That may take any time, but its shards must answer calls within `timeout`."""
+    task = asyncio.ensure_future(work)
+    # If the start is cancelled, nothing else reads the error, and asyncio would log it.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        while not (await asyncio.wait([task], timeout=_LOAD_POLL_SECONDS))[0]:
+            await _ask_nodes(group, timeout)
+    except TimeoutError:
+        raise ConfigError("it froze while it loaded") from None
+    finally:
+        task.cancel()
+    return task.result()
 
 
 def _zeroed(status: dict[str, Any]) -> dict[str, Any]:
