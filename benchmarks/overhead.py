@@ -50,6 +50,9 @@ class InstantRunner:
 
     finished_reads = finished_transfers
 
+    def run_on_shards(self, call: object) -> list[Any]:
+        return []
+
 
 class InstantActor(WorkerActor):
     async def load(self, *arguments: Any, **options: Any) -> WorkerInfo:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shoal.api.client import Client
     from shoal.api.engine import Engine
     from shoal.api.results import Choice, Completion, Embeddings, ToolCall, Usage
+    from shoal.api.training.sender import WeightSender
     from shoal.config import KvCacheConfig
     from shoal.errors import (
         AccessError,
@@ -49,6 +50,7 @@ __all__ = [
     "TokenRange",
     "ToolCall",
     "Usage",
+    "WeightSender",
 ]
 
 # The module that defines each export. The rest are in `shoal.errors`.
@@ -58,6 +60,7 @@ _MODULES = {
     "Engine": "api.engine",
     "KvCacheConfig": "config",
     "PoolingParams": "request",
+    "WeightSender": "api.training.sender",
     **dict.fromkeys(("Choice", "Completion", "Embeddings", "ToolCall", "Usage"), "api.results"),
     **dict.fromkeys(("KvCacheRetention", "Logprob", "SamplingParams", "StructuredOutputs", "TokenRange"), "request"),
 }

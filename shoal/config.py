@@ -346,6 +346,12 @@ class EngineConfig(Settings):
     kv_connector_extra_config: dict[str, Any] | None = setting(
         None, _JSON_OBJECT.or_none, "The KV connector's arguments, as a JSON object."
     )
+    enable_weight_updates: bool = setting(
+        False,
+        BOOLEAN,
+        "Let a trainer update the weights, pause the engine and put it to sleep, under the admin key. `Engine` "
+        "turns it on by default.",
+    )
     kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))
 
     def __post_init__(self) -> None:
@@ -407,7 +413,7 @@ class ServerConfig(Settings):
         None, _API_KEY, "Require this key on every call but health checks. Default: SHOAL_API_KEY."
     )
     admin_key: str | None = setting(
-        None, _API_KEY, "Require this key for scaling and for KV events. Default: SHOAL_ADMIN_KEY."
+        None, _API_KEY, "Require this key for scaling, KV events and weight updates. Default: SHOAL_ADMIN_KEY."
     )
     ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve HTTP and gRPC over TLS, with this PEM certificate.")
     ssl_keyfile: str | None = setting(

@@ -320,9 +320,8 @@ class Output:
     cached_tokens: int  # prompt tokens that were prefix cache hits
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # with the first output, from position 1
-    finish_reason: str | None = None  # "stop", "length" or "abort"; or, with an `error`, "refused" or "failed"
+    finish_reason: str | None = None  # "stop" or "length"; or, with an `error`, "refused" or "failed"
     error: str | None = None
     queue_seconds: float = 0.0  # with the first output: how long the request waited to be scheduled
     moved_tokens: int = 0  # with the first output: prompt tokens that cache_reuse took from other positions
     embedding: bytes = b""  # the mean of the request's `pooled` hidden states, as little-endian float32
-    weight_version: str = ""  # of the weights that made these tokens

@@ -28,6 +28,7 @@ EXPORTS = {
     "shoal.api.client": "Client",
     "shoal.api.engine": "Engine",
     "shoal.api.results": "Choice Completion Embeddings ToolCall Usage",
+    "shoal.api.training.sender": "WeightSender",
     "shoal.config": "KvCacheConfig",
     "shoal.errors": "AccessError ConfigError EngineError GenerationError OverloadedError RequestError ShoalError",
     "shoal.request": "SamplingParams KvCacheRetention Logprob PoolingParams StructuredOutputs TokenRange",
@@ -62,10 +63,17 @@ ENGINE_METHODS = {
     "status": "",
     "stream": "prompt params=",
     "tokenize": "prompt",
+    **dict.fromkeys(("update_weights", "aupdate_weights"), "weights * version= mode="),
+    **dict.fromkeys(("pause", "apause"), "mode="),
+    **dict.fromkeys(("sleep", "asleep"), "level= mode="),
+    **dict.fromkeys(("wake_up", "awake_up"), "tags="),
+    **dict.fromkeys(("resume", "aresume", "reset_prefix_cache", "areset_prefix_cache"), ""),
 }
 FUNCTIONS = {
     "shoal.Engine": "model **settings",
     "shoal.Client": "address= * timeout= api_key= tls=",
+    "shoal.WeightSender": "url * api_key= backend= timeout=",
+    "shoal.WeightSender.send": "tensors * version= mode=",
     "shoal.cache.Connector.contains": "keys",
     "shoal.cache.Connector.load": "key",
     "shoal.cache.Connector.save": "key entry",
@@ -98,16 +106,22 @@ FIELDS = {
     "PoolingParams": """
         * dimensions= normalize= prompt_name= add_special_tokens= truncate_prompt_tokens= priority= cache_salt=
     """,
-    "Embeddings": "vectors usage",
+    "Embeddings": "vectors usage weight_versions=",
     "TokenRange": "* token_start= token_end= priority= duration_ms=",
-    "Choice": "index text= token_ids= logprobs= prompt_logprobs= finish_reason= usage= reasoning= tool_calls=",
+    "Choice": """
+        index text= token_ids= logprobs= prompt_logprobs= finish_reason= usage= reasoning= tool_calls= weight_version=
+        weight_versions=
+    """,
     "Completion": "choices usage",
     "ToolCall": "id name arguments",
     "Usage": "prompt_tokens= completion_tokens= cached_tokens= moved_tokens=",
 }
 ATTRIBUTES = {
     "Choice": "extend",
-    "Completion": "finish_reason logprobs prompt_logprobs reasoning text token_ids tool_calls",
+    "Completion": """
+        finish_reason logprobs prompt_logprobs reasoning text token_ids tool_calls weight_version weight_versions
+    """,
+    "Embeddings": "weight_version",
     "KvCacheConfig": "from_bytes from_dict to_bytes",
     "SamplingParams": "from_dict",
 }
@@ -125,6 +139,7 @@ ENGINE_FLAGS = """
     --speculative-tokens --step-timeout --stream-period-ms --tensor-parallel-size --tokens-per-block --use-uvm
     --worker-timeout --workers --kernels --startup-check --no-startup-check
     --chat-template --generation-config --model-impl --response-template
+    --enable-weight-updates --no-enable-weight-updates
 """
 COMMANDS = {
     "generate": """
@@ -169,9 +184,11 @@ COMMANDS = {
 }
 
 ROUTES = {
-    "GET": "/ /health /metrics /openapi.json /ready /status /v1/models /v1/models/{name:path} /version",
+    "GET": "/ /health /metrics /openapi.json /ready /status /v1/models /v1/models/{name:path} /version "
+    "/get_world_size /is_paused /is_sleeping /weight_info",
     "POST": "/detokenize /tokenize /v1/chat/completions /v1/completions /v1/messages /v1/messages/count_tokens "
-    "/v1/responses /v1/embeddings",
+    "/v1/responses /v1/embeddings /update_weights /init_weight_transfer_engine /start_weight_update "
+    "/finish_weight_update /pause /resume /sleep /wake_up /reset_prefix_cache",
 }
 RPCS = {
     "Generate": "GenerateRequest -> stream GenerateResponse",
@@ -182,10 +199,20 @@ RPCS = {
     "GetStatus": "GetStatusRequest -> Status",
     "SubscribeKvEvents": "SubscribeKvEventsRequest -> stream KvEvent",
     "Scale": "ScaleRequest -> Status",
+    "UpdateWeights": "stream UpdateWeightsRequest -> UpdateWeightsResponse",
+    **{name: f"{name}Request -> Done" for name in ("Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")},
 }
 # The fields of Status and of KvEvent are also the keys of the status and of an event, in Python and in JSON.
 MESSAGES = {
     "TokenIds": "ids=1",
+    "UpdateWeightsRequest": "tensor=1 data=2 finish=3",
+    "UpdateWeightsRequest.Tensor": "name=1 dtype=2 shape=3",
+    "UpdateWeightsRequest.Finish": "weight_dir=1 version=2 mode=3",
+    "UpdateWeightsResponse": "weight_version=1",
+    "PauseRequest": "mode=1",
+    "SleepRequest": "level=1 mode=2",
+    "WakeUpRequest": "tags=1",
+    **dict.fromkeys(("ResumeRequest", "ResetPrefixCacheRequest", "Done"), ""),
     "ToolCall": "id=1 name=2 arguments=3",
     "ChatMessage": "role=1 content=2 name=3 tool_call_id=4 reasoning_content=5 tool_calls=6",
     "Chat": """
@@ -206,13 +233,14 @@ MESSAGES = {
     "Usage": "prompt_tokens=1 completion_tokens=2 cached_tokens=3 moved_tokens=4",
     "GenerateResponse": """
         index=1 text=2 token_ids=3 logprobs=4 prompt_logprobs=5 finish_reason=6 usage=7 reasoning=8 tool_calls=9
+        weight_version=10 weight_versions=11
     """,
     "EmbedRequest": "inputs=1 params=2",
     "EmbedRequest.Input": "text=1 token_ids=2",
     "PoolingParams": """
         dimensions=1 normalize=2 prompt_name=3 add_special_tokens=4 truncate_prompt_tokens=5 priority=6 cache_salt=7
     """,
-    "EmbedResponse": "embeddings=1 usage=2",
+    "EmbedResponse": "embeddings=1 usage=2 weight_versions=3",
     "EmbedResponse.Embedding": "values=1",
     "AbortRequest": "request_id=1",
     "AbortResponse": "found=1",
@@ -222,7 +250,10 @@ MESSAGES = {
     "DetokenizeResponse": "text=1",
     "ScaleRequest": "workers=1 drain_rank=2",
     "GetStatusRequest": "",
-    "Status": "model=1 revision=2 max_model_len=3 routing=4 controller=5 workers=6 open_requests=7 failovers=8",
+    "Status": """
+        model=1 revision=2 max_model_len=3 routing=4 controller=5 workers=6 open_requests=7 failovers=8
+        weight_version=9 paused=10 sleeping=11
+    """,
     "Status.Controller": "pid=1 node=2 indexed_blocks=3 booked_requests=4 epoch=5 last_failure=6 stale=7",
     "Status.Member": "pid=1 weight_bytes=2",
     "Status.Cache": """
@@ -387,7 +418,8 @@ def test_grpc_methods():
     [service] = pb.DESCRIPTOR.services_by_name.values()
     assert service.full_name == "shoal.v1.Inference"
     methods = {
-        method.name: f"{method.input_type.name} -> {'stream ' * method.server_streaming}{method.output_type.name}"
+        method.name: f"{'stream ' * method.client_streaming}{method.input_type.name} -> "
+        f"{'stream ' * method.server_streaming}{method.output_type.name}"
         for method in service.methods
     }
     assert methods == RPCS

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from shoal.api.engine_client import EngineClient
 from shoal.api.proto import inference_pb2 as pb
 from shoal.api.protobufs import SERVICE
 from shoal.api.results import Choice, EmbeddingInput, Embeddings, Prompt
+from shoal.api.training.grpc_calls import GrpcTraining
+from shoal.api.training.methods import TrainingBackend
 from shoal.config import ServerConfig
 from shoal.errors import AccessError, EngineError, GenerationError, OverloadedError, RequestError
 from shoal.request import PoolingParams, SamplingParams
@@ -72,11 +75,16 @@ class Client(EngineClient):
     async def _disconnect(self) -> None:
         await self._channel.close()
 
-    def _start_rpc(self, name: str, request: Message, timeout: float | None) -> Any:
+    @property
+    def _training(self) -> TrainingBackend:
+        return GrpcTraining(partial(self._start_rpc, timeout=self._timeout), self._translate_errors)
+
+    def _start_rpc(self, name: str, request: Message | None, timeout: float | None) -> Any:
+        """Start an RPC. If its requests are a stream, `request` is None, and the caller writes them."""
         method = SERVICE.methods_by_name[name]
-        make_stub: Any = self._channel.unary_stream if method.server_streaming else self._channel.unary_unary
-        deserialise = GetMessageClass(method.output_type).FromString
-        stub = make_stub(f"/{SERVICE.full_name}/{name}", type(request).SerializeToString, deserialise)
+        make_stub = getattr(self._channel, protobufs.rpc_kind(method))
+        sent, received = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
+        stub = make_stub(f"/{SERVICE.full_name}/{name}", sent.SerializeToString, received.FromString)
         return stub(request, timeout=timeout, metadata=self._metadata)
 
     @contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 from shoal.api.engine_client import EngineClient
 from shoal.api.frontend import Frontend
 from shoal.api.results import Choice, EmbeddingInput, Embeddings, Prompt
+from shoal.api.training.methods import TrainingBackend
 from shoal.config import EngineConfig
 from shoal.errors import EngineError
 from shoal.request import PoolingParams, SamplingParams
@@ -36,11 +37,15 @@ class Engine(EngineClient):
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        config = EngineConfig.from_dict({"model": os.fspath(model), **settings})
+        config = EngineConfig.from_dict({"model": os.fspath(model), "enable_weight_updates": True, **settings})
         with ExitStack() as cleanup:
             self._frontend = Frontend(cleanup, config)
             super().__init__(cleanup.pop_all())
         self._crash = self._loop.submit(self._run_frontend())
+
+    @property
+    def _training(self) -> TrainingBackend:
+        return self._frontend.training
 
     async def _run_frontend(self) -> BaseException | None:
         """Run the front end until the engine closes. If it crashes first, log the exception and return it."""

@@ -3,7 +3,7 @@
 import asyncio
 import atexit
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing
 from typing import Any, Self, TypeVar
@@ -11,7 +11,8 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from shoal.api.background_loop import BackgroundLoop
-from shoal.api.results import Choice, Completion, EmbeddingInput, Embeddings, Prompt, Usage, collect
+from shoal.api.results import Choice, Completion, EmbeddingInput, Embeddings, Prompt, Usage, collect, version_runs
+from shoal.api.training.methods import TrainingMethods
 from shoal.errors import RequestError
 from shoal.request import PoolingParams, SamplingParams
 
@@ -48,7 +49,7 @@ async def _map_concurrently(run: Callable[[int], Awaitable[T]], count: int, conc
             task.cancel()
 
 
-class EngineClient(ABC):
+class EngineClient(TrainingMethods):
     """The methods of `Engine` and `Client`. Any thread and any event loop may call them.
 
     A subclass implements the private abstract methods, which all run on one background event loop.
@@ -196,7 +197,7 @@ class EngineClient(ABC):
     @abstractmethod
     async def _status(self) -> dict[str, Any]: ...
 
-    async def _disconnect(self) -> None:  # noqa: B027
+    async def _disconnect(self) -> None:
         """Release whatever must be released on the event loop. It runs last, as this object closes."""
 
     async def _complete(self, prompt: Prompt, params: SamplingParams) -> Completion:
@@ -230,4 +231,8 @@ class EngineClient(ABC):
         parts = await _map_concurrently(embed, -(-len(inputs) // size) or 1, self._MAX_CONCURRENT_CHOICES // size)
         num_tokens = sum(part.usage.prompt_tokens for part in parts)
         num_cached = sum(part.usage.cached_tokens for part in parts)
-        return Embeddings(np.concatenate([part.vectors for part in parts]), Usage(num_tokens, 0, num_cached))
+        runs = (
+            (i * size + start, each) for i, part in enumerate(parts) for start, each in part.weight_versions.items()
+        )
+        vectors = np.concatenate([part.vectors for part in parts])
+        return Embeddings(vectors, Usage(num_tokens, 0, num_cached), version_runs(runs))

@@ -21,8 +21,9 @@ from shoal.api.sampling_defaults import read_sampling_defaults, resolve_sampling
 from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.supervisor import Supervisor
+from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
-from shoal.errors import RequestError
+from shoal.errors import EngineError, RequestError
 from shoal.request import PoolingParams, SamplingParams
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.scheduling.grammar import GrammarCompiler
@@ -63,6 +64,9 @@ class Frontend:
         self.tokenizer = ModelTokenizer(files.result(), model.vocab_size, model.eos_ids)
         self.metrics = Metrics(self.model_name)
         self._tracker = RequestTracker(self.supervisor, config)
+        self._training = (
+            self.supervisor.training_control(cleanup, self._tracker) if config.enable_weight_updates else None
+        )
         self._revision = checkpoint.commit
         supports_grammars = model.eos_ids and self.tokenizer.backend is not None
         grammars = GrammarCompiler(folder, model.vocab_size, model.eos_ids) if supports_grammars else None
@@ -81,6 +85,30 @@ class Frontend:
     def failure(self) -> str | None:
         """Why the engine can serve no more requests, or None while it can."""
         return self._tracker.failure
+
+    @property
+    def has_training(self) -> bool:
+        return self._training is not None
+
+    @property
+    def training(self) -> TrainingControl:
+        """Weight updates, pausing and sleep. Raises RequestError if they are off."""
+        if self._training is None:
+            raise RequestError("weight updates, pausing and sleep are off: start with --enable-weight-updates")
+        return self._training
+
+    @property
+    def weight_version(self) -> str:
+        return self._tracker.weight_version
+
+    @property
+    def why_not_serving(self) -> str | None:
+        """Why requests are refused until a trainer acts, or None if they are accepted."""
+        return self._training.why_not_serving if self._training else None
+
+    def _require_serving(self) -> None:
+        if reason := self.why_not_serving:
+            raise EngineError(reason)
 
     async def run(self) -> None:
         """Supervise the workers, and carry requests to them and outputs back, until cancelled."""
@@ -121,6 +149,7 @@ class Frontend:
             raise RequestError(f"params must be a SamplingParams, not a {type(params).__name__}")
         if not self.supervisor.state.model.has_logits:
             raise RequestError("this is an embedding model, which cannot generate: use /v1/embeddings, or embed")
+        self._require_serving()
         prompt, params = normalise_prompt(prompt), resolve_sampling(params, self._sampling_defaults)
         request_id = request_id or uuid.uuid4().hex
         process = partial(self._input_processor.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
@@ -136,13 +165,21 @@ class Frontend:
             raise RequestError("an encoder-decoder model gives no embeddings")
         if (params.dimensions or 0) > (size := self.supervisor.state.model.hidden_size):
             raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
+        self._require_serving()
         process = partial(processor.process, inputs, params, request_id or uuid.uuid4().hex)
         requests = await self.process_input(sum(_input_length(each) + 1 for each in inputs), process)
         return EmbeddingJob(self._tracker, self.metrics, requests, processor.config, params)
 
     async def status(self) -> dict[str, Any]:
         """The public status, which is the same on every interface."""
-        model = {"model": self.model_name, "revision": self._revision, "max_model_len": self.max_model_len}
+        model: dict[str, Any] = {
+            "model": self.model_name,
+            "revision": self._revision,
+            "max_model_len": self.max_model_len,
+        }
+        model["weight_version"] = self.weight_version
+        model["paused"] = bool(self._training and self._training.is_paused)
+        model["sleeping"] = list(self._training.sleeping if self._training else ())
         return model | await self.supervisor.status() | self._tracker.stats()
 
     async def events(self) -> AsyncGenerator[dict[str, Any]]:

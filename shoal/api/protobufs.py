@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 import numpy as np
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from shoal._fields import Default
@@ -34,6 +35,11 @@ STATUS_CODES = {
     GenerationError: grpc.StatusCode.INTERNAL,
     ShoalError: grpc.StatusCode.UNAVAILABLE,
 }
+
+
+def rpc_kind(method: MethodDescriptor) -> str:
+    """gRPC's name for the shape of an RPC, such as "unary_stream"."""
+    return "_".join("stream" if each else "unary" for each in (method.client_streaming, method.server_streaming))
 
 
 def to_dict(message: Message, *, only_set: bool = False) -> dict[str, Any]:
@@ -151,6 +157,8 @@ def write_delta(delta: Choice) -> pb.GenerateResponse:
         usage=pb.Usage(**asdict(delta.usage)) if delta.usage else None,
         reasoning=delta.reasoning,
         tool_calls=[pb.ToolCall(**asdict(call)) for call in delta.tool_calls],
+        weight_version=delta.weight_version,
+        weight_versions=delta.weight_versions,
     )
 
 
@@ -165,6 +173,8 @@ def read_delta(delta: pb.GenerateResponse) -> Choice:
         Usage(**to_dict(delta.usage)) if delta.HasField("usage") else None,
         delta.reasoning,
         [ToolCall(call.id, call.name, call.arguments) for call in delta.tool_calls],
+        delta.weight_version,
+        dict(delta.weight_versions),
     )
 
 
@@ -185,12 +195,13 @@ def read_embed_request(request: pb.EmbedRequest) -> tuple[list[EmbeddingInput], 
 
 def write_embeddings(result: Embeddings) -> pb.EmbedResponse:
     embeddings = [pb.EmbedResponse.Embedding(values=row) for row in result.vectors.tolist()]
-    return pb.EmbedResponse(embeddings=embeddings, usage=pb.Usage(**asdict(result.usage)))
+    usage = pb.Usage(**asdict(result.usage))
+    return pb.EmbedResponse(embeddings=embeddings, usage=usage, weight_versions=result.weight_versions)
 
 
 def read_embeddings(response: pb.EmbedResponse) -> Embeddings:
     vectors = np.array([list(each.values) for each in response.embeddings], np.float32)
-    return Embeddings(vectors, Usage(**to_dict(response.usage)))
+    return Embeddings(vectors, Usage(**to_dict(response.usage)), dict(sorted(response.weight_versions.items())))
 
 
 def write_event(event: dict[str, Any]) -> pb.KvEvent:

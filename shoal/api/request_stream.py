@@ -24,6 +24,8 @@ class RequestStream:
 
     def __init__(self, tracker: RequestTracker, metrics: Metrics, choices: Sequence[OutputProcessor]) -> None:
         self.prompt_token_ids = choices[0].request.prompt
+        self.weight_version = tracker.weight_version  # that of the latest token of any choice
+        self.weight_versions: list[dict[int, str]] = [{} for _ in choices]  # by choice, as in `Choice`
         self._tracker = tracker
         self._metrics = metrics
         self.choices = choices
@@ -79,6 +81,7 @@ class RequestStream:
         except Exception as error:  # it must not reach the caller, which delivers every request's outputs
             _log.exception("Request %r failed", self.choices[index].request.id)
             return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
+        self._name_weights(delta)
         request_metrics.record_output(output, len(delta.token_ids))
         if delta.finish_reason:
             self._tracker.abort(tracked)  # the worker does not know of stop strings
@@ -93,6 +96,20 @@ class RequestStream:
             for each, _ in self._unfinished.values():
                 self._tracker.pause(each)
         self._unread_tokens += len(delta.token_ids)
+
+    def _name_weights(self, delta: Choice) -> None:
+        """Give a delta its weight version. One without tokens, such as an abort, has that of the tokens before it."""
+        runs = self.weight_versions[delta.index]
+        previous = next(reversed(runs.values()), None)
+        if previous and not delta.token_ids:
+            delta.weight_version = previous
+            return
+        delta.weight_version = self.weight_version = self._tracker.weight_version
+        if delta.weight_version != previous:
+            delta.weight_versions = {
+                self.choices[delta.index].num_output_tokens - len(delta.token_ids): delta.weight_version
+            }
+            runs |= delta.weight_versions
 
     def _fail(self, index: int, error: ShoalError) -> None:
         tracked, request_metrics = self._unfinished.pop(index)

@@ -1,7 +1,9 @@
 """The prompt type, and the results that `Engine` and `Client` return."""
 
-from collections.abc import AsyncIterable, Mapping, Sequence
+from collections.abc import AsyncIterable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING, Any
 
 from shoal.api.chat import Chat
@@ -72,6 +74,9 @@ class Choice:
         usage: The whole request's token counts. Only the last delta of a stream has them.
         reasoning: The model's reasoning text, if its format for that is known.
         tool_calls: The function calls that the model made. A call is never split between deltas.
+        weight_version: The version of the weights that made the last token.
+        weight_versions: The version of each run of tokens, by the index of the run's first token in the whole output.
+            It has one entry unless the output spans a weight update. A delta has only the runs that start in it.
     """
 
     index: int
@@ -83,6 +88,8 @@ class Choice:
     usage: Usage | None = None
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    weight_version: str = field(default="", compare=False)
+    weight_versions: dict[int, str] = field(default_factory=dict, compare=False)
 
     def extend(self, piece: "Choice") -> None:
         """Append `piece`, the next delta of the same output."""
@@ -93,6 +100,8 @@ class Choice:
         self.logprobs += piece.logprobs
         self.prompt_logprobs += piece.prompt_logprobs
         self.finish_reason = piece.finish_reason
+        self.weight_version = piece.weight_version
+        self.weight_versions |= piece.weight_versions
 
 
 @dataclass(frozen=True)
@@ -135,6 +144,14 @@ class Completion:
     def finish_reason(self) -> str | None:
         return self.choices[0].finish_reason
 
+    @property
+    def weight_version(self) -> str:
+        return self.choices[0].weight_version
+
+    @property
+    def weight_versions(self) -> dict[int, str]:
+        return self.choices[0].weight_versions
+
 
 @dataclass(frozen=True, eq=False)
 class Embeddings:
@@ -143,10 +160,23 @@ class Embeddings:
     Attributes:
         vectors: A float32 NumPy array with one row for each input, in the inputs' order.
         usage: The token counts, summed over the inputs.
+        weight_versions: The version of the weights for each run of inputs, by the index of the run's first input.
+            It has one entry unless the request spans a weight update.
     """
 
     vectors: "npt.NDArray[np.float32]"
     usage: Usage
+    weight_versions: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def weight_version(self) -> str:
+        """The version of the weights that embedded the last input."""
+        return self.weight_versions[max(self.weight_versions)] if self.weight_versions else ""
+
+
+def version_runs(versions: Iterable[tuple[int, str]]) -> dict[int, str]:
+    """Of (index, weight version) pairs in order, those at which a version starts."""
+    return dict(next(run) for _, run in groupby(versions, itemgetter(1)))
 
 
 async def collect(deltas: AsyncIterable[Choice]) -> Completion:

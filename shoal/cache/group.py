@@ -151,6 +151,12 @@ class CacheGroup:
                 self._remove_subtree(block)
         self._recycle_if_idle(block)
 
+    def remove_all(self) -> None:
+        """Remove every block from the prefix tree, in both tiers."""
+        for block in list(self.tree.blocks.values()):
+            if block.hash:
+                self._remove_subtree(block)
+
     def expire_priorities(self) -> None:
         """Return to the default priority every idle block whose retention duration has passed."""
         while self._expiries and self._expiries[0][0] <= self._clock():

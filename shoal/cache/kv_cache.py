@@ -220,6 +220,11 @@ class KvCache:
                 table.commit_last(lease, num_computed_tokens, num_scheduled_tokens)
             table.release()
 
+    def reset(self) -> None:
+        """Empty the prefix cache. No request may hold a lease."""
+        for group in self.groups:
+            group.remove_all()
+
     def expire_priorities(self) -> None:
         """Reset the retention priority of every block whose duration has passed."""
         for group in self.groups:

@@ -46,22 +46,17 @@ ACKNOWLEDGED_OUTPUTS = 1024
 
 
 def merge_outputs(outputs: list[Output]) -> list[Output]:
-    """Merge each request's outputs into its first one, in place. An error or a new weight version starts another.
+    """Merge each request's outputs into its first one, in place. An error stays a separate output, after the tokens.
 
     Most of the front end's cost is per output, not per token.
     """
-    merged: list[Output] = []
-    latest: dict[str, Output] = {}
+    firsts: dict[tuple[str, bool], Output] = {}
     for output in outputs:
-        earlier = latest.get(output.request_id)
-        if earlier is None or output.error or output.weight_version != earlier.weight_version:
-            latest[output.request_id] = output
-            merged.append(output)
-        else:
-            earlier.tokens += output.tokens
-            earlier.logprobs += output.logprobs
-            earlier.finish_reason = output.finish_reason
-    return merged
+        if (first := firsts.setdefault((output.request_id, bool(output.error)), output)) is not output:
+            first.tokens += output.tokens
+            first.logprobs += output.logprobs
+            first.finish_reason = output.finish_reason
+    return list(firsts.values())
 
 
 @dataclass(slots=True)

@@ -1,15 +1,15 @@
 """The part of a backend that allocates weight matrices, writes them in place, and reads them back."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from shoal.kernels.grouped import GROUP_ALIGNMENT, INPUT_ALIGNMENT, GroupFormat, GroupWeight
 from shoal.kernels.types import Activation, AnyWeight, Fp8Weight, Matrix
-
-_TENSORS = ("data", "bias", "scales", "zeros", "row_scales", "input_order", "group_ids")  # the fields of a `Matrix`
 
 
 def _one_of(matrix: Matrix, index: int | None) -> Matrix:
@@ -18,7 +18,8 @@ def _one_of(matrix: Matrix, index: int | None) -> Matrix:
         raise ValueError(f"index {index} does not fit a matrix that was allocated with count={matrix.count}")
     if index is None:
         return matrix
-    return replace(matrix, count=None, **{x: t[index] for x in _TENSORS if (t := getattr(matrix, x)) is not None})
+    views: dict[str, Any] = {name: tensor[index] for name, tensor in matrix.tensors.items()}
+    return replace(matrix, count=None, **views)
 
 
 class MatrixStorage:
@@ -32,6 +33,12 @@ class MatrixStorage:
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Allocate something large and long-lived. The KV pool must come from here: kernels may read past its end."""
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
+
+    def on_host(self) -> Self:
+        """A copy of this backend that lays weights out in the same way, but in host memory. It must run no op."""
+        host = copy(self)
+        host.device = torch.device("cpu")
+        return host
 
     def allocate_matrix(
         self,

@@ -61,6 +61,11 @@ class Matrix:
     group_ids: Tensor | None = None  # [inputs] int32
 
     @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that hold its memory, by name."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    @property
     def rows(self) -> int:
         """The weight's rows as a checkpoint has them: for a gated matrix, the gate's and then the up projection's."""
         return 2 * self.outputs if self.gated else self.outputs

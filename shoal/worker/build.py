@@ -24,8 +24,9 @@ from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelCon
 from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.encoder_settings import encoder_settings
 from shoal.worker.execution.runner import ModelRunner
-from shoal.worker.execution.setup import LoadedModel, free_memory, open_device, set_up_runner
+from shoal.worker.execution.setup import LoadedModel, UpdatedWeights, free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.update import WeightStager
 from shoal.worker.memory.host import free_host_memory
 from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.plan import MemoryPlan
@@ -48,6 +49,7 @@ class WorkerHooks:
     # Returns the peer of this name. The second argument is our hardware fingerprint, which the peer must share.
     connect_peer: Callable[[str, bytes], BlockSource] | None = None
     on_isolated: Callable[[str | None], None] = lambda _: None  # see `EngineCore`
+    updated_weights: UpdatedWeights | None = None
 
 
 NO_HOOKS = WorkerHooks()
@@ -59,6 +61,7 @@ class Worker:
 
     core: EngineCore
     runner: ModelRunner
+    stager: WeightStager
     ops: Ops
     plan: MemoryPlan
     spec: ModelSpec
@@ -127,7 +130,7 @@ def build_worker(
     ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
     memory = _least_free_memory(ops, host_memory, groups)
     planner = planner.fit(memory, min_model_len)
-    model, checked = _set_up_and_check(config, checkpoint, planner, ops, memory, groups)
+    model, checked = _set_up_and_check(config, checkpoint, planner, ops, memory, groups, hooks.updated_weights)
     namespace = _namespace(model.weights_fingerprint, config, planner, ops, parallel)
     hardware = _hardware_fingerprint(ops, groups)
 
@@ -162,6 +165,7 @@ def build_worker(
     return Worker(
         core=core,
         runner=model.runner,
+        stager=model.stager,
         ops=ops,
         plan=model.plan,
         spec=spec,
@@ -188,17 +192,18 @@ def _set_up_and_check(
     ops: Ops,
     host_memory: int | None,
     groups: ProcessGroups,
+    updated: UpdatedWeights | None,
 ) -> tuple[LoadedModel, list[str]]:
     """Set up the runner and, on a GPU, run the start-up check. Returns the model, and what was checked."""
     by_default = ops.device.type == "cuda" and config.kernels == "auto"
     if not (by_default if config.startup_check is None else config.startup_check):
-        return set_up_runner(config, checkpoint, planner, ops, host_memory, groups), []
+        return set_up_runner(config, checkpoint, planner, ops, host_memory, groups, updated), []
     # A CPU worker never imports it.
     from shoal.worker.startup_check.run import naming_failed_ops, require_working_collectives, run_startup_check
 
     require_working_collectives(ops, groups)
     with naming_failed_ops(config, ops):  # the profile run compiles the kernels
-        model = set_up_runner(config, checkpoint, planner, ops, host_memory, groups)
+        model = set_up_runner(config, checkpoint, planner, ops, host_memory, groups, updated)
     return model, run_startup_check(config, model, planner, groups)
 
 

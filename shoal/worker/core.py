@@ -8,6 +8,8 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import replace
+from operator import methodcaller
 from typing import Any, Protocol, TypeVar
 
 from shoal.cache.events import EventBatch
@@ -177,6 +179,41 @@ class EngineCore:
         """Note that another expert-parallel worker has work, and has called a vote."""
         if self._lockstep:
             self._lockstep.wake(vote_number)
+
+    # Weight updates and sleep. Abort all requests, step until `is_quiescent`, and only then call the others.
+
+    @property
+    def is_quiescent(self) -> bool:
+        """Whether no step and no copy uses the weights or the KV pool. A save to the store may still be running."""
+        is_copying = self._cache.is_transferring or self._kv_transfer.exporter.is_busy
+        return not (self.request_ids() or self._in_flight or self._postponed or is_copying)
+
+    def reset_prefix_cache(self) -> None:
+        """Remove every block from the device and host tiers, and fetch no more."""
+        self._kv_transfer.fetcher.cancel_all()
+        self._cache.reset()
+
+    def commit_weights(self, namespace: bytes) -> None:
+        """Switch every shard to its staged weights, whose blocks have that namespace."""
+        self.run_on_shards(methodcaller("commit_weights"))
+        self.set_namespace(namespace)
+
+    def set_namespace(self, namespace: bytes) -> None:
+        """Hash later requests under this namespace. Blocks of another could never be hit again, so they are removed."""
+        if namespace != self.scheduler.config.namespace:
+            self.scheduler.config = replace(self.scheduler.config, namespace=namespace)
+            self.reset_prefix_cache()
+
+    def sleep(self, level: int) -> None:
+        self.reset_prefix_cache()
+        self.run_on_shards(methodcaller("sleep", level))
+
+    def wake_up(self, tags: Sequence[str]) -> None:
+        self.run_on_shards(methodcaller("wake_up", tags))
+
+    def capture_graphs(self) -> None:
+        """Make a worker that has slept able to run steps, once it is wholly awake and has weights."""
+        self.run_on_shards(methodcaller("capture_graphs"))
 
     # What the router is told.
 

@@ -43,6 +43,7 @@ class ScriptedCluster:
         has_logits=True,
     )
     script = ""
+    weight_version = "default"
 
     @property
     def state(self):

@@ -32,7 +32,7 @@ def recording(qwen):
     """A scripted front end, whose `requests` are the (prompt, grammar) of those that reached its cluster."""
     frontend = scripted_frontend(qwen)
     cluster, submit, frontend.requests = frontend.supervisor, frontend.supervisor.submit, []
-    cluster.script, cluster.weights, frontend.run = SCRIPT, b"a" * 32, lambda: asyncio.Event().wait()
+    cluster.script, cluster.model.weights, frontend.run = SCRIPT, b"a" * 32, lambda: asyncio.Event().wait()
 
     def record(request, receiver):
         frontend.requests.append((request.prompt, request.grammar))

@@ -65,7 +65,7 @@ class MessagesHandler(BlockHandler):
                     yield event
         for event in self._start_events():
             yield event
-        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
+        yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage(), **self._weight_fields()}
         yield {"type": "message_stop"}
 
     def keep_alive_events(self) -> list[Event]:
@@ -81,11 +81,12 @@ class MessagesHandler(BlockHandler):
 
     def _empty_message(self) -> dict[str, Any]:
         header = {"id": self.id, "type": "message", "role": "assistant", "model": self._model}
+        header |= self._weight_fields()
         return header | {"content": [], "stop_reason": None, "stop_sequence": None, "usage": self._usage()}
 
     def _stop(self) -> dict[str, str | None]:
         sequence = self._stream.choices[0].stop_string if self._finish_reason == "stop" else None
-        reasons = {"length": "max_tokens", "tool_calls": "tool_use"}
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use", "abort": "pause_turn"}
         reason = reasons.get(str(self._finish_reason), "stop_sequence" if sequence else "end_turn")
         return {"stop_reason": reason, "stop_sequence": sequence}
 

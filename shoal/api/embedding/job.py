@@ -9,7 +9,7 @@ import numpy.typing as npt
 
 from shoal.api.embedding.pooling_config import PoolingConfig
 from shoal.api.monitoring.metrics import Metrics, RequestMetrics
-from shoal.api.results import Embeddings, Usage
+from shoal.api.results import Embeddings, Usage, version_runs
 from shoal.cluster.supervision.request_tracker import RequestTracker, TrackedRequest
 from shoal.errors import ShoalError
 from shoal.request import Output, PoolingParams, Request
@@ -35,6 +35,7 @@ class EmbeddingJob:
         self._params = params
         self._unfinished: dict[int, tuple[TrackedRequest, RequestMetrics]] = {}  # by input index
         self._outputs: dict[int, Output] = {}
+        self._weight_versions = [""] * len(requests)
 
     async def run(self) -> Embeddings:
         ended: asyncio.Future[ShoalError | None] = asyncio.get_running_loop().create_future()
@@ -51,12 +52,13 @@ class EmbeddingJob:
                 request_metrics.record_finish("abort")
         outputs = [self._outputs[index] for index in range(len(self.requests))]
         num_tokens = sum(len(request.prompt) for request in self.requests)
-        return Embeddings(self._vectors(outputs), Usage(num_tokens, 0, sum(each.cached_tokens for each in outputs)))
+        usage = Usage(num_tokens, 0, sum(each.cached_tokens for each in outputs))
+        return Embeddings(self._vectors(outputs), usage, version_runs(enumerate(self._weight_versions)))
 
     def _on_output(self, ended: asyncio.Future[ShoalError | None], index: int, output: Output | ShoalError) -> None:
         _, request_metrics = self._unfinished.pop(index)
         if isinstance(output, Output):
-            self._outputs[index] = output
+            self._outputs[index], self._weight_versions[index] = output, self._tracker.weight_version
             request_metrics.record_output(output, 0)
         error = output if isinstance(output, ShoalError) else None
         request_metrics.record_finish("error" if error else "stop")

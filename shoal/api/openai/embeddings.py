@@ -14,7 +14,7 @@ from shoal.api.embedding.job import EmbeddingJob
 from shoal.api.frontend import Frontend
 from shoal.api.openai.fields import EMBEDDING_HINTS, EMBEDDING_UNSUPPORTED
 from shoal.api.protocol.body import Body, effective_fields
-from shoal.api.protocol.handler import RequestHandler, resolve_model
+from shoal.api.protocol.handler import RequestHandler, resolve_model, version_changes
 from shoal.api.results import EmbeddingInput, Embeddings
 from shoal.errors import RequestError
 from shoal.request import PoolingParams
@@ -76,6 +76,8 @@ class EmbeddingHandler(RequestHandler):
             "object": "list",
             "created": int(time.time()),
             "model": self._model_name,
+            "weight_version": result.weight_version,
+            **version_changes(result.weight_versions, result.weight_version),
             "data": [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(values)],
             "usage": {
                 "prompt_tokens": num_tokens,

@@ -12,7 +12,7 @@ from shoal.api.frontend import Frontend
 from shoal.api.openai.bodies import GenerationBody
 from shoal.api.openai.errors import error_body
 from shoal.api.openai.logprobs import clamp_logprob
-from shoal.api.protocol.handler import Event, StreamHandler, resolve_model
+from shoal.api.protocol.handler import Event, StreamHandler, resolve_model, version_changes
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import Choice, Prompt
 from shoal.errors import RequestError, ShoalError
@@ -46,7 +46,7 @@ class ChoicesHandler(StreamHandler):
         self._prompts = prompts
         self._params = params
         self._started: set[int] = set()  # the choices whose first delta has been formatted
-        self._header = {"id": self.id, "created": int(time.time()), "model": model}
+        self._header: dict[str, Any] = {"id": self.id, "created": int(time.time()), "model": model}
 
     @abstractmethod
     def _format_content(self, delta: Choice, is_first: bool) -> dict[str, Any]:
@@ -70,6 +70,7 @@ class ChoicesHandler(StreamHandler):
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
                 choices[delta.index].extend(delta)
+                self._header["weight_version"] = delta.weight_version
         if any(choice.logprobs or choice.prompt_logprobs for choice in choices):  # decoding each token is slow
             formatted = await asyncio.to_thread(list, map(self._format_choice, choices))
         else:
@@ -82,6 +83,7 @@ class ChoicesHandler(StreamHandler):
             header["usage"] = None  # in every chunk but the last
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
+                header["weight_version"] = self._header["weight_version"] = delta.weight_version
                 usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
                 for choice in (*self._opening_choices_before(delta.index), self._format_choice(delta)):
                     yield header | {"choices": [choice], **usage}
@@ -136,6 +138,7 @@ class ChoicesHandler(StreamHandler):
         is_first = delta.index not in self._started
         self._started.add(delta.index)
         choice = {"index": delta.index, "finish_reason": delta.finish_reason, **self._format_content(delta, is_first)}
+        choice |= version_changes(delta.weight_versions, self._header["weight_version"])
         if is_first and "prompt_logprobs" in (self._body.model_extra or {}):
             choice["prompt_logprobs"] = [None, *map(self._format_prompt_logprob, delta.prompt_logprobs)]
         if self._body.return_token_ids:

@@ -154,7 +154,12 @@ class ResponsesHandler(BlockHandler):
 
     def _response(self, status: str) -> dict[str, Any]:
         unset = dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
-        return self._header | unset | {"status": status, "output": list(map(self._item, self._blocks))}
+        return (
+            self._header
+            | unset
+            | self._weight_fields()
+            | {"status": status, "output": list(map(self._item, self._blocks))}
+        )
 
     def _final_response(self) -> dict[str, Any]:
         usage = self._stream.usage
@@ -165,7 +170,7 @@ class ResponsesHandler(BlockHandler):
             "output_tokens_details": {"reasoning_tokens": self._stream.choices[0].num_reasoning_tokens},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         }
-        if self._finish_reason == "length":
-            details = {"reason": "max_output_tokens"}
+        if self._finish_reason in ("length", "abort"):
+            details = {"reason": "max_output_tokens" if self._finish_reason == "length" else "abort"}
             return self._response("incomplete") | {"usage": counts, "incomplete_details": details}
         return self._response("completed") | {"usage": counts, "completed_at": int(time.time())}

@@ -10,7 +10,7 @@ import msgspec
 from shoal.api.chat import Chat
 from shoal.api.frontend import Frontend
 from shoal.api.protocol.body import SamplingBody, Unsupported
-from shoal.api.protocol.handler import StreamHandler, resolve_model
+from shoal.api.protocol.handler import StreamHandler, resolve_model, version_changes
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import Choice, ToolCall
 from shoal.request import SamplingParams
@@ -46,7 +46,7 @@ class Block:
     call: ToolCall | None = None
     pieces: list[str] = field(default_factory=list)
     is_closed: bool = False
-    is_cut_off: bool = False  # by max_tokens
+    is_cut_off: bool = False  # by max_tokens, or by a pause that aborts requests
 
     @property
     def text(self) -> str:
@@ -90,6 +90,11 @@ class BlockHandler(StreamHandler):
         self._stream = await self._frontend.prepare(self._chat, self._params, self.id, clamp_max_tokens=True)
         self.prompt_token_ids.append(self._stream.prompt_token_ids)
 
+    def _weight_fields(self) -> dict[str, Any]:
+        """The fields that name the weights behind the answer so far."""
+        version = self._stream.weight_version
+        return {"weight_version": version} | version_changes(self._stream.weight_versions[0], version)
+
     async def _run_to_end(self) -> None:
         async with aclosing(self._changes()) as changes:
             async for _ in changes:
@@ -107,7 +112,7 @@ class BlockHandler(StreamHandler):
                 self._blocks[-1].pieces.append(text)
                 yield BlockChange("add", self._blocks[-1], text)
         if self._blocks:
-            self._blocks[-1].is_cut_off = self._finish_reason == "length" and not self._blocks[-1].call
+            self._blocks[-1].is_cut_off = self._finish_reason in ("length", "abort") and not self._blocks[-1].call
             yield self._close()
 
     def _close(self) -> BlockChange:

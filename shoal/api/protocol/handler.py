@@ -1,7 +1,7 @@
 """The interface between a route's handler and its callers: the HTTP server and batch jobs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Mapping
 from typing import Any, ClassVar
 
 from shoal.api.frontend import Frontend
@@ -16,6 +16,13 @@ def resolve_model(frontend: Frontend, name: str | None) -> str:
     if name and name not in frontend.model_names:
         raise UnknownModelError(f"the model here is {' or '.join(map(repr, frontend.model_names))}, not {name!r:.200}")
     return name or frontend.model_name
+
+
+def version_changes(runs: Mapping[int, str], stated: str) -> dict[str, Any]:
+    """The field `weight_versions`, for runs of tokens or inputs that the `stated` weight version does not describe."""
+    if runs in ({}, {0: stated}):
+        return {}
+    return {"weight_versions": [{"start": start, "version": version} for start, version in runs.items()]}
 
 
 class RequestHandler(ABC):

@@ -22,9 +22,12 @@ class Admission:
         self._num_open = 0
 
     @property
-    def ready(self) -> bool:
-        """Whether the server can take requests, as /ready reports it."""
-        return not self.draining and self._frontend.supervisor.state.has_ready_worker
+    def why_not_ready(self) -> str | None:
+        """Why the server cannot take requests, as /ready reports it; or None if it can."""
+        if self.draining:
+            return "this server is shutting down"
+        has_worker = self._frontend.supervisor.state.has_ready_worker
+        return self._frontend.why_not_serving or (None if has_worker else "no worker is ready")
 
     def start_draining(self) -> None:
         """Refuse all new requests, as the server shuts down."""

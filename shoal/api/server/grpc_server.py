@@ -21,13 +21,16 @@ from shoal.api.request_stream import RequestStream
 from shoal.api.results import Prompt
 from shoal.api.server.admission import Admission
 from shoal.api.server.auth import is_authorised
+from shoal.api.training.grpc_calls import apply_upload
 from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
+from shoal.training import PauseParams, SleepParams, WakeUpParams
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 KEEPALIVE_MS = 20_000  # between pings; a client that leaves one unanswered for as long is disconnected
-_ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in ("Scale", "SubscribeKvEvents")]
+_TRAINING_RPCS = ("UpdateWeights", "Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")
+_ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in ("Scale", "SubscribeKvEvents", *_TRAINING_RPCS)]
 _MAX_REQUEST_ID_LENGTH = 128
 
 
@@ -132,14 +135,43 @@ class _InferenceServicer:
             async for event in events:
                 await context.write(protobufs.write_event(event))
 
+    async def UpdateWeights(
+        self, requests: AsyncIterator[pb.UpdateWeightsRequest], context: Context
+    ) -> pb.UpdateWeightsResponse:
+        async with _errors_as_status(context):
+            return pb.UpdateWeightsResponse(weight_version=await apply_upload(self._frontend.training, requests))
+
+    async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.training.pause(PauseParams.from_dict(protobufs.to_dict(request, only_set=True)))
+            return pb.Done()
+
+    async def Resume(self, request: pb.ResumeRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.training.resume()
+            return pb.Done()
+
+    async def Sleep(self, request: pb.SleepRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.training.sleep(SleepParams.from_dict(protobufs.to_dict(request, only_set=True)))
+            return pb.Done()
+
+    async def WakeUp(self, request: pb.WakeUpRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.training.wake_up(WakeUpParams(tags=tuple(request.tags)))
+            return pb.Done()
+
+    async def ResetPrefixCache(self, request: pb.ResetPrefixCacheRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.training.reset_prefix_cache()
+            return pb.Done()
+
 
 def _rpc_handlers(servicer: _InferenceServicer) -> grpc.GenericRpcHandler:
     """Bind each RPC of the service's descriptor to the servicer's method of the same name."""
     handlers = {}
     for method in SERVICE.methods:
-        wrap: Any = (
-            grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
-        )
+        wrap = getattr(grpc, f"{protobufs.rpc_kind(method)}_rpc_method_handler")
         request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
         handlers[method.name] = wrap(getattr(servicer, method.name), request.FromString, response.SerializeToString)
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)

@@ -1,6 +1,5 @@
 """The HTTP server's routes: the OpenAI and Anthropic APIs, tokenisation, health and status."""
 
-import json
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -12,7 +11,6 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
-from shoal._fields import format_size
 from shoal.api.anthropic.bodies import CountTokensBody, without_beta_fields
 from shoal.api.frontend import Frontend
 from shoal.api.monitoring.routes import add_monitoring_routes
@@ -20,6 +18,7 @@ from shoal.api.openai.bodies import DetokenizeBody, TokenizeBody
 from shoal.api.protocol.handler import resolve_model
 from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
+from shoal.api.server.http_body import parse_json, read_body
 from shoal.api.server.http_middleware import AuthMiddleware, PacingMiddleware
 from shoal.api.server.http_responses import (
     ID_HEADERS,
@@ -29,39 +28,15 @@ from shoal.api.server.http_responses import (
     send_response,
 )
 from shoal.api.server.openapi import add_body_schemas
+from shoal.api.training.routes import add_training_routes
 from shoal.config import ServerConfig
-from shoal.errors import EngineError, RequestError, ShoalError
+from shoal.errors import EngineError, ShoalError
 
 T = TypeVar("T")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     return exception_response(error, request.scope["path"])
-
-
-async def _read_body(request: Request, limit: int) -> bytearray:
-    """The bytes of a JSON request's body, which may have at most `limit`."""
-    # A web page on another site can send other content types without a CORS preflight.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise RequestError("the body must be a JSON object, sent with Content-Type: application/json")
-    too_large = HTTPException(413, f"the body is larger than {format_size(limit)}, the server's max_body_size")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > limit:
-            raise too_large
-    return body
-
-
-def _parse(body: bytearray) -> object:
-    try:
-        return json.loads(body)
-    except RecursionError:
-        raise RequestError("the body is nested too deeply") from None
-    except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
 
 
 def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -> FastAPI:
@@ -82,6 +57,8 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
     _add_model_routes(app, frontend, config.max_body_size, admission)
     _add_model_list(app, frontend)
     add_monitoring_routes(app, frontend)
+    if frontend.has_training:
+        add_training_routes(app, frontend, config)
 
     @app.get("/health")
     async def health() -> Response:
@@ -91,8 +68,8 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
 
     @app.get("/ready")
     async def ready() -> Response:
-        if not admission.ready:
-            raise EngineError("this server is shutting down" if admission.draining else "no worker is ready")
+        if reason := admission.why_not_ready:
+            raise EngineError(reason)
         return Response()
 
     @app.get("/status")
@@ -113,11 +90,11 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
     limit = {"max_model_len": frontend.max_model_len}
 
     async def read(request: Request, validate: Callable[[object], T]) -> T:
-        body = await _read_body(request, max_body_size)
+        body = await read_body(request, max_body_size)
         is_beta = "anthropic-beta" in request.headers and request.scope["path"].startswith("/v1/messages")
 
         def parse_and_validate() -> T:
-            return validate(without_beta_fields(_parse(body)) if is_beta else _parse(body))
+            return validate(without_beta_fields(parse_json(body)) if is_beta else parse_json(body))
 
         with admission.admit(1):
             return await frontend.process_input(len(body), parse_and_validate)

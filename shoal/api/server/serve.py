@@ -45,7 +45,10 @@ def _listen(host: str, port: int, flag: str) -> socket.socket:
 def _check_before_loading(engine: EngineConfig, config: ServerConfig) -> None:
     """Refuse bad ports, certificates and event settings now, before the model takes its time to load."""
     with _listen(config.host, config.port, "--port") as probe, _listen(config.host, config.grpc_port, "--grpc-port"):
-        if not config.api_key and not ipaddress.ip_address(probe.getsockname()[0]).is_loopback:
+        is_local = ipaddress.ip_address(probe.getsockname()[0]).is_loopback
+        if engine.enable_weight_updates and not config.admin_key and (config.api_key or not is_local):
+            raise ConfigError("enable_weight_updates would let any client replace the weights: set --admin-key")
+        if not config.api_key and not is_local:
             _log.warning(
                 "Warning: whoever can reach %s can use this server and read its prompts. Set --api-key.", config.host
             )

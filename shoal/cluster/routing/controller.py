@@ -67,15 +67,15 @@ class Controller:
 
         `reuses_blocks` is False for a model that has no prefix cache, whatever the settings say.
         """
-        is_new_model = self._router.map.namespace != namespace
+        if not self._router.map.namespace:
+            self._router = self._new_router(namespace, specs, reuses_blocks)
+        self._router.map.namespace = namespace  # it changes with the weights, and workers then remove their blocks
         epochs = {rank: epoch for rank, epoch, *_ in workers}
         for rank, worker in list(self._workers.items()):
-            if is_new_model or epochs.get(rank) != worker.epoch:
+            if epochs.get(rank) != worker.epoch:
                 self._report_tasks.pop(rank).cancel()
                 self._router.remove_rank(rank)
                 del self._workers[rank]
-        if is_new_model:
-            self._router = self._new_router(namespace, specs, reuses_blocks)
         indexed = []
         for rank, epoch, prefill_only, actor in workers:
             if rank not in self._workers:

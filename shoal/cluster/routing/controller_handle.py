@@ -32,6 +32,7 @@ class ControllerHandle:
         self._epoch = 0
         self._actor = self._create_actor()
         self._attached: list[WorkerHandle] | None = None  # the workers that the current controller has been told of
+        self._namespace = b""  # likewise
         self._last_failure: str | None = None
         self._last_status = _EMPTY_STATUS
 
@@ -44,20 +45,25 @@ class ControllerHandle:
         )
 
     async def route(
-        self, workers: list[WorkerHandle], model: WorkerInfo, requests: list[RoutingRequest], unsent: list[str]
+        self,
+        workers: list[WorkerHandle],
+        model: WorkerInfo,
+        namespace: bytes,
+        requests: list[RoutingRequest],
+        unsent: list[str],
     ) -> list[RoutingDecision | None]:
-        """Call `Controller.route`, having told the controller of any change in the ready `workers`.
+        """Call `Controller.route`, having told the controller of any change in the ready `workers` or `namespace`.
 
         If the controller fails, it is replaced, and every decision is None.
         """
         config = self._config
         timeout = config.worker_timeout + (config.placement_timeout if self._attached is None else 0)
         try:
-            if workers != self._attached:
+            if workers != self._attached or namespace != self._namespace:
                 entries = [(worker.rank, worker.epoch, worker.prefill_only, worker.actor) for worker in workers]
-                call = self._actor.attach.remote(entries, model.namespace, model.cache_specs, not model.is_encoder_only)
+                call = self._actor.attach.remote(entries, namespace, model.cache_specs, not model.is_encoder_only)
                 await _result_within(timeout, call)
-                self._attached = workers
+                self._attached, self._namespace = workers, namespace
             return list(await _result_within(timeout, self._actor.route.remote(encode(requests), unsent)))
         except (RayError, TimeoutError) as error:
             await self._replace(error)

@@ -44,9 +44,10 @@ def uses_private_ray(address: str | None) -> bool:
 
 
 @contextlib.contextmanager
-def ray_session(address: str | None = None, num_actors: int = 2) -> Iterator[None]:
+def ray_session(address: str | None = None, num_actors: int = 2, *, holds_weights: bool = False) -> Iterator[None]:
     """A context in which this process is connected to Ray. A private Ray starts `num_actors` processes in advance.
 
+    With `holds_weights`, its object store has Ray's default size, and not the little that requests and KV blocks need.
     Sessions nest and overlap. The last one to close disconnects, unless the program had called `ray.init` itself.
     """
     with _Shared.lock:
@@ -56,7 +57,7 @@ def ray_session(address: str | None = None, num_actors: int = 2) -> Iterator[Non
             _Shared.is_private, _Shared.address = uses_private_ray(address), address
             with contextlib.ExitStack() as cleanup:
                 if _Shared.is_private:
-                    _start_private(cleanup, num_actors)
+                    _start_private(cleanup, num_actors, None if holds_weights else _OBJECT_STORE_BYTES)
                 elif not ray.is_initialized():
                     _join(cleanup, address or "auto")
                 _Shared.cleanup = cleanup.pop_all()
@@ -77,7 +78,7 @@ def _join(cleanup: contextlib.ExitStack, address: str) -> None:
         raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
-def _start_private(cleanup: contextlib.ExitStack, num_actors: int) -> None:
+def _start_private(cleanup: contextlib.ExitStack, num_actors: int, object_store_bytes: int | None) -> None:
     """Start a private Ray on this machine. Closing `cleanup` stops it, and restores this process's settings."""
     home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata servers
@@ -102,7 +103,7 @@ def _start_private(cleanup: contextlib.ExitStack, num_actors: int) -> None:
     try:
         with _environment(inherited | own), ray_internals.without_autoscaler_and_dashboard():
             # Ray starts a process in advance for each of its CPUs. The actors themselves reserve none.
-            sizes = {"num_cpus": num_actors, "object_store_memory": _OBJECT_STORE_BYTES}
+            sizes = {"num_cpus": num_actors, "object_store_memory": object_store_bytes}
             _init(cleanup, address="local", **sizes, _system_config=dict(_NO_STATISTICS))
     except Exception as error:  # Ray raises plain `Exception`
         raise EngineError(f"Ray did not start: {error}") from None

@@ -7,7 +7,7 @@ and submit it again. Each submission is an *attempt* with an id of its own, and 
                    routed                 finished, failed or aborted
     submit -> unrouted ----> on a worker ----------------------------> closed
                  ^               |
-                 +---------------+  withdrawn: at once, on `resume`, or when a crash has been diagnosed
+                 +---------------+  withdrawn: at once, on `resume` or `release_all`, or after a crash's diagnosis
 
 A request that crashes its worker would crash each worker in turn. So after a crash, all requests of that worker are
 *quarantined* for their next few tokens, and their new workers run each of them *isolated*, in steps of its own. A
@@ -29,6 +29,7 @@ from shoal.cluster.messages import Failure, RoutingRequest
 from shoal.config import EngineConfig
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
 from shoal.request import Output, Request
+from shoal.training import ABORT, FIRST_WEIGHT_VERSION, KEEP
 
 _log = logging.getLogger("shoal")
 _MAX_REQUESTS_PER_ROUTING_CALL = 128
@@ -78,10 +79,11 @@ class TrackedRequest:
 
     request: Request  # its `generated` grows as outputs arrive
     receiver: Receiver
-    attempt_id: str | None = None  # None while it is paused, or waits for a crash diagnosis
+    attempt_id: str | None = None  # None while it is paused or held, or waits for a crash diagnosis
     worker: Worker | None = None  # None until the attempt is routed
     kv_source: Worker | None = None  # a live worker that it has just left, and that still has its blocks
     paused: bool = False
+    is_held: bool = False  # it would have an attempt, but for `hold_all`
     num_crashes: int = 0  # crashes of its workers since its last output
     hang_repeats_until: int = 0  # a GPU that hangs before it has generated so many tokens repeats an earlier hang
 
@@ -109,6 +111,8 @@ class RequestTracker:
 
     def __init__(self, cluster: Cluster, config: EngineConfig) -> None:
         self.failure: str | None = None  # once set, the reason why no request is accepted
+        # Weights change only while every request is held, so any output that arrives was made with this version.
+        self.weight_version = FIRST_WEIGHT_VERSION
         self._cluster = cluster
         self._can_pull = bool(config.peer_bytes_per_second)
         self._open: dict[TrackedRequest, None] = {}  # an ordered set, by arrival
@@ -117,6 +121,9 @@ class RequestTracker:
         self._attempt_ids = count()
         self._num_failovers = 0
         self._routing_needed = asyncio.Event()
+        self._hold_reasons: set[str] = set()
+        self._finishing: set[TrackedRequest] = set()  # the requests for which `hold_all` waits
+        self._none_finishing = asyncio.Event()
 
     async def run(self) -> None:
         """Route requests until cancelled, and then fail those that are still open."""
@@ -139,10 +146,13 @@ class RequestTracker:
         """Close a request without calling its receiver. Does nothing if it is already closed."""
         self._open.pop(tracked, None)
         self._withdraw(tracked)
+        self._finishing.discard(tracked)
+        if not self._finishing:
+            self._none_finishing.set()
 
     def pause(self, tracked: TrackedRequest) -> None:
         """Take a request off its worker until `resume`. Its blocks stay in the prefix cache until they are evicted."""
-        if tracked.attempt_id:
+        if tracked.attempt_id and tracked not in self._finishing:
             self._withdraw(tracked)
             tracked.paused = True
 
@@ -152,6 +162,52 @@ class RequestTracker:
             tracked.paused = False
             self._start_attempt(tracked)
 
+    async def hold_all(self, reason: str, mode: str) -> None:
+        """Keep every request off the workers until `release_all`, and return when none is on one.
+
+        `mode` says what becomes of the requests in flight. Those that finish first are no longer paused for a slow
+        reader, which may be the very thread that is waiting here.
+        """
+        in_flight = [tracked for tracked in self._open if not self._hold_reasons or tracked in self._finishing]
+        self._hold_reasons.add(reason)
+        if mode == ABORT:
+            for tracked in list(self._open):
+                self._end_as_aborted(tracked)
+        elif mode == KEEP:
+            self._stop_waiting()
+            for tracked in in_flight:
+                if tracked.attempt_id:
+                    self._withdraw(tracked)
+                    tracked.is_held = True
+        else:
+            self._finishing.update(in_flight)
+            for tracked in in_flight:
+                self.resume(tracked)
+        while self._finishing:
+            self._none_finishing.clear()
+            await self._none_finishing.wait()
+
+    def release_all(self, reason: str) -> None:
+        """End the `hold_all` with that reason. Requests go on when no other is left."""
+        self._hold_reasons.discard(reason)
+        if not self._hold_reasons:
+            self._stop_waiting()
+            for tracked in [tracked for tracked in self._open if tracked.is_held]:
+                tracked.is_held = False
+                self._start_attempt(tracked)
+
+    def _stop_waiting(self) -> None:
+        self._finishing.clear()
+        self._none_finishing.set()
+
+    def _end_as_aborted(self, tracked: TrackedRequest) -> None:
+        request = tracked.request
+        if request.pooled:
+            self._fail(tracked, EngineError("this embedding was aborted by a pause of the engine: send it again"))
+        elif tracked in self._open:
+            self.abort(tracked)
+            tracked.receiver(Output(request.id, len(request.generated), [], 0, finish_reason="abort"))
+
     def stats(self) -> dict[str, int]:
         """The tracker's entries in the public status."""
         return {"open_requests": len(self._open), "failovers": self._num_failovers}
@@ -159,8 +215,10 @@ class RequestTracker:
     # Attempts
 
     def _start_attempt(self, tracked: TrackedRequest) -> None:
-        """Queue a new attempt for routing, unless the request has been closed."""
-        if tracked in self._open:
+        """Queue a new attempt for routing, unless the request has been closed or must be held."""
+        if self._hold_reasons and tracked not in self._finishing:
+            tracked.is_held = True
+        elif tracked in self._open:
             tracked.attempt_id = str(next(self._attempt_ids))
             self._attempts[tracked.attempt_id] = self._unrouted[tracked.attempt_id] = tracked
             self._routing_needed.set()

@@ -9,11 +9,7 @@ from shoal.worker.loading.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class ClusterState:
-    """A snapshot of what the supervisor owns. Read `Supervisor.state` again for a newer one.
-
-    Front ends in other processes are sent a copy whenever it differs from the last. So every field is small,
-    picklable, compared by value, and never changed in place.
-    """
+    """A snapshot of what the supervisor owns. Read `Supervisor.state` again for a newer one."""
 
     config: EngineConfig
     checkpoint: Checkpoint

@@ -12,9 +12,11 @@ from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
 from shoal.cluster.runtime.placement import min_workers
 from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
+from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.state import ClusterState
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.cluster.supervision.worker_pool import PoolListener, WorkerPool
+from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig, KvCacheConfig
 from shoal.errors import RequestError
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -35,9 +37,6 @@ class Supervisor:
     """Owns the cluster's actors, and offers their status, KV events, routing and scaling. It keeps no requests.
 
     The constructor blocks until the workers are ready. After that, use it only from the event loop that awaits `run`.
-
-    It may be in another process than its front end. So the code above the request tracker uses only `state`, `events`
-    and the async methods, whose arguments, results and errors are picklable.
     """
 
     def __init__(
@@ -50,7 +49,9 @@ class Supervisor:
         """
         is_private = uses_private_ray(config.ray_address)
         num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size
-        cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1))
+        cleanup.enter_context(
+            ray_session(config.ray_address, num_actors=num_shards + 1, holds_weights=config.enable_weight_updates)
+        )
         self._config = config
         self._checkpoint = checkpoint
         config = _with_events_for_routing(config)
@@ -79,6 +80,10 @@ class Supervisor:
         """The workers that take requests."""
         return self._pool.ready_workers()
 
+    def training_control(self, cleanup: ExitStack, tracker: RequestTracker) -> TrainingControl:
+        """Make the object through which a trainer updates and pauses this cluster. Call it once, before `run`."""
+        return TrainingControl(cleanup, self._config, self._checkpoint, self._pool, tracker)
+
     async def run(self, listener: PoolListener) -> None:
         """Keep the workers running until cancelled, and report their outputs and failures to `listener`."""
         await self._pool.run(listener)
@@ -96,7 +101,7 @@ class Supervisor:
         and then with no requests: that is how a lost controller is noticed and replaced.
         """
         workers = self._pool.ready_workers()
-        decisions = await self._controller.route(workers, self._pool.model, requests, unsent)
+        decisions = await self._controller.route(workers, self._pool.model, self._pool.namespace, requests, unsent)
         alive: dict[int | None, WorkerHandle] = {w.rank: w for w in workers if w.state is not WorkerState.DEAD}
         return [
             (alive[decision[0]], alive.get(decision[1])) if decision and decision[0] in alive else None

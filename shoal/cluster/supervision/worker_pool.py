@@ -89,6 +89,8 @@ class WorkerPool:
         # not hold it while waiting for a worker to start.
         self.lock = asyncio.Lock()
         self.start_hooks: list[StartHook] = []
+        self.may_start = asyncio.Event()  # while it is clear, a new group waits before it loads the model
+        self.may_start.set()
         self._config = config
         self._is_private = is_private  # whether Ray is Shoal's own, on this one node
         self._placement = Placement(config, checkpoint, is_private)
@@ -114,6 +116,7 @@ class WorkerPool:
         if is_private and config.load_format != "dummy":
             checkpoint.weight_files()  # download once, and in this process, where the user can see the progress
         self.model = startup.served_model(startup.load_workers(config, groups))
+        self.namespace = self.model.namespace  # of the current weights; the model's is that of the first
 
     def workers(self) -> list[WorkerHandle]:
         """The current worker of every rank, in any state, in order of rank."""
@@ -266,8 +269,8 @@ class WorkerPool:
         except TimeoutError:
             resources = self._placement.describe_resources()
             raise ConfigError(f"no room in {config.placement_timeout:g} s{resources}") from None
+        await self.may_start.wait()
         async with self.lock:
-            expected = self.model  # its weights may be updated while this group loads them
             for hook in self.start_hooks:
                 await _unless_frozen(group, hook.before_load(group), config.step_timeout)
         shards_per_node = Counter(node_id for other in self._slots for node_id in other.node_ids)
@@ -278,7 +281,7 @@ class WorkerPool:
         async with self.lock:
             for hook in self.start_hooks:
                 await _unless_frozen(group, hook.before_ready(group), config.step_timeout)
-            startup.mark_ready(group, infos, expected)
+            startup.mark_ready(group, infos, self.model)
         self._on_change()
 
     async def _serve(self, slot: _WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -38,6 +38,7 @@ from shoal.cluster.worker_actor.peer import Peer, wait_for
 from shoal.cluster.worker_actor.processor import thread_cpu_clock, usable_cores
 from shoal.cluster.worker_actor.rendezvous import RendezvousTable
 from shoal.cluster.worker_actor.reporter import ControllerReporter
+from shoal.cluster.worker_actor.training_calls import TrainingCalls
 from shoal.cluster.worker_actor.visible_gpus import AssignedGpu, assigned_gpu, set_visible_gpus
 from shoal.config import EngineConfig
 from shoal.request import Output
@@ -70,12 +71,13 @@ class _Loaded:
     gpu_time_bound: "GpuTimeBound | None"  # None on a CPU
 
 
-class WorkerActor:
+class WorkerActor(TrainingCalls):
     """One process of a worker. The supervisor calls `node_info`, `validate` and `load`, and only then anything else."""
 
     def __init__(
         self, config: EngineConfig, checkpoint: Checkpoint, device: str, parallel: ParallelConfig = SINGLE_PROCESS
     ) -> None:
+        super().__init__()
         gc.disable()  # until the model is loaded: collections would slow that down, and free little
         self._gpu = assigned_gpu() if device == "cuda" else None
         if self._gpu:
@@ -100,6 +102,14 @@ class WorkerActor:
     @property
     def _loaded(self) -> _Loaded:
         return self._loading.result(timeout=0)
+
+    @property
+    def _worker(self) -> "Worker":
+        return self._loaded.worker
+
+    @property
+    def _loop(self) -> EngineLoop:
+        return self._loaded.loop
 
     # Starting.
 
@@ -279,8 +289,8 @@ class WorkerActor:
 
     async def import_blocks(self, peer: str, imports: ImportList) -> None:
         """Pull these blocks from a draining worker, and return when that has ended."""
-        core = self._loaded.loop.core
-        await self._between_steps(partial(core.import_blocks, peer, imports))
+        loop, core = self._loaded.loop, self._loaded.loop.core
+        await self._between_steps(lambda: None if loop.is_paused else core.import_blocks(peer, imports))
         while core.is_importing(peer):
             await asyncio.sleep(_POLL_SECONDS)
 
@@ -330,9 +340,11 @@ class WorkerActor:
         try:
             groups = self._init_process_groups(group, secret)
             hooks = WorkerHooks(connect_peer=lru_cache(_MAX_KNOWN_PEERS)(Peer), on_isolated=note_isolated)
+            hooks = replace(hooks, updated_weights=self._take_updated_weights(self._checkpoint.folder))
             worker = start_worker(
                 config, self._checkpoint, self._device, threads, host_memory, groups, hooks, min_model_len
             )
+            del hooks  # this frame never ends, and would pin the updated weights in the object store
             reporter = ControllerReporter(worker.core, worker.kv_bytes_per_token, config.peer_bytes_per_second)
             loop = EngineLoop(worker.core, OutputBatcher(config, self._device, send_outputs), reporter)
             gc.freeze()

@@ -20,6 +20,7 @@ class EngineLoop:
     def __init__(self, core: EngineCore, batcher: OutputBatcher, reporter: ControllerReporter) -> None:
         self.core = core
         self.reporter = reporter
+        self.is_paused = False
         self.num_iterations = self.num_requests_served = 0
         self._batcher = batcher
         self._calls: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -43,10 +44,20 @@ class EngineLoop:
         except queue.Empty:
             pass
 
+    def pause(self) -> None:
+        """Drop every request, and those that arrive before `resume`. The front end has withdrawn them all."""
+        self.is_paused = True
+        self.apply(self.core.request_ids())
+
+    def resume(self) -> None:
+        self.is_paused = False
+
     def apply(self, commands: Iterable[Command]) -> None:
         """Add each request, and abort each request id."""
         for command in commands:
-            if isinstance(command, Request):
+            if isinstance(command, Request) and self.is_paused:
+                self.reporter.note([], [command.id])
+            elif isinstance(command, Request):
                 self.core.add(command)
                 self._awaiting_first_output.add(command.id)
             elif self.core.abort(command):

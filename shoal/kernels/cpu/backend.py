@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -68,6 +69,11 @@ class CpuOps(PanelStorage, Ops):
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return self._allocate(math.prod(shape) * dtype.itemsize).view(dtype).view(*shape)
+
+    def on_host(self) -> Self:
+        host = super().on_host()
+        host._allocate = HugePageAllocator()  # arenas of its own, which are freed with its tensors
+        return host
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import PrefixStore, Store
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-__all__ = ["Store", "all_gather_into_tensor", "gloo_backend", "gloo_device", "nccl_backend"]
+__all__ = ["Store", "TCPStore", "all_gather_into_tensor", "gloo_backend", "gloo_device", "nccl_backend"]
 
 _untyped: Any = dist  # its stubs leave out the backends' options
 

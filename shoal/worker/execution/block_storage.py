@@ -114,6 +114,10 @@ class BlockStorage:
         self._transfers: deque[tuple[int, Future[None]]] = deque()
         self._reads: deque[_Read] = deque()
 
+    def releasable_tensors(self) -> list[Tensor]:
+        """The pools whose memory a sleeping worker gives back. A GPU's host tier stays pinned."""
+        return [self.device_blocks] if isinstance(self._runtime, GpuRuntime) else [self.device_blocks, self._host]
+
     def write(self, write: BlockWrite) -> None:
         """Start writing blocks from a peer or a store into the device tier. Call `await_writes` before using them."""
         self.pending_writes.append(_Write(write.block_ids, self._write_queue.submit(partial(self._upload, write))))

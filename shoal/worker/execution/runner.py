@@ -1,6 +1,7 @@
 """The model runner: carries out the scheduler's steps on one device, without waiting for the device."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -19,6 +20,7 @@ from shoal.worker.execution.graphs import GraphDispatcher, can_capture
 from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs
 from shoal.worker.execution.pooling import PooledSums, sum_hidden_states
 from shoal.worker.execution.request_table import RequestTable
+from shoal.worker.execution.resident_memory import ResidentMemory
 from shoal.worker.execution.sampler import SampledRows, Sampler
 from shoal.worker.execution.staging import StagedInputs
 from shoal.worker.memory.planner import MemoryPlanner
@@ -66,7 +68,7 @@ class ModelRunner:
 
     def initialize_kv_cache(self, storages: Sequence[BlockStorage], *, use_graphs: bool) -> None:
         """Run later steps on these storages, one for each cache group. Graphs hold addresses, so they start afresh."""
-        self.storages = storages
+        self.storages, self._use_graphs = storages, use_graphs
         pools, requests = [storage.device_blocks for storage in storages], self.requests
         caches = self._layout.views(pools, requests.block_tables, requests.encoder_lens, self.model.kv_scales)
         self._forward = ForwardPass(self.model, self._ops, caches)
@@ -74,6 +76,29 @@ class ModelRunner:
         self.graphs = GraphDispatcher(
             self._ops, self._forward, self._inputs, self.sampler, self._limits, self._ep_group, use_graphs=use_graphs
         )
+
+    @cached_property
+    def memory(self) -> ResidentMemory:
+        """The weights and the KV pool. Do not read it before the KV cache has its final size."""
+        pools = [tensor for storage in self.storages for tensor in storage.releasable_tensors()]
+        return ResidentMemory(self.model.weight_tensors(), pools, self._runtime)
+
+    def commit_weights(self) -> None:
+        self.memory.commit()
+
+    def sleep(self, level: int) -> None:
+        """Free the graphs, and release the memory that the level covers. No step may run until `capture_graphs`."""
+        for storage in self.storages:
+            storage.await_writes({block_id for write in storage.pending_writes for block_id in write.block_ids})
+        self.graphs.release()
+        self.memory.sleep(level)
+
+    def wake_up(self, tags: Sequence[str]) -> None:
+        self.memory.wake_up(tags)
+
+    def capture_graphs(self) -> None:
+        """Capture the graphs again after a sleep, since the weights and the KV pool may have new addresses."""
+        self.initialize_kv_cache(self.storages, use_graphs=self._use_graphs)
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
         return [finished for storage in self.storages for finished in storage.finished_transfers()]

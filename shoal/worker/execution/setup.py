@@ -17,7 +17,8 @@ from shoal.worker.execution.profile import measure_free_memory, tune_kernels
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, read_json
 from shoal.worker.loading.load import build_model
-from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights
+from shoal.worker.loading.update import TrainerWeights, WeightStager
+from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights, WeightSource
 from shoal.worker.memory.host import free_host_memory
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
@@ -31,6 +32,15 @@ class LoadedModel:
     ops: Ops
     plan: MemoryPlan
     weights_fingerprint: bytes  # a hash of the config and the weight files
+    stager: WeightStager
+
+
+@dataclass(frozen=True)
+class UpdatedWeights:
+    """The weights of an update, from which a new worker loads instead of from the checkpoint's files."""
+
+    source: WeightSource
+    weights_fingerprint: bytes  # of the checkpoint, whose files may have been overwritten since
 
 
 def open_device(name: str) -> torch.device:
@@ -47,6 +57,7 @@ def set_up_runner(
     ops: Ops,
     host_memory: int | None,
     groups: ProcessGroups,
+    updated: UpdatedWeights | None = None,
 ) -> LoadedModel:
     """Load this process's shard of the model, and give it a KV cache. All processes of the groups must call it.
 
@@ -62,8 +73,11 @@ def set_up_runner(
     estimated_free = planner.estimate_free_bytes(_free_memory(runtime, host_memory))  # refuses what cannot fit
     plan = plan_memory(estimated_free) if planner.on_cpu else None
 
-    files = [] if config.load_format == "dummy" else checkpoint.weight_files()
-    source = SafetensorsWeights(files) if files else DummyWeights(ops.device, ops.dtype)
+    files = [] if updated or config.load_format == "dummy" else checkpoint.weight_files()
+    config_json = read_json(checkpoint.folder() / "config.json")
+    source: WeightSource = SafetensorsWeights(files) if files else DummyWeights(ops.device, ops.dtype)
+    if updated:
+        source = TrainerWeights(updated.source, config_json)
     with ThreadPoolExecutor(1) as thread:
         files_hash = thread.submit(fingerprint, files)
         model = build_model(planner.spec, ops, planner.limits.max_model_len, planner.limits.max_forward_tokens, groups)
@@ -77,8 +91,11 @@ def set_up_runner(
     storages = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]
     runner.initialize_kv_cache(storages, use_graphs=use_graphs)
 
-    config_json = json.dumps(read_json(checkpoint.folder() / "config.json"), sort_keys=True).encode()
-    return LoadedModel(runner, ops, plan, digest(config_json, files_hash.result()))
+    of_files = digest(json.dumps(config_json, sort_keys=True).encode(), files_hash.result())
+    names = source.names() if config.enable_weight_updates else []
+    dtypes = {name: tensor.dtype for name in names if (tensor := source.find(name)) is not None}
+    stager = WeightStager(model, planner.spec, ops, groups, config_json, dtypes)
+    return LoadedModel(runner, ops, plan, updated.weights_fingerprint if updated else of_files, stager)
 
 
 def free_memory(device: torch.device, host_memory: int | None) -> int:

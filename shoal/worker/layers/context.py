@@ -30,6 +30,10 @@ class Weight(ABC):
     def load(self, source: WeightSource) -> None:
         """Read this shard's part from the source. Every call after the first overwrites the same memory."""
 
+    def tensors(self) -> list[Tensor]:
+        """The tensors that `load` has filled from its source. What follows from the config alone is left out."""
+        return []
+
 
 class Buffer(Enum):
     """The role of an activation buffer. Tensors that are in use at the same time must have different roles."""

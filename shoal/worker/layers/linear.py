@@ -111,6 +111,10 @@ class Linear(MatrixWeight):
             if bias is not None:
                 self._ops.load_bias(run.matrix, bias[run.rows])
 
+    def tensors(self) -> list[Tensor]:
+        """Those of every run. A tied LM head has no run."""
+        return [tensor for run in self._runs for tensor in run.matrix.tensors.values()]
+
     def _allocate_runs(self, parts: Sequence[LoadedWeight]) -> list[_Run]:
         inner = () if self._shape.gated else range(1, len(parts))
         edges = [0, *(i for i in inner if not can_share_matrix(parts[i - 1 : i + 1])), len(parts)]

@@ -66,6 +66,9 @@ class MatrixWeight(Weight):
     def nbytes(self) -> int:
         return self._nbytes(self.quant_method, self._shape)
 
+    def tensors(self) -> list[Tensor]:
+        return list(self.matrix.tensors.values())
+
     def _nbytes(self, method: QuantMethod[Any], shape: MatrixShape) -> int:
         bias_bytes = (shape.count or 1) * shape.num_rows * self._ops.dtype.itemsize if shape.bias else 0
         return method.shard_nbytes(shape, self._ops.dtype) + bias_bytes

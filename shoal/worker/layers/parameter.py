@@ -40,6 +40,9 @@ class Parameter(Weight):
     def load(self, source: WeightSource) -> None:
         self.data.copy_(self._convert(source.get(self.name, self._shape).to("cpu", torch.float32)))
 
+    def tensors(self) -> list[Tensor]:
+        return [self.data]
+
 
 def norm_weight(context: LayerContext, name: str, size: int, *, zero_centered: bool = False) -> Tensor:
     """The weight of the RMS norm `name`. A zero-centred norm multiplies by one plus what the checkpoint stores."""

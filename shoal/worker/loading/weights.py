@@ -1,11 +1,11 @@
-"""The sources from which `Model.load_weights` reads tensors by name: safetensors files, or random numbers."""
+"""The sources from which `Model.load_weights` reads tensors by name: files, host memory, or random numbers."""
 
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -50,34 +50,43 @@ class WeightSource(ABC):
         return tensor
 
 
-class SafetensorsWeights(WeightSource):
-    """A checkpoint's safetensors files. They are memory-mapped, so a shard reads only the parts that it selects."""
+class NamedWeights(WeightSource):
+    """Tensors under a checkpoint's keys. `readers` has, for each key, a function that returns its tensor."""
 
-    def __init__(self, files: Sequence[Path]) -> None:
-        self._locations: dict[str, tuple[Any, str]] = {}  # by name: the open file, and the tensor's key in it
-        for path in files:
-            try:
-                file = safe_open(path, framework="pt")
-            except SafetensorError as error:
-                raise ConfigError(f"{path} is damaged ({error}): fetch it again") from None
-            keys = file.keys()
-            self._locations |= {_text_only_name(key): (file, key) for key in keys}
-        self._names = list(self._locations)
-        if "embed_tokens.weight" in self._locations:  # a base model, as embedders are saved, has no prefix
-            self._locations |= {f"model.{name}": location for name, location in self._locations.items()}
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
+        self._readers = {_text_only_name(key): read for key, read in readers.items()}
+        self._names = list(self._readers)
+        if "embed_tokens.weight" in self._readers:  # a base model, as embedders are saved, has no prefix
+            self._readers |= {f"model.{name}": read for name, read in self._readers.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._locations
+        return name in self._readers
 
     def names(self) -> list[str]:
         return self._names
 
     def find(self, name: str) -> Tensor | None:
-        if name not in self._locations:
-            return None
-        file, key = self._locations[name]
-        tensor: Tensor = file.get_tensor(key)
-        return tensor
+        return self._readers[name]() if name in self._readers else None
+
+
+def open_safetensors(files: Sequence[Path]) -> dict[str, Callable[[], Tensor]]:
+    """For each key in the files, a function that returns its tensor, memory-mapped."""
+    readers: dict[str, Callable[[], Tensor]] = {}
+    for path in files:
+        try:
+            file = safe_open(path, framework="pt")
+        except SafetensorError as error:
+            raise ConfigError(f"{path} is damaged ({error}): fetch it again") from None
+        keys = file.keys()
+        readers |= {key: partial(file.get_tensor, key) for key in keys}
+    return readers
+
+
+class SafetensorsWeights(NamedWeights):
+    """A checkpoint's safetensors files. They are memory-mapped, so a shard reads only the parts that it selects."""
+
+    def __init__(self, files: Sequence[Path]) -> None:
+        super().__init__(open_safetensors(files))
 
 
 class DummyWeights(WeightSource):

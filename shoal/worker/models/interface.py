@@ -90,6 +90,10 @@ class Model(ABC):
         for weight in self.weights:
             weight.load(source)
 
+    def weight_tensors(self) -> list[Tensor]:
+        """Every tensor that `load_weights` has filled from its source, in an order that depends only on the model."""
+        return [tensor for weight in self.weights for tensor in weight.tensors()]
+
     @property
     def kv_scales(self) -> list[tuple[float, float]]:
         """The scales of the keys and of the values in a quantised KV cache, by cache index."""

@@ -99,6 +99,9 @@ class BlockFetcher:
     def cancel(self, owner: Hashable) -> None:
         self._fetches.pop(owner, None)
 
+    def cancel_all(self) -> None:
+        self._fetches.clear()
+
     def reserved_tokens(self) -> list[int]:
         """Return, for each request that is fetching, the tokens that it will need room for. Admission keeps that."""
         return [fetch.reserved_tokens for fetch in self._fetches.values() if fetch.reserved_tokens]

@@ -259,3 +259,56 @@ def test_a_stopped_tracker_fails_its_requests_and_refuses_new_ones():
             cluster.submit()
 
     asyncio.run(run())
+
+
+@on_a_fake_cluster
+async def test_held_requests_go_on_from_their_tokens_when_the_last_reason_ends(cluster):
+    tracker, _ = cluster.tracker, cluster.submit()
+    first = await cluster.next_attempt()
+    cluster.emit(first, 7)
+    await tracker.hold_all("a", "keep")
+    await tracker.hold_all("b", "wait")  # nothing is in flight, so it returns
+    cluster.emit(first, 8)  # from before the hold
+    late, _ = cluster.submit()
+    tracker.release_all("a")
+    assert cluster.workers[0].aborted == [first.id] and late.attempt_id is None
+    tracker.release_all("b")
+    assert [(await cluster.next_attempt()).generated for _ in range(2)] == [[7], []]
+
+
+@on_a_fake_cluster
+async def test_a_hold_waits_for_requests_through_a_failover_and_a_slow_reader(cluster):
+    tracker, (tracked, _) = cluster.tracker, cluster.submit()
+    await cluster.next_attempt()
+    tracker.pause(tracked)
+    holding = asyncio.create_task(tracker.hold_all("a", "wait"))
+    await cluster.next_attempt()
+    late, _ = cluster.submit()
+    tracker.pause(tracked)
+    await diagnose(cluster.replace_first_worker(), KILL)
+    attempt = await cluster.next_attempt()
+    assert not holding.done()
+    cluster.emit(attempt, 7, finish_reason="stop")
+    await holding
+    assert late.is_held
+
+
+@on_a_fake_cluster
+async def test_a_second_hold_does_not_start_a_request_that_a_slow_reader_paused(cluster):
+    tracker, (tracked, _) = cluster.tracker, cluster.submit()
+    await cluster.next_attempt()
+    tracker.pause(tracked)
+    await tracker.hold_all("a", "keep")
+    await tracker.hold_all("b", "wait")
+    tracker.resume(tracked)
+    assert tracked.is_held and tracked.attempt_id is None
+
+
+@on_a_fake_cluster
+async def test_a_hold_that_aborts_ends_generation_and_fails_embeddings(cluster):
+    _, received = cluster.submit()
+    cluster.emit(await cluster.next_attempt(), 7)
+    cluster.tracker.submit(Request("e", [1], SamplingParams(), 0, [], 0, pooled=(0, 1)), received.append)
+    await cluster.tracker.hold_all("a", "abort")
+    assert (received[1].offset, received[1].finish_reason) == (1, "abort") and isinstance(received[2], EngineError)
+    assert not cluster.tracker.stats()["open_requests"]

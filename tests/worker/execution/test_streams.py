@@ -18,6 +18,7 @@ from shoal.cache.pool import DEVICE, HOST
 from shoal.kernels.device import CudaRuntime
 from shoal.worker.execution import block_storage, graphs
 from shoal.worker.execution.block_storage import BlockStorage
+from shoal.worker.execution.resident_memory import ResidentMemory
 from shoal.worker.step import BlockRead, BlockWrite, NewRequest, ScheduledRequest, Step
 from tests.models import VOCABULARY, save_model, slow_except
 from tests.worker.driver import Driver, random_tokens, request
@@ -107,7 +108,22 @@ def launch_more_steps_than_there_are_pinned_buffers(gpu, model):
     assert [each.result() for each in pending] == [plain.launch(step).result() for step in steps]
 
 
+def sleep_behind_queued_work(gpu, model):
+    weights, pool = (gpu.adopt(torch.zeros(8)).fill_(value) for value in (1, 2))
+    memory, done = ResidentMemory([weights], [pool], gpu), gpu.record_event()
+
+    def sizes():  # a failed assertion must not print a tensor that has no memory
+        return [weights.untyped_storage().nbytes(), pool.untyped_storage().nbytes()]
+
+    memory.sleep(1)
+    has_waited = done.query()
+    assert has_waited and sizes() == [0, 0]
+    memory.wake_up(["weights"])
+    assert sizes() == [32, 0] and on_host(gpu, weights) == [1] * 8
+
+
 SCENARIOS = [
+    sleep_behind_queued_work,
     offload_and_onboard,
     read_blocks_that_are_then_overwritten,
     write_blocks_that_a_step_still_uses,

@@ -26,10 +26,11 @@ _LIVE_HIDDEN_STATES, _LIVE_WIDE_ACTIVATIONS = 8, 4
 
 
 class _TorchWeights(Weight):
-    """Counts the weights that stay in transformers' modules, such as norms, embeddings and stacked experts."""
+    """The weights that stay in transformers' modules, such as norms, embeddings and stacked experts."""
 
     def __init__(self, context: LayerContext, nbytes: int) -> None:
         super().__init__(context, "transformers' modules")
+        self.loaded: list[Tensor] = []
         self._nbytes = nbytes
 
     @property
@@ -38,6 +39,9 @@ class _TorchWeights(Weight):
 
     def load(self, source: WeightSource) -> None:
         """Nothing: `load_model` reads them."""
+
+    def tensors(self) -> list[Tensor]:
+        return self.loaded
 
 
 class TransformersModel(Model):
@@ -56,7 +60,7 @@ class TransformersModel(Model):
             for layer in trace.linears
         }
         num_values = sum(shape.numel() for shape in trace.other_weights.values())
-        _TorchWeights(context, num_values * context.ops.dtype.itemsize + trace.buffer_bytes)
+        self._torch_weights = _TorchWeights(context, num_values * context.ops.dtype.itemsize + trace.buffer_bytes)
         workspace.reserve(Buffer.RESIDUAL, _LIVE_HIDDEN_STATES * trace.hidden_size)
         workspace.reserve(Buffer.INTERMEDIATE, _LIVE_WIDE_ACTIVATIONS * trace.widest_activation)
         cache_uses = [CacheUse(layer.num_heads, kv_scales=KvScales(context, layer.name)) for layer in trace.attention]
@@ -64,15 +68,16 @@ class TransformersModel(Model):
 
     @torch.no_grad()
     def load_weights(self, source: WeightSource) -> None:
-        """Load the weights. The first time, also compare the model with plain transformers: see `check`."""
-        is_first = self._model is None
+        """Load the weights. A model that is to run steps is first compared with plain transformers: see `check`."""
+        needs_check = self._model is None and len(self.hidden_states) > 0
         with refusing(self._config.architecture):
             self._model = load_model(self._context, self._config, self._linears, source)
+            self._torch_weights.loaded = [x.detach() for x in self._model.state_dict(keep_vars=True).values()]
             for use in self.cache_uses:
                 assert use.kv_scales is not None
                 use.kv_scales.load(source)
             use_attention(self._model, WITHOUT_MASK)
-            if is_first:
+            if needs_check:
                 compare_with_transformers(self._context, self._trace, self._model, self._compute_all_logits)
 
     def forward(self, input_ids: Tensor, step: ForwardContext) -> None:

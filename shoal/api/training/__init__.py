@@ -1,0 +1,1 @@
+"""A trainer's calls on each interface: Python, gRPC, HTTP, and the sender of a broadcast."""

@@ -1,0 +1,250 @@
+"""Weight updates, pausing and sleep, across all workers.
+
+An update is all or nothing, since whatever can refuse it comes before its commit point:
+
+    copy to the host -> stage on every shard -> pause -> | commit point | -> copy into place -> resume
+    (requests run)      (requests run)
+
+After that point, a worker that fails is replaced by one that loads the update. To pause is to take every request off
+its worker, as for a failover. So a request that goes on afterwards recomputes its KV under the new weights.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from shoal.cache.hashing import digest
+from shoal.cluster.supervision.group_calls import call_groups, call_leaders, call_shards
+from shoal.cluster.supervision.request_tracker import RequestTracker
+from shoal.cluster.supervision.worker_group import WorkerGroup
+from shoal.cluster.supervision.worker_pool import WorkerPool
+from shoal.cluster.training.broadcast import BroadcastSession
+from shoal.cluster.training.host_weights import HostWeights
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError, EngineError, RequestError
+from shoal.training import KEEP, SLEEP_TAGS, PauseParams, SleepParams, UpdateParams, WakeUpParams
+from shoal.worker.loading.checkpoint import Checkpoint, read_json
+from shoal.worker.loading.tensor_bytes import Bucket
+
+T = TypeVar("T")
+
+_log = logging.getLogger("shoal")
+_POLL_SECONDS = 0.05
+# An update may be in a wider type than the model, and may have parts that Shoal does not load.
+_MAX_SIZE_RATIO, _MAX_EXTRA_BYTES = 4, 4 << 30
+_BY_CALLER, _BY_ENGINE = "caller", "engine"  # the two reasons for which requests are held
+
+
+@dataclass(frozen=True)
+class Upload:
+    """An update whose tensors come from a caller, one bucket at a time."""
+
+    update: HostWeights
+    _control: "TrainingControl"
+
+    async def add(self, bucket: Bucket) -> None:
+        await asyncio.to_thread(self.update.add, bucket)
+
+    async def finish(self, params: UpdateParams) -> str:
+        return await self._control.update_weights(self.update, params)
+
+    async def close(self) -> None:
+        """Nothing: the host copy is freed with the last reference to it."""
+
+
+class TrainingControl:
+    """A trainer's calls on one cluster. It is also the start hook that brings a new worker to the others' state."""
+
+    def __init__(
+        self,
+        cleanup: ExitStack,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        pool: WorkerPool,
+        tracker: RequestTracker,
+    ) -> None:
+        self.is_paused = False  # by `pause`, and not for an update or a sleep
+        self.sleeping: tuple[str, ...] = ()  # the tags that are asleep
+        self.broadcast = BroadcastSession(cleanup, config, pool, self.new_update)
+        self._config = config
+        self._served_config = read_json(checkpoint.folder() / "config.json")
+        self._pool = pool
+        self._tracker = tracker
+        self._lock = asyncio.Lock()  # one update, sleep, wake-up or reset at a time
+        self._update: HostWeights | None = None  # the latest
+        self._num_updates = 0
+        self._has_weights = True  # False from a level-2 sleep until the next update
+        self._loaded_updates: WeakKeyDictionary[WorkerGroup, HostWeights] = WeakKeyDictionary()  # of starting groups
+        pool.start_hooks.append(self)
+
+    @property
+    def why_not_serving(self) -> str | None:
+        """The reason for which new requests are refused, or None if they are accepted."""
+        if self.sleeping:
+            return f"the engine is asleep: wake up its {' and '.join(self.sleeping)}"
+        return None if self._has_weights else "the engine dropped its weights in a level-2 sleep: update the weights"
+
+    # Pausing
+
+    async def pause(self, params: PauseParams) -> None:
+        """Hold all requests until `resume`. It takes no lock, so it can cut short an update's wait for requests."""
+        self.is_paused = True
+        await self._tracker.hold_all(_BY_CALLER, params.mode)
+
+    async def resume(self) -> None:
+        self.is_paused = False
+        self._tracker.release_all(_BY_CALLER)
+
+    async def reset_prefix_cache(self) -> None:
+        await self._exclusively(self._reset_prefix_cache())
+
+    async def _reset_prefix_cache(self) -> None:
+        async with self._workers_paused(KEEP):
+            await self._call_workers("reset_prefix_cache")
+
+    # Sleep
+
+    async def sleep(self, params: SleepParams) -> None:
+        await self._exclusively(self._sleep(params))
+
+    async def _sleep(self, params: SleepParams) -> None:
+        async with self._workers_paused(params.mode):
+            self.sleeping, self._has_weights = SLEEP_TAGS, self._has_weights and params.level == 1
+            self._pool.may_start.clear()  # a replacement would take the memory that the trainer is using
+            await self._call_workers("sleep", params.level)
+
+    async def wake_up(self, params: WakeUpParams) -> None:
+        await self._exclusively(self._wake_up(params.tags or SLEEP_TAGS))
+
+    async def _wake_up(self, tags: tuple[str, ...]) -> None:
+        if self.sleeping:
+            async with self._workers_paused(KEEP):
+                await self._call_workers("wake_up", tags, may_refuse=True)
+                self.sleeping = tuple(tag for tag in self.sleeping if tag not in tags)
+                self._pool.may_start.set()
+
+    # Weight updates
+
+    def new_update(self) -> HostWeights:
+        """An empty update, to be filled and passed to `update_weights`."""
+        config = self._config
+        num_shards = config.tensor_parallel_size * (len(self._pool.workers()) if config.expert_parallel else 1)
+        model_bytes = num_shards * self._pool.model.status["members"][0]["weight_bytes"]
+        return HostWeights(_MAX_SIZE_RATIO * model_bytes + _MAX_EXTRA_BYTES, self._served_config)
+
+    async def start_upload(self) -> Upload:
+        return Upload(self.new_update(), self)
+
+    async def update_from_folder(self, folder: str, params: UpdateParams) -> str:
+        await asyncio.to_thread((update := self.new_update()).add_folder, folder)
+        return await self.update_weights(update, params)
+
+    async def update_weights(self, update: HostWeights, params: UpdateParams) -> str:
+        """Give every worker these weights, and return their version. After an error, all have the old ones."""
+        if not update.buckets:
+            raise RequestError("the update has no tensors")
+        return await self._exclusively(self._update_weights(update, params))
+
+    async def _update_weights(self, update: HostWeights, params: UpdateParams) -> str:
+        namespace, staged = digest(self._pool.model.namespace, update.fingerprint), set[WorkerGroup]()
+        try:
+            while not staged:  # every worker may die meanwhile, and one must have accepted the update
+                await self._wait_for_a_worker()
+                await self._stage(update, staged)
+            async with self._workers_paused(params.mode) as paused_at:
+                await self._stage(update, staged)  # the workers that have started since
+                self._update, self._pool.namespace, self._has_weights = update, namespace, True
+                self._num_updates += 1
+                self._tracker.weight_version = version = params.version or str(self._num_updates)
+                await self._call_workers("commit_weights", namespace)
+            _log.info("Weight version %r, after a pause of %.1f ms", version, 1000 * (time.monotonic() - paused_at))
+            return version
+        finally:
+            await call_groups(self._pool.serving_groups(), lambda group: call_shards(group, "discard_staged_weights"))
+
+    async def _wait_for_a_worker(self) -> None:
+        if self._pool.serving_groups():
+            return
+        self._pool.may_start.set()
+        deadline = time.monotonic() + self._config.placement_timeout + self._config.step_timeout
+        while not self._pool.serving_groups():
+            if time.monotonic() > deadline:
+                raise EngineError("no worker is ready to check the update, so the weights are unchanged")
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def _stage(self, update: HostWeights, staged: set[WorkerGroup]) -> None:
+        """Stage an update on each serving group that is not yet in `staged`, and add those that survive."""
+        groups = [group for group in self._pool.serving_groups() if group not in staged]
+        try:
+            staged.update(await call_groups(groups, partial(_stage_on, update), may_refuse=True))
+        except ConfigError as error:
+            raise RequestError(str(error)) from None
+
+    # The start hook
+
+    async def before_load(self, group: WorkerGroup) -> None:
+        if update := self._update:
+            self._loaded_updates[group] = update
+            await call_shards(group, "load_from_update", update.buckets, self._pool.model.weights, self._served_config)
+
+    async def before_ready(self, group: WorkerGroup) -> None:
+        if self._loaded_updates.pop(group, None) is self._update:
+            await call_leaders(group, "set_namespace", self._pool.namespace)
+        elif self._update:
+            await _stage_on(self._update, group)
+            await call_leaders(group, "commit_weights", self._pool.namespace)
+            await call_shards(group, "discard_staged_weights")
+        if self.why_not_serving:
+            await call_leaders(group, "pause")
+            await call_leaders(group, "sleep", 1 if self._has_weights else 2)
+            await call_leaders(group, "wake_up", [tag for tag in SLEEP_TAGS if tag not in self.sleeping])
+
+    # What the calls share
+
+    async def _exclusively(self, operation: Coroutine[Any, Any, T]) -> T:
+        """Run an operation after the earlier ones. It runs to its end even if its caller has gone."""
+
+        async def run() -> T:
+            try:
+                async with self._lock:
+                    return await operation
+            finally:
+                operation.close()
+
+        task = asyncio.create_task(run())
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        return await asyncio.shield(task)
+
+    @asynccontextmanager
+    async def _workers_paused(self, mode: str) -> AsyncIterator[float]:
+        """A context in which no worker has a request, and none joins them. It gives the time at which it began.
+
+        If the engine cannot serve when the context ends, the pause lasts until the end of a later one.
+        """
+        await self._tracker.hold_all(_BY_ENGINE, mode)  # without the pool's lock: a request may need a new worker
+        paused_at = time.monotonic()
+        async with self._pool.lock:
+            try:
+                await self._call_workers("pause")
+                yield paused_at
+            finally:
+                if not self.why_not_serving:
+                    await self._call_workers("resume")
+                    self._tracker.release_all(_BY_ENGINE)
+
+    async def _call_workers(self, method: str, *arguments: object, may_refuse: bool = False) -> None:
+        groups = self._pool.serving_groups()
+        await call_groups(groups, lambda group: call_leaders(group, method, *arguments), may_refuse=may_refuse)
+
+
+async def _stage_on(update: HostWeights, group: WorkerGroup) -> WorkerGroup:
+    """Stage an update on a group's shards. Under expert parallelism, a tensor need only be known to one of them."""
+    if unknown := set.intersection(*await call_shards(group, "stage_weights", update.buckets)):
+        raise RequestError(f"the model has no tensor {min(unknown)}")
+    return group
