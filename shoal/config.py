@@ -232,6 +232,15 @@ class EngineConfig(Settings):
         choice("none", "auto"),
         "auto takes the sampling parameters that a request leaves unset from the checkpoint's generation_config.json.",
     )
+    skip_tokenizer_init: bool = setting(
+        False, BOOLEAN, "Load no tokenizer. Prompts must be token ids, and answers have token ids and no text."
+    )
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        choice("raw_logprobs", "processed_logprobs"),
+        "What an output token's logprobs describe: the model's own distribution, or the one that the token was drawn "
+        "from, after penalties, temperature and filters.",
+    )
     load_format: str = setting(
         "auto", choice("auto", "dummy"), "auto loads the checkpoint's weights; dummy makes random ones from its config."
     )
@@ -362,6 +371,8 @@ class EngineConfig(Settings):
             raise ConfigError("the reference kernels are not exact: leave out exact, or set kernels to auto")
         if self.kernels == "reference" and self.startup_check:
             raise ConfigError("startup_check compares the kernels with the reference: set kernels to auto")
+        if self.skip_tokenizer_init and (self.chat_template or self.response_template):
+            raise ConfigError("chat_template and response_template need a tokenizer: leave out skip_tokenizer_init")
         self._check_transfer_and_parallelism()
 
     def _check_transfer_and_parallelism(self) -> None:

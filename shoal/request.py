@@ -203,6 +203,7 @@ class SamplingParams(Settings):
     ignore_eos: bool = setting(False, BOOLEAN, "Keep generating after the model's EOS tokens.")
     include_stop_str_in_output: bool = setting(False, BOOLEAN, "Keep the stop string in the output text.")
     skip_special_tokens: bool = setting(True, BOOLEAN, "Leave special tokens out of the output text.")
+    detokenize: bool = setting(True, BOOLEAN, "Turn the output's tokens into text. If false, it has only token ids.")
     add_special_tokens: bool | None = setting(
         None,
         BOOLEAN.or_none,
@@ -246,6 +247,8 @@ class SamplingParams(Settings):
         super().__post_init__()
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) must be at most max_tokens ({self.max_tokens})")
+        if self.stop and not self.detokenize:
+            raise RequestError("stop needs detokenize, since it looks in the text: use stop_token_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -301,8 +304,8 @@ class Request:
 class Logprob:
     """One token's log probability, and those of the most likely tokens at its position.
 
-    They are the model's raw values, before temperature, penalties and logit bias. `top` has (token id, logprob) pairs,
-    most likely first.
+    They are the model's raw values, unless the engine's `logprobs_mode` is "processed_logprobs". `top` has (token id,
+    logprob) pairs, most likely first, and leaves out tokens that could not have been drawn.
     """
 
     token_id: int

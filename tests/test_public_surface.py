@@ -97,8 +97,8 @@ FIELDS = {
     "SamplingParams": """
         * n= max_tokens= min_tokens= temperature= top_k= top_p= min_p= seed= presence_penalty= frequency_penalty=
         repetition_penalty= logit_bias= stop= stop_token_ids= ignore_eos= include_stop_str_in_output=
-        skip_special_tokens= add_special_tokens= truncate_prompt_tokens= structured_outputs= logprobs= prompt_logprobs=
-        priority= cache_salt= kv_cache_retention=
+        skip_special_tokens= detokenize= add_special_tokens= truncate_prompt_tokens= structured_outputs= logprobs=
+        prompt_logprobs= priority= cache_salt= kv_cache_retention=
     """,
     "KvCacheRetention": "* token_range_retention_configs= decode_retention_priority= decode_duration_ms=",
     "Logprob": "token_id logprob top",
@@ -140,6 +140,7 @@ ENGINE_FLAGS = """
     --worker-timeout --workers --kernels --startup-check --no-startup-check
     --chat-template --generation-config --model-impl --response-template
     --enable-weight-updates --no-enable-weight-updates
+    --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
 """
 COMMANDS = {
     "generate": """
@@ -225,6 +226,7 @@ MESSAGES = {
         frequency_penalty=10 repetition_penalty=11 logit_bias=12 stop=13 stop_token_ids=14 ignore_eos=15 logprobs=16
         prompt_logprobs=17 priority=18 cache_salt=19 kv_cache_retention=20 structured_outputs=21
         include_stop_str_in_output=22 skip_special_tokens=23 add_special_tokens=24 truncate_prompt_tokens=25
+        detokenize=26
     """,
     "StructuredOutputs": "json=1 json_object=2 regex=3 choice=4 grammar=5 strict=6",
     "KvCacheRetention": "token_range_retention_configs=1 decode_retention_priority=2 decode_duration_ms=3",

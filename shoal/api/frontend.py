@@ -18,7 +18,7 @@ from shoal.api.monitoring.metrics import Metrics
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import EmbeddingInput, Prompt, normalise_prompt
 from shoal.api.sampling_defaults import read_sampling_defaults, resolve_sampling
-from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
+from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer, TokenizerFiles
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.cluster.training.control import TrainingControl
@@ -54,7 +54,8 @@ class Frontend:
         self._sampling_defaults = read_sampling_defaults(folder) if config.generation_config == "auto" else {}
         pooling = PoolingConfig.read(folder)
         with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while Ray starts
-            files = thread.submit(TokenizerFiles.read, folder, config.chat_template, config.response_template)
+            read = partial(TokenizerFiles.read, folder, config.chat_template, config.response_template)
+            files = thread.submit(partial(TokenizerFiles, None) if config.skip_tokenizer_init else read)
             self.supervisor = Supervisor(cleanup, config, checkpoint, files)
         model = self.supervisor.state.model
         names = config.served_model_name or config.model
@@ -134,7 +135,7 @@ class Frontend:
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
         if self.tokenizer.backend is None:
-            raise RequestError("this model has no tokenizer files, so it has no text")
+            raise RequestError(f"{NO_TOKENIZER}, so there is no text")
         await self.process_input(len(tokens), partial(self.tokenizer.validate_ids, "tokens", tokens))
         return await self.process_input(len(tokens), partial(self.tokenizer.decode, tokens))
 

@@ -11,7 +11,7 @@ from shoal.api.text.argument_grammar import refuse_if_malformed
 from shoal.api.text.detokenizer import Detokenizer
 from shoal.api.text.formats import split_markup
 from shoal.api.text.grammar_checks import refuse_if_unsafe
-from shoal.api.text.tokenizer import ModelTokenizer, context_length_error
+from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer, context_length_error
 from shoal.cache.hashing import digest
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
@@ -58,6 +58,12 @@ class InputProcessor:
         plan = plan_output(tokenizer, chat, tokens, params.structured_outputs, self._grammar_tokens)
         if plan.grammar:
             self._validate_grammar(plan.grammar, chat)
+        if not params.detokenize:
+            if chat and chat.callable_functions and not chat.parallel_tool_calls:
+                raise RequestError(
+                    "parallel_tool_calls=false needs detokenize, since it finds a call's end in the text"
+                )
+            plan = OutputPlan(plan.grammar)
 
         # An answer is a text of its own, so its first token has no leading space, unless a grammar asks for one.
         is_new_text = self._has_encoder or (chat and not chat.continue_final_message and not params.structured_outputs)
@@ -66,12 +72,12 @@ class InputProcessor:
         masked = self._special_tokens_in("\n".join(params.stop))
         content_stops = self._content_stops(params.stop, plan)
         seed = str(secrets.randbits(63) if params.seed in (None, _NO_SEED) else params.seed).encode()
-        choices = []
+        backend, choices = tokenizer.backend if params.detokenize else None, []
         for index in range(params.n):
             choice_id = f"{request_id}/{index}" if params.n > 1 else request_id
             choice_seed = int.from_bytes(digest(seed, index.to_bytes(4))[:8])
             request = Request(choice_id, tokens, params, max_tokens, stop_ids, choice_seed, grammar=plan.grammar)
-            detokenizer = Detokenizer(tokenizer.backend, preceding_tokens, params.skip_special_tokens, kept, masked)
+            detokenizer = Detokenizer(backend, preceding_tokens, params.skip_special_tokens, kept, masked)
             choices.append(OutputProcessor(index, request, detokenizer, plan.make_parser(), content_stops))
         return choices
 
@@ -116,7 +122,7 @@ class InputProcessor:
         if params.min_tokens and len(stop_ids) == tokenizer.vocab_size:
             raise RequestError("min_tokens cannot be met, since every token is among stop_token_ids")
         if params.stop and tokenizer.backend is None:
-            raise RequestError("this model has no tokenizer files, so it has no text to stop at: use stop_token_ids")
+            raise RequestError(f"{NO_TOKENIZER}, so there is no text to stop at: use stop_token_ids")
         if self._has_encoder and params.prompt_logprobs is not None:
             raise RequestError("this model encodes its prompt and does not predict it, so it has no prompt logprobs")
 

@@ -238,9 +238,10 @@ class Ops(MatrixStorage, ABC):
         """out [rows] = log(sum(exp(logits [rows, vocab_size]))), all float32."""
 
     @abstractmethod
-    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
         """out [rows] int32 = a token for each row of float32 logits, always within the vocabulary.
 
         The filters are top-k, then top-p over what is left, then min-p; each keeps ties.
-        A logit of -inf is never chosen.
+        A logit of -inf is never chosen. cutoffs [rows] float32 = a bound that the logits which passed the filters
+        reach, and no other does. A greedy row has no filters, so its cutoff is -inf.
         """

@@ -342,7 +342,7 @@ class ReferenceOps(Ops):
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         torch.logsumexp(logits, dim=-1, out=out)
 
-    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
         greedy = params.temperature == 0
         temperature = params.temperature.masked_fill(greedy, 1)[:, None]
         weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
@@ -354,3 +354,4 @@ class ReferenceOps(Ops):
         kept = (logits >= threshold) & (weights >= params.min_p[:, None])
         ratios = weights * kept / exponential_noise(params.noise_key, logits.shape[1])
         out.copy_(torch.where(greedy, logits.argmax(-1), ratios.argmax(-1)))
+        cutoffs.copy_(logits.masked_fill(~kept, torch.inf).amin(-1).masked_fill(greedy, -torch.inf))

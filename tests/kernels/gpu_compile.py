@@ -197,7 +197,8 @@ def launch_sampling(ops):
     for rows in (1, 16, 17):
         logits, floats = torch.empty(rows, 128256), torch.empty(rows)
         ops.logsumexp(logits, floats)
-        ops.sample(logits, SamplingBatch(floats, integers(rows), floats, floats, integers(rows).long()), integers(rows))
+        params = SamplingBatch(floats, integers(rows), floats, floats, integers(rows).long())
+        ops.sample(logits, params, integers(rows), floats)
 
 
 def nvidia_report(kernel):

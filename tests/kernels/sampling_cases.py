@@ -30,14 +30,18 @@ EXTREMES = [
 ]
 
 
-def sample(ops, logits, keys, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
-    """One token for each key, all from the same logits."""
+def sample(*arguments, **settings):
+    return sample_with_cutoffs(*arguments, **settings)[0]
+
+
+def sample_with_cutoffs(ops, logits, keys, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0):
+    """One token and one cutoff for each key, all from the same logits."""
     logits, keys = torch.as_tensor(logits, device=ops.device).float(), torch.as_tensor(keys, device=ops.device)
     settings = [torch.full(keys.shape, float(x), device=ops.device) for x in (temperature, top_p, min_p)]
     top_k = torch.full_like(keys, top_k or len(logits), dtype=torch.int32)
-    out = torch.full_like(top_k, -1)
-    ops.sample(logits.repeat(len(keys), 1), SamplingBatch(settings[0], top_k, *settings[1:], keys), out)
-    return out.tolist()
+    out, cutoffs = torch.full_like(top_k, -1), torch.full_like(settings[0], math.nan)
+    ops.sample(logits.repeat(len(keys), 1), SamplingBatch(settings[0], top_k, *settings[1:], keys), out, cutoffs)
+    return out.tolist(), cutoffs.tolist()
 
 
 def check_filter(ops, settings, kept):
@@ -45,9 +49,11 @@ def check_filter(ops, settings, kept):
     # For each token, a key whose noise lets it win unless it is filtered out.
     noise = exponential_noise(torch.arange(1000), len(logits))
     keys = (noise / noise.sum(1, keepdim=True)).argmin(0)
-    tokens = sample(ops, logits, keys, **settings)
+    tokens, cutoffs = sample_with_cutoffs(ops, logits, keys, **settings)
     assert tokens == sample(ReferenceOps(ops.device, torch.float32), logits, keys, **settings), settings
     assert set(tokens) == kept, settings
+    assert {token for token, x in enumerate(logits.tolist()) if -math.inf < x >= cutoffs[0]} == kept, settings
+    assert sample_with_cutoffs(ops, logits, [0], temperature=0, **settings)[1] == [-math.inf]
 
 
 def check_extreme(ops, logits, possible, temperature):

@@ -55,5 +55,5 @@ class ChatHandler(ChoicesHandler):
         return content
 
     def _format_logprob(self, token: int, logprob: float) -> dict[str, Any]:
-        data = self._frontend.tokenizer.token_bytes(token)
-        return {"token": self._token_text(token), "logprob": clamp_logprob(logprob), "bytes": list(data)}
+        data = list(self._frontend.tokenizer.token_bytes(token)) if self._has_text else None
+        return {"token": self._token_text(token), "logprob": clamp_logprob(logprob), "bytes": data}

@@ -35,6 +35,8 @@ class CompletionHandler(ChoicesHandler):
         """A prompt's text and, if logprobs are wanted, where each of its tokens starts in that text."""
         tokenizer, params = self._frontend.tokenizer, self._params
         original, tokens = self._prompts[index], self.prompt_token_ids[index]
+        if not self._has_text:
+            return "", [0] * len(tokens)
         is_verbatim = isinstance(original, str) and not params.truncate_prompt_tokens
         text = str(original) if is_verbatim else tokenizer.decode(tokens)
         if params.logprobs is None:
@@ -52,11 +54,12 @@ class CompletionHandler(ChoicesHandler):
             text, tokens, entries = echoed + text, prompt + tokens, [None, *delta.prompt_logprobs, *entries]
         if self._params.logprobs is None:
             return {"text": text, "logprobs": None}
-        if is_first:
+        if is_first and self._has_text:
             context = [] if self._frontend.supervisor.state.model.has_encoder else prompt
             skip_special = self._params.skip_special_tokens
             self._text_offsets[delta.index] = TextOffsets(self._frontend.tokenizer, context, skip_special, len(echoed))
-        offsets = [*offsets, *map(self._text_offsets[delta.index].add, delta.token_ids)]
+        offset_of = self._text_offsets[delta.index].add if self._has_text else lambda _: 0
+        offsets = [*offsets, *map(offset_of, delta.token_ids)]
         self._text_lengths[delta.index] += len(text)
         if delta.finish_reason:  # the tokens of a stop string are not in the text
             offsets = [min(offset, self._text_lengths[delta.index]) for offset in offsets]

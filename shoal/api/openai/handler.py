@@ -45,6 +45,7 @@ class ChoicesHandler(StreamHandler):
         self._body = body
         self._prompts = prompts
         self._params = params
+        self._has_text = params.detokenize and frontend.tokenizer.backend is not None
         self._started: set[int] = set()  # the choices whose first delta has been formatted
         self._header: dict[str, Any] = {"id": self.id, "created": int(time.time()), "model": model}
 
@@ -141,14 +142,14 @@ class ChoicesHandler(StreamHandler):
         choice |= version_changes(delta.weight_versions, self._header["weight_version"])
         if is_first and "prompt_logprobs" in (self._body.model_extra or {}):
             choice["prompt_logprobs"] = [None, *map(self._format_prompt_logprob, delta.prompt_logprobs)]
-        if self._body.return_token_ids:
+        if self._body.return_token_ids or not self._has_text:
             choice["token_ids"] = delta.token_ids
             if is_first:
                 choice["prompt_token_ids"] = self.prompt_token_ids[delta.index // self._params.n]
         return choice
 
     def _token_text(self, token: int) -> str:
-        as_id = self._body.return_tokens_as_token_ids
+        as_id = self._body.return_tokens_as_token_ids or not self._has_text
         return f"token_id:{token}" if as_id else self._frontend.tokenizer.token_text(token)
 
     def _format_prompt_logprob(self, entry: Logprob) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from shoal.request import SamplingParams
 
 # The fields of `SamplingParams` for which an answer in blocks has no place.
 UNSUPPORTED_IN_BLOCKS = {
+    "detokenize": Unsupported("this API has no token ids; use /v1/completions", (True,)),
     "n": Unsupported("this API gives one answer; use /v1/chat/completions", (1,)),
     "logprobs": Unsupported("use /v1/chat/completions"),
     "prompt_logprobs": Unsupported("use /v1/chat/completions"),

@@ -15,8 +15,9 @@ from shoal.api.text.chat_template import ChatTemplate
 from shoal.api.text.tokenizer_files import TokenizerFiles
 from shoal.errors import ContextLengthError, RequestError
 
-__all__ = ["ModelTokenizer", "TokenizerFiles", "context_length_error"]
+__all__ = ["NO_TOKENIZER", "ModelTokenizer", "TokenizerFiles", "context_length_error"]
 
+NO_TOKENIZER = "skip_tokenizer_init is set, or this model has no tokenizer files"
 _MAX_UNCHECKED_CHARACTERS = 2**20  # longer text is tokenised only if it might fit
 
 
@@ -29,7 +30,7 @@ def context_length_error(fault: str, prompt_tokens: int, max_tokens: int, limit:
 class ModelTokenizer:
     """Converts between text and a model's token ids. Any thread may use it.
 
-    For a model without tokenizer files, `backend` is None, and only prompts of token ids work.
+    Without tokenizer files, or with `skip_tokenizer_init`, `backend` is None, and only prompts of token ids work.
     """
 
     def __init__(self, files: TokenizerFiles, vocab_size: int, eos_ids: Sequence[int]) -> None:
@@ -77,7 +78,7 @@ class ModelTokenizer:
 
     def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.backend is None:
-            raise RequestError("this model has no tokenizer files: send token ids")
+            raise RequestError(f"{NO_TOKENIZER}: send token ids")
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -86,6 +87,8 @@ class ModelTokenizer:
         return list(self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids)
 
     def _render(self, chat: Chat) -> str:
+        if self.backend is None:
+            raise RequestError(f"{NO_TOKENIZER}: send token ids")
         if self.chat_template is None:
             raise RequestError(
                 "this model has no chat template: send plain text (--raw) or token ids, or start with --chat-template"

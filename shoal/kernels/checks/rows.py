@@ -267,10 +267,14 @@ def check_sample(ops: Ops, rows: int, vocab_size: int) -> None:
 
     def run(backend: Ops, part: slice) -> Tensor:
         fields = temperature, top_k.int(), top_p, min_p, keys
-        out = integers(ops, [-1] * len(logits[part]))
-        backend.sample(logits[part], SamplingBatch(*(field[part].contiguous() for field in fields)), out)
-        return out
+        out, cutoffs = integers(ops, [-1] * len(logits[part])), nans(ops, len(logits[part]))
+        backend.sample(logits[part], SamplingBatch(*(field[part].contiguous() for field in fields)), out, cutoffs)
+        kept = (logits[part] >= cutoffs[:, None]) & (logits[part] > -math.inf)
+        is_sure = top_p[part] == 1  # under top-p, the order of a sum can change how many are kept
+        return torch.stack((out, kept.sum(1, dtype=torch.int32) * is_sure), 1)
 
     out = run(ops, slice(None))
-    assert_equal("tokens", out, run(ReferenceOps(ops.device, ops.dtype), slice(None)))
+    assert_equal(
+        "tokens, and the number that pass the filters", out, run(ReferenceOps(ops.device, ops.dtype), slice(None))
+    )
     check_batch_invariance(ops, "tokens", partial(run, ops), out)

@@ -230,7 +230,7 @@ class CpuOps(PanelStorage, Ops):
     def logsumexp(self, logits: Tensor, out: Tensor) -> None:
         self._launch(Opcode.LOGSUMEXP, logits, out, *logits.shape)
 
-    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
         [scratch] = self._launcher.scratch(self._launcher.threads * 3 * (logits.shape[1] + _MAX_LANES) * 4)
         settings = (params.temperature, params.top_k, params.top_p, params.min_p, params.noise_key)
-        self._launch(Opcode.SAMPLE, logits, *settings, out, scratch, *logits.shape)
+        self._launch(Opcode.SAMPLE, logits, *settings, out, cutoffs, scratch, *logits.shape)

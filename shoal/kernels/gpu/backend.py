@@ -187,6 +187,6 @@ class TritonOps(Ops):
         with self._on_device():
             sampling.logsumexp(logits, out)
 
-    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+    def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
         with self._on_device():
-            sampling.sample(logits, params, out)
+            sampling.sample(logits, params, out, cutoffs)

@@ -109,7 +109,7 @@ def _exponential_noise(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
     return tl.where(rest == 1, uniform, -tl.log(rest) * (uniform / tl.maximum(1 - rest, 2.0**-24)))
 
 
-@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "noise_keys", "out"])
+@triton.jit(do_not_specialize=["temperatures", "top_ks", "top_ps", "min_ps", "noise_keys", "out", "cutoffs"])
 def _sample(
     all_logits: tl.tensor,
     vocab_size: tl.tensor,
@@ -119,12 +119,14 @@ def _sample(
     min_ps: tl.tensor,
     noise_keys: tl.tensor,
     out: tl.tensor,
+    cutoffs: tl.tensor,
 ) -> None:
     """One program samples one row: of the tokens that pass the filters, the largest weight / noise wins."""
     index = tl.program_id(0)
     row = all_logits + index.to(tl.int64) * vocab_size
     temperature = tl.load(temperatures + index)
     peak, token = _largest(row, vocab_size)
+    cutoff = tl.full((), -_INFINITY, tl.float32)
     if temperature > 0:
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
         threshold = tl.full((), -_INFINITY, tl.float32)
@@ -136,21 +138,26 @@ def _sample(
 
         min_p, key = tl.load(min_ps + index), tl.load(noise_keys + index)
         best_ratios, starts = tl.full((_TILE,), 0, tl.float32), tl.full((_TILE,), 0, tl.int32)
+        least_kept = tl.full((_TILE,), _INFINITY, tl.float32)
         for start in range(0, vocab_size, _TILE):
             logits = _load_tile(row, start, vocab_size)
             weights = _weights(logits, peak, temperature)
             ratios = weights / _exponential_noise(key, start + tl.arange(0, _TILE))
-            leads = (logits >= threshold) & (weights >= min_p) & (ratios > best_ratios)
+            kept = (logits >= threshold) & (weights >= min_p)
+            least_kept = tl.where(kept, tl.minimum(least_kept, logits), least_kept)
+            leads = kept & (ratios > best_ratios)
             best_ratios, starts = tl.where(leads, ratios, best_ratios), tl.where(leads, start, starts)
         best, drawn = _winner(best_ratios, starts)
         token = tl.where(best > 0, drawn, token)  # no token has a weight if the peak is infinite
+        cutoff = tl.min(least_kept)
     tl.store(out + index, token)
+    tl.store(cutoffs + index, cutoff)
 
 
-def sample(logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+def sample(logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
     rows, vocab_size = logits.shape
     settings = params.temperature, params.top_k, params.top_p, params.min_p, params.noise_key
-    _sample[(rows,)](logits, vocab_size, *settings, out, **options(_WARPS))
+    _sample[(rows,)](logits, vocab_size, *settings, out, cutoffs, **options(_WARPS))
 
 
 @triton.jit(do_not_specialize=["out"])

@@ -24,7 +24,8 @@ class LogprobTensors:
 
     def row(self, row: int, num_top: int) -> Logprob:
         top = zip(self.top_token_ids[row, :num_top].tolist(), self.top_logprobs[row, :num_top].tolist(), strict=True)
-        return Logprob(int(self.token_ids[row]), float(self.logprobs[row]), list(top))
+        possible = [(token, logprob) for token, logprob in top if logprob != -math.inf]  # the others tie, in any order
+        return Logprob(int(self.token_ids[row]), float(self.logprobs[row]), possible)
 
 
 class SampledTokens(NamedTuple):

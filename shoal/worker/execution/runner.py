@@ -52,7 +52,7 @@ class ModelRunner:
         self.model = model
         self._staged = StagedInputs(ops, planner.limits)
         self.requests = RequestTable(planner, tokens_per_block, self._staged, ops.runtime)
-        self.sampler = Sampler(model, ops, groups.tp, self.requests, self._staged, planner.spec.vocab_size)
+        self.sampler = Sampler(model, ops, groups.tp, self.requests, self._staged, planner)
         self._ops = ops
         self._runtime = ops.runtime
         self._tokens_per_block = tokens_per_block

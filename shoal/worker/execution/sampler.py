@@ -18,6 +18,7 @@ from shoal.worker.distributed.groups import ProcessGroup
 from shoal.worker.execution.outputs import LogprobTensors, SampledTokens
 from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.staging import StagedInputs
+from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import ScheduledRequest
 
@@ -51,6 +52,9 @@ class Sampler:
 
     `compute_logits` and `draw_tokens` read nothing but the staged inputs, and so can be captured. They take a number of
     rows, which may include padding.
+
+    Processed logprobs (see `logprobs_mode`) are those of the distribution that the token was drawn from. The sampling
+    kernel itself says which tokens passed the filters, so a sampled token never has a logprob of -inf.
     """
 
     def __init__(
@@ -60,7 +64,7 @@ class Sampler:
         tp_group: ProcessGroup,
         requests: RequestTable,
         staged: StagedInputs,
-        vocab_size: int,
+        planner: MemoryPlanner,
     ) -> None:
         self.has_logits = model.has_logits
         self._model = model
@@ -69,12 +73,14 @@ class Sampler:
         self._tp_group = tp_group
         self._requests = requests
         self._staged = staged
-        self._vocab_size = vocab_size
+        self._vocab_size = vocab_size = planner.spec.vocab_size
+        self._has_raw_logprobs = planner.config.logprobs_mode == "raw_logprobs"
         # By row.
         max_rows, max_num_seqs = len(staged.host["sampled_rows"]), len(requests.token_ids)
         self.logits = ops.empty((max_rows, vocab_size), torch.float32)
         self._logit_sums = ops.empty((max_rows,), torch.float32)
         self.sampled_ids = ops.empty((max_rows,), torch.int32)
+        self._cutoffs = ops.empty((max_rows,), torch.float32).zero_()  # see `Ops.sample`; only shard 0 writes them
         # By req_index.
         self._float_params = np.zeros((3, max_num_seqs), np.float32)  # temperature, top_p, min_p
         self._top_k = np.zeros(max_num_seqs, np.int32)
@@ -133,7 +139,7 @@ class Sampler:
         device, token_ids = self._staged.device, self.sampled_ids[:num_rows]
         if self._tp_group.rank == 0:
             params = (device[name][:num_rows] for name in ("temperature", "top_k", "top_p", "min_p", "noise_key"))
-            self._ops.sample(self.logits[:num_rows], SamplingBatch(*params), token_ids)
+            self._ops.sample(self.logits[:num_rows], SamplingBatch(*params), token_ids, self._cutoffs[:num_rows])
         self._tp_group.broadcast(token_ids)
         self._requests.flat_token_ids.index_copy_(0, device["output_token_index"][:num_rows], token_ids)
 
@@ -141,18 +147,31 @@ class Sampler:
         """Process the logits in place, and sample by `draw`: `draw_tokens` or its graph. `bitmasks` is by req_index."""
         req_indices, positions, logprob_rows = rows
         logits, token_ids = self.logits[: len(req_indices)], self.sampled_ids[: len(req_indices)]
-        if logprob_rows:  # logprobs are of the raw logits
+        if logprob_rows:
             logprob_index = self._staged.device["logprob_rows"][: len(logprob_rows)]
-            raw_logits = logits[logprob_index]
+            raw_logits = logits.index_select(0, logprob_index) if self._has_raw_logprobs else None
         if self._processed:
             numbered = enumerate(zip(req_indices, positions, strict=True))
             self._process_logits(logits, [(row, req, at) for row, (req, at) in numbered if req in self._processed])
         if bitmasks:
             self._apply_bitmasks(logits, {row: bitmasks[req] for row, req in enumerate(req_indices) if req in bitmasks})
         draw(len(logits))
-        logprobs = self.logprobs(raw_logits, token_ids[logprob_index]) if logprob_rows else None
+        logprobs = None
+        if logprob_rows:
+            scores = self._scaled_and_filtered(logprob_index) if raw_logits is None else raw_logits
+            logprobs = self.logprobs(scores, token_ids[logprob_index], with_top=any(n for _, n in logprob_rows))
         token_ids, logit_sums = map(self._runtime.download, (token_ids, self._logit_sums[: len(logits)]))
         return SampledTokens(req_indices, token_ids, logit_sums, logprobs, logprob_rows)
+
+    def _scaled_and_filtered(self, rows: Tensor) -> Tensor:
+        """A copy of these rows of the logits, after temperature, top-k, top-p and min-p. A greedy row has none of them.
+
+        Each value is computed on its own, so its bits do not depend on the other rows.
+        """
+        logits, temperature = self.logits.index_select(0, rows), self._staged.device["temperature"][rows, None]
+        logits.masked_fill_(logits < self._cutoffs[rows, None], -np.inf)
+        logits -= logits.amax(1, keepdim=True)  # first, or a low temperature would round the differences away
+        return logits.div_(temperature.masked_fill(temperature == 0, 1))
 
     def _apply_bitmasks(self, logits: Tensor, bitmasks: dict[int, bytes]) -> None:
         """Forbid the tokens whose bit is 0 in their row's grammar bitmask. The bits are unpacked on the device."""
@@ -200,14 +219,14 @@ class Sampler:
         x = torch.where(seen, torch.where(x > 0, x / repetition, x * repetition), x)
         logits[row_index] = x - frequency * counts - presence * (counts > 0)
 
-    def logprobs(self, logits: Tensor, token_ids: Tensor) -> LogprobTensors:
+    def logprobs(self, logits: Tensor, token_ids: Tensor, *, with_top: bool = True) -> LogprobTensors:
         """Compute each row's logprob of its token and of the likeliest ones, and start their copy to the host.
 
-        It always takes MAX_LOGPROBS alternatives, because the order of ties could depend on how many are taken.
+        It takes MAX_LOGPROBS alternatives or none, because the order of ties could depend on how many are taken.
         """
         normaliser = torch.empty(len(logits), dtype=torch.float32, device=logits.device)
         self._ops.logsumexp(logits, normaliser)
-        top, top_token_ids = logits.topk(min(MAX_LOGPROBS, self._vocab_size))
+        top, top_token_ids = logits.topk(min(MAX_LOGPROBS, self._vocab_size) if with_top else 0)
         logprobs = logits.gather(1, token_ids[:, None].long())[:, 0] - normaliser
         tensors = token_ids, logprobs, top_token_ids, top - normaliser[:, None]
         return LogprobTensors(*map(self._runtime.download, tensors))

@@ -51,6 +51,11 @@ class MemoryPlanner:
         # The sampler's share for one request: float32 logits with room to penalise them, and int32 token ids.
         self._bytes_per_seq = 4 * (6 * spec.vocab_size + max_len)
 
+    @property
+    def config(self) -> EngineConfig:
+        """The settings as they were given. `limits` has those that depend on the device."""
+        return self._config
+
     def fit(self, device_memory: int, min_model_len: int = 1) -> "MemoryPlanner":
         """A planner whose default limits are lowered to fit `device_memory`. A limit that the config sets is kept.
 

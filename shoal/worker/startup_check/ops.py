@@ -233,7 +233,7 @@ def check_route(
     _check_choices(ops, reference, _random_like(ops, logits, 0, 2 * _ROWS), choose)
 
 
-def check_sample(ops: Ops, reference: Ops, logits: Tensor, params: SamplingBatch, out: Tensor) -> None:
+def check_sample(ops: Ops, reference: Ops, logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
     vocab_size = logits.shape[1]
     few = min(5, vocab_size)
     settings = [(0, vocab_size, 1, 0), (2, few, 1, 0), (1.5, vocab_size, 0.3, 0), (2, vocab_size, 1, 0.5)]
@@ -244,8 +244,10 @@ def check_sample(ops: Ops, reference: Ops, logits: Tensor, params: SamplingBatch
     def choose(backend: Ops, logits: Tensor, rows: slice) -> tuple[Tensor, None]:
         tokens = integers(ops, [-1] * len(logits[rows]))
         own = (field[rows].clone(memory_format=torch.contiguous_format) for field in fields)
-        backend.sample(logits[rows].clone(), SamplingBatch(*own), tokens)
-        return tokens[:, None], None
+        backend.sample(logits[rows].clone(), SamplingBatch(*own), tokens, cutoffs := nans(ops, len(tokens)))
+        # How many pass the filters. Under top-p, the order of a sum can change that.
+        num_kept = (logits[rows] >= cutoffs[:, None]).sum(1, dtype=torch.int32) * (top_p[rows] == 1)
+        return torch.stack((tokens, num_kept), 1), None
 
     _check_choices(ops, reference, 2 * _random_like(ops, logits, 0), choose)
 

@@ -199,6 +199,7 @@ def five_percent(x):
         ("llama", "attention", 3, five_percent, "head_dim=16, group=3, kv_heads=2"),
         ("llama", "logsumexp", 1, lambda x: x.add_(0.01), "float32[rows, 259]"),
         ("llama", "sample", 2, lambda x: x[1:].zero_(), "float32[rows, 259]"),
+        ("llama", "sample", 3, lambda x: x.sub_(1), "float32[rows, 259]"),
         ("deepseek_v3", "rms_norm", 0, five_percent, "[rows, 64]"),
         ("deepseek_v3", "head_linear", 2, five_percent, "6 x [48, 32] weights"),
         ("deepseek_v3", "rotate_and_store_latent", 0, five_percent, "head_dim=64"),

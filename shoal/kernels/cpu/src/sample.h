@@ -22,6 +22,7 @@ typedef struct {
     const float *top_p, *min_p;
     const uint64_t *noise_key;
     int32_t *out;
+    float *cutoffs;
     float *scratch;  // [threads, 3, width + LANES]
     i64 rows, vocab_size;
 } Sample;
@@ -95,6 +96,7 @@ OUTLINE void sample(const Sample *op, i64 row, i64 thread) {
         }
     }
     op->out[row] = count ? tokens[0] : 0;
+    op->cutoffs[row] = -INFINITY;
     if (temperature == 0) return;
 
     if (top_k < count) threshold = find_threshold(logits, NULL, count, top_k);
@@ -104,9 +106,15 @@ OUTLINE void sample(const Sample *op, i64 row, i64 thread) {
         threshold = fmaxf(threshold, fminf(peak, find_threshold(logits, weights, count, target)));
     }
 
+    // Min-p is a bound on the weights, so the cutoff is the least logit whose weight reaches it.
+    const float min_p = op->min_p[row];
+    float least = min_p > 0 ? peak : -INFINITY;
+    for (i64 i = 0; min_p > 0 && i < count; i++)
+        if (weights[i] >= min_p && logits[i] < least) least = logits[i];
+    op->cutoffs[row] = fmaxf(threshold, least);
+
     // The largest weight / noise wins. Noise exceeds its uniform draw, so few tokens need the logarithm.
     const uint32_t low = op->noise_key[row], high = op->noise_key[row] >> 32;
-    const float min_p = op->min_p[row];
     float best = 0;
     for (i64 i = 0; i < count; i++) {
         float uniform = MIN(((float)mix(mix(tokens[i] ^ low) + high) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
