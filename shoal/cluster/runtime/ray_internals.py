@@ -1,11 +1,22 @@
 """Every use of Ray's private API, so that a new version of Ray has one module to be checked against."""
 
+import builtins
 import contextlib
-from collections.abc import Collection, Iterator
+import json
+import os
+import random
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
+from types import SimpleNamespace
 
-from ray._private import node, ray_constants, state, utils, worker
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray import _raylet
+from ray._common.usage import usage_lib
+from ray._private import external_storage, node, ray_constants, services, state, utils, worker
+from ray.experimental import tqdm_ray
+
+# The settings of a Ray that needs a token. A driver takes its cluster's settings in place of its own, as it connects.
+TOKEN_MODE = {"AUTH_MODE": "token"}
+TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
 
 
 def num_cpus() -> int:
@@ -25,10 +36,45 @@ def draining_node_ids() -> Collection[str]:
     return set(state.state.get_draining_nodes())
 
 
-def reload_authentication() -> None:
-    """Make Ray read its authentication mode and token from the environment again: it caches both."""
-    Config.initialize("")  # Ray 2.55 reads the mode when it is imported, and `ray.init` does not read it again
-    AuthenticationTokenLoader.instance().reset_cache()
+@contextlib.contextmanager
+def authenticated(token: str) -> Iterator[None]:
+    """A context in which this process presents `token` to Ray. `os.environ` does not change."""
+    loader = _raylet.AuthenticationTokenLoader.instance()
+    _raylet.Config.initialize(json.dumps(TOKEN_MODE))
+    loader.reset_cache()
+    os.putenv(TOKEN_VARIABLE, token)  # Ray's C++ takes a token only from a file or with `getenv`, and then caches it
+    try:
+        loader.get_token_for_http_header()
+    finally:
+        if TOKEN_VARIABLE in os.environ:
+            os.putenv(TOKEN_VARIABLE, os.environ[TOKEN_VARIABLE])
+        else:
+            os.unsetenv(TOKEN_VARIABLE)
+    try:
+        yield
+    finally:
+        _raylet.Config.initialize("")
+        loader.reset_cache()
+
+
+@contextlib.contextmanager
+def host_unchanged(environment: Mapping[str, str]) -> Iterator[None]:
+    """A context in which `ray.init` and `ray.shutdown` leave this process as it is. New processes get `environment`.
+
+    Otherwise Ray sets variables, draws from `random`, and handles SIGTERM and crashes. Its modules get stand-ins, since
+    every thread would see a change to the real `os.environ` or `random`, however brief.
+    """
+    with _replaced(builtins, "print", print):
+        tqdm_ray.instance()  # its first call replaces `print`, and Ray makes one for each line that it logs
+    own_os = SimpleNamespace(**vars(os) | {"environ": dict(environment)})
+    with contextlib.ExitStack() as stack:
+        for module in (services, usage_lib, worker):
+            stack.enter_context(_replaced(module, "os", own_os))
+        for module in (_raylet, external_storage):
+            stack.enter_context(_replaced(module, "random", random.Random()))
+        stack.enter_context(_replaced(worker, "faulthandler", SimpleNamespace(is_enabled=lambda: True)))
+        stack.enter_context(_replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True))
+        yield
 
 
 def loopback_only() -> contextlib.AbstractContextManager[None]:

@@ -1,12 +1,14 @@
 """This process's connection to Ray, shared by all of its engines.
 
 With no address and no enclosing job, Shoal starts a private Ray. It listens on loopback only, contacts no other
-machine, and has a home folder and an authentication token of its own.
+machine, and has a home folder and an authentication token of its own. Connecting leaves this process's environment,
+signal handlers, random state, limits and logging as they were.
 """
 
 import contextlib
 import logging
 import os
+import resource
 import secrets
 import site
 import tempfile
@@ -50,6 +52,7 @@ def ray_session(address: str | None = None, num_actors: int = 2, *, holds_weight
     With `holds_weights`, its object store has Ray's default size, and not the little that requests and KV blocks need.
     Sessions nest and overlap. The last one to close disconnects, unless the program had called `ray.init` itself.
     """
+    _refuse_ray_client(address)
     with _Shared.lock:
         if _Shared.ref_count and address not in (None, _Shared.address):
             raise ConfigError(f"this process already uses another Ray cluster, so it cannot join {address}")
@@ -71,77 +74,85 @@ def ray_session(address: str | None = None, num_actors: int = 2, *, holds_weight
                 _Shared.cleanup.close()
 
 
+def _refuse_ray_client(address: str | None) -> None:
+    if address in (None, "auto") and not (ray.is_initialized() or uses_private_ray(address)):
+        address = os.environ.get("RAY_ADDRESS")  # which `ray.init` would take
+    if "://" in (address or "") or ray.util.client.ray.is_connected():
+        raise ConfigError(
+            f"Shoal cannot work through Ray Client ({address or 'ray://'}), which cannot carry the streams of tokens "
+            "from the workers. Run it on a node of the cluster: in a Ray job, in an actor, or with the head's HOST:PORT"
+        )
+
+
 def _join(cleanup: contextlib.ExitStack, address: str) -> None:
     try:
-        _init(cleanup, address=address)
+        _init(cleanup, os.environ, address=address)
     except (OSError, ValueError, ray.exceptions.RayError) as error:
         raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from None
 
 
 def _start_private(cleanup: contextlib.ExitStack, num_actors: int, object_store_bytes: int | None) -> None:
-    """Start a private Ray on this machine. Closing `cleanup` stops it, and restores this process's settings."""
+    """Start a private Ray on this machine. Closing `cleanup` stops it."""
     home = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shoal-ray-")))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray asks cloud metadata servers
-    cleanup.callback(ray_internals.reload_authentication)
-    # These variables stay set for the whole session, since Ray reads them in later calls too.
-    lasting = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_USAGE_STATS_ENABLED": "0"}
-    cleanup.enter_context(_environment(lasting))
-    ray_internals.reload_authentication()
+    token = secrets.token_hex(32)
+    cleanup.enter_context(ray_internals.authenticated(token))
     cleanup.enter_context(ray_internals.loopback_only())
-
-    # The variables below are set only while Ray starts, for its processes to inherit. Those get a temporary home
-    # folder, but keep the user's caches and packages.
-    real_home = Path.home()
-    kept = {"XDG_CACHE_HOME": real_home / ".cache", "TRITON_HOME": real_home, "PYTHONUSERBASE": site.getuserbase()}
-    inherited = {name: os.environ.get(name, str(path)) for name, path in kept.items()}
-    own = {
-        "HOME": str(home),
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
-        "RAY_worker_niceness": "0",  # by default, Ray's processes yield the CPU to every other program
-        "REPORTER_UPDATE_INTERVAL_MS": "600000",  # how often the node's statistics are gathered
-    }
+    # Ray starts a process in advance for each of its CPUs. The actors themselves reserve none.
+    sizes = {"num_cpus": num_actors, "object_store_memory": object_store_bytes}
+    settings = _NO_STATISTICS | ray_internals.TOKEN_MODE
     try:
-        with _environment(inherited | own), ray_internals.without_autoscaler_and_dashboard():
-            # Ray starts a process in advance for each of its CPUs. The actors themselves reserve none.
-            sizes = {"num_cpus": num_actors, "object_store_memory": object_store_bytes}
-            _init(cleanup, address="local", **sizes, _system_config=dict(_NO_STATISTICS))
+        with ray_internals.without_autoscaler_and_dashboard():
+            _init(cleanup, _private_environment(home, token), address="local", **sizes, _system_config=settings)
     except Exception as error:  # Ray raises plain `Exception`
         raise EngineError(f"Ray did not start: {error}") from None
 
 
-def _init(cleanup: contextlib.ExitStack, **options: Any) -> None:
-    """Call `ray.init(**options)` on a thread that lives until `cleanup` is closed.
+def _private_environment(home: Path, token: str) -> dict[str, str]:
+    """The environment of a private Ray's processes: a temporary home folder, with the user's caches and packages."""
+    real_home = Path.home()
+    kept = {"XDG_CACHE_HOME": real_home / ".cache", "TRITON_HOME": real_home, "PYTHONUSERBASE": site.getuserbase()}
+    own = {
+        "HOME": str(home),
+        "RAY_AUTH_MODE": "token",
+        ray_internals.TOKEN_VARIABLE: token,
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
+        "RAY_worker_niceness": "0",  # by default, Ray's processes yield the CPU to every other program
+        "REPORTER_UPDATE_INTERVAL_MS": "600000",  # how often the node's statistics are gathered
+    }
+    return {name: str(path) for name, path in kept.items()} | dict(os.environ) | own
+
+
+def _init(cleanup: contextlib.ExitStack, environment: Mapping[str, str], **options: Any) -> None:
+    """Call `ray.init(**options)` on a thread that lives until `cleanup` is closed. Its children get `environment`.
 
     Linux ends Ray's processes when the thread that started them ends. Off the main thread, Ray also installs
     no signal handlers, and Ctrl-C cannot interrupt it when it is half started.
     """
-    started: Future[object] = Future()
+    started: Future[None] = Future()
     closed = threading.Event()
 
     def hold_connection() -> None:
         try:
-            started.set_result(ray.init(logging_level=logging.ERROR, **options))
+            with ray_internals.host_unchanged(environment), contextlib.ExitStack() as restore:
+                # Ray raises the limit for the processes that it starts, which keep it.
+                restore.callback(resource.setrlimit, resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE))
+                restore.callback((ray_log := logging.getLogger("ray")).setLevel, ray_log.level)
+                for handler in ray_log.handlers:
+                    restore.callback(handler.setFormatter, handler.formatter)
+                ray.init(logging_level=logging.ERROR, **options)
+            started.set_result(None)
         except BaseException as error:
             started.set_exception(error)
         closed.wait()
 
+    def disconnect() -> None:
+        with ray_internals.host_unchanged(environment):
+            ray.shutdown()
+
     cleanup.callback(closed.set)
-    cleanup.callback(ray.shutdown)
+    cleanup.callback(disconnect)
     cleanup.callback(wait, [started])
     threading.Thread(target=hold_connection, name="shoal-ray", daemon=True).start()
     started.result()
-
-
-@contextlib.contextmanager
-def _environment(values: Mapping[str, str]) -> Iterator[None]:
-    """A context in which these environment variables are set."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -1,17 +1,23 @@
 """The Ray that Shoal starts for itself stays on loopback, and leaves nothing behind."""
 
 import ipaddress
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
+import grpc
 import psutil
 import pytest
+import ray
 
-from shoal import Client, SamplingParams
+from shoal import Client, ConfigError, Engine, SamplingParams
+from shoal.cluster.runtime import ray_session
 from tests.processes import Server, is_alive, wait_for
 
 # Only loopback exists in there, so that a failure of this test sends nothing either.
@@ -76,3 +82,33 @@ def test_a_start_that_is_cut_short_leaves_no_process(tiny, number):
     wait_for(lambda: note() and server.process.poll() is not None)
     wait_for(lambda: not any(map(is_alive, seen)), 90)
     assert "Traceback" not in server.log
+
+
+@pytest.mark.slow
+def test_an_engine_changes_nothing_in_its_process(tiny):
+    command = [sys.executable, "-m", "tests.cluster.runtime.host_program", tiny, "{}"]
+    printed = subprocess.check_output(command, cwd=Path(__file__).parents[3])
+    assert json.loads(printed.splitlines()[-1]) == {"tokens": 3, "changed": []}
+
+
+def test_ray_needs_its_token(server):
+    [gcs] = [process for process in server.descendants() if process.name() == "gcs_server"]
+    [port] = {each.laddr.port for each in gcs.net_connections() if each.status == psutil.CONN_LISTEN}
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        call = channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")
+        assert call(b"", metadata=[("authorization", f"Bearer {gcs.environ()['RAY_AUTH_TOKEN']}")])
+        with pytest.raises(grpc.RpcError) as refused:
+            call(b"")
+    assert refused.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+@pytest.mark.parametrize("source", ["ray_address", "RAY_ADDRESS", "ray.init"])
+def test_ray_client_is_refused_with_the_reason(tiny, monkeypatch, source):
+    address = "ray://127.0.0.1:10001"
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("it tried to connect"))
+    monkeypatch.setattr(ray, "is_initialized", lambda: source == "ray.init")
+    monkeypatch.setattr(ray.util.client.ray, "is_connected", lambda: source == "ray.init")
+    monkeypatch.setattr(ray_session._Shared, "ref_count", 0)
+    monkeypatch.setenv("RAY_ADDRESS", address)
+    with pytest.raises(ConfigError, match=r"Ray Client \(ray://.*which cannot carry the streams"):
+        Engine(tiny, ray_address={"ray_address": address, "RAY_ADDRESS": "auto"}.get(source))
