@@ -63,6 +63,9 @@ _FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduse
 _NAME_LIST = list_of(TEXT, 64).where("a name, or a list of 1 to 64 names", bool)
 _NAMES = Rule(_NAME_LIST.expected, lambda x: names if len(names := _NAME_LIST.parse(x)) > 1 else names[0])
 _JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
+_PLACEMENT_GROUP = Rule(  # kept as its id, so that a config is plain data
+    "", lambda group: TEXT.parse(group.id.hex() if hasattr(group, "bundle_cache") else group), "ID"
+).where("a Ray placement group, or its id in hex", lambda text: bool(re.fullmatch("[0-9a-f]{36}", text)))
 _BLOCK_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
@@ -278,6 +281,28 @@ class EngineConfig(Settings):
     ray_address: str | None = setting(
         None, TEXT.or_none, "The Ray cluster to join. Default: the enclosing Ray job's, else a private local one."
     )
+    placement_group: Any = setting(
+        None,
+        _PLACEMENT_GROUP.or_none,
+        "Run the workers in this Ray placement group, or the one with this id. Each shard takes one bundle, and "
+        "workers defaults to as many as fit.",
+    )
+    placement_group_bundle_indices: tuple[int, ...] | None = setting(
+        None,
+        list_of(integer(0), 2**20).where("a list of bundle indices", bool).or_none,
+        "The bundles to use, shard by shard and worker by worker. An index may repeat. Default: all that are large "
+        "enough.",
+    )
+    gpus_per_worker: float | None = setting(
+        None,
+        number(0.001, 1).or_none,
+        "The fraction of a GPU that each worker reserves in Ray or, with tensor parallelism, each shard. Default: 1.",
+    )
+    gpu_memory_utilization: float | None = setting(
+        None,
+        number(0.001, 1).or_none,
+        "The most of its GPU's total memory that each worker or shard takes, as a fraction. Default: gpus_per_worker.",
+    )
     placement_timeout: float = setting(
         120.0, number(1, 86_400), "Seconds to wait for Ray to find resources for the workers."
     )
@@ -373,7 +398,22 @@ class EngineConfig(Settings):
             raise ConfigError("startup_check compares the kernels with the reference: set kernels to auto")
         if self.skip_tokenizer_init and (self.chat_template or self.response_template):
             raise ConfigError("chat_template and response_template need a tokenizer: leave out skip_tokenizer_init")
+        if self.device == "cpu" and self.needs_gpu:
+            raise ConfigError("gpus_per_worker and gpu_memory_utilization share a GPU, so device cannot be cpu")
+        if self.placement_group_bundle_indices and not self.placement_group:
+            raise ConfigError("placement_group_bundle_indices needs placement_group")
         self._check_transfer_and_parallelism()
+
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether a setting rules out running on a CPU."""
+        return self.device == "cuda" or bool(self.gpus_per_worker or self.gpu_memory_utilization)
+
+    @property
+    def gpu_memory_share(self) -> float | None:
+        """The fraction of its GPU's total memory that a process may take, or None for all that is free."""
+        fraction = self.gpu_memory_utilization or self.gpus_per_worker
+        return None if fraction == 1 else fraction
 
     def _check_transfer_and_parallelism(self) -> None:
         cache = self.kv_cache_config

@@ -141,6 +141,7 @@ ENGINE_FLAGS = """
     --chat-template --generation-config --model-impl --response-template
     --enable-weight-updates --no-enable-weight-updates
     --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
+    --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
 """
 COMMANDS = {
     "generate": """
@@ -157,7 +158,7 @@ COMMANDS = {
         --config --cross-kv-cache-fraction --device --device-memory --dtype --expert-parallel --free-gpu-memory-fraction
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
-        --tensor-parallel-size --tokens-per-block --workers --model-impl
+        --tensor-parallel-size --tokens-per-block --workers --model-impl --gpus-per-worker --gpu-memory-utilization
     """,
     "check": """
         --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype

@@ -113,6 +113,13 @@ class GpuRuntime(DeviceRuntime, ABC):
     def free_memory(self) -> int:
         """The bytes that no process has taken. Memory that the allocator keeps is not free."""
 
+    @abstractmethod
+    def total_memory(self) -> int: ...
+
+    @abstractmethod
+    def reserved_memory(self) -> int:
+        """The bytes that this process's allocator holds, in tensors or kept for reuse."""
+
 
 class CudaRuntime(GpuRuntime):
     """The runtime of one NVIDIA or AMD GPU, through torch.cuda."""
@@ -163,6 +170,12 @@ class CudaRuntime(GpuRuntime):
 
     def free_memory(self) -> int:
         return torch.cuda.mem_get_info(self.device)[0]
+
+    def total_memory(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[1]
+
+    def reserved_memory(self) -> int:
+        return torch.cuda.memory_reserved(self.device)
 
 
 def runtime_for(device: torch.device) -> DeviceRuntime:

@@ -13,7 +13,7 @@ from shoal.cache.kv_cache import KvCache
 from shoal.cache.specs import Recurrent
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
-from shoal.kernels.device import GpuRuntime
+from shoal.kernels.device import runtime_for
 from shoal.kernels.ops import NUMERICS_VERSION, Ops
 from shoal.kernels.select import select_ops
 from shoal.worker.core import EngineCore
@@ -27,7 +27,7 @@ from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.execution.setup import LoadedModel, UpdatedWeights, free_memory, open_device, set_up_runner
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.update import WeightStager
-from shoal.worker.memory.host import free_host_memory
+from shoal.worker.memory.gpu_share import share_of
 from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
@@ -128,7 +128,7 @@ def build_worker(
     connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
     exact = False if cache_config.cache_reuse or implementation_of(spec) == "transformers" else config.exact
     ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
-    memory = _least_free_memory(ops, host_memory, groups)
+    memory = _least_free_memory(ops, config, host_memory, groups)
     planner = planner.fit(memory, min_model_len)
     model, checked = _set_up_and_check(config, checkpoint, planner, ops, memory, groups, hooks.updated_weights)
     namespace = _namespace(model.weights_fingerprint, config, planner, ops, parallel)
@@ -179,9 +179,9 @@ def build_worker(
     )
 
 
-def _least_free_memory(ops: Ops, host_memory: int | None, groups: ProcessGroups) -> int:
+def _least_free_memory(ops: Ops, config: EngineConfig, host_memory: int | None, groups: ProcessGroups) -> int:
     """The free bytes of the model's process that has the fewest. All plan for that, so their limits are equal."""
-    own = ops.runtime.free_memory() if isinstance(ops.runtime, GpuRuntime) else host_memory or free_host_memory()
+    own = free_memory(ops.runtime, config, host_memory)
     return int(groups.ep.all_gather(groups.tp.all_gather(torch.tensor([own]))).min())
 
 
@@ -237,7 +237,7 @@ def _hardware_fingerprint(ops: Ops, groups: ProcessGroups) -> bytes:
 
 def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int | None) -> tuple[str, MemoryPlan]:
     """Return the device type and memory plan that `shoal plan` prints, for so many free bytes or for this machine."""
-    on_gpu = config.device == "cuda" or (config.device == "auto" and (device_memory or torch.cuda.is_available()))
+    on_gpu = config.needs_gpu or (config.device == "auto" and (device_memory or torch.cuda.is_available()))
     if on_gpu and not (device_memory or torch.cuda.is_available()):
         raise ConfigError("there is no GPU here to measure: give its size with --device-memory")
     if config.expert_parallel and not config.workers:
@@ -245,6 +245,7 @@ def plan_worker(config: EngineConfig, checkpoint: Checkpoint, device_memory: int
     device = torch.device("cuda" if on_gpu else "cpu")
     ep_size = (config.workers or 1) if config.expert_parallel else 1
     parallel = ParallelConfig(tp_size=config.tensor_parallel_size, ep_size=ep_size)
-    spec, memory = validate(config, checkpoint, parallel), device_memory or free_memory(device, None)
+    spec = validate(config, checkpoint, parallel)
+    memory = share_of(device_memory, config) if device_memory else free_memory(runtime_for(device), config, None)
     planner = MemoryPlanner(encoder_settings(config, spec), spec, device.type, parallel).fit(memory)
     return device.type, planner.plan(planner.estimate_free_bytes(memory))

@@ -263,6 +263,7 @@ class WorkerPool:
     async def _start(self, slot: _WorkerSlot) -> None:
         """Create, place and load a slot's group while the other workers serve."""
         group, config = slot.group, self._config
+        await self._placement.wait_for_bundles()
         startup.create_shards(self._placement, group)
         try:
             self._record_nodes(slot, await _ask_nodes(group, config.placement_timeout))

@@ -10,6 +10,7 @@ from shoal.kernels.ops import Ops
 from shoal.request import Request, SamplingParams
 from shoal.worker.execution.block_storage import max_read_bytes
 from shoal.worker.execution.runner import ModelRunner
+from shoal.worker.memory.gpu_share import available_memory
 from shoal.worker.memory.limits import StepLimits
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step
@@ -24,7 +25,7 @@ def measure_free_memory(runner: ModelRunner, planner: MemoryPlanner, runtime: Gp
     runner.initialize_kv_cache(runner.storages, use_graphs=use_graphs)
     runtime.empty_cache()
     profile_run(runner, planner)  # the allocator keeps the memory that this takes, so that does not count as free
-    free = runtime.free_memory()
+    free = available_memory(runtime, planner.config)
     runner.graphs.release()
     reads = sum(max_read_bytes(group.block_bytes) for group in planner.layout.groups)
     return free - reads

@@ -9,7 +9,7 @@ import torch
 from shoal.cache.hashing import digest
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
-from shoal.kernels.device import DeviceRuntime, GpuRuntime, runtime_for
+from shoal.kernels.device import DeviceRuntime, GpuRuntime
 from shoal.kernels.ops import Ops
 from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.execution.block_storage import BlockStorage
@@ -19,6 +19,7 @@ from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, read_json
 from shoal.worker.loading.load import build_model
 from shoal.worker.loading.update import TrainerWeights, WeightStager
 from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights, WeightSource
+from shoal.worker.memory.gpu_share import available_memory
 from shoal.worker.memory.host import free_host_memory
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
@@ -70,7 +71,7 @@ def set_up_runner(
         return planner.plan(int(groups.tp.all_gather(torch.tensor([free_bytes])).min()))
 
     runtime, use_graphs = ops.runtime, not config.enforce_eager
-    estimated_free = planner.estimate_free_bytes(_free_memory(runtime, host_memory))  # refuses what cannot fit
+    estimated_free = planner.estimate_free_bytes(free_memory(runtime, config, host_memory))  # refuses what cannot fit
     plan = plan_memory(estimated_free) if planner.on_cpu else None
 
     files = [] if updated or config.load_format == "dummy" else checkpoint.weight_files()
@@ -98,10 +99,6 @@ def set_up_runner(
     return LoadedModel(runner, ops, plan, updated.weights_fingerprint if updated else of_files, stager)
 
 
-def free_memory(device: torch.device, host_memory: int | None) -> int:
+def free_memory(runtime: DeviceRuntime, config: EngineConfig, host_memory: int | None) -> int:
     """The bytes that this process may still take on the device. On a CPU that is `host_memory`, if it is given."""
-    return _free_memory(runtime_for(device), host_memory)
-
-
-def _free_memory(runtime: DeviceRuntime, host_memory: int | None) -> int:
-    return runtime.free_memory() if isinstance(runtime, GpuRuntime) else host_memory or free_host_memory()
+    return available_memory(runtime, config) if isinstance(runtime, GpuRuntime) else host_memory or free_host_memory()

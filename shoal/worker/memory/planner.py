@@ -65,7 +65,9 @@ class MemoryPlanner:
         try:
             return self._fit(device_memory, min_model_len)
         except ConfigError as error:
-            if self.on_cpu or not (advice := self._sharding_advice(device_memory)):
+            share = self._config.gpu_memory_share
+            raise_share = share and f"A worker may take {share:g} of its GPU's memory: see gpu_memory_utilization"
+            if self.on_cpu or not (advice := raise_share or self._sharding_advice(device_memory)):
                 raise
             raise ConfigError(f"{error}. {advice}") from None
 

@@ -261,6 +261,11 @@ class SimulatedGpu(PinnedMemory, GpuRuntime):
     def free_memory(self):
         return 16 << 30
 
+    total_memory = free_memory
+
+    def reserved_memory(self):
+        return 0
+
 
 class _QueuedAttention(AttentionBackend):
     def __init__(self, gpu, backend):

@@ -71,6 +71,7 @@ class MetaGpu(PinnedMemory, GpuRuntime):
         self.launches = []  # the names of the kernels that were launched and not replayed
         self.num_graphs = self.num_uploads = self.num_blocking_uploads = 0
         self._total_bytes, self._used_bytes, self._peak_bytes = total_bytes, 0, 0
+        self.others_bytes = 0  # what other processes hold
         self._counted = weakref.WeakSet()
 
     def count(self, owner, size):
@@ -87,7 +88,13 @@ class MetaGpu(PinnedMemory, GpuRuntime):
         self._peak_bytes = self._used_bytes
 
     def free_memory(self):
-        return self._total_bytes - self._peak_bytes
+        return self._total_bytes - self.others_bytes - self._peak_bytes
+
+    def total_memory(self):
+        return self._total_bytes
+
+    def reserved_memory(self):
+        return self._peak_bytes
 
     def to_device(self, pinned):
         return pinned.to(META, non_blocking=True)
