@@ -26,7 +26,8 @@ LOWEST_TESTS := \
 	tests/cluster/runtime/test_private_ray.py \
 	tests/cluster/supervision/test_failover.py \
 	tests/compatibility \
-	tests/worker/models/test_families.py
+	tests/worker/models/test_families.py \
+	tests/worker/test_weight_updates.py
 
 .PHONY: demo test test-slow test-all test-lowest lint proto
 

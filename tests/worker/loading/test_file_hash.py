@@ -2,9 +2,9 @@
 
 import os
 import time
-from types import SimpleNamespace
 from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
+from types import SimpleNamespace
 
 import pytest
 
