@@ -21,11 +21,14 @@ from shoal.kernels.grouped import GroupFormat, GroupWeight
 from shoal.kernels.storage import MatrixStorage
 from shoal.kernels.types import (
     NVFP4_GROUP,
+    RANK_STEP,
     Activation,
     AnyWeight,
     DeltaNetWeights,
     ForwardBatch,
     Fp8Weight,
+    Lora,
+    LoraBatch,
     Matrix,
     PagedKvCache,
     QkNorm,
@@ -38,6 +41,7 @@ from shoal.kernels.types import (
 __all__ = [
     "NUMERICS_VERSION",
     "NVFP4_GROUP",
+    "RANK_STEP",
     "SEGMENT",
     "Activation",
     "AnyWeight",
@@ -46,6 +50,8 @@ __all__ = [
     "Fp8Weight",
     "GroupFormat",
     "GroupWeight",
+    "Lora",
+    "LoraBatch",
     "Matrix",
     "Ops",
     "PagedKvCache",
@@ -153,6 +159,13 @@ class Ops(MatrixStorage, ABC):
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """out = activation(gate(x)) * up(x)."""
+
+    @abstractmethod
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: Lora, batch: LoraBatch, out: Tensor) -> None:
+        """`linear`, or `gated_linear` for a gated matrix, with each row's LoRA adapter added before the activation.
+
+        A row without an adapter, or whose adapter has rank 0 here, gets the bits that those ops give it.
+        """
 
     @abstractmethod
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:

@@ -14,6 +14,8 @@ from shoal.kernels.ops import (
     NVFP4_GROUP,
     DeltaNetWeights,
     ForwardBatch,
+    Lora,
+    LoraBatch,
     Matrix,
     Ops,
     PagedKvCache,
@@ -42,6 +44,17 @@ def _activate_gated(activation: str | None, sums: Tensor) -> Tensor:
         return _ACTIVATIONS[activation](gate) * up
     gate, up = gate.clamp(max=SWIGLU_LIMIT), up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT)
     return gate * (SWIGLU_ALPHA * gate).sigmoid() * (up + 1)
+
+
+def activate(matrix: Matrix, sums: Tensor) -> Tensor:
+    """A matrix's outputs, from the sums of its rows."""
+    return _activate_gated(matrix.activation, sums) if matrix.gated else _ACTIVATIONS[matrix.activation](sums.float())
+
+
+def lora_terms(x: Tensor, a: Tensor, b: Tensor, offsets: Tensor) -> Tensor:
+    """What one adapter adds to the sums of x: see `Lora`."""
+    shrunk, sizes = F.linear(x, a).split(b.shape[1], dim=1), offsets.unique(return_counts=True)[1].tolist()
+    return torch.cat([F.linear(own, rows) for own, rows in zip(shrunk, b.split(sizes), strict=True)], dim=1)
 
 
 def _mix(x: Tensor) -> Tensor:
@@ -232,6 +245,14 @@ class ReferenceOps(Ops):
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         out.copy_(_activate_gated(matrix.activation, F.linear(x, matrix.data, matrix.bias)))
+
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: Lora, batch: LoraBatch, out: Tensor) -> None:
+        sums = F.linear(x, matrix.data, matrix.bias).float()
+        slots = batch.row_slots()
+        for slot in slots[slots >= 0].unique().tolist():
+            if lora.ranks[slot]:
+                sums[slots == slot] += lora_terms(x[slots == slot], lora.a.data[slot], lora.b.data[slot], lora.offsets)
+        out.copy_(activate(matrix, sums))
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         own, extra = x.unflatten(1, (len(stack.data), -1)).tensor_split([stack.inputs], dim=-1)

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.kernels.grouped import GROUP_ALIGNMENT, INPUT_ALIGNMENT, GroupFormat, GroupWeight
-from shoal.kernels.types import Activation, AnyWeight, Fp8Weight, Matrix
+from shoal.kernels.types import RANK_STEP, Activation, AnyWeight, Fp8Weight, Lora, Matrix
 
 
 def _one_of(matrix: Matrix, index: int | None) -> Matrix:
@@ -205,6 +206,29 @@ class MatrixStorage:
             if biases is not None:
                 self.load_bias(stack, biases[index], index=index)
         return stack
+
+    def allocate_lora(self, matrix: Matrix, projection_rows: Sequence[int], slots: int, max_rank: int) -> Lora:
+        """Empty slots for the adapters of a matrix that joins projections of so many rows each."""
+        max_rank += -max_rank % RANK_STEP
+        offsets = (max_rank * torch.arange(len(projection_rows))).repeat_interleave(torch.tensor(projection_rows))
+        return Lora(
+            self.allocate_matrix(len(projection_rows) * max_rank, matrix.inputs, count=slots),
+            self.allocate_matrix(matrix.rows, max_rank, gated=matrix.gated, count=slots),
+            self.empty((matrix.rows,), torch.int32).copy_(offsets),
+            self.empty((slots,), torch.int32).zero_(),
+        )
+
+    def load_lora(self, lora: Lora, slot: int, weights: tuple[Tensor, Tensor] | None) -> None:
+        """Put an adapter in a slot: A [projections, rank, inputs] and B [the matrix's rows, rank]. None empties it.
+
+        No address changes, so captured steps compute with the new adapter.
+        """
+        lora.ranks[slot].fill_(0 if weights is None else weights[1].shape[1])
+        if weights is not None:
+            a, b = weights
+            padding = lora.max_rank - b.shape[1]
+            self.load_matrix(lora.a, F.pad(a, (0, 0, 0, padding)).flatten(0, 1), index=slot)
+            self.load_matrix(lora.b, F.pad(b, (0, padding)), index=slot)
 
     # The layout is the one that `Matrix` describes, unless a backend overrides the methods below. Those that write
     # and read are given one matrix, never a stack. "Scales" are any `depth` values for each row, zero points included.

@@ -9,6 +9,7 @@ from torch import Tensor
 from shoal.kernels.grouped import GroupFormat, GroupWeight
 
 NVFP4_GROUP = 16  # how many NVFP4 values have one scale
+RANK_STEP = 16  # the LoRA kernels take so many ranks at a time, as in cpu/src/lora.h
 
 # gelu is the tanh approximation. clamped_swiglu is gpt-oss's, and only for gated matrices: with the gate at most
 # SWIGLU_LIMIT and the up projection within it, the output is gate * sigmoid(SWIGLU_ALPHA * gate) * (up + 1).
@@ -69,6 +70,43 @@ class Matrix:
     def rows(self) -> int:
         """The weight's rows as a checkpoint has them: for a gated matrix, the gate's and then the up projection's."""
         return 2 * self.outputs if self.gated else self.outputs
+
+
+@dataclass(frozen=True)
+class Lora:
+    """The LoRA adapters of one `Matrix`, one in each *slot*. An adapter adds (x @ A.T) @ B.T to the matrix's sums.
+
+    A matrix may join several projections, and each has an A of its own. Those lie one above the other, `max_rank` rows
+    each, so x @ A.T has a run of `max_rank` values for each projection. A row of B takes only its projection's run:
+
+        x @ A.T     | q . . . | k . . . | v . . . |
+        offsets     0 for the rows of q, max_rank for those of k, and 2 * max_rank for those of v
+
+    Beyond a projection's own rank, its A and B are zero.
+    """
+
+    a: Matrix  # a stack of [projections * max_rank, inputs]
+    b: Matrix  # a stack of [the matrix's rows, max_rank], gated if the matrix is
+    offsets: Tensor  # [the matrix's rows] int32, ascending
+    ranks: Tensor  # [slots] int32: the highest rank among the projections; 0 if the adapter leaves them all alone
+
+    @property
+    def max_rank(self) -> int:
+        """The highest rank that a slot holds, which is a multiple of RANK_STEP."""
+        return self.b.inputs
+
+
+@dataclass(frozen=True)
+class LoraBatch:
+    """Which adapter each row of a forward pass takes."""
+
+    req_indices: Tensor  # [rows] int32, as in `ForwardBatch`. A padding row has no adapter
+    request_slots: Tensor  # [max_num_seqs] int32: each request's slot, or -1 if it has no adapter
+    shrunk: Tensor  # scratch memory for x @ A.T: activations, with at least as many rows and columns as that has
+
+    def row_slots(self) -> Tensor:
+        """[rows] int32: each row's slot, or -1."""
+        return self.request_slots[self.req_indices].where(self.req_indices >= 0, -1)
 
 
 class HostLens(NamedTuple):

@@ -24,12 +24,14 @@ from shoal.kernels.attention import LongPrefill
 from shoal.kernels.checks.groups import KINDS, group_weight
 from shoal.kernels.gpu import TritonOps
 from shoal.kernels.gpu.latent import decode_latents
+from shoal.kernels.gpu.lora import expand, shrink
 from shoal.kernels.gpu.rope import rotate_head_ends
 from shoal.kernels.gpu.tiles import GpuArch, GpuInfo
 from shoal.kernels.ops import (
     DeltaNetWeights,
     ForwardBatch,
     Fp8Weight,
+    LoraBatch,
     PagedKvCache,
     QkNorm,
     RecurrentStateCache,
@@ -153,6 +155,16 @@ def launch_quantized(ops, row_counts, kind):
         ops.gated_linear(ops.empty((rows, 1024), ops.dtype), matrix, ops.empty((rows, 2048), ops.dtype))
 
 
+def launch_lora(ops):
+    """The adapters' own kernels, on a layer's 16-bit outputs and on the float32 sums of a gated layer."""
+    lora = ops.allocate_lora(ops.allocate_matrix(6144, 4096), [4096, 1024, 1024], 8, 64)
+    for batch, rows in batches():
+        batch = LoraBatch(batch.req_indices, integers(256), ops.empty((rows, lora.a.rows), ops.dtype))
+        shrink(ops._gpu, ops.empty((rows, 4096), ops.dtype), lora, batch)
+        for dtype in (ops.dtype, torch.float32):
+            expand(ops._gpu, lora, batch, slice(rows // 2, rows), ops.empty((rows - rows // 2, 6144), dtype))
+
+
 def launch_heads(ops):
     stack = ops.stack([weights(ops, 512, 128, 0)] * 16)
     for rows in (1, 16, 17):
@@ -259,6 +271,7 @@ def main(*cases):
         "shift": launch_shift,
         "matmul": launch_matmul,
         "quantized": launch_quantized,
+        "lora": launch_lora,
         "heads": launch_heads,
         "experts": launch_experts,
         "delta": launch_delta,

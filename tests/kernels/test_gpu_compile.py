@@ -35,8 +35,9 @@ _EVERYWHERE = [
     "bfloat16:fast:quantized:1:act-order",
     _FOUR_BIT,
     "bfloat16:fast:shift",
+    "bfloat16:exact:lora",
 ]
-_FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul"]
+_FLOAT32 = ["float32:exact:attention:64x1", "float32:exact:matmul", "float32:exact:lora"]
 # They divide the variants of those kernels too.
 _QUANTISED = {
     "sm_80": "bfloat16:fast:attention:128x4:nvfp4",
@@ -61,6 +62,7 @@ CASES = {
     target: [*_EVERYWHERE, *_OWN[target], _QUANTISED[target], *_QUANTISED_WEIGHTS[target]] for target in SHARED_BYTES
 }
 MATRIX_KERNELS = {"_prefill", "_attend_splits", "prepare_chunks", "scan_chunks", "_matmul", "_grouped_matmul"}
+MATRIX_KERNELS |= {"_lora_shrink", "_lora_expand"}
 
 
 @pytest.fixture(scope="module", params=SHARED_BYTES)
@@ -150,6 +152,7 @@ def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
     variants = Counter((kernel["case"], kernel["kernel"]) for kernel in kernels)
     for (case, name), count in variants.items():
         most = {"_matmul": 4, "_grouped_matmul": 2}  # three tiles gated and one not; one of each
+        most["_lora_expand"] = 2  # onto activations, and onto float32 sums
         most["_gather"] = 2  # keys and values; and latents
         most["_update_rows"] = 4  # one for each of its uses: two ways to scale, to add, and to cap
         assert count <= most.get(name, 1), (case, name)

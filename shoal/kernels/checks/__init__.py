@@ -19,6 +19,7 @@ from shoal.kernels.checks.attention import (
 )
 from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer, check_delta_net
 from shoal.kernels.checks.loading import check_load_matrix, check_load_stack
+from shoal.kernels.checks.lora import check_lora_linear
 from shoal.kernels.checks.prefill import check_fused_prefill, check_unabsorbed_prefill
 from shoal.kernels.checks.rows import (
     check_embed,
@@ -119,6 +120,7 @@ def _toy_layer_kind_checks(ops: Ops) -> list[partial[None]]:
         partial(check_linear, ops, 5, 24, 88, True, "gelu", 32),
         partial(check_linear, ops, 5, 24, 88, True, "gelu_erf"),
         partial(check_head_linear, ops, 3, 2, 24, 16, 8),
+        partial(check_lora_linear, ops, 7, [24, 24], 32, [17, 4], True),
         partial(check_load_stack, ops, 24, 32, 16),
         partial(check_route, ops, 4, 12, 3, 3, 2),
         partial(check_experts, ops, 3, 4, 2, 32, 16),
@@ -147,6 +149,8 @@ def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
         partial(check_linear, ops, 300, 1536, 384, True, "gelu_erf"),
         partial(check_linear, ops, 600, 2048, 4096, False, "gelu", 128),
         partial(check_head_linear, ops, 300, 16, 512, 128, 64),
+        partial(check_lora_linear, ops, 300, [4096, 1024, 1000], 4096, [64, 8]),
+        partial(check_lora_linear, ops, 300, [2048, 2048], 4096, [16, 8], True),
         partial(check_load_stack, ops, 512, 128, 128),
         *[partial(check_route, ops, 300, *sizes) for sizes in ((256, 8, 8, 2), (160, 6, 8, 1), (128, 8))],
         *[partial(check_experts, ops, 300, 128, 8, 2048, 768, block) for block in (0, 128)],
@@ -176,6 +180,7 @@ def _quantized_checks(ops: Ops, toy: bool) -> list[partial[None]]:
         partial(check_experts, ops, *experts, 32 if toy else 4096),
         partial(check_experts, ops, *experts, 0, "mxfp4", "clamped_swiglu"),
         partial(check_experts, ops, *experts, 0, "act-order"),
+        partial(check_lora_linear, ops, 7, [linear[1]] * 2, linear[2], [16, 4], True, None, 0, "awq"),
         partial(check_load_matrix, ops, *linear[1:], True, 0, "awq"),
         *[partial(check_strided_output, ops, *linear, 0, kind) for kind in ("", "awq")],
     ]
@@ -195,7 +200,7 @@ def check_kernels(ops: Ops, toy: bool) -> None:
 
 
 def check_layer_kinds(ops: Ops, toy: bool) -> None:
-    """Check the ops for sliding windows, MLA, MoE, delta nets, cross-attention, quantised blocks and FP8 weights."""
+    """Check the ops for sliding windows, MLA, MoE, delta nets, cross-attention, quantised blocks, FP8 and LoRA."""
     _run(_toy_layer_kind_checks(ops) if toy else _full_layer_kind_checks(ops))
 
 

@@ -85,7 +85,7 @@ def check_in_place(ops: Ops, rows: int, width: int) -> None:
         check_batch_invariance(ops, what, partial(run, ops, gates), out)
 
 
-def _as_multiplied(ops: Ops, weight: AnyWeight) -> AnyWeight:
+def as_multiplied(ops: Ops, weight: AnyWeight) -> AnyWeight:
     """Quantised weights as the Triton kernels round them. A gate would magnify that rounding past the tolerance."""
     if isinstance(weight, Tensor) or ops.name != "triton":
         return weight
@@ -118,7 +118,7 @@ def check_linear(
         op(x[part].to(backend.activation_dtype), matrix, out)
         return out
 
-    reference, dequantized = ReferenceOps(ops.device, torch.float64), _as_multiplied(ops, weight)
+    reference, dequantized = ReferenceOps(ops.device, torch.float64), as_multiplied(ops, weight)
     for gated, dtype in ((False, ops.activation_dtype), (False, torch.float32), (True, ops.activation_dtype)):
         rounds_inputs = in_fp8 and dtype != torch.float32
         own = ops.pack(weight, bias, gated=gated, activation=activation)
@@ -206,7 +206,7 @@ def check_experts(
 
     def stack(backend: Ops, rows: int, inputs: int, seed: int, **options: Any) -> Matrix:
         matrices = [weights(ops, rows, inputs, 4 * expert + seed, fp8_block, kind) for expert in range(experts)]
-        matrices = matrices if backend is ops else [_as_multiplied(ops, each) for each in matrices]
+        matrices = matrices if backend is ops else [as_multiplied(ops, each) for each in matrices]
         return backend.stack(matrices, activation and noise(ops, experts, rows, seed=seed, dtype=ops.dtype), **options)
 
     reference = ReferenceOps(ops.device, torch.float32)

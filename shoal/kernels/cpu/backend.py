@@ -16,6 +16,8 @@ from shoal.kernels.cpu.quantized import quantization_fields, quantize_fields, sp
 from shoal.kernels.ops import (
     DeltaNetWeights,
     ForwardBatch,
+    Lora,
+    LoraBatch,
     Matrix,
     Ops,
     PagedKvCache,
@@ -117,7 +119,7 @@ class CpuOps(PanelStorage, Ops):
         """The fields of `Linear` in matrix.h."""
         types = (self._type, TYPES[out.dtype], gated, _ACTIVATIONS.index(matrix.activation))
         sizes = (len(out), matrix.outputs, matrix.inputs, row_bytes(x), row_bytes(out))
-        return (x, matrix.data, matrix.bias, out, *types, *sizes, source_rows, *quantization_fields(matrix))
+        return (x, matrix.data, matrix.bias, out, *types, *sizes, source_rows, None, *quantization_fields(matrix))
 
     def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._multiply(x, matrix, out, gated=False)
@@ -125,19 +127,44 @@ class CpuOps(PanelStorage, Ops):
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._multiply(x, matrix, out, gated=True)
 
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: Lora, batch: LoraBatch, out: Tensor) -> None:
+        rows = (
+            batch.req_indices,
+            batch.request_slots,
+            lora.ranks,
+            batch.shrunk,
+            row_bytes(batch.shrunk),
+            lora.max_rank,
+        )
+        sizes = (len(x), matrix.inputs, lora.a.rows, len(lora.ranks), row_bytes(x))
+        self._launch(Opcode.LORA_SHRINK, *rows, x, lora.a.data, self._type, *sizes)
+        base = self._linear_fields(self._as_inputs(x, matrix), matrix, out, matrix.gated)
+        expand = (*rows, lora.b.data, lora.offsets, row_bytes(lora.b.data))
+        self._launch(Opcode.LORA_LINEAR, *base, self._streams(len(out), matrix), *expand)
+
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, *, gated: bool) -> None:
-        if matrix.group_format is not None:
-            [spans] = self._launcher.scratch(len(x) * span_bytes(matrix))
-            spans = span_rows(spans, len(x), matrix)
-            self._launch(Opcode.QUANTIZE_INPUTS, *quantize_fields(x, matrix, spans))
-            x = spans
+        fields = self._linear_fields(self._as_inputs(x, matrix), matrix, out, gated)
+        if streams := self._streams(len(out), matrix):
+            return self._launch(Opcode.INTERLEAVED_GEMV, *fields, streams)
+        self._launch(Opcode.LINEAR, *fields)
+
+    def _as_inputs(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x as the matrix's kernel reads it: for group-quantised weights, as spans in the scratch memory."""
+        if matrix.group_format is None:
+            return x
+        [spans] = self._launcher.scratch(len(x) * span_bytes(matrix))
+        spans = span_rows(spans, len(x), matrix)
+        self._launch(Opcode.QUANTIZE_INPUTS, *quantize_fields(x, matrix, spans))
+        return spans
+
+    def _streams(self, rows: int, matrix: Matrix) -> int:
+        """The streams of the interleaved GEMV for so many rows; or 0 if the plain kernel is faster."""
         # The interleaved GEMV gains 10% on an EPYC with only AVX2, and loses as much on one with AVX-512.
-        if len(out) > _FEW_ROWS or self.build.startswith("avx512") or matrix.scales is not None:
-            return self._launch(Opcode.LINEAR, *self._linear_fields(x, matrix, out, gated))
+        if rows > _FEW_ROWS or self.build.startswith("avx512") or matrix.scales is not None:
+            return 0
         panels = -(-len(matrix.data) // self._launcher.threads)  # for each thread
         # Take the most streams that leave the threads with nearly even work.
-        streams = next(count for count in range(_MAX_STREAMS, 0, -1) if -panels % count <= panels // 16)
-        self._launch(Opcode.INTERLEAVED_GEMV, *self._linear_fields(x, matrix, out, gated), streams)
+        return next(count for count in range(_MAX_STREAMS, 0, -1) if -panels % count <= panels // 16)
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = len(stack.data)

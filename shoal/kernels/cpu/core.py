@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 _FASTEST_FIRST = ("avx512bf16", "avx512", "avx2", "neon")
-_WORDS_PER_OP = 32
+_WORDS_PER_OP = 40
 
 
 class Opcode(IntEnum):
@@ -38,6 +38,8 @@ class Opcode(IntEnum):
     ADD_ROWS = auto()
     SOFT_CAP = auto()
     ADD_LAYER_NORM = auto()
+    LORA_SHRINK = auto()
+    LORA_LINEAR = auto()
     ATTENTION = auto()
     SAMPLE = auto()
 

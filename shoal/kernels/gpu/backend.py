@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 import triton
@@ -13,10 +14,13 @@ from shoal.kernels.gpu.attention import TritonAttention
 from shoal.kernels.gpu.graphs import GraphCapturer, graph_sizes
 from shoal.kernels.gpu.kernel_cache import make_cache_writable
 from shoal.kernels.gpu.linear import Matmuls
+from shoal.kernels.gpu.lora import expand, shrink
 from shoal.kernels.gpu.tiles import GpuInfo
 from shoal.kernels.ops import (
     DeltaNetWeights,
     ForwardBatch,
+    Lora,
+    LoraBatch,
     Matrix,
     Ops,
     PagedKvCache,
@@ -132,6 +136,11 @@ class TritonOps(Ops):
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self.linear(x, matrix, out)
+
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: Lora, batch: LoraBatch, out: Tensor) -> None:
+        with self._on_device():
+            shrink(self._gpu, x, lora, batch)
+            self.matmuls.linear(x, matrix, out, partial(expand, self._gpu, lora, batch))
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         self.linear(x, stack, out)

@@ -8,6 +8,7 @@
 Logits, float32 models, `head_linear`, and FP8 weights on a GPU that cannot multiply them, always take the left column.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -25,6 +26,8 @@ _MAX_SPLIT_ROWS = 64
 _MIN_SPLIT_INPUTS = 512
 _MAX_SPLITS = 8
 _SPLIT_COLUMNS = 64  # a typical tile's. The split must not depend on the real tile, or tiles would differ in their bits
+
+AddTerms = Callable[[slice, Tensor], None]  # adds to the sums of those rows, in place
 
 
 class Matmuls:
@@ -48,15 +51,19 @@ class Matmuls:
         fits = block > 0 and (block % MIN_FP8_DEPTH == 0 or block >= matrix.inputs)
         return "fp8" if fast and fits and self.multiplies_in_fp8 else "plain"
 
-    def linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-        """`Ops.linear`, `gated_linear` or `head_linear`, whichever takes this matrix."""
+    def linear(self, x: Tensor, matrix: Matrix, out: Tensor, add_terms: AddTerms | None = None) -> None:
+        """`Ops.linear`, `gated_linear` or `head_linear`, whichever takes this matrix.
+
+        `add_terms` gets the sums before their activation. The rows that it leaves alone keep their bits.
+        """
         # Only some builds of torch can write float32 logits from 16-bit inputs.
         fast = self._may_round and out.dtype != torch.float32 and matrix.count is None
         loop = self.loop(matrix, fast=fast)
         if (fast and matrix.scales is None) or (loop == "fp8" and self._suits_scaled_mm(matrix)):
-            self._by_torch(x, matrix, loop, out)
+            self._by_torch(x, matrix, loop, out, add_terms)
         else:
-            self._by_triton(x, matrix, loop, out, self._splits(len(x), matrix) if fast and loop == "groups" else 1)
+            splits = self._splits(len(x), matrix) if fast and loop == "groups" else 1
+            self._by_triton(x, matrix, loop, out, splits, add_terms)
 
     def _suits_scaled_mm(self, matrix: Matrix) -> bool:
         is_aligned = matrix.rows % _SCALED_MM_ALIGNMENT == matrix.inputs % _SCALED_MM_ALIGNMENT == 0
@@ -67,28 +74,37 @@ class Matmuls:
         wanted = 4 * self.gpu.num_sms // ceil_div(matrix.rows, _SPLIT_COLUMNS) if rows <= _MAX_SPLIT_ROWS else 1
         return max(min(wanted, matrix.inputs // _MIN_SPLIT_INPUTS, _MAX_SPLITS), 1)
 
-    def _by_torch(self, x: Tensor, matrix: Matrix, loop: Loop, out: Tensor) -> None:
+    def _by_torch(self, x: Tensor, matrix: Matrix, loop: Loop, out: Tensor, add_terms: AddTerms | None) -> None:
         """torch's matmul, then the activation. The product goes straight to `out` if that has its shape and strides."""
         is_direct = out.stride(0) == matrix.rows and not matrix.gated
         needs = input_buffers(matrix, loop, x.dtype) + [(matrix.rows, x.dtype)] * (not is_direct)
         for rows, buffers in row_chunks(self.scratch, len(x), *needs):
             sums = out[rows] if is_direct else buffers.pop()
             _torch_matmul(prepare_inputs(self.gpu, x[rows], matrix, loop, buffers), matrix, sums)
+            if add_terms:
+                add_terms(rows, sums)
             if matrix.activation is not None or not is_direct:
                 finish_rows(sums, matrix, None, out[rows])
 
-    def _by_triton(self, x: Tensor, matrix: Matrix, loop: Loop, out: Tensor, splits: int) -> None:
+    def _by_triton(
+        self, x: Tensor, matrix: Matrix, loop: Loop, out: Tensor, splits: int, add_terms: AddTerms | None
+    ) -> None:
         tile = self.tiles.choose(MatmulShape.of(matrix, loop, x, out), len(x), (matrix,))
-        needs = input_buffers(matrix, loop, x.dtype) + [(splits * matrix.rows, torch.float32)] * (splits > 1)
+        is_direct = splits == 1 and (add_terms is None or matrix.activation is None)
+        needs = input_buffers(matrix, loop, x.dtype) + [(splits * matrix.rows, torch.float32)] * (not is_direct)
         for rows, buffers in row_chunks(self.scratch, len(x), *needs):
-            sums = buffers.pop() if splits > 1 else None
+            sums = out[rows] if is_direct else buffers.pop()
             inputs = prepare_inputs(self.gpu, x[rows], matrix, loop, buffers)
-            if sums is None:
-                ordered_matmul(self.gpu, inputs, matrix, loop, tile, out[rows])
-            else:
-                bare = replace(matrix, bias=None, outputs=matrix.rows, activation=None, gated=False)
-                ordered_matmul(self.gpu, inputs, bare, loop, tile, sums, splits)
+            ordered_matmul(self.gpu, inputs, matrix if is_direct else _bare(matrix), loop, tile, sums, splits)
+            if add_terms:
+                add_terms(rows, sums)
+            if not is_direct:
                 finish_rows(sums, matrix, matrix.bias, out[rows])
+
+
+def _bare(matrix: Matrix) -> Matrix:
+    """The matrix without its bias and activation."""
+    return replace(matrix, bias=None, outputs=matrix.rows, activation=None, gated=False)
 
 
 def _torch_matmul(x: MatmulInputs, matrix: Matrix, out: Tensor) -> None:

@@ -14,6 +14,7 @@ from shoal.kernels.checks.attention import AttentionCase
 from shoal.kernels.checks.delta_net import DeltaNetCase
 from shoal.kernels.ops import DeltaNetWeights, Matrix, Ops, PagedKvCache, RecurrentStateCache, Routing
 from shoal.worker.startup_check import ops as checks
+from shoal.worker.startup_check.lora import check_lora_linear
 
 _MAX_WINDOW = 128  # a wider one is narrowed to this, so that a short context still outgrows it
 _ROW_WISE: dict[str, Callable[..., None]] = {
@@ -29,6 +30,7 @@ _ROW_WISE: dict[str, Callable[..., None]] = {
     "linear": checks.check_matmul,
     "gated_linear": checks.check_matmul,
     "head_linear": checks.check_matmul,
+    "lora_linear": check_lora_linear,
     "route": checks.check_route,
     "experts": checks.check_experts,
     "logsumexp": checks.check_logsumexp,

@@ -27,7 +27,7 @@ _ALL, _LAST = slice(None), slice(-1, None)
 Run = Callable[[Ops, slice], Tensor]  # runs the op of that backend on those rows, and returns [rows, width]
 
 
-def _check_rows(ops: Ops, reference: Ops, run: Run, dtype: torch.dtype) -> None:
+def check_rows(ops: Ops, reference: Ops, run: Run, dtype: torch.dtype) -> None:
     """Compare a batch with the reference; and its last row alone with the reference or, if exact, with the batch."""
     together, alone, expected = run(ops, _ALL), run(ops, _LAST), run(reference, _ALL)
     require_close(together, expected, dtype)
@@ -40,14 +40,14 @@ def _random_like(ops: Ops, x: Tensor, seed: int, rows: int = _ROWS) -> Tensor:
     return noise(ops, rows, x.shape[1], seed=seed, dtype=x.dtype)
 
 
-def _matmul_dtype(ops: Ops, matrix: Matrix) -> torch.dtype:
+def matmul_dtype(ops: Ops, matrix: Matrix) -> torch.dtype:
     """The type whose tolerance applies. The CPU multiplies group-quantised weights by 16-bit integers."""
     if ops.quantizes_activations(matrix):
         return torch.bfloat16  # the matrix units keep fewer bits of an FP8 sum than float16 has
     return torch.float16 if matrix.group_format and ops.dtype == torch.float32 else ops.dtype
 
 
-def _as_multiplied(ops: Ops, x: Tensor, matrix: Matrix) -> Tensor:
+def as_multiplied(ops: Ops, x: Tensor, matrix: Matrix) -> Tensor:
     """x, rounded to FP8 if the backend would round it. So the reference multiplies the same values."""
     return round_to_fp8(x, matrix.scale_block) if ops.quantizes_activations(matrix) else x
 
@@ -60,7 +60,7 @@ def check_embed(ops: Ops, reference: Ops, tokens: Tensor, table: Matrix, out: Te
         backend.embed(tokens[rows].clone(), table, result, scale)
         return result
 
-    _check_rows(ops, reference, run, torch.float32)
+    check_rows(ops, reference, run, torch.float32)
 
 
 def check_add_rms_norm(
@@ -75,7 +75,7 @@ def check_add_rms_norm(
         backend.add_rms_norm(updated, None if delta is None else delta[rows].clone(), weight, eps, result)
         return torch.cat((result.float(), updated - residual[rows]), dim=1)
 
-    _check_rows(ops, reference, run, out.dtype)
+    check_rows(ops, reference, run, out.dtype)
 
 
 def check_add_layer_norm(
@@ -89,7 +89,7 @@ def check_add_layer_norm(
         backend.add_layer_norm(updated, delta[rows].clone(), weight, bias, eps, result)
         return torch.cat((result.float(), updated), dim=1)
 
-    _check_rows(ops, reference, run, out.dtype)
+    check_rows(ops, reference, run, out.dtype)
 
 
 def check_rms_norm(ops: Ops, reference: Ops, x: Tensor, weight: Tensor, eps: float) -> None:
@@ -99,7 +99,7 @@ def check_rms_norm(ops: Ops, reference: Ops, x: Tensor, weight: Tensor, eps: flo
         backend.rms_norm(result := x[rows].clone(), weight, eps)
         return result
 
-    _check_rows(ops, reference, run, x.dtype)
+    check_rows(ops, reference, run, x.dtype)
 
 
 def _check_in_place(ops: Ops, reference: Ops, x: Tensor, op: Callable[[Ops, Tensor, slice], None]) -> None:
@@ -110,7 +110,7 @@ def _check_in_place(ops: Ops, reference: Ops, x: Tensor, op: Callable[[Ops, Tens
         op(backend, result := whole[rows].clone()[:, : x.shape[1]], rows)
         return result
 
-    _check_rows(ops, reference, run, x.dtype)
+    check_rows(ops, reference, run, x.dtype)
 
 
 def check_group_rms_norm(ops: Ops, reference: Ops, x: Tensor, weight: Tensor, eps: float) -> None:
@@ -142,14 +142,14 @@ def check_sigmoid_gate(ops: Ops, reference: Ops, x: Tensor, gate: Tensor) -> Non
         backend.sigmoid_gate(result := x[rows].clone(), gate[rows].clone())
         return result
 
-    _check_rows(ops, reference, run, x.dtype)
+    check_rows(ops, reference, run, x.dtype)
 
 
 def check_matmul(ops: Ops, reference: Ops, x: Tensor, matrix: Matrix, out: Tensor) -> None:
     """Check `linear`, `gated_linear` or `head_linear`, whichever takes this matrix."""
     name = "head_linear" if matrix.count else "gated_linear" if matrix.gated else "linear"
     x = _random_like(ops, x, 0, min(max(_MAX_RESULT_VALUES // out.shape[1], _ROWS), _MATMUL_ROWS))
-    x = _as_multiplied(ops, x, matrix)
+    x = as_multiplied(ops, x, matrix)
 
     def run(backend: Ops, rows: slice) -> Tensor:
         # The output may be some columns of a wider tensor.
@@ -157,7 +157,7 @@ def check_matmul(ops: Ops, reference: Ops, x: Tensor, matrix: Matrix, out: Tenso
         getattr(backend, name)(x[rows].clone(), matrix, result)
         return result
 
-    _check_rows(ops, reference, run, _matmul_dtype(ops, matrix))
+    check_rows(ops, reference, run, matmul_dtype(ops, matrix))
 
 
 def check_experts(
@@ -185,7 +185,7 @@ def check_experts(
         _random_like(ops, like, seed, _MATMUL_ROWS) for seed, like in enumerate((x, out, topk_weights), 1)
     )
     before, topk_weights = before / 16, topk_weights.sigmoid()  # the old output must not drown the experts'
-    x = _as_multiplied(ops, x, gate_up)
+    x = as_multiplied(ops, x, gate_up)
 
     def run(backend: Ops, rows: slice) -> Tensor:
         result = before[rows].clone()
@@ -194,9 +194,7 @@ def check_experts(
         return result
 
     # The inputs of `down` cannot be rounded beforehand.
-    _check_rows(
-        ops, reference, run, torch.float8_e4m3fn if ops.quantizes_activations(down) else _matmul_dtype(ops, down)
-    )
+    check_rows(ops, reference, run, torch.float8_e4m3fn if ops.quantizes_activations(down) else matmul_dtype(ops, down))
 
 
 def _check_choices(
@@ -260,7 +258,7 @@ def check_logsumexp(ops: Ops, reference: Ops, logits: Tensor, out: Tensor) -> No
         backend.logsumexp(logits[rows].clone(), result := nans(ops, len(logits[rows])))
         return result[:, None]
 
-    _check_rows(ops, reference, run, torch.float32)
+    check_rows(ops, reference, run, torch.float32)
 
 
 # (request index, first position, end): a chunk across a segment's edge, a new prompt, and a decoding request.
@@ -281,7 +279,7 @@ def check_rotation(ops: Ops, reference: Ops, case: AttentionCase) -> None:
         positions = range(_ROWS)[rows]
         return layers[backend].store([(0, positions.start, positions.stop)])[0][:, : layers[backend].width]
 
-    _check_rows(ops, reference, run, ops.dtype)
+    check_rows(ops, reference, run, ops.dtype)
 
 
 def check_attention(ops: Ops, reference: Ops, case: AttentionCase) -> None:

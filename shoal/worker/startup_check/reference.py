@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from shoal.kernels.ops import Matrix, Ops
-from shoal.kernels.reference import ReferenceOps
+from shoal.kernels.ops import Lora, LoraBatch, Matrix, Ops
+from shoal.kernels.reference import ReferenceOps, activate, lora_terms
 
 _CHUNK_VALUES = 1 << 22  # of a matrix, that are held in float64 at once
 
@@ -43,6 +43,20 @@ class ChunkedReference(ReferenceOps):
 
     def gated_linear(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         self._multiply(x, matrix, out)
+
+    def lora_linear(self, x: Tensor, matrix: Matrix, lora: Lora, batch: LoraBatch, out: Tensor) -> None:
+        x, slots, size = x.double(), batch.row_slots(), max(_CHUNK_VALUES // matrix.inputs, 1)
+        chunks = (
+            self._owner.read_matrix(matrix, rows) for rows in torch.arange(matrix.rows, device=self.device).split(size)
+        )
+        sums = torch.cat([x @ weight.double().T + (0 if bias is None else bias) for weight, bias in chunks], dim=1)
+        for slot in lora.ranks.nonzero().flatten().tolist():
+            a, b = (
+                self._owner.read_matrix(stack, torch.arange(stack.rows, device=self.device), slot)[0].double()
+                for stack in (lora.a, lora.b)
+            )
+            sums[slots == slot] += lora_terms(x[slots == slot], a, b, lora.offsets)
+        out.copy_(activate(matrix, sums))
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = len(stack.data)

@@ -108,7 +108,7 @@ def test_an_encoder_only_model_is_profiled_captured_and_checked_without_logits(t
 
 
 def test_the_tests_cover_every_op():
-    assert set().union(COMMON, *OPS_OF.values(), {"shift", "add_layer_norm"}) >= Ops.__abstractmethods__
+    assert set().union(COMMON, *OPS_OF.values(), {"shift", "add_layer_norm", "lora_linear"}) >= Ops.__abstractmethods__
 
 
 def test_each_distinct_shape_is_checked_once(config_of):

@@ -48,7 +48,9 @@
     OP(scale_rows, ScaleRows, x->own.rows)                           \
     OP(add_rows, AddRows, x->own.rows)                               \
     OP(soft_cap, SoftCap, x->own.rows)                               \
-    OP(add_layer_norm, AddLayerNorm, x->rows)
+    OP(add_layer_norm, AddLayerNorm, x->rows)                        \
+    OP(lora_shrink, LoraShrink, shrink_tasks(x))                     \
+    OP(lora_linear, LoraLinear, lora_linear_tasks(x))
 // The last opcodes. These ops have scratch memory for each thread, so their functions also take the thread's index.
 #define OPS_WITH_SCRATCH(OP)                     \
     OP(attention, Attention, attention_tasks(x)) \
@@ -59,7 +61,7 @@ enum { OPS(OPCODE) OPS_WITH_SCRATCH(OPCODE) };
 
 // One op of a program. Python writes it as 8-byte words, in the order of the fields.
 typedef struct {
-    i64 opcode, arguments[31];
+    i64 opcode, arguments[39];
 } Op;
 
 static i64 count_tasks(const Op *op) {

@@ -98,6 +98,23 @@ OUTLINE void interleaved_gemv(const InterleavedGemv *op, i64 task) {
     WITH_TYPE(op->linear.type, interleaved_typed, op, task);
 }
 
+// A linear layer with LoRA adapters, after `lora_shrink`. It is an interleaved GEMV unless `streams` is 0.
+typedef struct {
+    InterleavedGemv base;
+    LoraExpand adapters;
+} LoraLinear;
+
+static i64 lora_linear_tasks(const LoraLinear *op) {
+    return op->base.streams ? interleaved_tasks(&op->base) : linear_tasks(&op->base.linear);
+}
+
+OUTLINE void lora_linear(const LoraLinear *op, i64 task) {
+    InterleavedGemv own = op->base;
+    own.linear.adapters = &op->adapters;
+    if (own.streams) interleaved_gemv(&own, task);
+    else linear(&own.linear, task);
+}
+
 // A batched matmul with one matrix for each head. The `extra` values after each head's inputs are copied through.
 typedef struct {
     Linear first;  // the first head's matmul

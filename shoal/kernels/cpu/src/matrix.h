@@ -4,6 +4,7 @@
 // columns in the first half and the matching up columns in the second.
 #pragma once
 #include "activation.h"
+#include "lora.h"
 #include "tile.h"
 
 // A task is one panel times this many rows: few enough that they stay in the L2 cache across panels.
@@ -21,6 +22,7 @@ typedef struct {
     i64 type, out_type, gated, activation, rows, outputs, inputs;
     i64 x_stride, out_stride;    // in bytes
     const int32_t *source_rows;  // for each output row, its row of x; or null for the same row
+    const LoraExpand *adapters;  // null, except in the copy that `lora_linear` makes
     // The rest is for quantised weights. For FP8, a group is a scale block.
     i64 codes, scale_type, groups, group_size;
     const char *scales;       // [panels][groups][PANEL]
@@ -30,11 +32,6 @@ typedef struct {
 
 INLINE i64 panel_count(const Linear *op) { return CEIL_DIV(op->outputs << op->gated, PANEL); }
 INLINE i64 scale_bytes(const Linear *op) { return op->scale_type > BF16 ? 1 : size_of(op->scale_type); }
-
-// The size of a panel of unquantised weights.
-INLINE i64 panel_bytes(Type type, i64 inputs) {
-    return CEIL_DIV(inputs, depth_per_step(type)) * PANEL * column_bytes(type);
-}
 
 // The size of a panel of quantised weights.
 INLINE i64 code_bytes(Codes codes, i64 inputs) {
@@ -64,6 +61,7 @@ OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile res
     const Type out_type = op->out_type;
     const Activation activation = op->activation;
     char *out = op->out + row * stride;
+    if (op->adapters) lora_expand(op->adapters, op->type, gated, outputs, panel, row, rows, results);
     for (i64 c = 0, column = panel * PANEL >> gated; c < TILE_VECS >> gated && column < outputs; c++, column += LANES)
         for (i64 r = 0; r < rows; r++) {
             vec y = activate(activation, results[r][c]);
@@ -75,6 +73,7 @@ OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile res
 // A tile's rows lie too far apart for the processor to foresee its stores.
 INLINE void fetch_outputs(const Linear *op, i64 row, i64 rows, i64 panel) {
     const i64 bytes = (PANEL >> op->gated) * size_of(op->out_type);
+    if (op->adapters) fetch_adapters(op->adapters, op->type, panel, row, rows);
     ROLLED (i64 r = row; r < row + rows; r++)
         ROLLED (i64 at = 0; at < bytes; at += CACHE_LINE)
             __builtin_prefetch(op->out + r * op->out_stride + panel * bytes + at, 1);

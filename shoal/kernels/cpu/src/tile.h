@@ -23,6 +23,11 @@ typedef struct {
 INLINE i64 depth_per_step(Type type) { return type == BF16 ? 2 : 1; }
 INLINE i64 column_bytes(Type type) { return type == F16 ? 2 : 4; }
 
+// The size of a panel of unquantised weights.
+INLINE i64 panel_bytes(Type type, i64 inputs) {
+    return CEIL_DIV(inputs, depth_per_step(type)) * PANEL * column_bytes(type);
+}
+
 // Where element (k, column) lies in a right-hand side of that width.
 INLINE i64 element_at(Type type, i64 k, i64 column, i64 width) {
     return type == BF16 ? (k / 2 * width + column) * 2 + k % 2 : k * width + column;
