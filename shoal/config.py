@@ -66,6 +66,7 @@ _JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.lo
 _PLACEMENT_GROUP = Rule(  # kept as its id, so that a config is plain data
     "", lambda group: TEXT.parse(group.id.hex() if hasattr(group, "bundle_cache") else group), "ID"
 ).where("a Ray placement group, or its id in hex", lambda text: bool(re.fullmatch("[0-9a-f]{36}", text)))
+_LORA_MODULE = TEXT.where("NAME=PATH", lambda text: bool(re.fullmatch(r"[^={]{1,1024}=.+", text)))
 _BLOCK_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
 
 
@@ -386,6 +387,16 @@ class EngineConfig(Settings):
         "Let a trainer update the weights, pause the engine and put it to sleep, under the admin key. `Engine` "
         "turns it on by default.",
     )
+    enable_lora: bool = setting(
+        False, BOOLEAN, "Serve LoRA adapters beside the model. A request names an adapter as its model."
+    )
+    lora_modules: tuple[str, ...] = setting(
+        (), list_of(_LORA_MODULE, 4096), "A PEFT adapter to load at the start, as NAME=PATH: a folder or a hub id."
+    )
+    max_loras: int = setting(
+        8, integer(1, 256), "The most adapters in one batch of a worker. Any number may be loaded, and take turns."
+    )
+    max_lora_rank: int = setting(16, integer(1, 1024), "The highest rank that an adapter may have.")
     kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))
 
     def __post_init__(self) -> None:
@@ -403,6 +414,23 @@ class EngineConfig(Settings):
         if self.placement_group_bundle_indices and not self.placement_group:
             raise ConfigError("placement_group_bundle_indices needs placement_group")
         self._check_transfer_and_parallelism()
+        self._check_lora()
+
+    @property
+    def model_names(self) -> tuple[str, ...]:
+        """The base model's names in the API."""
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+
+    def _check_lora(self) -> None:
+        for name in ("lora_modules", "max_loras", "max_lora_rank"):
+            if getattr(self, name) != getattr(EngineConfig, name) and not self.enable_lora:
+                raise ConfigError(f"{name} needs enable_lora")
+        taken = set(self.model_names)
+        for name, _, _ in (each.partition("=") for each in self.lora_modules):
+            if name in taken:
+                raise ConfigError(f"lora_modules gives an adapter the name {name!r}, which the model or another has")
+            taken.add(name)
 
     @property
     def needs_gpu(self) -> bool:
@@ -464,7 +492,9 @@ class ServerConfig(Settings):
         None, _API_KEY, "Require this key on every call but health checks. Default: SHOAL_API_KEY."
     )
     admin_key: str | None = setting(
-        None, _API_KEY, "Require this key for scaling, KV events and weight updates. Default: SHOAL_ADMIN_KEY."
+        None,
+        _API_KEY,
+        "Require this key for scaling, KV events, LoRA adapters and weight updates. Default: SHOAL_ADMIN_KEY.",
     )
     ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve HTTP and gRPC over TLS, with this PEM certificate.")
     ssl_keyfile: str | None = setting(

@@ -13,6 +13,10 @@ class RequestError(ShoalError, ValueError):
     """A request is invalid, and was refused. No other request is affected."""
 
 
+class UnknownModelError(RequestError):
+    """A request names a model or an adapter that is not served here."""
+
+
 class ContextLengthError(RequestError):
     """A prompt of `prompt_tokens`, with the `max_tokens` asked for its answer, is longer than the `limit`.
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from shoal._fields import (
     BOOLEAN,
@@ -242,6 +242,9 @@ class SamplingParams(Settings):
         nested(KvCacheRetention).or_none,
         "The eviction priorities of the request's KV blocks: a KvCacheRetention, or its JSON.",
     )
+    model: str | None = setting(
+        None, _SHORT_TEXT.or_none, "The name of a loaded LoRA adapter. Default: the base model."
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -278,6 +281,26 @@ class PoolingParams(Settings):
     cache_salt: str | None = setting(
         None, _SHORT_TEXT.or_none, "Share KV blocks only with requests that have this salt."
     )
+    model: str | None = setting(
+        None, _SHORT_TEXT.or_none, "The name of a loaded LoRA adapter. Default: the base model."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadLoraRequest(Settings):
+    """A request to load a LoRA adapter, under the names that vLLM's route has."""
+
+    _error = RequestError
+    lora_name: str = setting("", _SHORT_TEXT)
+    lora_path: str = setting("", TEXT.where("a folder or a hub id", lambda text: len(text) <= 4096))
+    load_inplace: bool = setting(False, BOOLEAN)
+
+
+class LoraRef(NamedTuple):
+    """One version of a LoRA adapter."""
+
+    name: str
+    key: bytes  # a hash of its content
 
 
 @dataclass(slots=True)
@@ -298,6 +321,7 @@ class Request:
     quarantined_until: int = 0  # suspected of causing a crash, it runs isolated until it has this many output tokens
     kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
     pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
+    lora: LoraRef | None = None  # what `params.model` named when the request was first submitted
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,8 @@ ENGINE_METHODS = {
     **dict.fromkeys(("pause", "apause"), "mode="),
     **dict.fromkeys(("sleep", "asleep"), "level= mode="),
     **dict.fromkeys(("wake_up", "awake_up"), "tags="),
+    **dict.fromkeys(("load_lora_adapter", "aload_lora_adapter"), "name path * load_inplace="),
+    **dict.fromkeys(("unload_lora_adapter", "aunload_lora_adapter"), "name"),
     **dict.fromkeys(("resume", "aresume", "reset_prefix_cache", "areset_prefix_cache"), ""),
 }
 FUNCTIONS = {
@@ -98,13 +100,13 @@ FIELDS = {
         * n= max_tokens= min_tokens= temperature= top_k= top_p= min_p= seed= presence_penalty= frequency_penalty=
         repetition_penalty= logit_bias= stop= stop_token_ids= ignore_eos= include_stop_str_in_output=
         skip_special_tokens= detokenize= add_special_tokens= truncate_prompt_tokens= structured_outputs= logprobs=
-        prompt_logprobs= priority= cache_salt= kv_cache_retention=
+        prompt_logprobs= priority= cache_salt= kv_cache_retention= model=
     """,
     "KvCacheRetention": "* token_range_retention_configs= decode_retention_priority= decode_duration_ms=",
     "Logprob": "token_id logprob top",
     "StructuredOutputs": "* json= json_object= regex= choice= grammar= strict=",
     "PoolingParams": """
-        * dimensions= normalize= prompt_name= add_special_tokens= truncate_prompt_tokens= priority= cache_salt=
+        * dimensions= normalize= prompt_name= add_special_tokens= truncate_prompt_tokens= priority= cache_salt= model=
     """,
     "Embeddings": "vectors usage weight_versions=",
     "TokenRange": "* token_start= token_end= priority= duration_ms=",
@@ -140,6 +142,7 @@ ENGINE_FLAGS = """
     --worker-timeout --workers --kernels --startup-check --no-startup-check
     --chat-template --generation-config --model-impl --response-template
     --enable-weight-updates --no-enable-weight-updates
+    --enable-lora --no-enable-lora --lora-modules --max-loras --max-lora-rank
     --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
     --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
 """
@@ -147,7 +150,7 @@ COMMANDS = {
     "generate": """
         --address --api-key --cache-salt --frequency-penalty --ignore-eos --json --kv-cache-retention --max-tokens
         --min-p --min-tokens --no-ignore-eos --presence-penalty --priority --raw --repetition-penalty --seed
-        --ssl-ca-certs --stop --structured-outputs --temperature --tls --top-k --top-p
+        --ssl-ca-certs --stop --structured-outputs --temperature --tls --top-k --top-p --model
     """,
     "serve": """
         --admin-key --api-key --drain-timeout --grpc-port --host --kv-events-endpoint --kv-events-replay-endpoint
@@ -159,6 +162,7 @@ COMMANDS = {
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
         --tensor-parallel-size --tokens-per-block --workers --model-impl --gpus-per-worker --gpu-memory-utilization
+        --enable-lora --no-enable-lora --max-loras --max-lora-rank
     """,
     "check": """
         --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype
@@ -190,7 +194,8 @@ ROUTES = {
     "/get_world_size /is_paused /is_sleeping /weight_info",
     "POST": "/detokenize /tokenize /v1/chat/completions /v1/completions /v1/messages /v1/messages/count_tokens "
     "/v1/responses /v1/embeddings /update_weights /init_weight_transfer_engine /start_weight_update "
-    "/finish_weight_update /pause /resume /sleep /wake_up /reset_prefix_cache",
+    "/finish_weight_update /pause /resume /sleep /wake_up /reset_prefix_cache "
+    "/v1/load_lora_adapter /v1/unload_lora_adapter",
 }
 RPCS = {
     "Generate": "GenerateRequest -> stream GenerateResponse",
@@ -203,6 +208,7 @@ RPCS = {
     "Scale": "ScaleRequest -> Status",
     "UpdateWeights": "stream UpdateWeightsRequest -> UpdateWeightsResponse",
     **{name: f"{name}Request -> Done" for name in ("Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")},
+    **{name: f"{name}Request -> Done" for name in ("LoadLoraAdapter", "UnloadLoraAdapter")},
 }
 # The fields of Status and of KvEvent are also the keys of the status and of an event, in Python and in JSON.
 MESSAGES = {
@@ -227,7 +233,7 @@ MESSAGES = {
         frequency_penalty=10 repetition_penalty=11 logit_bias=12 stop=13 stop_token_ids=14 ignore_eos=15 logprobs=16
         prompt_logprobs=17 priority=18 cache_salt=19 kv_cache_retention=20 structured_outputs=21
         include_stop_str_in_output=22 skip_special_tokens=23 add_special_tokens=24 truncate_prompt_tokens=25
-        detokenize=26
+        detokenize=26 model=27
     """,
     "StructuredOutputs": "json=1 json_object=2 regex=3 choice=4 grammar=5 strict=6",
     "KvCacheRetention": "token_range_retention_configs=1 decode_retention_priority=2 decode_duration_ms=3",
@@ -242,6 +248,7 @@ MESSAGES = {
     "EmbedRequest.Input": "text=1 token_ids=2",
     "PoolingParams": """
         dimensions=1 normalize=2 prompt_name=3 add_special_tokens=4 truncate_prompt_tokens=5 priority=6 cache_salt=7
+        model=8
     """,
     "EmbedResponse": "embeddings=1 usage=2 weight_versions=3",
     "EmbedResponse.Embedding": "values=1",
@@ -252,10 +259,12 @@ MESSAGES = {
     "DetokenizeRequest": "token_ids=1",
     "DetokenizeResponse": "text=1",
     "ScaleRequest": "workers=1 drain_rank=2",
+    "LoadLoraAdapterRequest": "lora_name=1 lora_path=2 load_inplace=3",
+    "UnloadLoraAdapterRequest": "lora_name=1",
     "GetStatusRequest": "",
     "Status": """
         model=1 revision=2 max_model_len=3 routing=4 controller=5 workers=6 open_requests=7 failovers=8
-        weight_version=9 paused=10 sleeping=11
+        weight_version=9 paused=10 sleeping=11 loras=12
     """,
     "Status.Controller": "pid=1 node=2 indexed_blocks=3 booked_requests=4 epoch=5 last_failure=6 stale=7",
     "Status.Member": "pid=1 weight_bytes=2",
@@ -270,6 +279,7 @@ MESSAGES = {
         rank=1 epoch=2 state=3 last_failure=4 pid=5 node=6 kernels=7 exact=8 running=9 waiting=10 requests_served=11
         preemptions=12 steps=13 members=14 cache=15 predicted_cached_tokens=16 actual_cached_tokens=17 event_lag_ms=18
         prefills=19 drafted_tokens=20 accepted_tokens=21 stale=22 model_impl=23 max_num_seqs=24
+        loaded_loras=25 lora_slots=26
     """,
     "SubscribeKvEventsRequest": "",
     "KvEvent": """
@@ -277,7 +287,7 @@ MESSAGES = {
     """,
     "KvEvent.Created": "num_blocks_per_cache_level=1",
     "KvEvent.Block": "block_hash=1 tokens=2 cache_level=3 priority=4",
-    "KvEvent.Stored": "parent_hash=1 blocks=2 approximate=3",
+    "KvEvent.Stored": "parent_hash=1 blocks=2 approximate=3 lora_name=4",
     "KvEvent.Removed": "block_hashes=1",
     "KvEvent.Difference": "old_value=1 new_value=2",
     "KvEvent.Updated": "block_hash=1 cache_level=2 priority=3",

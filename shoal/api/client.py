@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from shoal.api.training.grpc_calls import GrpcTraining
 from shoal.api.training.methods import TrainingBackend
 from shoal.config import ServerConfig
 from shoal.errors import AccessError, EngineError, GenerationError, OverloadedError, RequestError
-from shoal.request import PoolingParams, SamplingParams
+from shoal.request import LoadLoraRequest, PoolingParams, SamplingParams
 
 _ERRORS_BY_CODE = {
     grpc.StatusCode.INVALID_ARGUMENT: RequestError,
@@ -139,6 +140,14 @@ class Client(EngineClient):
     async def _scale(self, workers: int, drain: int | None) -> None:
         with self._translate_errors():
             await self._start_rpc("Scale", pb.ScaleRequest(workers=workers, drain_rank=drain), self._timeout)
+
+    async def _load_lora_adapter(self, request: LoadLoraRequest) -> None:
+        with self._translate_errors():
+            await self._start_rpc("LoadLoraAdapter", pb.LoadLoraAdapterRequest(**asdict(request)), self._timeout)
+
+    async def _unload_lora_adapter(self, name: str) -> None:
+        with self._translate_errors():
+            await self._start_rpc("UnloadLoraAdapter", pb.UnloadLoraAdapterRequest(lora_name=name), self._timeout)
 
     async def _status(self) -> dict[str, Any]:
         with self._translate_errors():

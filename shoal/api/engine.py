@@ -13,7 +13,7 @@ from shoal.api.results import Choice, EmbeddingInput, Embeddings, Prompt
 from shoal.api.training.methods import TrainingBackend
 from shoal.config import EngineConfig
 from shoal.errors import EngineError
-from shoal.request import PoolingParams, SamplingParams
+from shoal.request import LoadLoraRequest, PoolingParams, SamplingParams
 
 _log = logging.getLogger("shoal")
 
@@ -97,6 +97,14 @@ class Engine(EngineClient):
     async def _scale(self, workers: int, drain: int | None) -> None:
         await self._raise_if_crashed()
         await self._frontend.supervisor.scale(workers, drain)
+
+    async def _load_lora_adapter(self, request: LoadLoraRequest) -> None:
+        await self._raise_if_crashed()
+        await self._frontend.supervisor.load_lora_adapter(request)
+
+    async def _unload_lora_adapter(self, name: str) -> None:
+        await self._raise_if_crashed()
+        await self._frontend.supervisor.unload_lora_adapter(name)
 
     async def _status(self) -> dict[str, Any]:
         await self._raise_if_crashed()

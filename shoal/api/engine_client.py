@@ -2,6 +2,7 @@
 
 import asyncio
 import atexit
+import os
 import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
@@ -14,7 +15,7 @@ from shoal.api.background_loop import BackgroundLoop
 from shoal.api.results import Choice, Completion, EmbeddingInput, Embeddings, Prompt, Usage, collect, version_runs
 from shoal.api.training.methods import TrainingMethods
 from shoal.errors import RequestError
-from shoal.request import PoolingParams, SamplingParams
+from shoal.request import LoadLoraRequest, PoolingParams, SamplingParams
 
 T = TypeVar("T")
 
@@ -31,6 +32,11 @@ def _params_for_each(num_prompts: int, params: SamplingParams | Iterable[Samplin
     if wrong := [type(given).__name__ for given in each if not isinstance(given, SamplingParams)]:
         raise RequestError(f"params must be a SamplingParams, not a {wrong[0]}")
     return each  # type: ignore[return-value]
+
+
+def _load_request(name: str, path: str | os.PathLike[str], load_inplace: bool) -> LoadLoraRequest:
+    text = os.fspath(path) if isinstance(path, os.PathLike) else path
+    return LoadLoraRequest(lora_name=name, lora_path=text, load_inplace=load_inplace)
 
 
 async def _map_concurrently(run: Callable[[int], Awaitable[T]], count: int, concurrency: int) -> list[T]:
@@ -155,6 +161,31 @@ class EngineClient(TrainingMethods):
         """The async form of `scale`."""
         await self._loop.arun(self._scale(workers, drain))
 
+    def load_lora_adapter(self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
+        """Load a PEFT adapter on every worker, for the requests that set `model=name` in their parameters.
+
+        Args:
+            name: The name by which requests choose it.
+            path: A folder on the server's machine, or a Hugging Face hub id. It is not read after this returns.
+            load_inplace: Replace the adapter that has this name, if any. Requests in flight keep the old one.
+
+        Raises:
+            RequestError: LoRA is off, the name is taken, or the adapter cannot be read or does not fit the model.
+        """
+        self._loop.run(self._load_lora_adapter(_load_request(name, path, load_inplace)))
+
+    async def aload_lora_adapter(self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
+        """The async form of `load_lora_adapter`."""
+        await self._loop.arun(self._load_lora_adapter(_load_request(name, path, load_inplace)))
+
+    def unload_lora_adapter(self, name: str) -> None:
+        """Refuse further requests for an adapter. Its memory is freed when those in flight have finished."""
+        self._loop.run(self._unload_lora_adapter(name))
+
+    async def aunload_lora_adapter(self, name: str) -> None:
+        """The async form of `unload_lora_adapter`."""
+        await self._loop.arun(self._unload_lora_adapter(name))
+
     def status(self) -> dict[str, Any]:
         """Return the state of the controller, the workers and their KV caches, as `shoal status --json` prints it."""
         return self._loop.run(self._status())
@@ -193,6 +224,12 @@ class EngineClient(TrainingMethods):
 
     @abstractmethod
     async def _scale(self, workers: int, drain: int | None) -> None: ...
+
+    @abstractmethod
+    async def _load_lora_adapter(self, request: LoadLoraRequest) -> None: ...
+
+    @abstractmethod
+    async def _unload_lora_adapter(self, name: str) -> None: ...
 
     @abstractmethod
     async def _status(self) -> dict[str, Any]: ...

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import AsyncGenerator, Callable, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -23,12 +24,13 @@ from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
-from shoal.errors import EngineError, RequestError
+from shoal.errors import EngineError, RequestError, UnknownModelError
 from shoal.request import PoolingParams, SamplingParams
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.scheduling.grammar import GrammarCompiler
 
 T = TypeVar("T")
+Params = TypeVar("Params", SamplingParams, PoolingParams)
 
 # Input lengths, in characters, bytes or tokens. See `Frontend.process_input`.
 _MAX_INLINE_LENGTH = 4096
@@ -58,8 +60,7 @@ class Frontend:
             files = thread.submit(partial(TokenizerFiles, None) if config.skip_tokenizer_init else read)
             self.supervisor = Supervisor(cleanup, config, checkpoint, files)
         model = self.supervisor.state.model
-        names = config.served_model_name or config.model
-        self.model_names = (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+        self.model_names = config.model_names
         self.model_name = self.model_names[0]
         self.max_model_len = model.max_model_len
         self.tokenizer = ModelTokenizer(files.result(), model.vocab_size, model.eos_ids)
@@ -111,6 +112,23 @@ class Frontend:
         if reason := self.why_not_serving:
             raise EngineError(reason)
 
+    @property
+    def lora_names(self) -> list[str]:
+        return [lora.name for lora in self.supervisor.state.loras]
+
+    def find_lora(self, model: str | None) -> str | None:
+        """The adapter that a request's `model` names, or None for the base model. Raises UnknownModelError."""
+        if not model or model in self.model_names:
+            return None
+        if model not in (names := self.lora_names):
+            known = " or ".join(map(repr, self.model_names)) + (" or one of its adapters" if names else "")
+            raise UnknownModelError(f"the model here is {known}, not {model!r:.200}")
+        return model
+
+    def with_model(self, params: Params, model: str | None) -> Params:
+        """The parameters of a request that names this model. Their own `model` is set only for an adapter."""
+        return params if params.model == (name := self.find_lora(model)) else replace(params, model=name)
+
     async def run(self) -> None:
         """Supervise the workers, and carry requests to them and outputs back, until cancelled."""
         async with asyncio.TaskGroup() as group:
@@ -152,7 +170,7 @@ class Frontend:
             raise RequestError("this is an embedding model, which cannot generate: use /v1/embeddings, or embed")
         self._require_serving()
         prompt, params = normalise_prompt(prompt), resolve_sampling(params, self._sampling_defaults)
-        request_id = request_id or uuid.uuid4().hex
+        params, request_id = self.with_model(params, params.model), request_id or uuid.uuid4().hex
         process = partial(self._input_processor.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
         is_slow = isinstance(prompt, Chat) or bool(params.structured_outputs)
         choices = await self.process_input(_input_length(prompt), process, is_slow=is_slow)
@@ -167,6 +185,7 @@ class Frontend:
         if (params.dimensions or 0) > (size := self.supervisor.state.model.hidden_size):
             raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
         self._require_serving()
+        params = self.with_model(params, params.model)
         process = partial(processor.process, inputs, params, request_id or uuid.uuid4().hex)
         requests = await self.process_input(sum(_input_length(each) + 1 for each in inputs), process)
         return EmbeddingJob(self._tracker, self.metrics, requests, processor.config, params)
@@ -179,6 +198,7 @@ class Frontend:
             "max_model_len": self.max_model_len,
         }
         model["weight_version"] = self.weight_version
+        model["loras"] = self.lora_names
         model["paused"] = bool(self._training and self._training.is_paused)
         model["sleeping"] = list(self._training.sleeping if self._training else ())
         return model | await self.supervisor.status() | self._tracker.stats()

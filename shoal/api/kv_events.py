@@ -22,6 +22,7 @@ def _change_to_dict(change: Change) -> dict[str, Any]:
             "parent_hash": change.parent_hash,
             "blocks": blocks,
             "approximate": change.approximate,
+            "lora_name": change.lora_name,
         }
     if isinstance(change, Removed):
         return {"type": "removed", "block_hashes": change.block_hashes}

@@ -6,6 +6,7 @@ from typing import Any
 from shoal.api.frontend import Frontend
 from shoal.api.routes import error_response, prepare_request
 from shoal.batch.dispatcher import PreparedRequest
+from shoal.cache.hashing import digest
 from shoal.config import EngineConfig
 from shoal.errors import RequestError, ShoalError
 
@@ -15,8 +16,10 @@ class FrontendEngine:
 
     def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
         self._frontend = Frontend(cleanup, config)
-        self.weights = self._frontend.supervisor.state.model.weights
-        self.capacity = self._frontend.supervisor.state.capacity
+        state = self._frontend.supervisor.state
+        adapters = [part for lora in sorted(state.loras) for part in (lora.name.encode(), lora.key)]
+        self.weights = digest(state.model.weights, *adapters) if adapters else state.model.weights
+        self.capacity = state.capacity
 
     async def run(self) -> None:
         await self._frontend.run()

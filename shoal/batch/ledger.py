@@ -98,8 +98,8 @@ class Ledger:
         """
         if self._db.execute("SELECT 1 FROM kept WHERE model != ? AND NOT failed", (tag,)).fetchone():
             raise BatchError(
-                f"{output.name} has answers from another model, or from other weights under this name: choose "
-                "another output, or resume with the model and --revision that began it"
+                f"{output.name} has answers from another model, or from other weights or adapters under this name: "
+                "choose another output, or resume with the model, --revision and adapters that began it"
             )
         self._db.execute("INSERT INTO stale SELECT position FROM kept WHERE model != ?", (tag,))
         self._db.execute("DELETE FROM kept WHERE model != ?", (tag,))

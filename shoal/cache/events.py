@@ -7,8 +7,6 @@ hashes.
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from shoal.cache.hashing import NO_LABEL, BlockLabel
-
 
 class StoredBlock(NamedTuple):
     """One block of a `Stored` event."""
@@ -34,7 +32,7 @@ class Stored:
     blocks: list[StoredBlock]
     scope: int = field(default=0, compare=False)  # the root hash: equal for all blocks under one cache salt
     approximate: bool = False  # they hold or follow moved tokens (`cache_reuse`), so no prefix match hits them
-    label: BlockLabel = NO_LABEL
+    lora_name: str | None = None  # of the adapter under which they were computed
 
 
 @dataclass(slots=True)

@@ -1,6 +1,6 @@
 """Block hashes for prefix caching. A hash covers everything that shaped a block's bytes, and is equal in every process.
 
-    root     = digest(namespace, cache salt)      the namespace covers the weights and the arithmetic
+    root     = digest(namespace, cache salt, LoRA adapter if any)   the namespace covers the weights and the arithmetic
     hash[0]  = digest(root, tokens of block 0)
     hash[i]  = digest(hash[i - 1], tokens of block i)
 
@@ -11,6 +11,8 @@ from array import array
 from copy import copy
 from hashlib import sha256
 from typing import NamedTuple
+
+from shoal.request import LoraRef
 
 TOKEN_BYTES = 4  # token ids are held as array("i"), and as its bytes
 
@@ -40,16 +42,6 @@ def common_prefix_length(a: bytes, b: bytes) -> int:
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
 
 
-class BlockLabel(NamedTuple):
-    """What a request adds to the root of its block hashes, in the clear: outside routers compute their own hashes."""
-
-    salt: str | None = None
-    lora_name: str | None = None
-
-
-NO_LABEL = BlockLabel()
-
-
 class BlockMeta(NamedTuple):
     """A block's identity without its content: what another worker needs in order to add it to its own prefix tree."""
 
@@ -58,32 +50,44 @@ class BlockMeta(NamedTuple):
     root_hash: bytes
     block_index: int  # within its sequence
     tokens: bytes
-    label: BlockLabel = NO_LABEL
+    lora_name: str | None = None
 
 
 class HashChain:
     """A sequence's tokens and the hashes of its blocks. Append to `tokens`, and the hashes follow on demand."""
 
-    def __init__(self, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int) -> None:
+    def __init__(
+        self,
+        namespace: bytes,
+        salt: str | None,
+        tokens: "array[int]",
+        tokens_per_block: int,
+        lora: LoraRef | None = None,
+    ) -> None:
         self.tokens = tokens
         self.tokens_per_block = tokens_per_block
-        self.root_hash = digest(b"root", namespace, (salt or "").encode())
-        self.label = BlockLabel(salt) if salt else NO_LABEL
+        self.root_hash = digest(b"root", namespace, (salt or "").encode(), *([lora.key] if lora else []))
+        self.lora_name = lora.name if lora else None  # for KV events: outside routers compute hashes of their own
         self.encoder_input: HashChain | None = None  # for an encoder-decoder model, whose decoder's tokens these are
         self.first_approximate_block: int | None = None  # see `approximate_from`
         self._hashes: list[bytes] = []
 
     @classmethod
     def for_encoder_input(
-        cls, namespace: bytes, salt: str | None, tokens: "array[int]", tokens_per_block: int
+        cls,
+        namespace: bytes,
+        salt: str | None,
+        tokens: "array[int]",
+        tokens_per_block: int,
+        lora: LoraRef | None = None,
     ) -> "HashChain":
         """Return the chain of an encoder's input. An encoder attends in both directions, so the root covers it all."""
-        return cls(digest(namespace, tokens.tobytes()), salt, tokens, tokens_per_block)
+        return cls(digest(namespace, tokens.tobytes()), salt, tokens, tokens_per_block, lora)
 
     def for_decoder(self, tokens: "array[int]") -> "HashChain":
         """Return the chain of the decoder tokens that attend to this encoder input."""
         chain = HashChain(self.root_hash, None, tokens, self.tokens_per_block)
-        chain.encoder_input, chain.label = self, self.label
+        chain.encoder_input, chain.lora_name = self, self.lora_name
         return chain
 
     def approximate_from(self, block_index: int) -> "HashChain":
@@ -119,7 +123,7 @@ class HashChain:
         """Return the identity of the block, full or partial, whose last token is at position `end - 1`."""
         index = (end - 1) // self.tokens_per_block
         block_hash, tokens = self.hash_ending_at(end), self.block_tokens(index, end)
-        return BlockMeta(block_hash, self.parent_hash(index), self.root_hash, index, tokens, self.label)
+        return BlockMeta(block_hash, self.parent_hash(index), self.root_hash, index, tokens, self.lora_name)
 
     def parent_hash(self, block_index: int) -> bytes:
         """Return the hash that precedes a block. `hashes` must have been computed that far."""

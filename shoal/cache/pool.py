@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from typing import Final
 
-from shoal.cache.hashing import NO_LABEL
 from shoal.request import DEFAULT_RETENTION
 
 # The tiers that a worker owns. They index `Block.ids` and `CacheGroup.pools`, and are `cache_level` in KV events.
@@ -22,14 +21,14 @@ class Block:
 
     __slots__ = (
         *("approximate", "block_index", "copying_to", "duration_ms", "expires_at", "hash", "hits", "ids"),
-        *("label", "parent_hash", "priority", "ref_count", "root_hash", "tokens"),
+        *("lora_name", "parent_hash", "priority", "ref_count", "root_hash", "tokens"),
     )
 
     def __init__(self, device_block_id: int) -> None:
         self.ids = [device_block_id, NO_BLOCK]  # by tier
         self.hash = self.parent_hash = self.root_hash = self.tokens = b""
         self.block_index = 0  # within its sequence
-        self.label = NO_LABEL
+        self.lora_name: str | None = None
         self.approximate = False  # it holds or follows moved tokens: see `runs.py`
         self.ref_count = self.hits = 0
         # The tier to which it is being copied. Both ids are pinned until the copy ends, and that tier's is not valid.

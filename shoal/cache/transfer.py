@@ -104,6 +104,6 @@ def hot_blocks(groups: Sequence[CacheGroup], fraction: float) -> ImportList:
             chosen |= dict.fromkeys(lineage[::-1][: limit - len(chosen)])
             if len(chosen) == limit:
                 break
-        metas = (BlockMeta(b.hash, b.parent_hash, b.root_hash, b.block_index, b.tokens, b.label) for b in chosen)
+        metas = (BlockMeta(b.hash, b.parent_hash, b.root_hash, b.block_index, b.tokens, b.lora_name) for b in chosen)
         imports += [(group.id, meta) for meta in metas]
     return imports

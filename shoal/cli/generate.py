@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _GENERATE_PARAMS = (
     *("max_tokens", "min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "stop", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "priority", "cache_salt", "kv_cache_retention"),
-    "structured_outputs",
+    *("structured_outputs", "model"),
 )
 
 

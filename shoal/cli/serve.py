@@ -8,18 +8,22 @@ import click
 from shoal.cli.flags import config_file_flag, engine_settings, flags_for, pop_settings
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig
 
-_NAME_FLAG = "--served-model-name"
+_LIST_FLAGS = ("--served-model-name", "--lora-modules")
 
 
 class _ServeCommand(click.Command):
-    """Reads `MODEL --served-model-name A B`, which is vLLM's spelling, as if the flag were repeated."""
+    """Reads `MODEL --served-model-name A B`, which is vLLM's spelling, as if the flag were repeated.
+
+    The same goes for `--lora-modules`.
+    """
 
     def parse_args(self, context: click.Context, arguments: list[str]) -> list[str]:
         expanded: list[str] = []
         for argument in arguments:
             # Unless MODEL came first, a word after the first name is MODEL.
-            if expanded[-2:-1] == [_NAME_FLAG] and not (argument.startswith("-") or expanded[0].startswith("-")):
-                expanded.append(_NAME_FLAG)
+            follows_value = len(expanded) > 1 and expanded[-2] in _LIST_FLAGS
+            if follows_value and not (argument.startswith("-") or expanded[0].startswith("-")):
+                expanded.append(expanded[-2])
             expanded.append(argument)
         return super().parse_args(context, expanded)
 

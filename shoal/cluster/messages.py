@@ -13,7 +13,7 @@ import msgspec
 from shoal._fields import Default
 from shoal.cache.events import EventBatch
 from shoal.cache.specs import CacheSpec, CrossAttention
-from shoal.request import Output, Request
+from shoal.request import LoraRef, Output, Request
 
 T = TypeVar("T")
 
@@ -67,6 +67,7 @@ class RoutingRequest:
     tokens: list[int]  # the tokens whose blocks a worker may have cached
     salt: str | None
     has_kv_source: bool = False  # the request is leaving a live worker, and will pull its blocks from there
+    lora: LoraRef | None = None
 
 
 # Controller to front end: (the rank to run a request on, the rank to pull its prefix from, if any).
@@ -105,6 +106,7 @@ class Report:
     ended: list[str] = field(default_factory=list)  # the ids of finished and aborted requests
     age_seconds: float = 0.0  # how long the oldest item in the report has waited
     pull_cost: float | None = None  # the time to pull a token from a peer, divided by the time to compute it
+    loras: list[bytes] = field(default_factory=list)  # the keys of the adapters in its slots
 
 
 @dataclass(slots=True)

@@ -34,6 +34,7 @@ from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.models.transformers_impl.select import implementation_of, read_spec, refuse_unsupported_settings
 from shoal.worker.scheduling.grammar import GrammarCompiler
+from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from shoal.worker.transfer.fetch import BlockSource
 from shoal.worker.transfer.kv_transfer import KvTransfer
@@ -154,8 +155,9 @@ def build_worker(
         is_encoder_only=spec.is_encoder_only,
     )
     grammars = GrammarCompiler(checkpoint.folder(), spec.vocab_size, spec.eos_token_ids)
+    loras = LoraSlots(config.max_loras, model.runner.loras.adapters) if model.runner.loras else None
     core = EngineCore(
-        Scheduler(scheduler_config, cache, kv_transfer, grammars),
+        Scheduler(scheduler_config, cache, kv_transfer, grammars, loras),
         Leader(model.runner, groups.tp) if parallel.tp_size > 1 else model.runner,
         planner.limits.max_steps_in_flight,
         lockstep=Lockstep(groups) if parallel.ep_size > 1 else None,

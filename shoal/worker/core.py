@@ -97,6 +97,13 @@ class EngineCore:
         """Call a function with each shard's `ModelRunner`, after the steps so far: see `Runner.run_on_shards`."""
         return self._runner.run_on_shards(call)
 
+    def remove_lora(self, key: bytes) -> bool:
+        """Drop an adapter from every shard's host memory, unless it may still be needed. Return whether it is gone."""
+        if self._postponed or self.scheduler.uses_lora(key):
+            return False
+        self.run_on_shards(methodcaller("remove_lora", key))
+        return True
+
     def step(self) -> list[Output]:
         """Launch the next step, then wait for the oldest unless more may be in flight. Return the new outputs."""
         for transfer_id, succeeded in self._runner.finished_transfers():
@@ -162,6 +169,8 @@ class EngineCore:
             "drafted_tokens": scheduler.num_draft_tokens,
             "accepted_tokens": scheduler.num_accepted_tokens,
             "steps": self.num_steps,
+            "loaded_loras": len(scheduler.loras.loaded),
+            "lora_slots": [lora.name for lora in scheduler.loras.resident],
             "cache": self._cache.stats() | self._kv_transfer.stats(),
         }
 

@@ -46,6 +46,7 @@ class NewRequest(NamedTuple):
     req_index: int
     request: Request
     tokens: "array[int]"  # the prompt, and whatever it generated before a preemption or a failover
+    lora_slot: int = -1  # for its adapter, which the runner copies there unless the slot has it
 
 
 class EncoderInput(NamedTuple):

@@ -33,6 +33,7 @@ class ScriptedCluster:
     """Stands in for both the supervisor and the request tracker. Every request generates `script`: tokens, or bytes."""
 
     capacity = 1
+    loras = ()
     model = SimpleNamespace(
         max_model_len=4096,
         vocab_size=VOCABULARY,

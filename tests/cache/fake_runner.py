@@ -143,7 +143,7 @@ class FakeRunner:
             for block_id, block in zip(block_ids, blocks, strict=True):
                 self._writable(group, block_id)[:] = [cell or GARBAGE for cell in block.view(np.int64).tolist()]
         inputs = {each.req_index: each.tokens for each in step.encoder_inputs}
-        for req_index, request, tokens in step.new_requests:
+        for req_index, request, tokens, _ in step.new_requests:
             self._requests[req_index] = self._new_request(request, tokens, inputs.get(req_index))
         for group, req_index, index, block_id in step.block_table_updates:
             self._requests[req_index].tables[group, index] = block_id

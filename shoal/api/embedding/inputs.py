@@ -39,7 +39,9 @@ class EmbeddingInputProcessor:
         validate_num_inputs(len(inputs))
         prompt = self._prompt(params.prompt_name)
         num_prompt_tokens = self._count_prompt_tokens(prompt)
-        sampling = SamplingParams(max_tokens=0, priority=params.priority, cache_salt=params.cache_salt)
+        sampling = SamplingParams(
+            max_tokens=0, priority=params.priority, cache_salt=params.cache_salt, model=params.model
+        )
         requests = []
         for index, given in enumerate(inputs):
             try:

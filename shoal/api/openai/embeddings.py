@@ -52,7 +52,7 @@ class EmbeddingHandler(RequestHandler):
         self._frontend = frontend
         self._inputs = body.inputs()
         validate_num_inputs(len(self._inputs))  # before admission, whose 429 would invite a retry
-        self._params = body.params()
+        self._params = frontend.with_model(body.params(), body.model)
         self._job: EmbeddingJob | None = None
         self.id = f"embd-{body.request_id or uuid.uuid4().hex}"
         self.num_choices = len(self._inputs)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from shoal.api.protocol.errors import UnknownModelError, error_message, error_status
-from shoal.errors import AccessError, ContextLengthError, OverloadedError
+from shoal.api.protocol.errors import error_message, error_status
+from shoal.errors import AccessError, ContextLengthError, OverloadedError, UnknownModelError
 
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _CODES = {

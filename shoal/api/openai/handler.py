@@ -44,8 +44,8 @@ class ChoicesHandler(StreamHandler):
         self._frontend = frontend
         self._body = body
         self._prompts = prompts
-        self._params = params
         self._has_text = params.detokenize and frontend.tokenizer.backend is not None
+        self._params = frontend.with_model(params, body.model)
         self._started: set[int] = set()  # the choices whose first delta has been formatted
         self._header: dict[str, Any] = {"id": self.id, "created": int(time.time()), "model": model}
 

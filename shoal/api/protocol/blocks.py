@@ -82,7 +82,7 @@ class BlockHandler(StreamHandler):
         self._model = resolve_model(frontend, body.model)
         self._frontend = frontend
         self._chat = chat
-        self._params = params
+        self._params = frontend.with_model(params, body.model)
         self._stream: RequestStream  # once prepared
         self._blocks: list[Block] = []
         self._finish_reason: str | None = None

@@ -3,13 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from shoal.errors import AccessError, EngineError, OverloadedError, RequestError
+from shoal.errors import AccessError, EngineError, OverloadedError, RequestError, UnknownModelError
 
 ErrorBody = Callable[[Exception], dict[str, Any]]  # formats an error for one API
-
-
-class UnknownModelError(RequestError):
-    """A request names a model that is not served here."""
 
 
 class HttpError(RequestError):

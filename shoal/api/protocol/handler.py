@@ -5,7 +5,6 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any, ClassVar
 
 from shoal.api.frontend import Frontend
-from shoal.api.protocol.errors import UnknownModelError
 from shoal.errors import ShoalError
 
 Event = dict[str, Any]  # the JSON body of a server-sent event
@@ -13,8 +12,7 @@ Event = dict[str, Any]  # the JSON body of a server-sent event
 
 def resolve_model(frontend: Frontend, name: str | None) -> str:
     """The name by which a response calls the model that a body names. Raises UnknownModelError if it is not served."""
-    if name and name not in frontend.model_names:
-        raise UnknownModelError(f"the model here is {' or '.join(map(repr, frontend.model_names))}, not {name!r:.200}")
+    frontend.find_lora(name)
     return name or frontend.model_name
 
 

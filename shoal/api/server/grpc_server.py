@@ -24,13 +24,15 @@ from shoal.api.server.auth import is_authorised
 from shoal.api.training.grpc_calls import apply_upload
 from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
+from shoal.request import LoadLoraRequest
 from shoal.training import PauseParams, SleepParams, WakeUpParams
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 KEEPALIVE_MS = 20_000  # between pings; a client that leaves one unanswered for as long is disconnected
 _TRAINING_RPCS = ("UpdateWeights", "Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")
-_ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in ("Scale", "SubscribeKvEvents", *_TRAINING_RPCS)]
+_ADMIN_RPCS = ("Scale", "SubscribeKvEvents", "LoadLoraAdapter", "UnloadLoraAdapter", *_TRAINING_RPCS)
+_ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in _ADMIN_RPCS]
 _MAX_REQUEST_ID_LENGTH = 128
 
 
@@ -129,6 +131,16 @@ class _InferenceServicer:
             drain = request.drain_rank if request.HasField("drain_rank") else None
             await self._frontend.supervisor.scale(request.workers, drain)
             return pb.Status(**await self._frontend.status())
+
+    async def LoadLoraAdapter(self, request: pb.LoadLoraAdapterRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.supervisor.load_lora_adapter(LoadLoraRequest(**protobufs.to_dict(request)))
+            return pb.Done()
+
+    async def UnloadLoraAdapter(self, request: pb.UnloadLoraAdapterRequest, context: Context) -> pb.Done:
+        async with _errors_as_status(context):
+            await self._frontend.supervisor.unload_lora_adapter(request.lora_name)
+            return pb.Done()
 
     async def SubscribeKvEvents(self, request: pb.SubscribeKvEventsRequest, context: Context) -> None:
         async with _errors_as_status(context), aclosing(self._frontend.events()) as events:

@@ -27,6 +27,7 @@ from shoal.api.server.http_responses import (
     json_response,
     send_response,
 )
+from shoal.api.server.lora_routes import add_lora_routes
 from shoal.api.server.openapi import add_body_schemas
 from shoal.api.training.routes import add_training_routes
 from shoal.config import ServerConfig
@@ -57,6 +58,7 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
     _add_model_routes(app, frontend, config.max_body_size, admission)
     _add_model_list(app, frontend)
     add_monitoring_routes(app, frontend)
+    add_lora_routes(app, frontend, config)
     if frontend.has_training:
         add_training_routes(app, frontend, config)
 
@@ -133,14 +135,19 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
 
 
 def _add_model_list(app: FastAPI, frontend: Frontend) -> None:
-    """Add /v1/models, which lists the model once under each of its names."""
+    """Add /v1/models, which lists the model once under each of its names, and then its LoRA adapters."""
     about = {"object": "model", "created": int(time.time()), "owned_by": "shoal"}
     about["max_model_len"] = frontend.max_model_len
 
+    def describe(name: str) -> dict[str, object]:
+        return {"id": name} | about | ({} if name in frontend.model_names else {"parent": frontend.model_name})
+
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_response({"object": "list", "data": [{"id": name} | about for name in frontend.model_names]})
+        return json_response(
+            {"object": "list", "data": [*map(describe, (*frontend.model_names, *frontend.lora_names))]}
+        )
 
     @app.get("/v1/models/{name:path}")
     async def one_model(name: str) -> Response:
-        return json_response({"id": resolve_model(frontend, name)} | about)
+        return json_response(describe(resolve_model(frontend, name)))

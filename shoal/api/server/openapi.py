@@ -11,6 +11,7 @@ from shoal.api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, To
 from shoal.api.openai.embeddings import EmbeddingBody
 from shoal.api.openai.responses_body import ResponsesBody
 from shoal.api.protocol.body import Body, SamplingBody
+from shoal.api.server.lora_routes import LoadLoraBody, UnloadLoraBody
 from shoal.request import PoolingParams, SamplingParams
 
 _BODIES: dict[str, type[Body]] = {
@@ -22,6 +23,8 @@ _BODIES: dict[str, type[Body]] = {
     "/v1/embeddings": EmbeddingBody,
     "/tokenize": TokenizeBody,
     "/detokenize": DetokenizeBody,
+    "/v1/load_lora_adapter": LoadLoraBody,
+    "/v1/unload_lora_adapter": UnloadLoraBody,
 }
 
 

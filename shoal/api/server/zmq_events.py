@@ -33,6 +33,7 @@ class _PublishedBlock(NamedTuple):
     parent: int | None
     tokens: bytes
     tier: int
+    lora_name: str | None
 
 
 class VllmEventTranslator:
@@ -63,7 +64,7 @@ class VllmEventTranslator:
                 parent = change.parent_hash
                 for block_hash, tokens, tier, _ in change.blocks:
                     if len(tokens) == self._block_size * TOKEN_BYTES and not change.approximate:
-                        self._blocks[block_hash] = _PublishedBlock(parent, tokens, tier)
+                        self._blocks[block_hash] = _PublishedBlock(parent, tokens, tier, change.lora_name)
                         self._append_stored(events, block_hash)
                     parent = block_hash
             elif isinstance(change, Removed):
@@ -85,10 +86,11 @@ class VllmEventTranslator:
 
     def _append_stored(self, events: list[dict[str, Any]], block_hash: int) -> None:
         """Add a block to the last event if it continues that event's chain, or else to a new BlockStored."""
-        parent, tokens, tier = self._blocks[block_hash]
+        parent, tokens, tier, lora_name = self._blocks[block_hash]
         if not (_ends_with(events, "BlockStored", tier) and events[-1]["block_hashes"][-1] == parent):
             events.append({"type": "BlockStored", "block_hashes": [], "parent_block_hash": parent, "token_ids": []})
-            events[-1] |= {"block_size": self._block_size, "lora_id": None, "medium": _MEDIUMS[tier], "lora_name": None}
+            events[-1] |= {"block_size": self._block_size, "lora_id": None, "medium": _MEDIUMS[tier]}
+            events[-1]["lora_name"] = lora_name
         events[-1]["block_hashes"].append(block_hash)
         events[-1]["token_ids"] += array("i", tokens)
 

@@ -16,6 +16,7 @@ from shoal.cache.specs import CacheSpec, CrossAttention, SlidingWindow, TokenCac
 from shoal.cluster.routing.prefix_index import PrefixIndex
 from shoal.cluster.routing.run_index import RunIndex
 from shoal.config import KvCacheConfig
+from shoal.request import LoraRef
 
 
 class HashedPrompt(NamedTuple):
@@ -24,6 +25,7 @@ class HashedPrompt(NamedTuple):
     length: int  # in tokens
     blocks: Sequence[int]  # each block's short hash; empty if prefix caching or KV events are off
     chain: HashChain
+    lora_key: bytes | None = None
 
 
 def _hit_masks(spec: CacheSpec, block_masks: Iterator[int]) -> list[int]:
@@ -95,12 +97,12 @@ class CacheMap:
         for index in self._indexes.values():
             index.remove_pending(rank, blocks)
 
-    def hash_prompt(self, tokens: Iterable[int], salt: str | None) -> HashedPrompt:
+    def hash_prompt(self, tokens: Iterable[int], salt: str | None, lora: LoraRef | None = None) -> HashedPrompt:
         """Hash a prompt's blocks."""
         new_chain = HashChain.for_encoder_input if self._has_encoder else HashChain
-        chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size)
+        chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size, lora)
         hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes()
-        return HashedPrompt(len(chain.tokens), list(map(short_hash, hashes)), chain)
+        return HashedPrompt(len(chain.tokens), list(map(short_hash, hashes)), chain, lora.key if lora else None)
 
     def overlaps(self, prompt: HashedPrompt) -> list[int]:
         """Each rank's overlap with a prompt: the length, in blocks, of its longest hit in all cache groups at once.

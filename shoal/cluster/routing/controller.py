@@ -54,7 +54,10 @@ class Controller:
     def _new_router(self, namespace: bytes, specs: list[CacheSpec], reuses_blocks: bool = True) -> Router:
         cache = self._config.kv_cache_config
         cache_map = CacheMap(cache if reuses_blocks else replace(cache, enable_block_reuse=False), namespace, specs)
-        return Router(self._config.routing, 0, cache_map, prefill_min_tokens=self._config.prefill_min_tokens)
+        config = self._config
+        return Router(
+            config.routing, 0, cache_map, prefill_min_tokens=config.prefill_min_tokens, max_loras=config.max_loras
+        )
 
     async def attach(
         self,
@@ -97,7 +100,7 @@ class Controller:
         return list(map(self._route_one, decode(data, list[RoutingRequest])))
 
     def _route_one(self, request: RoutingRequest) -> RoutingDecision | None:
-        prompt = self._router.map.hash_prompt(request.tokens, request.salt)
+        prompt = self._router.map.hash_prompt(request.tokens, request.salt, request.lora)
         rank = self._router.route(request.id, prompt, has_kv_source=request.has_kv_source)
         return None if rank is None else (rank, self._router.kv_source(request.id))
 
@@ -148,6 +151,7 @@ class Controller:
             self._buffer_events(worker, gather_number, report.events)
         await self._index_events(worker, report.events)
         worker.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
+        self._router.loads[worker.rank].adapters.reported = frozenset(report.loras)
         if report.pull_cost:
             self._router.update_pull_cost(report.pull_cost)
         for request_id, cached_tokens in report.prefilled:

@@ -7,6 +7,8 @@ The cache-aware cost of a rank, in tokens, is continuous in both its overlap wit
     + QUEUE_WEIGHT x the prompt tokens that it has yet to compute for other requests
     + REQUEST_WEIGHT x its requests x (the prompt's length + REQUEST_BASE_TOKENS)
 
+A rank that lacks the request's LoRA adapter counts as having some more requests: see `lora_affinity`.
+
 The queue weighs less than the request's own tokens: waiting delays one request, while recomputing also takes time
 from all that follow. The last term grows with the prompt as the overlap does, so a hot prefix spills to another rank
 at the same lead in requests for short prompts and long ones.
@@ -14,9 +16,10 @@ at the same lead in requests for short prompts and long ones.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
+from shoal.cluster.routing.lora_affinity import RankAdapters
 
 HOST_CREDIT = 0.75  # the part of a token's cost that is saved if it is in the host tier
 MAX_PULL_CREDIT = 0.5  # a pull also takes the source's time, and room for a second copy
@@ -37,6 +40,7 @@ class RankLoad:
     last_used: int = -1  # the sequence number of its latest request; ties go to the least recently used rank
     predicted_cached_tokens: int = 0  # this and the next are sums over the requests that reached their first token
     actual_cached_tokens: int = 0
+    adapters: RankAdapters = field(default_factory=RankAdapters)
 
 
 @dataclass(slots=True)
@@ -48,6 +52,7 @@ class _Assignment:
     queued_tokens: int
     pending_blocks: Sequence[int]
     kv_source: int | None = None
+    lora_key: bytes | None = None
 
 
 class Router:
@@ -64,6 +69,7 @@ class Router:
         *,
         prefill_min_tokens: int = 0,
         pull_cost: float = math.inf,
+        max_loras: int = 1,
     ) -> None:
         """A prompt with at least `prefill_min_tokens` uncached tokens goes to a prefill-only rank, if there is one.
 
@@ -75,6 +81,7 @@ class Router:
         self._policy = policy
         self._prefill_min_tokens = prefill_min_tokens
         self._pull_cost = pull_cost
+        self._max_loras = max_loras
         self._assignments: dict[str, _Assignment] = {}  # by request id
         self._num_routed = 0
 
@@ -106,7 +113,9 @@ class Router:
         pending_blocks = prompt.blocks[overlaps[2 * rank + 1] :]
         pulls = overlaps[2 * rank] * block_size < pull_threshold
         kv_source = min(kv_sources, key=lambda source: self.loads[source].queued_tokens) if pulls else None
-        self._assign(request_id, _Assignment(rank, predicted, queued_tokens, pending_blocks, kv_source))
+        self._assign(
+            request_id, _Assignment(rank, predicted, queued_tokens, pending_blocks, kv_source, prompt.lora_key)
+        )
         return rank
 
     def kv_source(self, request_id: str) -> int | None:
@@ -121,6 +130,9 @@ class Router:
         load_costs = [QUEUE_WEIGHT * load.queued_tokens + per_request * load.requests for load in self.loads]
         if self._policy == "least-loaded":
             return load_costs
+        if prompt.lora_key:
+            for rank, load in enumerate(self.loads):
+                load_costs[rank] += per_request * load.adapters.cost(prompt.lora_key, self._max_loras)
         block_size = self.map.block_size
         block_credit, device_bonus = block_size * HOST_CREDIT, block_size * (1 - HOST_CREDIT)
         costs = [
@@ -149,6 +161,8 @@ class Router:
         self.map.add_pending(assignment.rank, assignment.pending_blocks)
         load = self.loads[assignment.rank]
         load.requests += 1
+        if assignment.lora_key:
+            load.adapters.add_request(assignment.lora_key)
         load.queued_tokens += assignment.queued_tokens
         load.last_used = self._num_routed
         self._num_routed += 1
@@ -167,6 +181,8 @@ class Router:
         if assignment := self._assignments.pop(request_id, None):
             self._end_prefill(assignment)
             self.loads[assignment.rank].requests -= 1
+            if assignment.lora_key:
+                self.loads[assignment.rank].adapters.end_request(assignment.lora_key)
 
     def _end_prefill(self, assignment: _Assignment) -> None:
         """Drop a request's queued tokens and pending blocks. A second call does nothing."""

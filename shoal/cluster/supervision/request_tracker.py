@@ -28,7 +28,7 @@ from typing import Protocol
 from shoal.cluster.messages import Failure, RoutingRequest
 from shoal.config import EngineConfig
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
-from shoal.request import Output, Request
+from shoal.request import LoraRef, Output, Request
 from shoal.training import ABORT, FIRST_WEIGHT_VERSION, KEEP
 
 _log = logging.getLogger("shoal")
@@ -63,6 +63,11 @@ class Cluster(Protocol):
 
     def ready_workers(self) -> Sequence[Worker]:
         """The workers that take requests."""
+
+    def acquire_lora(self, name: str) -> LoraRef:
+        """The adapter that has this name now, which the workers keep until `release_lora`."""
+
+    def release_lora(self, lora: LoraRef) -> None: ...
 
     async def route(
         self, requests: list[RoutingRequest], unsent: list[str]
@@ -137,6 +142,8 @@ class RequestTracker:
         """Start a request. It waits for a worker if none is ready."""
         if self.failure:
             raise EngineError(self.failure)
+        if request.params.model:
+            request.lora = self._cluster.acquire_lora(request.params.model)
         tracked = TrackedRequest(request, receiver)
         self._open[tracked] = None
         self._start_attempt(tracked)
@@ -144,6 +151,8 @@ class RequestTracker:
 
     def abort(self, tracked: TrackedRequest) -> None:
         """Close a request without calling its receiver. Does nothing if it is already closed."""
+        if tracked.request.lora and tracked in self._open:
+            self._cluster.release_lora(tracked.request.lora)
         self._open.pop(tracked, None)
         self._withdraw(tracked)
         self._finishing.discard(tracked)
@@ -272,7 +281,7 @@ class RequestTracker:
         request = tracked.request
         # An encoder-decoder model is routed by the encoder's input alone.
         tokens = request.prompt if self._cluster.has_encoder else request.prompt + request.generated
-        return RoutingRequest(attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source))
+        return RoutingRequest(attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source), request.lora)
 
     def _dispatch(self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None) -> None:
         """Submit an attempt to its worker. As a KV source, the worker that it has just left beats the router's."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from shoal.cluster.messages import WorkerInfo
 from shoal.config import EngineConfig
+from shoal.request import LoraRef
 from shoal.worker.loading.checkpoint import Checkpoint
 
 
@@ -17,3 +18,4 @@ class ClusterState:
     num_workers: int  # including those that are starting, draining or about to be replaced
     capacity: int  # how many requests the workers can run at once
     has_ready_worker: bool
+    loras: tuple[LoraRef, ...]  # the adapters that a request may name

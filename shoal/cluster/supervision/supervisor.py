@@ -12,6 +12,7 @@ from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
 from shoal.cluster.runtime.placement import min_workers
 from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
+from shoal.cluster.supervision.lora_registry import LoraRegistry, read_lora_modules
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.state import ClusterState
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
@@ -19,6 +20,7 @@ from shoal.cluster.supervision.worker_pool import PoolListener, WorkerPool
 from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig, KvCacheConfig
 from shoal.errors import RequestError
+from shoal.request import LoadLoraRequest, LoraRef
 from shoal.worker.loading.checkpoint import Checkpoint
 
 # The routing figures in the status of a worker that the controller does not know.
@@ -47,16 +49,17 @@ class Supervisor:
         `validated` is the caller's own check of the model, which runs while the actors start. No weights are
         downloaded before it has a result, and its exception is raised here.
         """
+        adapters = read_lora_modules(config)
         is_private = uses_private_ray(config.ray_address)
         num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size
-        cleanup.enter_context(
-            ray_session(config.ray_address, num_actors=num_shards + 1, holds_weights=config.enable_weight_updates)
-        )
+        holds_weights = config.enable_weight_updates or config.enable_lora
+        cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1, holds_weights=holds_weights))
         self._config = config
         self._checkpoint = checkpoint
         config = _with_events_for_routing(config)
         self._controller = ControllerHandle(cleanup, config)
         self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated)
+        self._loras = LoraRegistry(config, self._pool, adapters)
 
     @property
     def state(self) -> ClusterState:
@@ -70,6 +73,7 @@ class Supervisor:
             # A worker with less memory may have lowered its default.
             capacity=sum((worker.info or model).max_num_seqs for worker in workers),
             has_ready_worker=bool(self._pool.ready_workers()),
+            loras=self._loras.named,
         )
 
     @property
@@ -86,7 +90,21 @@ class Supervisor:
 
     async def run(self, listener: PoolListener) -> None:
         """Keep the workers running until cancelled, and report their outputs and failures to `listener`."""
-        await self._pool.run(listener)
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._loras.run())
+            await self._pool.run(listener)
+
+    async def load_lora_adapter(self, request: LoadLoraRequest) -> None:
+        await self._loras.load(request)
+
+    async def unload_lora_adapter(self, name: str) -> None:
+        self._loras.unload(name)
+
+    def acquire_lora(self, name: str) -> LoraRef:
+        return self._loras.acquire(name)
+
+    def release_lora(self, lora: LoraRef) -> None:
+        self._loras.release(lora)
 
     async def scale(self, workers: int, drain: int | None = None) -> None:
         """Start or retire workers until there are `workers`, and retire the rank `drain`. It returns at once."""

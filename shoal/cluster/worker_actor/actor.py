@@ -44,6 +44,7 @@ from shoal.config import EngineConfig
 from shoal.request import Output
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.lora.peft_files import PeftAdapter
 from shoal.worker.memory.host import free_host_memory
 from shoal.worker.step import BlockBytes
 
@@ -231,6 +232,17 @@ class WorkerActor(TrainingCalls):
             **stats,
             "cache": stats["cache"] | pool_sizes,
         }
+
+    async def add_lora(self, adapter: PeftAdapter) -> None:
+        """Keep this shard's part of an adapter on the host, while steps go on."""
+        loras = self._loaded.worker.runner.loras
+        assert loras
+        await asyncio.to_thread(loras.add, adapter)
+
+    async def remove_lora(self, key: bytes) -> None:
+        """Drop an adapter from every shard. The aborts of its last requests may still be on their way."""
+        while not await self._between_steps(partial(self._loaded.loop.core.remove_lora, key)):
+            await asyncio.sleep(_POLL_SECONDS)
 
     # Calls from the controller.
 

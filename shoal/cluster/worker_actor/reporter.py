@@ -17,12 +17,13 @@ class ControllerReporter:
         self._poll: Future[bytes] | None = None
         self._prefilled: list[tuple[str, int]] = []  # (request id, its cached tokens)
         self._ended: list[str] = []
+        self._loras: list[bytes] = []  # the adapters in slots, as the controller knows them
         self._oldest_update_at: float | None = None
 
     def attach(self, controller_epoch: int) -> None:
         """Report to this controller from now on, unless a newer one has attached already."""
         if controller_epoch >= self._controller_epoch:
-            self._controller_epoch, self._poll = controller_epoch, None
+            self._controller_epoch, self._poll, self._loras = controller_epoch, None, []
 
     def poll(self, controller_epoch: int, answer: Future[bytes]) -> None:
         """Put the next report into `answer`. A controller that has been replaced never gets one."""
@@ -34,12 +35,14 @@ class ControllerReporter:
         self._ended += ended
 
     def report_if_polled(self) -> None:
-        if not (self._core.has_kv_events or self._prefilled or self._ended):
+        loras = [lora.key for lora in self._core.scheduler.loras.resident]
+        if not (self._core.has_kv_events or self._prefilled or self._ended or loras != self._loras):
             return
         self._oldest_update_at = self._oldest_update_at or time.monotonic()
         if self._poll:
             age = time.monotonic() - self._oldest_update_at
-            report = Report(self._core.take_kv_events(), self._prefilled, self._ended, age, self._pull_cost())
+            report = Report(self._core.take_kv_events(), self._prefilled, self._ended, age, self._pull_cost(), loras)
+            self._loras = loras
             self._poll.set_result(encode(report))
             self._poll, self._oldest_update_at, self._prefilled, self._ended = None, None, [], []
 

@@ -6,16 +6,18 @@ from torch import Tensor
 
 from shoal.kernels.attention import AttentionPlan, PlanKey, plan_key
 from shoal.kernels.ops import ForwardBatch, Ops, PagedKvCache
+from shoal.worker.lora.store import LoraStore
 from shoal.worker.models.interface import ForwardContext, LayerCache, Model
 
 
 class ForwardPass:
     """Runs a model on the given per-layer views of the KV cache. A call is what `Ops.capture` records."""
 
-    def __init__(self, model: Model, ops: Ops, caches: Sequence[LayerCache]) -> None:
+    def __init__(self, model: Model, ops: Ops, caches: Sequence[LayerCache], loras: LoraStore | None = None) -> None:
         self.caches = caches  # by cache index
         self._model = model
         self._ops = ops
+        self._loras = loras
         sharing: dict[PlanKey, tuple[PagedKvCache, list[int]]] = {}
         for cache_index, (cache, use) in enumerate(zip(caches, model.cache_uses, strict=True)):
             if isinstance(cache, PagedKvCache):
@@ -36,6 +38,8 @@ class ForwardPass:
         self._model.encode(input_ids, self._plan(batch, cross))
 
     def _plan(self, batch: ForwardBatch, groups: Iterable[tuple[PagedKvCache, list[int]]]) -> ForwardContext:
+        if self._loras:
+            self._loras.plan(batch)
         plans: list[AttentionPlan | None] = [None] * len(self.caches)
         for kv_cache, cache_indices in groups:
             use = self._model.cache_uses[cache_indices[0]]

@@ -23,6 +23,7 @@ from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.resident_memory import ResidentMemory
 from shoal.worker.execution.sampler import SampledRows, Sampler
 from shoal.worker.execution.staging import StagedInputs
+from shoal.worker.lora.store import LoraStore
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
@@ -53,6 +54,7 @@ class ModelRunner:
         self._staged = StagedInputs(ops, planner.limits)
         self.requests = RequestTable(planner, tokens_per_block, self._staged, ops.runtime)
         self.sampler = Sampler(model, ops, groups.tp, self.requests, self._staged, planner)
+        self.loras = LoraStore(model.weights, ops, planner.limits) if planner.limits.max_loras else None
         self._ops = ops
         self._runtime = ops.runtime
         self._tokens_per_block = tokens_per_block
@@ -71,7 +73,7 @@ class ModelRunner:
         self.storages, self._use_graphs = storages, use_graphs
         pools, requests = [storage.device_blocks for storage in storages], self.requests
         caches = self._layout.views(pools, requests.block_tables, requests.encoder_lens, self.model.kv_scales)
-        self._forward = ForwardPass(self.model, self._ops, caches)
+        self._forward = ForwardPass(self.model, self._ops, caches, self.loras)
         use_graphs &= self._can_capture
         self.graphs = GraphDispatcher(
             self._ops, self._forward, self._inputs, self.sampler, self._limits, self._ep_group, use_graphs=use_graphs
@@ -82,6 +84,10 @@ class ModelRunner:
         """The weights and the KV pool. Do not read it before the KV cache has its final size."""
         pools = [tensor for storage in self.storages for tensor in storage.releasable_tensors()]
         return ResidentMemory(self.model.weight_tensors(), pools, self._runtime)
+
+    def remove_lora(self, key: bytes) -> None:
+        assert self.loras
+        self.loras.remove(key)
 
     def commit_weights(self) -> None:
         self.memory.commit()
@@ -146,6 +152,8 @@ class ModelRunner:
         for new in step.new_requests:
             self.requests.add_request(new)
             self.sampler.add_request(new.req_index, new.request)
+            if self.loras:
+                self.loras.add_request(new)
         for copy in step.copies:
             if isinstance(copy, BlockCopy):
                 self.storages[copy.group].copy(copy)

@@ -73,6 +73,8 @@ class ParallelLmHead(Linear):
     such checkpoints, and transformers loads their head too. With `tied=None` a head is tied if the checkpoint has none.
     """
 
+    takes_adapters = False
+
     def __init__(self, context: LayerContext, name: str, embedding: VocabParallelEmbedding, tied: bool | None) -> None:
         vocab_size, tp_size = embedding.vocab_size, context.tp_size
         self._token_ids = [_vocab_range(tp_rank, tp_size, vocab_size) for tp_rank in range(tp_size)]

@@ -8,7 +8,7 @@ A column-parallel layer followed by a row-parallel one needs that one all-reduce
 take the sizes of the whole model; a layer's `out_features` attribute is the width of this shard's output.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, groupby, pairwise
 from typing import Any
@@ -52,7 +52,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class _Run:
+class MatrixRun:
     """Adjacent projections of a linear layer that have one format, and so share a matrix."""
 
     projections: slice
@@ -67,6 +67,8 @@ class Linear(MatrixWeight):
     The bias and the activation are fused into the multiplication. A `gated` layer has two projections, gate and up,
     and computes activation(gate) * up. In any other, projections of different formats get a matrix each.
     """
+
+    takes_adapters = True  # its input has a row for each row of the forward pass
 
     def __init__(
         self,
@@ -85,53 +87,58 @@ class Linear(MatrixWeight):
         shape = MatrixShape(num_rows, len(range(in_features)[columns]), None, bias, gated, activation, in_features)
         super().__init__(context, " + ".join(names), shape, names if quantizable else ())
         self.out_features = num_rows // 2 if gated else num_rows
-        self._projections = projections
-        self._in_features = in_features
-        self._columns = columns
-        self._runs: list[_Run] = []
+        self.projections = projections
+        self.in_features = in_features
+        self.columns = columns
+        self.runs: list[MatrixRun] = []  # set by the first load
+        self.adapters: Sequence[Callable[[Tensor, Tensor], None]] = ()  # with LoRA, a `MatrixAdapters` for each run
 
     @property
     def nbytes(self) -> int:
         if self._shape.gated:
             return super().nbytes
-        runs = groupby(self._projections, lambda projection: self._configured_method(projection.name))
+        runs = groupby(self.projections, lambda projection: self._configured_method(projection.name))
         sizes = [(method, sum(projection.num_rows for projection in run)) for method, run in runs]
         return sum(self._nbytes(method, replace(self._shape, num_rows=num_rows)) for method, num_rows in sizes)
 
     def load(self, source: WeightSource) -> None:
-        sizes = {projection.name: projection.out_features for projection in self._projections}
-        whole = {name: self._read(source, f"{name}.weight", (size, self._in_features)) for name, size in sizes.items()}
-        parts = [whole[each.name].shard(WeightSlice(each.index, self._columns)) for each in self._projections]
-        if not self._runs:
-            self._runs = self._allocate_runs(parts)
-            self.quant_method, self._matrix = self._runs[0].method, self._runs[0].matrix
+        sizes = {projection.name: projection.out_features for projection in self.projections}
+        whole = {name: self._read(source, f"{name}.weight", (size, self.in_features)) for name, size in sizes.items()}
+        parts = [whole[each.name].shard(WeightSlice(each.index, self.columns)) for each in self.projections]
+        if not self.runs:
+            self.runs = self._allocate_runs(parts)
+            self.quant_method, self._matrix = self.runs[0].method, self.runs[0].matrix
         bias = self._read_bias(source) if self._shape.bias else None
-        for run in self._runs:
+        for run in self.runs:
             self._fill(run.method, run.matrix, parts[run.projections])
             if bias is not None:
                 self._ops.load_bias(run.matrix, bias[run.rows])
 
     def tensors(self) -> list[Tensor]:
         """Those of every run. A tied LM head has no run."""
-        return [tensor for run in self._runs for tensor in run.matrix.tensors.values()]
+        return [tensor for run in self.runs for tensor in run.matrix.tensors.values()]
 
-    def _allocate_runs(self, parts: Sequence[LoadedWeight]) -> list[_Run]:
+    def _allocate_runs(self, parts: Sequence[LoadedWeight]) -> list[MatrixRun]:
         inner = () if self._shape.gated else range(1, len(parts))
         edges = [0, *(i for i in inner if not can_share_matrix(parts[i - 1 : i + 1])), len(parts)]
         rows = [0, *accumulate(part.num_rows for part in parts)]
         runs = []
         for first, end in pairwise(edges):
             method, matrix = self._allocate(replace(self._shape, num_rows=rows[end] - rows[first]), parts[first:end])
-            runs.append(_Run(slice(first, end), slice(rows[first], rows[end]), method, matrix))
+            runs.append(MatrixRun(slice(first, end), slice(rows[first], rows[end]), method, matrix))
         return runs
 
     def _read_bias(self, source: WeightSource) -> Tensor:
-        return torch.cat([source.get(f"{x.name}.bias", (x.out_features,))[x.index] for x in self._projections])
+        return torch.cat([source.get(f"{x.name}.bias", (x.out_features,))[x.index] for x in self.projections])
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
-        if len(self._runs) < 2:
+        if self.adapters:
+            for run, multiply in zip(self.runs, self.adapters, strict=True):
+                multiply(x, out if len(self.runs) == 1 else out[:, run.rows])
+            return None
+        if len(self.runs) < 2:
             return self.quant_method.apply(self._ops, x, self.matrix, out, self._shape.gated)
-        for run in self._runs:
+        for run in self.runs:
             run.method.apply(self._ops, x, run.matrix, out[:, run.rows], False)
 
 

@@ -10,6 +10,8 @@ from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.distributed.sharding import validate_parallel
 from shoal.worker.layers.context import LayerContext
+from shoal.worker.lora.store import lora_footprint
+from shoal.worker.memory.limits import StepLimits
 from shoal.worker.models.interface import Model
 from shoal.worker.models.spec import ModelSpec
 
@@ -18,7 +20,7 @@ from shoal.worker.models.spec import ModelSpec
 class Footprint:
     """The device memory that one shard of a model needs, apart from its KV cache."""
 
-    weight_bytes: int  # RoPE tables included
+    weight_bytes: int  # RoPE tables and LoRA slots included
     activation_bytes_per_token: int  # of activations, for each token of a step
 
 
@@ -37,13 +39,17 @@ def footprint(
     keeps_fp8: bool,
     max_model_len: int,
     parallel: ParallelConfig = SINGLE_PROCESS,
+    limits: StepLimits | None = None,
 ) -> Footprint:
     """Count a shard's memory from the config alone, without a backend's padding.
 
     `keeps_fp8` says whether the backend keeps quantised weights as they are, or dequantises them when it packs them.
+    `limits` give the LoRA slots.
     """
     validate_parallel(spec, parallel)
     ops = ReferenceOps(torch.device("meta"), dtype)  # which allocates nothing
     context = LayerContext(ops, ProcessGroups(parallel), spec.quant if keeps_fp8 else None, max_model_len, 1)
     spec.config.build(context)
-    return Footprint(sum(weight.nbytes for weight in context.weights), context.workspace.bytes_per_token)
+    slots, shrunk = lora_footprint(context.weights, dtype, limits) if limits and limits.max_loras else (0, 0)
+    weight_bytes = sum(weight.nbytes for weight in context.weights)
+    return Footprint(weight_bytes + slots, context.workspace.bytes_per_token + shrunk)

@@ -20,7 +20,7 @@ _BODY_PREFIX = re.compile(r"^(model\.)?(language_model\.)+(model\.)?")
 _SAVED_KIMI_LAYERS = re.compile(r"^language_model\.model\.blocks\.")  # as transformers saves Kimi K2.5
 
 
-def _text_only_name(key: str) -> str:
+def text_only_name(key: str) -> str:
     """The name that a checkpoint of the language model alone has for this tensor."""
     return _BODY_PREFIX.sub("model.", _LM_HEAD_PREFIX.sub("", _SAVED_KIMI_LAYERS.sub("model.layers.", key)))
 
@@ -54,7 +54,7 @@ class NamedWeights(WeightSource):
     """Tensors under a checkpoint's keys. `readers` has, for each key, a function that returns its tensor."""
 
     def __init__(self, readers: Mapping[str, Callable[[], Tensor]]) -> None:
-        self._readers = {_text_only_name(key): read for key, read in readers.items()}
+        self._readers = {text_only_name(key): read for key, read in readers.items()}
         self._names = list(self._readers)
         if "embed_tokens.weight" in self._readers:  # a base model, as embedders are saved, has no prefix
             self._readers |= {f"model.{name}": read for name, read in self._readers.items()}

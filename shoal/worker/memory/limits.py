@@ -36,6 +36,8 @@ class StepLimits:
     max_forward_tokens: int  # in one forward pass. An encoder's input is not chunked, so it may exceed the above
     max_tokens_with_drafts: int  # draft tokens fill a step only up to this total; 0 without speculative decoding
     max_steps_in_flight: int  # 2 if the next step is scheduled while the device runs this one, else 1
+    max_loras: int = 0  # adapters in one step; 0 without LoRA
+    max_lora_rank: int = 0
 
     @property
     def max_num_logits(self) -> int:
@@ -58,4 +60,6 @@ class StepLimits:
             max_forward_tokens=max(batched_tokens, max_model_len) if has_encoder else batched_tokens,
             max_tokens_with_drafts=max(_MEMORY_BOUND_TOKENS[device], draft_tokens + 1) if draft_tokens else 0,
             max_steps_in_flight=1 if device == "cpu" else 2,
+            max_loras=config.max_loras if config.enable_lora else 0,
+            max_lora_rank=config.max_lora_rank,
         )

@@ -47,7 +47,9 @@ class MemoryPlanner:
         self._cache_specs = shard_of(spec, parallel).cache_specs
         self.layout = self._lay_out()
         is_kept = keeps_quantized_weights(device, config.kernels)
-        self._footprint = footprint(spec, self.dtype, keeps_fp8=is_kept, max_model_len=max_len, parallel=parallel)
+        self._footprint = footprint(
+            spec, self.dtype, keeps_fp8=is_kept, max_model_len=max_len, parallel=parallel, limits=self.limits
+        )
         # The sampler's share for one request: float32 logits with room to penalise them, and int32 token ids.
         self._bytes_per_seq = 4 * (6 * spec.vocab_size + max_len)
 
@@ -120,8 +122,9 @@ class MemoryPlanner:
         free = device_memory - ((self._config.kv_cache_config.host_cache_size or 0) if self.on_cpu else 0)
         if (weights := self._footprint.weight_bytes) >= free:
             halved = "set dtype to bfloat16, which halves them, or " if self.dtype == torch.float32 else ""
+            slots = " (with the LoRA slots, which a lower max_loras shrinks)" if self.limits.max_loras else ""
             raise ConfigError(
-                f"the weights take {format_size(weights)}, but a worker has {format_size(max(free, 0))}: "
+                f"the weights take {format_size(weights)}{slots}, but a worker has {format_size(max(free, 0))}: "
                 f"{halved}use a model of under {max(free, 0) * 0.8 / self.dtype.itemsize / 1e9:.2g} billion parameters"
             )
         return free - weights

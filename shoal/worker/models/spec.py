@@ -38,7 +38,10 @@ class ModelSpec:
         """Read config.json and generation_config.json. No code from the folder is run."""
         raw, generation = read_json(folder / "config.json"), read_json(folder / "generation_config.json")
         if not raw and (folder / "adapter_config.json").exists():
-            raise ConfigError(f"{folder} holds only an adapter: merge it into its base model, and save that")
+            raise ConfigError(
+                f"{folder} holds only an adapter: merge it into its base model, or serve "
+                "that model with enable_lora and lora_modules"
+            )
         if not raw:
             raise ConfigError(f"{folder} has no config.json: a model is a folder in the transformers format")
         refuse_unsupported_kinds(raw)

@@ -5,6 +5,8 @@ from operator import attrgetter
 
 from shoal.cache.kv_cache import Demand, KvCache
 from shoal.cache.match import PrefixMatch
+from shoal.request import LoraRef
+from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.sequence import Sequence, SequenceStatus
 from shoal.worker.transfer.kv_transfer import KvTransfer
 
@@ -14,11 +16,12 @@ _SORT_KEY = attrgetter("sort_key")
 class RequestQueues:
     """The requests on one worker. A running request owns a lease on the KV cache and a row of the request table."""
 
-    def __init__(self, cache: KvCache, kv_transfer: KvTransfer, max_num_seqs: int) -> None:
+    def __init__(self, cache: KvCache, kv_transfer: KvTransfer, max_num_seqs: int, loras: LoraSlots) -> None:
         self.waiting: list[Sequence] = []  # both in `sort_key` order
         self.running: list[Sequence] = []
         self.num_preemptions = 0
         self._cache = cache
+        self._loras = loras
         self._kv_transfer = kv_transfer
         self._free_req_indices = list(range(max_num_seqs - 1, -1, -1))
 
@@ -37,8 +40,8 @@ class RequestQueues:
     def admit(self) -> tuple[dict[Sequence, int], list[Sequence]]:
         """Admit waiting requests in order while there is room, preempting only those of a strictly worse priority.
 
-        A request is passed over while its grammar compiles, while its prefix is being fetched, and while a running
-        prefill is computing its prefix.
+        A request is passed over while its grammar compiles, while its prefix is being fetched, while its adapter can
+        get no slot, and while a running prefill is computing its prefix.
 
         Return (awaited, refused). `awaited` maps each running prefill that others wait for to the fewest tokens that
         any of them has left. `refused` lists the requests that were removed because their grammar failed to compile.
@@ -48,6 +51,7 @@ class RequestQueues:
         # With two steps in flight, a decoding request is up to two tokens ahead of what it has computed.
         candidates = self.running if self.waiting else []
         prefills = [s for s in candidates if s.num_tokens - s.num_computed_tokens > 2 or not s.num_computed_tokens]
+        self._loras.start_admission()
         index = 0
         while index < len(self.waiting):
             sequence = self.waiting[index]
@@ -59,6 +63,8 @@ class RequestQueues:
             elif sequence.grammar and sequence.grammar.error:
                 self.remove(sequence)
                 refused.append(sequence)
+            elif sequence.request.lora and not self._make_room_for(sequence.request.lora, sequence.priority):
+                index += 1
             elif prefill := next((each for each in prefills if self._should_wait_for(each, sequence)), None):
                 remaining = sequence.num_schedulable_tokens - prefill.num_computed_tokens
                 awaited[prefill] = min(remaining, awaited.get(prefill, remaining))
@@ -81,6 +87,12 @@ class RequestQueues:
                 return False
             sequence.status = SequenceStatus.WAITING
         return not self._kv_transfer.fetcher.is_fetching(sequence)
+
+    def _make_room_for(self, lora: LoraRef, priority: int) -> bool:
+        """Return whether a request with this adapter can have a slot, if need be by preempting the slot's users."""
+        for sequence in self._loras.to_preempt(lora, priority):
+            self._preempt(sequence)
+        return self._loras.may_admit(lora)
 
     def _should_wait_for(self, prefill: Sequence, sequence: Sequence) -> bool:
         """Return whether a running prefill of no worse priority is about to cache more of this request's prefix."""
@@ -124,11 +136,14 @@ class RequestQueues:
         sequence.num_encoder_tokens = len(to_encode.tokens) if to_encode else 0
         sequence.snapshot_missed_tokens = match.num_attention_tokens - match.num_tokens
         sequence.req_index, sequence.status = self._free_req_indices.pop(), SequenceStatus.ADMITTED
+        self._loras.acquire(sequence)
         insort(self.running, sequence, key=_SORT_KEY)
 
     def preempt_last(self) -> None:
         """Free the blocks of the running request with the worst priority, and of those the newest."""
-        sequence = self.running[-1]
+        self._preempt(self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
         if sequence.status is SequenceStatus.FINISHING:
             self.remove(sequence)
         else:
@@ -147,4 +162,5 @@ class RequestQueues:
         self._kv_transfer.note_use(sequence.chain, sequence.num_computed_tokens)
         sequence.lease = None
         self._free_req_indices.append(sequence.req_index)
+        self._loras.release(sequence)
         self.running.remove(sequence)

@@ -16,6 +16,7 @@ from shoal.cache.kv_cache import KvCache
 from shoal.cache.lease import Lease
 from shoal.request import Output, Request
 from shoal.worker.scheduling.grammar import GrammarCompiler, GrammarMatcher
+from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.ngram import NgramProposer
 from shoal.worker.scheduling.outputs import append_tokens, grammar_error, not_finite_error, verify_draft
 from shoal.worker.scheduling.quarantine import Quarantine
@@ -47,12 +48,18 @@ class Scheduler:
     """Decides which tokens of which requests each step computes, and turns the step's result into outputs."""
 
     def __init__(
-        self, config: SchedulerConfig, cache: KvCache, kv_transfer: KvTransfer, grammars: GrammarCompiler | None = None
+        self,
+        config: SchedulerConfig,
+        cache: KvCache,
+        kv_transfer: KvTransfer,
+        grammars: GrammarCompiler | None = None,
+        loras: LoraSlots | None = None,
     ) -> None:
         self.config = config
         self.cache = cache
         self.kv_transfer = kv_transfer
-        self.queues = RequestQueues(cache, kv_transfer, config.max_num_seqs)
+        self.loras = loras or LoraSlots()
+        self.queues = RequestQueues(cache, kv_transfer, config.max_num_seqs, self.loras)
         self.num_draft_tokens = self.num_accepted_tokens = 0
         self._grammars = grammars
         self._sequences: dict[str, Sequence] = {}  # by request id: all that have not had their last output
@@ -66,14 +73,17 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """Queue a request. It must have an id of its own, and fit the KV cache when it is alone."""
         assert request.id not in self._sequences
+        if (lora := request.lora) and lora.key not in self.loras.loaded:  # its abort is on its way
+            error = f"the adapter {lora.name!r} is not loaded"
+            return self._refusals.append(Output(request.id, -1, [], 0, finish_reason="refused", error=error))
         config, salt, block_size = self.config, request.params.cache_salt, self.cache.config.tokens_per_block
         if config.decoder_start_token_id is None:
             encoder_input = None
-            chain = HashChain(config.namespace, salt, array("i", request.prompt + request.generated), block_size)
+            chain = HashChain(config.namespace, salt, array("i", request.prompt + request.generated), block_size, lora)
         else:  # the prompt goes to the encoder, and the sequence is the decoder's tokens alone
             encoder_input = array("i", request.prompt)
             request = replace(request, prompt=[config.decoder_start_token_id])
-            encoder_chain = HashChain.for_encoder_input(config.namespace, salt, encoder_input, block_size)
+            encoder_chain = HashChain.for_encoder_input(config.namespace, salt, encoder_input, block_size, lora)
             chain = encoder_chain.for_decoder(array("i", request.prompt + request.generated))
         grammar = GrammarMatcher(self._grammars, request) if request.grammar and self._grammars else None
         speculates = config.num_speculative_tokens and not grammar
@@ -98,6 +108,9 @@ class Scheduler:
 
     def request_ids(self) -> list[str]:
         return list(self._sequences)
+
+    def uses_lora(self, key: bytes) -> bool:
+        return any(each.request.lora and each.request.lora.key == key for each in self._sequences.values())
 
     def take_refusals(self) -> list[Output]:
         """Return the error outputs of the requests that `schedule` has refused since the last call."""
@@ -242,7 +255,9 @@ class Scheduler:
 
     def _add_new_request(self, step: Step, sequence: Sequence) -> None:
         """Introduce an admitted request to the runner. The first time, record its queueing time and its cache hit."""
-        step.new_requests.append(NewRequest(sequence.req_index, sequence.request, sequence.tokens[:]))
+        step.new_requests.append(
+            NewRequest(sequence.req_index, sequence.request, sequence.tokens[:], sequence.lora_slot)
+        )
         num_prompt_tokens = sequence.num_prompt_tokens
         num_cached = min(sequence.num_computed_tokens, num_prompt_tokens)
         if encoder_input := sequence.chain.encoder_input:

@@ -72,7 +72,7 @@ class Sequence:
 
         # These are set each time that it is admitted.
         self.lease: Lease | None = None
-        self.req_index = -1
+        self.req_index = self.lora_slot = -1
         self.num_encoder_tokens = 0  # that its first step must encode
         self.snapshot_missed_tokens = 0  # that attention had cached, but that lay past the last state snapshot
 

@@ -6,11 +6,12 @@ Every process of a worker group launches the same number of steps, whatever they
 import random
 from array import array
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 from torch import Tensor
 
-from shoal.request import Request, SamplingParams
+from shoal.request import LoraRef, Request, SamplingParams
 from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
@@ -22,13 +23,15 @@ _MAX_PROMPT_TOKENS = 4  # four such prompts fill a graph, so a replay has the sh
 class TrialSteps:
     """Runs a few requests, each through a prefill and one decode step. Request i has row i, and block i of each group.
 
-    There are `max_requests` of them, or as many as the worker's limits allow.
+    There are `max_requests` of them, or as many as the worker's limits allow. With LoRA, every second one from the
+    first on has a random adapter.
     """
 
     def __init__(self, runner: ModelRunner, planner: MemoryPlanner, plan: MemoryPlan, max_requests: int) -> None:
         limits, blocks = planner.limits, min(group.num_device_blocks for group in plan.groups)
         self.num_requests = min(max_requests, limits.max_num_seqs, limits.max_num_batched_tokens, blocks)
         self._runner = runner
+        self._lora: LoraRef | None = None
         self._is_encoder_only = planner.spec.is_encoder_only
         self._has_encoder = planner.spec.decoder_start_token_id is not None or self._is_encoder_only
         self._prompt_len = min(
@@ -50,7 +53,8 @@ class TrialSteps:
         tables = [requests.token_ids, requests.encoder_lens, *requests.block_tables]
         parts = [tensor[: self.num_requests] for tensor in (*pools, *tables)]
         saved, params = [part.to("cpu", copy=True) for part in parts], dict(requests.params)
-        yield  # a failure stops the start, and may have left the device unusable
+        with self._runner.loras.trial_adapter() if self._runner.loras else nullcontext() as self._lora:
+            yield  # a failure stops the start, and may have left the device unusable
         for part, original in zip(parts, saved, strict=True):
             part.copy_(original)
         requests.params.clear()
@@ -85,9 +89,13 @@ class TrialSteps:
             storage.device_blocks[: self.num_requests].zero_()
         indices = range(num_requests)
         request = Request("", [0], SamplingParams(temperature=0, logprobs=1), 1, [], 0)
+        new_requests = [NewRequest(i, request, self._tokens[i]) for i in indices]
+        if self._lora:
+            adapted = replace(request, lora=self._lora)
+            new_requests[::2] = [new._replace(request=adapted, lora_slot=0) for new in new_requests[::2]]
         inputs = [EncoderInput(i, self._tokens[i][: self._prompt_len], self._is_encoder_only) for i in indices]
         return Step(
-            new_requests=[NewRequest(i, request, self._tokens[i]) for i in indices],
+            new_requests=new_requests,
             block_table_updates=[(group, i, 0, i) for group in range(len(self._runner.storages)) for i in indices],
             encoder_inputs=inputs if self._has_encoder else [],
             scheduled=[ScheduledRequest(i, 0, self._prompt_len, sample, range(0)) for i in indices],

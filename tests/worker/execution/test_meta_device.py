@@ -12,6 +12,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
 
 from shoal.kernels.device import PASSED_EVENT, GpuRuntime
 from shoal.kernels.gpu import TritonOps
@@ -20,6 +21,7 @@ from shoal.worker.execution import graphs
 from shoal.worker.execution.block_storage import max_read_bytes
 from shoal.worker.layers.mlp import Mlp
 from shoal.worker.step import NewRequest, ScheduledRequest, Step
+from tests.adapters import load_adapter, save_adapter, with_lora
 from tests.models import save_model, slow_except
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.execution.simulated_gpu import (
@@ -240,3 +242,12 @@ def test_the_memory_plan_leaves_room_for_graphs_drafts_grammars_and_reads(large_
     )
     worker.runner.launch(step).result()
     assert 0 <= gpu.free_memory() - max_read_bytes(*worker.plan.block_bytes) < GRAPH_BYTES
+
+
+def test_an_adapter_reaches_its_slot_without_a_blocking_upload_or_a_new_graph(tiny, gpu, tmp_path):
+    save_adapter(tmp_path, AutoModelForCausalLM.from_pretrained(tiny))
+    driver = start(gpu, tiny, enable_lora=True)
+    num_graphs, lora = gpu.num_graphs, load_adapter(tmp_path, driver.worker)
+    answers = driver.run(with_lora(request(PROMPT, 3), lora), request([1, 2], 3))
+    assert [len(answer.tokens) for answer in answers] == [3, 3]
+    assert (gpu.num_graphs, gpu.num_blocking_uploads) == (num_graphs, 0)

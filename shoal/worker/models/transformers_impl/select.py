@@ -46,6 +46,8 @@ def refuse_unsupported_settings(config: EngineConfig, spec: ModelSpec, parallel:
         raise ConfigError(f"{subject}, whose keys cannot be moved to other positions: leave out cache_reuse")
     if config.expert_parallel or parallel.ep_size > 1:
         raise ConfigError(f"{subject}, whose experts cannot be divided: leave out expert_parallel")
+    if config.enable_lora:
+        raise ConfigError(f"{subject}, whose layers take no adapters: leave out enable_lora, and merge the adapter")
     if spec.quant is not None and (stacked := model.trace(1).stacked_weight):
         raise ConfigError(
             f"{subject}, where only linear layers can be quantised, and not the experts in {stacked}: "
