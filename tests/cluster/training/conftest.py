@@ -4,6 +4,7 @@ import pytest
 from shoal import Client
 from tests.cluster.supervision.streams import wait_until_ready, with_faults
 from tests.cluster.training.checkpoints import save_two
+from tests.cluster.training.trainer import NO_DNS
 from tests.processes import Server, wait_for, wait_until_idle
 
 
@@ -18,7 +19,7 @@ def server(weights, tmp_path_factory):
     """Two workers with all three tiers, whose device tier holds four of the tests' requests."""
     tiers = ("--kv-max-tokens", 640, "--host-cache-size", "1MiB", "--disk-cache-dir", tmp_path_factory.mktemp("disk"))
     access = ("--enable-weight-updates", "--api-key", "user", "--admin-key", "admin")
-    with Server(weights[0].folder, "--workers", 2, *tiers, *access, env=with_faults()) as running:
+    with Server(weights[0].folder, "--workers", 2, *tiers, *access, env=with_faults() | NO_DNS) as running:
         yield running
 
 

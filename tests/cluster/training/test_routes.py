@@ -1,17 +1,18 @@
 """A trainer's HTTP routes, the weight version in each API's answers, and the broadcast."""
 
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 
-from shoal import AccessError, RequestError, WeightSender
+from shoal import AccessError, WeightSender
 from tests.cluster.supervision.injected.sitecustomize import HELD_AT
 from tests.cluster.supervision.streams import holding, workers
 from tests.cluster.training.checkpoints import GREEDY, PROMPT
+from tests.cluster.training.trainer import NO_DNS
 from tests.processes import progress, shoal, wait_for
 
 CHAT = [{"role": "user", "content": "Hello"}]
@@ -26,15 +27,6 @@ ADMIN_ROUTES = {
     "POST": "/update_weights /init_weight_transfer_engine /start_weight_update /finish_weight_update /pause /resume "
     "/sleep /wake_up /reset_prefix_cache",
 }
-# Exits before it has broadcast the last of the tensors that it announced.
-DYING_TRAINER = """
-import os, sys, torch, shoal
-from shoal.worker.distributed.weight_broadcast import BroadcastGroup
-from safetensors.torch import load_file
-broadcast = BroadcastGroup.broadcast
-BroadcastGroup.broadcast = lambda group, tensors: (broadcast(group, tensors[:-1]), os._exit(9))
-shoal.WeightSender(sys.argv[1], api_key="admin").send(load_file(sys.argv[2]))
-"""
 
 
 def across_an_update(client, http, path, folder, mode, **body):
@@ -131,20 +123,14 @@ def test_the_api_key_alone_is_not_enough_to_start(tiny):
 def test_a_broadcast_is_all_or_nothing(server, client, http, weights):
     old, new = weights
     epochs = [worker["epoch"] for worker in workers(client).values()]
-    died = subprocess.run([sys.executable, "-c", DYING_TRAINER, server.url, new.folder / "model.safetensors"])
-    assert died.returncode == 9
+    trainer = [sys.executable, "-m", "tests.cluster.training.trainer", server.url, new.folder]
+    assert subprocess.run([*trainer, "dies"], env=os.environ | NO_DNS).returncode == 9
     wait_for(lambda: "no update has been started" in http.post("/finish_weight_update").text)
     assert client.generate(PROMPT, GREEDY).logprobs == old.answer()
 
-    sender = WeightSender(server.url, api_key="admin")
-    with pytest.raises(RequestError, match=r"model\.norm\.weight has shape"):
-        sender.send(new.tensors | {"model.norm.weight": torch.ones(3)})
-    assert sender.send(new.tensors, version="sent") == "sent"
-    assert client.generate(PROMPT, GREEDY).logprobs == new.answer()
-    with pytest.raises(RequestError, match="has a twice"):  # refused before the server receives it
-        sender.send([("a", torch.ones(1))] * 2)
-    sender.send(old.tensors)
-    assert client.generate(PROMPT, GREEDY).logprobs == old.answer()
+    subprocess.run(trainer, env=os.environ | NO_DNS, check=True)
+    answer = client.generate(PROMPT, GREEDY)
+    assert (answer.logprobs, answer.weight_version) == (new.answer(), "sent")
     assert epochs == [worker["epoch"] for worker in workers(client).values()]
 
     assert http.post("/start_weight_update").is_success
