@@ -26,6 +26,9 @@ from shoal.worker.lora.peft_files import PeftAdapter, read_adapter
 
 ADAPTERS, RANK = 8, 16
 CORES = len(os.sched_getaffinity(0))
+# The prompt and output tokens of each request.
+BATCH = [(128 + 17 * i, 64 + 128 * (i * 7 % 16) // 15) for i in range(16)]  # as in race.py
+SHORT = [(64, 64)] * 16
 
 
 def random_adapter(checkpoint: Checkpoint, seed: int) -> PeftAdapter:
@@ -71,11 +74,8 @@ def report(name: str, rounds: list[list[list[float]]]) -> None:
 
 @click.command(help=__doc__)
 @click.argument("model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-@click.option("--requests", "num_requests", default=16, show_default=True)
-@click.option("--prompt-tokens", default=64, show_default=True)
-@click.option("--output-tokens", default=64, show_default=True)
-@click.option("--rounds", default=5, show_default=True)
-def main(model: str, num_requests: int, prompt_tokens: int, output_tokens: int, rounds: int) -> None:
+@click.option("--rounds", default=3, show_default=True)
+def main(model: str, rounds: int) -> None:
     checkpoint, config = Checkpoint.pin(model, None), EngineConfig.from_dict({"model": model, "kv_max_tokens": 16384})
     lora_config = replace(config, enable_lora=True, max_loras=ADAPTERS, max_lora_rank=RANK)
     workers = [start_worker(each, checkpoint, "cpu", CORES, 4 << 30) for each in (config, lora_config)]
@@ -85,15 +85,19 @@ def main(model: str, num_requests: int, prompt_tokens: int, output_tokens: int, 
         store.add(adapter := random_adapter(checkpoint, seed))
         loras.append(LoraRef(str(seed), adapter.key))
 
-    def run_round(with_adapters: bool) -> list[list[float]]:
-        prompts = [random.choices(range(workers[0].spec.vocab_size), k=prompt_tokens) for _ in range(num_requests)]
-        plain = [Request(str(i), x, SamplingParams(temperature=0), output_tokens, [], 0) for i, x in enumerate(prompts)]
+    def run_round(lengths: list[tuple[int, int]], with_adapters: bool = True) -> list[list[float]]:
+        vocabulary, greedy = range(workers[0].spec.vocab_size), SamplingParams(temperature=0)
+        plain = [
+            Request(str(i), random.choices(vocabulary, k=n), greedy, out, [], 0) for i, (n, out) in enumerate(lengths)
+        ]
         adapted = [replace(each, lora=loras[i % ADAPTERS]) for i, each in enumerate(plain)]
         return race(workers, [plain, adapted if with_adapters else plain])
 
-    report("the first round, which copies the adapters into their slots", [run_round(True)])
-    report(f"{num_requests} requests on {ADAPTERS} adapters", [run_round(True) for _ in range(rounds)])
-    report("enable_lora, but no request has an adapter", [run_round(False) for _ in range(rounds)])
+    report("16 short requests, which first copy the adapters into their slots", [run_round(SHORT)])
+    report("`batch` of race.py", [run_round(BATCH) for _ in range(rounds)])
+    report("16 short requests", [run_round(SHORT) for _ in range(rounds)])
+    report("8 short requests", [run_round(SHORT[:8]) for _ in range(rounds)])
+    report("16 short requests, none with an adapter", [run_round(SHORT, False) for _ in range(rounds)])
 
 
 if __name__ == "__main__":
