@@ -384,8 +384,8 @@ class EngineConfig(Settings):
     enable_weight_updates: bool = setting(
         False,
         BOOLEAN,
-        "Let a trainer update the weights, pause the engine and put it to sleep, under the admin key. `Engine` "
-        "turns it on by default.",
+        "Let a trainer update the weights of `shoal serve`, pause it and put it to sleep, under the admin key. "
+        "`Engine` turns it on by default. Other commands have no caller, and ignore it.",
     )
     enable_lora: bool = setting(
         False, BOOLEAN, "Serve LoRA adapters beside the model. A request names an adapter as its model."

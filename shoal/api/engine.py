@@ -45,6 +45,8 @@ class Engine(EngineClient):
 
     @property
     def _training(self) -> TrainingBackend:
+        if self._frontend.failure:
+            self._loop.run(self._raise_if_crashed())
         return self._frontend.training
 
     async def _run_frontend(self) -> BaseException | None:

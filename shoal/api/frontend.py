@@ -97,6 +97,8 @@ class Frontend:
         """Weight updates, pausing and sleep. Raises RequestError if they are off."""
         if self._training is None:
             raise RequestError("weight updates, pausing and sleep are off: start with --enable-weight-updates")
+        if self.failure:
+            raise EngineError(self.failure)
         return self._training
 
     @property

@@ -160,6 +160,7 @@ class WorkerInfo:
     is_encoder_only: bool = False  # it caches no blocks
     has_logits: bool = True  # False for an embedding model without an LM head, which cannot generate
     hidden_size: int = 0  # the length of its embeddings
+    checkpoint_dtypes: dict[str, str] = field(default_factory=dict)  # by tensor name, if weights may be updated
 
     @property
     def has_encoder(self) -> bool:

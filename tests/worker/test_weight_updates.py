@@ -198,11 +198,12 @@ def test_a_tied_head_cannot_be_untied(tmp_path):
         stage(start(tmp_path), tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1})
 
 
-def test_extra_names_are_unknown_unless_the_model_is_known_to_skip_them(tmp_path):
+@pytest.mark.parametrize("model_impl", ["shoal", "transformers"])
+def test_extra_names_are_unknown_unless_the_model_is_known_to_skip_them(tmp_path, model_impl):
     save_model(tmp_path)
     write_tensors(tmp_path, tensors := read_tensors(tmp_path) | {"model.rotary_emb.inv_freq": torch.ones(8)})
     extra = {"model.visual.blocks.0.weight": torch.ones(1), "value_head.weight": torch.ones(1)}
-    assert stage(start(tmp_path), tensors | extra) == {"value_head.weight"}
+    assert stage(start(tmp_path, model_impl=model_impl), tensors | extra) == {"value_head.weight"}
 
 
 def test_tensors_are_copied_as_they_come_whatever_their_strides():

@@ -51,7 +51,7 @@ class CompletionHandler(ChoicesHandler):
         prompt, offsets = self.prompt_token_ids[prompt_index], list[int]()
         if is_first and self._echo:
             echoed, offsets = self._echoed[prompt_index]
-            text, tokens, entries = echoed + text, prompt + tokens, [None, *delta.prompt_logprobs, *entries]
+            text, tokens, entries = echoed + text, prompt + tokens, [*self._prompt_logprobs(delta), *entries]
         if self._params.logprobs is None:
             return {"text": text, "logprobs": None}
         if is_first and self._has_text:

@@ -141,12 +141,20 @@ class ChoicesHandler(StreamHandler):
         choice = {"index": delta.index, "finish_reason": delta.finish_reason, **self._format_content(delta, is_first)}
         choice |= version_changes(delta.weight_versions, self._header["weight_version"])
         if is_first and "prompt_logprobs" in (self._body.model_extra or {}):
-            choice["prompt_logprobs"] = [None, *map(self._format_prompt_logprob, delta.prompt_logprobs)]
+            choice["prompt_logprobs"] = [
+                each and self._format_prompt_logprob(each) for each in self._prompt_logprobs(delta)
+            ]
         if self._body.return_token_ids or not self._has_text:
             choice["token_ids"] = delta.token_ids
             if is_first:
                 choice["prompt_token_ids"] = self.prompt_token_ids[delta.index // self._params.n]
         return choice
+
+    def _prompt_logprobs(self, delta: Choice) -> list[Logprob | None]:
+        """An entry for each prompt token. The first has none, nor has any if the choice was aborted before it ran."""
+        is_unscored = delta.finish_reason == "abort" and not delta.prompt_logprobs
+        num_empty = len(self.prompt_token_ids[delta.index // self._params.n]) if is_unscored else 1
+        return [None] * num_empty + [*delta.prompt_logprobs]
 
     def _token_text(self, token: int) -> str:
         as_id = self._body.return_tokens_as_token_ids or not self._has_text

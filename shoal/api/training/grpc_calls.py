@@ -1,7 +1,7 @@
 """A trainer's calls over gRPC: the client's side, and the server's reading of an upload."""
 
 from collections.abc import AsyncIterable, Callable, Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, aclosing, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from shoal.training import PauseParams, SleepParams, UpdateParams, WakeUpParams
 from shoal.worker.loading.tensor_bytes import BUCKET_BYTES, Bucket, TensorBytes, TensorSpec
 
 if TYPE_CHECKING:
-    from shoal.cluster.training.control import TrainingControl
+    from shoal.cluster.training.control import TrainingControl, Upload
 
 _CHUNK_BYTES = 1 << 20
 
@@ -49,7 +49,7 @@ class _GrpcUpload:
             await self._rpc.done_writing()
             return str((await self._rpc).weight_version)
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._rpc.cancel()
 
     async def _write(self, message: pb.UpdateWeightsRequest) -> None:
@@ -95,8 +95,16 @@ class GrpcTraining:
 
 async def apply_upload(training: "TrainingControl", messages: AsyncIterable[pb.UpdateWeightsRequest]) -> str:
     """Read an UpdateWeights call, apply the update if the call reaches its `finish`, and return its version."""
-    upload, bucket, bucket_bytes = await training.start_upload(), Bucket(), 0
-    spec, data = None, bytearray()
+    async with aclosing(await training.start_upload()) as upload:
+        folder, params = await _read_upload(upload, messages)
+        return await (upload.finish(params) if folder is None else training.update_from_folder(folder, params))
+
+
+async def _read_upload(
+    upload: "Upload", messages: AsyncIterable[pb.UpdateWeightsRequest]
+) -> tuple[str | None, UpdateParams]:
+    """Add a call's tensors to the upload, and return the folder and the arguments that its `finish` has."""
+    bucket, bucket_bytes, spec, data = Bucket(), 0, None, bytearray()
     async for message in messages:
         if message.HasField("data"):
             data += message.data
@@ -116,6 +124,6 @@ async def apply_upload(training: "TrainingControl", messages: AsyncIterable[pb.U
             folder, params = options.pop("weight_dir", None), UpdateParams.from_dict(options)
             if folder is not None and spec:
                 raise RequestError("an update has either a weight_dir or tensors")
-            return await (upload.finish(params) if folder is None else training.update_from_folder(folder, params))
+            return folder, params
         spec, data = TensorSpec.checked(message.tensor.name, message.tensor.dtype, message.tensor.shape), bytearray()
     raise RequestError("the call ended without `finish`, so the weights are unchanged")

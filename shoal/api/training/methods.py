@@ -21,7 +21,7 @@ class WeightUpload(Protocol):
     async def finish(self, params: UpdateParams) -> str:
         """Apply the update, and return its version."""
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         """Give up on the update, unless it has finished."""
 
 
@@ -75,7 +75,7 @@ class TrainingMethods(ABC):
                 run(upload.add(bucket))
             return run(upload.finish(params))
         finally:
-            run(upload.close())
+            run(upload.aclose())
 
     async def aupdate_weights(self, weights: Weights, *, version: str | int | None = None, mode: str = "wait") -> str:
         """The async form of `update_weights`. It reads the tensors on another thread."""

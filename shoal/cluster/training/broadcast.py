@@ -68,7 +68,8 @@ class BroadcastSession:
         node = NodeAffinitySchedulingStrategy(gpu.node_id if gpu else ray.get_runtime_context().get_node_id(), False)
         receiver = create_actor(self._cleanup, BroadcastReceiver, gpu, num_cpus=0, scheduling_strategy=node)
         self._receiver = receiver
-        await self._result(receiver, receiver.join.remote(address, port, rank, size, self._timeout))
+        joining = receiver.join.remote(address, port, rank, size, self._timeout)
+        await self._result(receiver, asyncio.wait_for(joining, self._timeout))  # torch alone would try again
 
     async def _worker_gpu(self) -> AssignedGpu | None:
         try:
@@ -93,6 +94,7 @@ class BroadcastSession:
             for bucket in in_buckets(specs, attrgetter("nbytes")):
                 await asyncio.to_thread(update.store, await self._result(receiver, receiver.receive.remote(bucket)))
         except BaseException:
+            update.discard()
             self._leave_if_current(receiver)  # which also ends the trainer's wait in its broadcast
             raise
         finally:
@@ -118,9 +120,9 @@ class BroadcastSession:
     async def _result(self, receiver: Any, call: Any) -> Any:
         try:
             return await call
-        except RayError as error:
+        except (RayError, TimeoutError) as error:
             self._leave_if_current(receiver)
-            cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
+            cause = str(getattr(error, "cause", error)).strip().partition("\n")[0] or "it did not answer"
             raise RequestError(f"the trainer was lost, so the weights are unchanged: {cause:.500}") from None
 
     def _leave_if_current(self, receiver: Any) -> None:

@@ -12,9 +12,8 @@ its worker, as for a failover. So a request that goes on afterwards recomputes i
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, ExitStack, aclosing, asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -28,7 +27,7 @@ from shoal.cluster.training.broadcast import BroadcastSession
 from shoal.cluster.training.host_weights import HostWeights
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, RequestError
-from shoal.training import KEEP, SLEEP_TAGS, PauseParams, SleepParams, UpdateParams, WakeUpParams
+from shoal.training import KEEP, SLEEP_TAGS, WAIT, PauseParams, SleepParams, UpdateParams, WakeUpParams
 from shoal.worker.loading.checkpoint import Checkpoint, read_json
 from shoal.worker.loading.tensor_bytes import Bucket
 
@@ -36,26 +35,30 @@ T = TypeVar("T")
 
 _log = logging.getLogger("shoal")
 _POLL_SECONDS = 0.05
+_MAX_STAGING_ROUNDS = 3
 # An update may be in a wider type than the model, and may have parts that Shoal does not load.
 _MAX_SIZE_RATIO, _MAX_EXTRA_BYTES = 4, 4 << 30
 _BY_CALLER, _BY_ENGINE = "caller", "engine"  # the two reasons for which requests are held
 
 
-@dataclass(frozen=True)
 class Upload:
     """An update whose tensors come from a caller, one bucket at a time."""
 
-    update: HostWeights
-    _control: "TrainingControl"
+    def __init__(self, control: "TrainingControl") -> None:
+        self.update = control.new_update()
+        self._control = control
+        self._is_finished = False
 
     async def add(self, bucket: Bucket) -> None:
         await asyncio.to_thread(self.update.add, bucket)
 
     async def finish(self, params: UpdateParams) -> str:
+        self._is_finished = True
         return await self._control.update_weights(self.update, params)
 
-    async def close(self) -> None:
-        """Nothing: the host copy is freed with the last reference to it."""
+    async def aclose(self) -> None:
+        if not self._is_finished:
+            self.update.discard()
 
 
 class TrainingControl:
@@ -105,7 +108,7 @@ class TrainingControl:
         await self._exclusively(self._reset_prefix_cache())
 
     async def _reset_prefix_cache(self) -> None:
-        async with self._workers_paused(KEEP):
+        async with self._workers_paused(WAIT if self.is_paused else KEEP):  # so as not to cut short a pause that waits
             await self._call_workers("reset_prefix_cache")
 
     # Sleep
@@ -139,11 +142,12 @@ class TrainingControl:
         return HostWeights(_MAX_SIZE_RATIO * model_bytes + _MAX_EXTRA_BYTES, self._served_config)
 
     async def start_upload(self) -> Upload:
-        return Upload(self.new_update(), self)
+        return Upload(self)
 
     async def update_from_folder(self, folder: str, params: UpdateParams) -> str:
-        await asyncio.to_thread((update := self.new_update()).add_folder, folder)
-        return await self.update_weights(update, params)
+        async with aclosing(Upload(self)) as upload:
+            await asyncio.to_thread(upload.update.add_folder, folder)
+            return await upload.finish(params)
 
     async def update_weights(self, update: HostWeights, params: UpdateParams) -> str:
         """Give every worker these weights, and return their version. After an error, all have the old ones."""
@@ -153,12 +157,18 @@ class TrainingControl:
 
     async def _update_weights(self, update: HostWeights, params: UpdateParams) -> str:
         namespace, staged = digest(self._pool.model.namespace, update.fingerprint), set[WorkerGroup]()
+        stage = partial(self._stage, update, staged)
         try:
-            while not staged:  # every worker may die meanwhile, and one must have accepted the update
-                await self._wait_for_a_worker()
-                await self._stage(update, staged)
-            async with self._workers_paused(params.mode) as paused_at:
-                await self._stage(update, staged)  # the workers that have started since
+            for _ in range(_MAX_STAGING_ROUNDS):  # every worker may die meanwhile, and one must have accepted it
+                if not staged:
+                    await self._wait_for_a_worker()
+                    await stage()
+            if not staged:
+                raise EngineError(
+                    "workers keep dying as they load the update, so the weights are unchanged. Each needs host memory "
+                    "for a second copy of its weights: see last_failure in the status"
+                )
+            async with self._workers_paused(params.mode, prepare=stage) as paused_at:
                 self._update, self._pool.namespace, self._has_weights = update, namespace, True
                 self._num_updates += 1
                 self._tracker.weight_version = version = params.version or str(self._num_updates)
@@ -166,7 +176,11 @@ class TrainingControl:
             _log.info("Weight version %r, after a pause of %.1f ms", version, 1000 * (time.monotonic() - paused_at))
             return version
         finally:
-            await call_groups(self._pool.serving_groups(), lambda group: call_shards(group, "discard_staged_weights"))
+            if self._update is not update:
+                update.discard()
+            if not _is_closing():
+                groups = self._pool.serving_groups()
+                await call_groups(groups, lambda group: call_shards(group, "discard_staged_weights"))
 
     async def _wait_for_a_worker(self) -> None:
         if self._pool.serving_groups():
@@ -191,7 +205,7 @@ class TrainingControl:
     async def before_load(self, group: WorkerGroup) -> None:
         if update := self._update:
             self._loaded_updates[group] = update
-            await call_shards(group, "load_from_update", update.buckets, self._pool.model.weights, self._served_config)
+            await call_shards(group, "load_from_update", update.buckets, self._pool.model, self._served_config)
 
     async def before_ready(self, group: WorkerGroup) -> None:
         if self._loaded_updates.pop(group, None) is self._update:
@@ -222,25 +236,46 @@ class TrainingControl:
         return await asyncio.shield(task)
 
     @asynccontextmanager
-    async def _workers_paused(self, mode: str) -> AsyncIterator[float]:
+    async def _workers_paused(
+        self, mode: str, prepare: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[float]:
         """A context in which no worker has a request, and none joins them. It gives the time at which it began.
 
-        If the engine cannot serve when the context ends, the pause lasts until the end of a later one.
+        `prepare` is called for the sake of workers that have just joined. If the engine cannot serve when the context
+        ends, the pause lasts until the end of a later one.
         """
-        await self._tracker.hold_all(_BY_ENGINE, mode)  # without the pool's lock: a request may need a new worker
-        paused_at = time.monotonic()
-        async with self._pool.lock:
+        async with AsyncExitStack() as locked:
+
+            async def lock_out_new_workers() -> None:
+                await locked.enter_async_context(self._pool.lock)
+                if prepare:
+                    await prepare()
+
+            await lock_out_new_workers()  # before the pause, since a starting worker may hold the lock for long
+            holding = asyncio.create_task(self._tracker.hold_all(_BY_ENGINE, mode))
             try:
+                while not (await asyncio.wait([holding], timeout=_POLL_SECONDS))[0]:
+                    if not self._pool.serving_groups():  # the requests need a new worker in order to finish
+                        await locked.aclose()
+                        await holding
+                        await lock_out_new_workers()
+                paused_at = time.monotonic()
                 await self._call_workers("pause")
                 yield paused_at
             finally:
-                if not self.why_not_serving:
+                if not (self.why_not_serving or _is_closing()):
                     await self._call_workers("resume")
                     self._tracker.release_all(_BY_ENGINE)
 
     async def _call_workers(self, method: str, *arguments: object, may_refuse: bool = False) -> None:
         groups = self._pool.serving_groups()
         await call_groups(groups, lambda group: call_leaders(group, method, *arguments), may_refuse=may_refuse)
+
+
+def _is_closing() -> bool:
+    """Whether this operation has been cancelled, which only a shutdown does. Nothing then ends a call that hangs."""
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 async def _stage_on(update: HostWeights, group: WorkerGroup) -> WorkerGroup:

@@ -65,6 +65,10 @@ class HostWeights:
                 raise EngineError(f"Ray's object store has no room for the update: {error}") from None
             self._hashes += hashes
 
+    def discard(self) -> None:
+        """Free a failed update now. Its exception's traceback would keep it until a garbage collection."""
+        self.buckets.clear()
+
     def add(self, bucket: Bucket) -> None:
         self.announce(tensor.spec for tensor in bucket)
         self.store(bucket)

@@ -173,6 +173,7 @@ class WorkerActor(TrainingCalls):
             is_encoder_only=worker.spec.is_encoder_only,
             has_logits=worker.runner.model.has_logits,
             hidden_size=worker.runner.model.hidden_states.shape[1],
+            checkpoint_dtypes=dict(worker.stager.first_dtypes),
         )
 
     async def rendezvous_swap(self, key: str, expected: bytes | None, value: bytes | None) -> bytes | None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from shoal.cluster.messages import WorkerInfo
 from shoal.cluster.worker_actor.engine_loop import EngineLoop
 from shoal.errors import ShoalError
 from shoal.worker.core import EngineCore
@@ -38,7 +39,7 @@ class TrainingCalls(ABC):
     """A base class of `WorkerActor`. An update is given as references to its buckets in Ray's object store."""
 
     def __init__(self) -> None:
-        self._to_load: tuple[list[Bucket], bytes, dict[str, Any]] | None = None
+        self._to_load: tuple[list[Bucket], WorkerInfo, dict[str, Any]] | None = None
         self._has_slept = False  # since its graphs were captured
 
     @property
@@ -52,9 +53,9 @@ class TrainingCalls(ABC):
     @abstractmethod
     async def _between_steps(self, call: Callable[[], T]) -> T: ...
 
-    async def load_from_update(self, buckets: Sequence[Any], fingerprint: bytes, served_config: dict[str, Any]) -> None:
-        """Have `load` read this update, and not the weight files of the checkpoint that has this fingerprint."""
-        self._to_load = await asyncio.gather(*buckets), fingerprint, served_config
+    async def load_from_update(self, buckets: Sequence[Any], model: WorkerInfo, served_config: dict[str, Any]) -> None:
+        """Have `load` read this update, and not the weight files from which the first workers loaded `model`."""
+        self._to_load = await asyncio.gather(*buckets), model, served_config
 
     def _take_updated_weights(self, folder: Callable[[], Path]) -> "UpdatedWeights | None":
         """What `load_from_update` was given. It is forgotten, since a reference would pin it in the object store."""
@@ -62,9 +63,9 @@ class TrainingCalls(ABC):
 
         if self._to_load is None:
             return None
-        (buckets, fingerprint, served_config), self._to_load = self._to_load, None
+        (buckets, model, served_config), self._to_load = self._to_load, None
         require_same_config(served_config, folder())
-        return UpdatedWeights(_weight_source(buckets), fingerprint)
+        return UpdatedWeights(_weight_source(buckets), model.weights, model.checkpoint_dtypes)
 
     async def stage_weights(self, buckets: Sequence[Any]) -> set[str]:
         """Stage an update while the steps go on. Returns the names in it that mean nothing to this shard."""

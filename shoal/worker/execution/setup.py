@@ -1,6 +1,7 @@
 """Sets up one process's model runner: loads the model, profiles its memory, and allocates the KV cache."""
 
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -42,6 +43,7 @@ class UpdatedWeights:
 
     source: WeightSource
     weights_fingerprint: bytes  # of the checkpoint, whose files may have been overwritten since
+    checkpoint_dtypes: Mapping[str, str]  # likewise, by tensor name
 
 
 def open_device(name: str) -> torch.device:
@@ -93,9 +95,11 @@ def set_up_runner(
     runner.initialize_kv_cache(storages, use_graphs=use_graphs)
 
     of_files = digest(json.dumps(config_json, sort_keys=True).encode(), files_hash.result())
-    names = source.names() if config.enable_weight_updates else []
-    dtypes = {name: tensor.dtype for name in names if (tensor := source.find(name)) is not None}
-    stager = WeightStager(model, planner.spec, ops, groups, config_json, dtypes)
+    names = source.names() if config.enable_weight_updates and not updated else []
+    dtypes = {name: str(tensor.dtype) for name in names if (tensor := source.find(name)) is not None}
+    stager = WeightStager(
+        model, planner.spec, ops, groups, config_json, updated.checkpoint_dtypes if updated else dtypes
+    )
     return LoadedModel(runner, ops, plan, updated.weights_fingerprint if updated else of_files, stager)
 
 

@@ -6,11 +6,10 @@ is a plain copy of each tensor.
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from shoal.errors import ConfigError
@@ -55,6 +54,9 @@ class TrainerWeights(WeightSource):
         self.unread -= {name, name.removeprefix("model.")}
         return self._source.find(name)
 
+    def note_unused(self, names: Iterable[str]) -> None:
+        self.unread.update(filter(self._source.__contains__, names))
+
 
 class _CheckedWeights(TrainerWeights):
     """An update that refuses a type which a layer would convert without a word, and explains a missing name."""
@@ -63,7 +65,7 @@ class _CheckedWeights(TrainerWeights):
         self,
         source: WeightSource,
         config_json: Mapping[str, Any],
-        first_dtypes: Mapping[str, torch.dtype],
+        first_dtypes: Mapping[str, str],
         is_quantized: bool,
     ) -> None:
         super().__init__(source, config_json)
@@ -73,8 +75,8 @@ class _CheckedWeights(TrainerWeights):
     def find(self, name: str) -> Tensor | None:
         tensor = super().find(name)
         if tensor is not None and not (tensor.is_floating_point() and tensor.itemsize > 1):
-            expected = self._first_dtypes.get(name, tensor.dtype if self._is_quantized else "a float type")
-            if tensor.dtype != expected:
+            expected = self._first_dtypes.get(name, str(tensor.dtype) if self._is_quantized else "a float type")
+            if str(tensor.dtype) != expected:
                 raise ConfigError(f"{name} is of type {tensor.dtype}, but the model's is of {expected}")
         return tensor
 
@@ -95,7 +97,7 @@ class WeightStager:
     ops: Ops
     groups: ProcessGroups
     config_json: Mapping[str, Any]
-    first_dtypes: Mapping[str, torch.dtype]  # of each tensor in the checkpoint that `model` was loaded from
+    first_dtypes: Mapping[str, str]  # of each tensor in the checkpoint that `model` was loaded from
 
     def stage(self, source: WeightSource) -> tuple[list[Tensor], set[str]]:
         """Return the new value of each of `Model.weight_tensors`, and the names that mean nothing to this shard.

@@ -3,7 +3,7 @@
 import re
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +40,9 @@ class WeightSource(ABC):
     def names(self) -> list[str]:
         """Each stored tensor's name, once. A source that makes its tensors up has none."""
         return []
+
+    def note_unused(self, names: Iterable[str]) -> None:  # noqa: B027
+        """Note that the model has no use for these tensors, although it has read them."""
 
     def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
         """The tensor of that name, which must exist and have that shape."""

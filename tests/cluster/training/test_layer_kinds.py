@@ -12,7 +12,7 @@ from tests.cluster.supervision.streams import workers
 from tests.cluster.training.checkpoints import GREEDY, PROMPT, save_two
 from tests.embedding_models import save_encoder
 from tests.processes import wait_for
-from tests.worker.comparison import read_tensors
+from tests.worker.comparison import read_tensors, write_tensors
 
 pytestmark = pytest.mark.slow
 
@@ -52,10 +52,11 @@ def test_update_sleep_and_kill(shared_ray, tmp_path, family, tp_size, ep_size):
 def test_an_encoder_is_updated_while_its_only_worker_is_being_replaced(shared_ray, tmp_path):
     save_encoder(tmp_path)
     tensors = read_tensors(tmp_path)
+    write_tensors(tmp_path, tensors | {"unused": torch.ones(1)})  # a replacement must accept it too
     with Engine(tmp_path) as engine:
         before = engine.embed([PROMPT[:20]]).vectors
         engine.update_weights({name: x + 0.1 * torch.randn_like(x) for name, x in tensors.items()})
         assert not np.allclose(engine.embed([PROMPT[:20]]).vectors, before)
         kill_a_shard(engine)
-        engine.update_weights(tensors)
+        engine.update_weights(tmp_path)
         assert np.array_equal(engine.embed([PROMPT[:20]]).vectors, before)

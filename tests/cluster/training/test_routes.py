@@ -70,6 +70,18 @@ def test_an_aborted_answer_is_not_called_complete(client, http, weights):
     )
 
 
+def test_a_prompt_that_is_aborted_before_it_runs_has_a_null_for_each_logprob(client, http):
+    client.pause()
+    with ThreadPoolExecutor(1) as thread:
+        body = {"prompt": [1, 2, 3], "echo": True, "logprobs": 1, "prompt_logprobs": 1}
+        answer = thread.submit(http.post, "/v1/completions", json=body)
+        wait_for(lambda: client.status()["open_requests"])
+        client.pause("abort")
+    client.resume()
+    [choice] = answer.result().json()["choices"]
+    assert choice["logprobs"]["token_logprobs"] == choice["prompt_logprobs"] == [None] * 3
+
+
 def test_pause_and_sleep_as_vllms_clients_call_them(client, http):
     assert http.post("/pause?mode=keep&clear_cache=false").is_success and http.get("/is_paused").json()["is_paused"]
     assert http.post("/resume").is_success and not http.get("/is_paused").json()["is_paused"]

@@ -6,6 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -110,10 +111,11 @@ def test_a_request_finishes_first_even_through_a_kill_and_later_ones_wait(client
         os.kill(next(w["pid"] for w in workers(client).values() if w["running"]), signal.SIGKILL)
         wait_for(lambda: client.status()["failovers"] > failovers)
         assert not pausing.done()
-        threads.submit(lambda: (client.update_weights(new.folder, version="new"), client.resume()))
+        calls = (client.reset_prefix_cache, partial(client.update_weights, new.folder, version="new"), client.resume)
+        threads.submit(lambda: [call() for call in calls])
     assert (whole.logprobs, whole.weight_versions) == (old.answer(), {0: "old"})
     assert (later.result().logprobs, later.result().weight_version) == (new.answer(), "new")
-    wait_until_ready(client)  # it was starting during the update
+    wait_until_ready(client)
     assert ask_both_workers(client) == new.answer()
 
 

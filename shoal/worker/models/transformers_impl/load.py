@@ -42,7 +42,8 @@ def load_model(
     trace, ops = config.trace(context.tp_size), context.ops
     read_by_shoal = _layers_for_shoal(context, trace, source)
     tensors = _checkpoint_tensors(trace, source, read_by_shoal, ops.dtype)
-    model = _from_pretrained(config, tensors, ops.dtype)
+    model, unused = _from_pretrained(config, tensors, ops.dtype)
+    source.note_unused(unused)
     tensors.clear()
     for layer in trace.linears:
         linear, module = linears[layer.name], model.get_submodule(layer.name)
@@ -82,8 +83,11 @@ def _checkpoint_tensors(
     return tensors
 
 
-def _from_pretrained(config: TransformersConfig, tensors: dict[str, Any], dtype: torch.dtype) -> Any:
-    """Load the tensors as transformers does, but refuse where it would make up weights. Nothing is downloaded."""
+def _from_pretrained(config: TransformersConfig, tensors: dict[str, Any], dtype: torch.dtype) -> tuple[Any, set[str]]:
+    """Load the tensors as transformers does, but refuse where it would make up weights. Nothing is downloaded.
+
+    Returns the model, and the names that it had no use for.
+    """
     with constructing():
         model, report = config.model_class.from_pretrained(
             None,
@@ -102,4 +106,4 @@ def _from_pretrained(config: TransformersConfig, tensors: dict[str, Any], dtype:
     if report["missing_keys"]:
         name = min(report["missing_keys"])
         raise ConfigError(f"the checkpoint has no unquantised tensor {name}, which its config calls for")
-    return model
+    return model, set(report["unexpected_keys"])
