@@ -8,7 +8,7 @@ PROTO := .venv/proto
 
 # The checkout is tested with one torch; the package accepts others.
 TORCH := torch==2.13.0
-# The tests read the real chat templates in this package, and never import it.
+# The tests read the real chat templates in this package, and run the GRPO example with it.
 CHAT_TEMPLATES := trl==1.20.0
 PYTEST := $(BIN)/python -m pytest --numprocesses 2
 

@@ -72,6 +72,7 @@ def main(model, settings):
     threading.Thread(target=watch_variables, daemon=True).start()
     with Engine(model, **json.loads(settings)) as engine:
         tokens = engine.generate([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=3, ignore_eos=True))
+        engine.update_weights(model)
         compare()
     compare()
     is_done.set()

@@ -63,10 +63,12 @@ def an_actor_holds_an_engine(model):
     def workers():
         return [(worker["rank"], worker["epoch"], worker["state"]) for worker in call("status")["workers"]]
 
+    assert call("update_weights", model, version="new") == "new"
     answer = call("generate", "Hi", PARAMS)
     wait_for(lambda: free_in(group, 1, "CPU") == 0)
     os.kill(call("status")["workers"][0]["pid"], signal.SIGKILL)
-    assert call("generate", "Hi", PARAMS).choices == answer.choices
+    again = call("generate", "Hi", PARAMS)
+    assert (again.choices, again.weight_version) == (answer.choices, "new")
     assert workers() == [(0, 1, "ready")]
     wait_for(lambda: free_in(group, 1, "CPU") == 0)
 
