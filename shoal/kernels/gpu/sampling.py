@@ -58,6 +58,18 @@ def _mass_from(
 
 
 @triton.jit
+def _least_with_weight(
+    weight: tl.tensor, row: tl.tensor, vocab_size: tl.tensor, peak: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
+    """The least logit that has this weight or more."""
+    least = tl.full((_TILE,), _INFINITY, tl.float32)
+    for start in range(0, vocab_size, _TILE):
+        logits = _load_tile(row, start, vocab_size)
+        least = tl.where(_weights(logits, peak, temperature) >= weight, tl.minimum(least, logits), least)
+    return tl.min(least)
+
+
+@triton.jit
 def _raise_threshold(
     threshold: tl.tensor,
     needed: tl.tensor,
@@ -126,32 +138,30 @@ def _sample(
     row = all_logits + index.to(tl.int64) * vocab_size
     temperature = tl.load(temperatures + index)
     peak, token = _largest(row, vocab_size)
-    cutoff = tl.full((), -_INFINITY, tl.float32)
+    threshold = tl.full((), -_INFINITY, tl.float32)
     if temperature > 0:
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
-        threshold = tl.full((), -_INFINITY, tl.float32)
         if top_k < vocab_size:
             threshold = _raise_threshold(threshold, top_k.to(tl.float32), row, vocab_size, peak, temperature, False)
         if top_p < 1:
             needed = top_p * _mass_from(threshold, row, vocab_size, peak, temperature)
             threshold = _raise_threshold(threshold, needed, row, vocab_size, peak, temperature, True)
+        min_p = tl.load(min_ps + index)
+        if min_p > 0:
+            threshold = tl.maximum(threshold, _least_with_weight(min_p, row, vocab_size, peak, temperature))
 
-        min_p, key = tl.load(min_ps + index), tl.load(noise_keys + index)
+        key = tl.load(noise_keys + index)
         best_ratios, starts = tl.full((_TILE,), 0, tl.float32), tl.full((_TILE,), 0, tl.int32)
-        least_kept = tl.full((_TILE,), _INFINITY, tl.float32)
         for start in range(0, vocab_size, _TILE):
             logits = _load_tile(row, start, vocab_size)
             weights = _weights(logits, peak, temperature)
             ratios = weights / _exponential_noise(key, start + tl.arange(0, _TILE))
-            kept = (logits >= threshold) & (weights >= min_p)
-            least_kept = tl.where(kept, tl.minimum(least_kept, logits), least_kept)
-            leads = kept & (ratios > best_ratios)
+            leads = (logits >= threshold) & (ratios > best_ratios)
             best_ratios, starts = tl.where(leads, ratios, best_ratios), tl.where(leads, start, starts)
         best, drawn = _winner(best_ratios, starts)
         token = tl.where(best > 0, drawn, token)  # no token has a weight if the peak is infinite
-        cutoff = tl.min(least_kept)
     tl.store(out + index, token)
-    tl.store(cutoffs + index, cutoff)
+    tl.store(cutoffs + index, threshold)
 
 
 def sample(logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
