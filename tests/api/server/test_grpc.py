@@ -76,10 +76,11 @@ print([token for delta in stub.Generate(pb.GenerateRequest(text="Hello", params=
 
 def test_the_committed_stubs_are_the_protos(tmp_path):
     from google.protobuf import descriptor_pb2
-    from grpc_tools import protoc
 
     root = Path(shoal.__file__).parent.parent
-    assert not protoc.main(["", f"-I{root}", f"-o{tmp_path / 'set'}", pb.DESCRIPTOR.name])
+    # In its own process: protoc and sentencepiece each have a C++ protobuf, and the two would share static variables.
+    protoc = ["-m", "grpc_tools.protoc", f"-I{root}", f"-o{tmp_path / 'set'}", pb.DESCRIPTOR.name]
+    subprocess.run([sys.executable, *protoc], check=True)
     fresh = descriptor_pb2.FileDescriptorSet.FromString((tmp_path / "set").read_bytes()).file[0]
     pool = descriptor_pool.DescriptorPool()
     pool.Add(fresh)

@@ -3,8 +3,6 @@
 import asyncio
 import base64
 import json
-import subprocess
-import sys
 
 import pytest
 import sentencepiece
@@ -36,11 +34,9 @@ def test_a_token_that_is_a_part_of_a_character_is_named_by_its_bytes(frontend):
 def sentencepiece_folder(tmp_path_factory):
     """A checkpoint's tokenizer files, of which tokenizer.model is the only vocabulary."""
     folder = tmp_path_factory.mktemp("sentencepiece")
-    (folder / "text").write_text("Hello fish, hello there\n" * 10)
-    options = "--input=text --model_prefix=tokenizer --model_type=bpe --vocab_size=290 --byte_fallback --minloglevel=2"
-    # In a process of its own: the trainer of sentencepiece 0.2.0 aborts in one that has run the gRPC tests.
-    program = f"import sentencepiece; sentencepiece.SentencePieceTrainer.train({options!r})"
-    subprocess.run([sys.executable, "-c", program], cwd=folder, check=True)
+    options = {"model_type": "bpe", "vocab_size": 290, "byte_fallback": True, "minloglevel": 2, "num_threads": 1}
+    texts = iter(["Hello fish, hello there"] * 10)
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=texts, model_prefix=folder / "tokenizer", **options)
     config = {"tokenizer_class": "LlamaTokenizer", "chat_template": "{{ messages[0].content }}"}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
