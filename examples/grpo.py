@@ -19,13 +19,13 @@ ANIMALS = ["cod", "crab", "eel", "gull", "herring", "lobster", "otter", "puffin"
 STEPS = 10
 
 
-def wetness(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
+def wetness(completions: list[list[dict[str, str]]], **_: Any) -> list[float | None]:
     """The reward: how often an answer mentions water."""
     return [len(re.findall("water|sea|ocean|river", answer["content"].lower())) for [answer] in completions]
 
 
 def make_trainer(engine: Engine, model: str, output_dir: str, steps: int = STEPS, max_tokens: int = 32) -> GRPOTrainer:
-    def rollout(prompts: list[Any], trainer: GRPOTrainer) -> dict[str, Any]:
+    def rollout(prompts: list[Any], trainer: Any) -> dict[str, Any]:
         step, args = trainer.state.global_step, trainer.args
         engine.update_weights(trainer.model.named_parameters(), version=f"step-{step}")
         prompt_ids = trainer.processing_class.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,6 +17,9 @@ class CrashingSupervisor(ScriptedCluster):
     """Has no workers, and crashes as soon as a request is open."""
 
     has_encoder = False
+
+    def training_control(self, cleanup, tracker):
+        return Mock(why_not_serving=None, is_paused=False, sleeping=())
 
     def ready_workers(self):
         return []
@@ -38,6 +42,8 @@ def test_the_supervisors_exception_reaches_the_caller(tiny, monkeypatch, caplog)
             later_request,
             engine.status,
             lambda: engine.scale(2),
+            lambda: engine.update_weights(tiny),
+            engine.sleep,
             lambda: next(engine.events()),
         ):
             with pytest.raises(EngineError, match="has stopped: ZeroDivisionError: a bug in the supervisor") as raised:

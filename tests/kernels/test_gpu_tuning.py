@@ -62,8 +62,8 @@ class Layer:
 def after_each_matmul(monkeypatch, effect):
     launch = linear.ordered_matmul
 
-    def ordered_matmul(gpu, x, matrix, loop, tile, out):
-        launch(gpu, x, matrix, loop, tile, out)
+    def ordered_matmul(gpu, x, matrix, loop, tile, out, splits):
+        launch(gpu, x, matrix, loop, tile, out, splits)
         effect(tile, out)
 
     monkeypatch.setattr(linear, "ordered_matmul", ordered_matmul)
