@@ -75,8 +75,13 @@ def test_expert_parallel_workers_step_idle_and_restart_together(tmp_path):
 
 
 def test_a_size_that_does_not_divide_leaves_no_placement_group(shared_ray, tiny):
+    earlier = set(ray.util.placement_group_table())  # other tests on this Ray have made and removed some
+
+    def new_groups():
+        return [group for key, group in ray.util.placement_group_table().items() if key not in earlier]
+
     with pytest.raises(ConfigError, match="These do: 1, 2"):
         Engine(tiny, tensor_parallel_size=3)
-    [group] = ray.util.placement_group_table().values()
+    [group] = new_groups()
     assert (group["strategy"], len(group["bundles"])) == ("PACK", 3)
-    wait_for(lambda: [each["state"] for each in ray.util.placement_group_table().values()] == ["REMOVED"])
+    wait_for(lambda: [each["state"] for each in new_groups()] == ["REMOVED"])

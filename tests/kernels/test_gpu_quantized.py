@@ -202,4 +202,4 @@ def test_the_output_may_be_some_columns_of_a_wider_tensor(exact, block, kind):
 @pytest.mark.slow
 def test_the_toy_checks_of_quantised_weights_pass_in_bfloat16(capsys):
     checks.check_quantized(triton_ops(torch.bfloat16, exact=False), toy=True)
-    assert capsys.readouterr().out.count(": ok") == 10
+    assert capsys.readouterr().out.count(": ok") == 11
