@@ -136,3 +136,9 @@ def test_a_closed_client_says_so(server):
     client.close()
     with pytest.raises(EngineError, match="this Client is closed"):
         client.status()
+
+
+def test_a_server_refuses_a_trainers_calls_by_default(client, tiny):
+    for call in (client.sleep, lambda: client.update_weights(tiny)):
+        with pytest.raises(RequestError, match="start with --enable-weight-updates"):
+            call()

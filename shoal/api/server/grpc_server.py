@@ -21,7 +21,7 @@ from shoal.api.request_stream import RequestStream
 from shoal.api.results import Prompt
 from shoal.api.server.admission import Admission
 from shoal.api.server.auth import is_authorised
-from shoal.api.training.grpc_calls import apply_upload
+from shoal.api.training.grpc_calls import ACCEPTED, apply_upload
 from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
 from shoal.request import LoadLoraRequest
@@ -151,7 +151,9 @@ class _InferenceServicer:
         self, requests: AsyncIterator[pb.UpdateWeightsRequest], context: Context
     ) -> pb.UpdateWeightsResponse:
         async with _errors_as_status(context):
-            return pb.UpdateWeightsResponse(weight_version=await apply_upload(self._frontend.training, requests))
+            training = self._frontend.training
+            await context.send_initial_metadata([ACCEPTED])
+            return pb.UpdateWeightsResponse(weight_version=await apply_upload(training, requests))
 
     async def Pause(self, request: pb.PauseRequest, context: Context) -> pb.Done:
         async with _errors_as_status(context):

@@ -1,4 +1,8 @@
-"""A trainer's calls over gRPC: the client's side, and the server's reading of an upload."""
+"""A trainer's calls over gRPC: the client's side, and the server's reading of an upload.
+
+If a server ends a call while its client is writing, gRPC's client replaces the reason with an internal error. So the
+client writes nothing until the server has accepted the call, and the server then reads it to its end.
+"""
 
 from collections.abc import AsyncIterable, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, suppress
@@ -11,7 +15,7 @@ from google.protobuf.message import Message
 
 from shoal.api import protobufs
 from shoal.api.proto import inference_pb2 as pb
-from shoal.errors import RequestError
+from shoal.errors import RequestError, ShoalError
 from shoal.training import PauseParams, SleepParams, UpdateParams, WakeUpParams
 from shoal.worker.loading.tensor_bytes import BUCKET_BYTES, Bucket, TensorBytes, TensorSpec
 
@@ -19,6 +23,7 @@ if TYPE_CHECKING:
     from shoal.cluster.training.control import TrainingControl, Upload
 
 _CHUNK_BYTES = 1 << 20
+ACCEPTED = ("shoal-upload", "accepted")  # the header with which a server accepts an UpdateWeights call
 
 StartRpc = Callable[[str, Message | None], Any]  # by the RPC's name. One that streams its requests takes None
 TranslateErrors = Callable[[], AbstractContextManager[None]]
@@ -68,7 +73,11 @@ class GrpcTraining:
         self._translate_errors = translate_errors
 
     async def start_upload(self) -> _GrpcUpload:
-        return _GrpcUpload(self._start_rpc("UpdateWeights", None), self._translate_errors)
+        rpc = self._start_rpc("UpdateWeights", None)
+        with self._translate_errors():
+            if ACCEPTED not in list(await rpc.initial_metadata()):
+                await rpc  # which raises the reason
+        return _GrpcUpload(rpc, self._translate_errors)
 
     async def update_from_folder(self, folder: str, params: UpdateParams) -> str:
         return await (await self.start_upload()).finish(params, folder)
@@ -96,8 +105,19 @@ class GrpcTraining:
 async def apply_upload(training: "TrainingControl", messages: AsyncIterable[pb.UpdateWeightsRequest]) -> str:
     """Read an UpdateWeights call, apply the update if the call reaches its `finish`, and return its version."""
     async with aclosing(await training.start_upload()) as upload:
-        folder, params = await _read_upload(upload, messages)
+        try:
+            folder, params = await _read_upload(upload, messages)
+        except ShoalError:
+            await upload.aclose()
+            await _skip_to_end(messages)
+            raise
+        await _skip_to_end(messages)
         return await (upload.finish(params) if folder is None else training.update_from_folder(folder, params))
+
+
+async def _skip_to_end(messages: AsyncIterable[object]) -> None:
+    async for _ in messages:
+        pass
 
 
 async def _read_upload(

@@ -145,6 +145,7 @@ def test_a_failed_update_changes_nothing(client, weights, tmp_path):
         (new.tensors | {NORM: torch.ones(96, dtype=torch.int32)}, f"{NORM} is of type torch.int32"),
         (new.tensors | {"model.nrom.weight": torch.ones(96)}, "the model has no tensor model.nrom.weight"),
         ([*new.tensors.items(), (NORM, torch.ones(96))], f"has {NORM} twice"),
+        ([("a", torch.ones(1))] * 2 + [(name, torch.ones(1 << 24)) for name in "bc"], "has a twice"),  # in mid-stream
         ({NORM: torch.ones(96)}, "the update lacks model.embed_tokens.weight"),
         ({}, "no tensors"),
         (dying_trainer(), "it died"),
@@ -208,6 +209,6 @@ def test_the_rpcs_need_the_admin_key(server, client, weights):
         for call in (user.pause, user.resume, user.sleep, user.wake_up, user.reset_prefix_cache):
             with pytest.raises(AccessError, match="admin key"):
                 call()
-        for given in (weights[1].folder, weights[1].tensors):
+        for given in (weights[1].folder, weights[1].tensors) * 50:  # the refusal must not lose a race with a write
             with pytest.raises(AccessError, match="admin key"):
                 user.update_weights(given)
