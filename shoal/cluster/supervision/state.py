@@ -3,17 +3,13 @@
 from dataclasses import dataclass
 
 from shoal.cluster.messages import WorkerInfo
-from shoal.config import EngineConfig
 from shoal.request import LoraRef
-from shoal.worker.loading.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)
 class ClusterState:
     """A snapshot of what the supervisor owns. Read `Supervisor.state` again for a newer one."""
 
-    config: EngineConfig
-    checkpoint: Checkpoint
     model: WorkerInfo  # the model as clients see it
     num_workers: int  # including those that are starting, draining or about to be replaced
     capacity: int  # how many requests the workers can run at once

@@ -66,8 +66,6 @@ class Supervisor:
         """A snapshot of the cluster's state."""
         model, workers = self._pool.model, self._pool.workers()
         return ClusterState(
-            config=self._config,
-            checkpoint=self._checkpoint,
             model=model,
             num_workers=len(workers),
             # A worker with less memory may have lowered its default.
