@@ -117,6 +117,8 @@ NUMBER = Rule("a number", _parse_number, "X")
 TEXT = Rule("text in valid Unicode", _parse_text).where("non-empty text in valid Unicode", bool)
 BOOLEAN = Rule("true or false", lambda value: {"true": True, "false": False}[str(value).lower()])
 SIZE = Rule("", _parse_size, "SIZE").where("a size such as 512MiB or 4GB", lambda x: 0 <= x < 2**63)
+POSITIVE = integer(1)
+POSITIVE_SIZE = SIZE.where("a size above 0, such as 128KiB", bool)
 
 
 def format_size(size: float) -> str:

@@ -1,22 +1,14 @@
-"""The settings of the engine, its KV cache, the server and the simulator.
-
-Each field is defined once, and is both a command-line flag and a key in a config file. Those of `EngineConfig` and
-`KvCacheConfig` are also keyword arguments of `Engine`.
-"""
+"""The settings of an engine: the model, the workers, scheduling and routing."""
 
 import json
-import os
 import re
-import warnings
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
-import msgpack
-
 from shoal._fields import (
     BOOLEAN,
-    NUMBER,
+    POSITIVE,
     SIZE,
     TEXT,
     Rule,
@@ -29,37 +21,9 @@ from shoal._fields import (
     refuse_unknown,
     setting,
 )
+from shoal.config.kv_cache import TENSORRT_FIELDS, KvCacheConfig
 from shoal.errors import ConfigError
 
-
-def _parse_api_key(key: Any) -> str:
-    if not isinstance(key, str) or not re.fullmatch("[!-~]+", key):
-        raise ConfigError("a key must be printable ASCII text without spaces")  # never echo a secret
-    return key
-
-
-_FORMAT_VERSION = 1
-# Fields of TensorRT-LLM's cache config that have no counterpart here, and are accepted as hints.
-_TENSORRT_FIELDS = (
-    *("onboard_blocks", "use_kv_cache_manager_v2", "max_util_for_resume", "iteration_stats_interval"),
-    *("mamba_ssm_cache_dtype", "mamba_ssm_stochastic_rounding", "mamba_ssm_philox_rounds"),
-    *("mamba_state_cache_interval", "mamba_state_config", "block_reuse_policy"),
-)
-_POSITIVE = integer(1)
-_FRACTION = NUMBER.where("a number between 0 and 1, both excluded", lambda x: 0 < x < 1)
-_POSITIVE_SIZE = SIZE.where("a size above 0, such as 128KiB", bool)
-_ZMQ_ENDPOINT = TEXT.where(
-    "an address such as tcp://127.0.0.1:5557 or, to connect to a reader, >tcp://HOST:PORT",
-    lambda text: text.startswith(("tcp://", ">tcp://")) and 0 < int(text.rpartition(":")[2]) < 2**16,
-).or_none
-_API_KEY = Rule("printable ASCII without spaces", _parse_api_key).or_none
-_ORIGIN = TEXT.where(
-    "* or one origin such as https://app.example:8080, without a path",
-    lambda text: bool(re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[^\s/?#,*\"']+/?", text)),
-)
-_BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
-# Made absolute here, because a worker has its own working folder and home.
-_FOLDER = Rule("a folder's path", lambda path: os.path.abspath(os.path.expanduser(TEXT.parse(os.fspath(path)))), "DIR")
 _NAME_LIST = list_of(TEXT, 64).where("a name, or a list of 1 to 64 names", bool)
 _NAMES = Rule(_NAME_LIST.expected, lambda x: names if len(names := _NAME_LIST.parse(x)) > 1 else names[0])
 _JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
@@ -67,145 +31,6 @@ _PLACEMENT_GROUP = Rule(  # kept as its id, so that a config is plain data
     "", lambda group: TEXT.parse(group.id.hex() if hasattr(group, "bundle_cache") else group), "ID"
 ).where("a Ray placement group, or its id in hex", lambda text: bool(re.fullmatch("[0-9a-f]{36}", text)))
 _LORA_MODULE = TEXT.where("NAME=PATH", lambda text: bool(re.fullmatch(r"[^={]{1,1024}=.+", text)))
-_BLOCK_SIZE = _POSITIVE.where("a power of two from 2 to 4096", lambda x: 2 <= x <= 4096 and x.bit_count() == 1)
-
-
-@dataclass(frozen=True, kw_only=True)
-class KvCacheConfig(Settings):
-    """The settings of each worker's KV cache: its size, prefix caching, the host and disk tiers, and KV events.
-
-        config = KvCacheConfig(host_cache_size="4GiB", dtype="fp8")
-        engine = Engine(model, kv_cache_config=config)
-
-    The fields are named as in TensorRT-LLM. Each is also an argument of `Engine`, where `max_tokens` is called
-    `kv_max_tokens` and `dtype` is called `kv_cache_dtype`. A size is a number of bytes, or text such as "512MiB" or
-    "4GB". The smallest of `max_tokens`, `free_gpu_memory_fraction` and `max_gpu_total_bytes` sets the size of the cache
-    on the device. A bad value raises `ConfigError`.
-    """
-
-    enable_block_reuse: bool = setting(
-        True, BOOLEAN, "Prefix caching: reuse the KV blocks of earlier requests with the same prefix."
-    )
-    tokens_per_block: int = setting(32, _BLOCK_SIZE, "The KV cache's block size, in tokens: a power of two.")
-    max_tokens: int | None = setting(
-        None, _POSITIVE.or_none, "Cap on each worker's KV cache on the device, in tokens.", flag="kv_max_tokens"
-    )
-    free_gpu_memory_fraction: float = setting(
-        0.9,
-        _FRACTION,
-        "Cap on the KV cache on the device, as a fraction of the memory that weights and activations leave free.",
-    )
-    max_gpu_total_bytes: int = setting(
-        0,
-        SIZE,
-        "Cap on the KV cache on the device, in bytes. 0 is no cap, except on a CPU with no cap in tokens: then 2GiB.",
-    )
-    host_cache_size: int | None = setting(
-        None,
-        SIZE.or_none,
-        "Host memory for KV offloading, for each worker or, with tensor parallelism, each shard. Blocks evicted from "
-        "the device are kept there. Default: none.",
-    )
-    secondary_offload_min_priority: int = setting(
-        30,
-        integer(0, 100),
-        "An evicted block with a retention priority below this is dropped, not offloaded to the host.",
-    )
-    enable_partial_reuse: bool = setting(
-        True, BOOLEAN, "Let a prefix cache hit end inside a block, and not only at a block boundary."
-    )
-    copy_on_partial_reuse: bool = setting(
-        True,
-        BOOLEAN,
-        "Copy a partly matched block. If off, one is reused only by taking it over, which needs it to be the last of "
-        "its prefix and not in use.",
-    )
-    max_attention_window: tuple[int, ...] | None = setting(
-        None,
-        list_of(_POSITIVE, 1024).or_none,
-        "Sliding-window sizes in tokens, one for each layer; a shorter list repeats. They can only narrow the model's "
-        "own. Default: the model's.",
-    )
-    sink_token_length: int | None = setting(
-        None, integer(0).or_none, "Attention sinks: the number of leading tokens that every sliding window also sees."
-    )
-    cross_kv_cache_fraction: float = setting(
-        0.5, _FRACTION, "The fraction of an encoder-decoder model's KV cache that goes to cross-attention."
-    )
-    event_buffer_max_size: int = setting(
-        10_000,
-        integer(0),
-        "KV events buffered for a slow reader, beyond which it gets a snapshot instead. 0 turns them off for "
-        "readers, but not for routing.",
-    )
-    attention_dp_events_gather_period_ms: int = setting(
-        5, integer(1, 60_000), "Milliseconds between the gathers of KV events from all workers."
-    )
-    use_uvm: bool = setting(
-        False,
-        BOOLEAN.where("false (to hold more than the device does, set host_cache_size)", lambda x: not x),
-        "Unified memory is not supported, so only false is accepted. Use --host-cache-size.",
-    )
-    dtype: str = setting(
-        "auto",
-        choice("auto", "fp8", "nvfp4"),
-        "The dtype of cached keys and values. fp8 and nvfp4 quantise them; auto is the model's dtype.",
-        flag="kv_cache_dtype",
-    )
-    cache_reuse: int = setting(
-        0,
-        integer(0),
-        "Also reuse cached runs of at least this many tokens that now stand at other positions. The output is "
-        "approximate. 0 is off.",
-    )
-    disk_cache_dir: str | None = setting(
-        None,
-        _FOLDER.or_none,
-        "The folder of the disk tier on each node. Its KV blocks survive restarts. Default: no disk tier.",
-    )
-    disk_cache_size: int | None = setting(
-        None, _POSITIVE_SIZE.or_none, "Cap on the disk tier, which a node's workers share. Default: 16GiB."
-    )
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for tier in ("host_cache_size", "disk_cache_dir"):
-            if getattr(self, tier) and not self.enable_block_reuse:
-                raise ConfigError(f"{tier} holds blocks for reuse, so it needs enable_block_reuse")
-        if self.cache_reuse and not self.enable_block_reuse:
-            raise ConfigError("cache_reuse reuses cached tokens at other positions, so it needs enable_block_reuse")
-
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        """Construct it from a mapping of field names to values, such as TensorRT-LLM writes. None is the default."""
-        if not isinstance(values, Mapping):
-            raise TypeError("a KvCacheConfig is made from a mapping")
-        values = {name: value for name, value in values.items() if value is not None}
-        if not BOOLEAN.parse(values.get("onboard_blocks", True)):
-            message = "onboard_blocks=false is ignored: blocks come back whenever host_cache_size is set"
-            warnings.warn(message, stacklevel=2)
-        if (state_dtype := values.get("mamba_ssm_cache_dtype", "auto")) not in ("auto", "float32"):
-            raise ConfigError(f"mamba_ssm_cache_dtype must be auto or float32, not {state_dtype!r:.80}")
-        return super().from_dict({name: value for name, value in values.items() if name not in _TENSORRT_FIELDS})
-
-    def to_bytes(self) -> bytes:
-        """Serialise it as versioned msgpack, which `from_bytes` reads in this and every later release."""
-        return bytes(msgpack.packb({"version": _FORMAT_VERSION, "fields": asdict(self)}))
-
-    @classmethod
-    def from_bytes(cls, data: bytes) -> Self:
-        """Read what `to_bytes` wrote. Raises `ConfigError` for other bytes, or for a newer format."""
-        try:
-            stored = msgpack.unpackb(data)
-            version, values = stored["version"], dict(stored["fields"])
-        except (ValueError, TypeError, KeyError):
-            raise ConfigError("these bytes did not come from KvCacheConfig.to_bytes()") from None
-        if version != _FORMAT_VERSION:
-            raise ConfigError(f"this KvCacheConfig has format {version!r}; upgrade Shoal to read it")
-        return cls.from_dict(values)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.from_bytes, (self.to_bytes(),)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -274,7 +99,7 @@ class EngineConfig(Settings):
         "Disaggregated prefill: how many of the workers only prefill long prompts, for the others to decode.",
     )
     prefill_min_tokens: int = setting(
-        512, _POSITIVE, "A prompt goes to a prefill worker if at least this many of its tokens are not cached."
+        512, POSITIVE, "A prompt goes to a prefill worker if at least this many of its tokens are not cached."
     )
     cpu_threads: int | None = setting(
         None, integer(1, 1024).or_none, "Compute threads for each CPU worker. Default: its share of the node's cores."
@@ -470,7 +295,7 @@ class EngineConfig(Settings):
         names. The top level wins.
         """
         cache_fields = {field.metadata["flag"] or field.name: field.name for field in fields(KvCacheConfig)}
-        cache_fields |= {name: name for name in _TENSORRT_FIELDS}
+        cache_fields |= {name: name for name in TENSORRT_FIELDS}
         refuse_unknown(values, [*(field.name for field in fields(cls)), *cache_fields], ConfigError)
         engine_values = {key: value for key, value in values.items() if key not in cache_fields}
         cache = engine_values.get("kv_cache_config") or {}
@@ -479,72 +304,3 @@ class EngineConfig(Settings):
             cache = {**cache, **{cache_fields[key]: value for key, value in values.items() if key in cache_fields}}
         engine_values["kv_cache_config"] = cache
         return cls(**engine_values)
-
-
-@dataclass(frozen=True, kw_only=True)
-class ServerConfig(Settings):
-    """The settings of `shoal serve`: addresses, authentication, admission limits and the publishing of KV events."""
-
-    host: str = setting("127.0.0.1", TEXT, "The address to listen on.")
-    port: int = setting(8000, integer(0, 65535), "The HTTP port. 0 takes any free one.")
-    grpc_port: int = setting(50051, integer(0, 65535), "The gRPC port. 0 takes any free one.")
-    api_key: str | None = setting(
-        None, _API_KEY, "Require this key on every call but health checks. Default: SHOAL_API_KEY."
-    )
-    admin_key: str | None = setting(
-        None,
-        _API_KEY,
-        "Require this key for scaling, KV events, LoRA adapters and weight updates. Default: SHOAL_ADMIN_KEY.",
-    )
-    ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve HTTP and gRPC over TLS, with this PEM certificate.")
-    ssl_keyfile: str | None = setting(
-        None, TEXT.or_none, "The certificate's private key, if it is in a file of its own."
-    )
-    allowed_origins: tuple[str, ...] = setting(
-        (), list_of(_ORIGIN, 256), "Let web pages from this origin call the HTTP API (CORS). * allows all."
-    )
-    max_queued_requests: int = setting(
-        1024,
-        integer(0),
-        "The most requests that may wait, beyond those that the workers run at once. Further ones get HTTP 429.",
-    )
-    max_body_size: int = setting(32 << 20, _BODY_SIZE, "The largest HTTP body or gRPC message.")
-    reader_timeout: float = setting(
-        300.0, number(0.1, 86_400), "End a stream whose client has read nothing for this many seconds."
-    )
-    drain_timeout: float = setting(
-        30.0, number(0, 86_400), "Seconds that requests in flight get to finish after SIGTERM."
-    )
-    kv_events_endpoint: str | None = setting(
-        None,
-        _ZMQ_ENDPOINT,
-        "Publish KV events over ZeroMQ in vLLM's format. Each worker uses this port plus its rank. The events reveal "
-        "prompts.",
-    )
-    kv_events_replay_endpoint: str | None = setting(
-        None, _ZMQ_ENDPOINT, "The ZeroMQ endpoint from which subscribers can replay KV events that they missed."
-    )
-    kv_events_topic: str | None = setting(None, TEXT.or_none, "The ZeroMQ topic of published KV events. Default: none.")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise ConfigError("ssl_keyfile needs ssl_certfile")
-        if (self.kv_events_replay_endpoint or self.kv_events_topic) and not self.kv_events_endpoint:
-            raise ConfigError("a topic or a replay endpoint needs kv_events_endpoint, such as tcp://127.0.0.1:5557")
-
-
-@dataclass(frozen=True, kw_only=True)
-class SimulationConfig(Settings):
-    """The speeds and sizes that stand in for a GPU and a model in `shoal simulate`."""
-
-    prefill_tokens_per_second: float = setting(20_000, number(1, 1e12), "Each worker's prefill throughput.")
-    decode_step_ms: float = setting(15, number(0, 1e6), "The time of one decode step, which makes one output token.")
-    kv_bytes_per_token: int = setting(
-        128 << 10,
-        _POSITIVE_SIZE,
-        "The size of one token's KV cache, by which the host tier's capacity and transfer times are worked out.",
-    )
-    host_bytes_per_second: int = setting(
-        25 * 10**9, _POSITIVE_SIZE, "The bandwidth of onboarding blocks from the host tier."
-    )
