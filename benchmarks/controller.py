@@ -20,7 +20,7 @@ import ray
 from shoal.cache.events import EventBatch, EventLog, Removed, Stored, StoredBlock
 from shoal.cache.hashing import HashChain, short_hash
 from shoal.cache.specs import FullAttention
-from shoal.cluster.messages import Report, RoutingRequest, encode
+from shoal.cluster.messages import Report, RoutedDeployment, RoutingRequest, encode
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.runtime.placement import create_actor
 from shoal.cluster.runtime.ray_session import ray_session
@@ -77,7 +77,7 @@ class FakeCluster:
         prompts = [shared + rng.choices(range(50_000), k=length // 2) for _ in range(PROMPTS)]
         traffic, request_ids = cycle([(prompt, blocks_of(prompt)) for prompt in prompts]), map(str, count())
         workers = [(rank, 0, False, FakeActorHandle(own, rank)) for rank in range(len(self._workers))]
-        await controller.attach.remote(workers, b"model", [SPEC])
+        await controller.attach.remote([RoutedDeployment(0, CONFIG, workers, b"model", [SPEC])])
         process = psutil.Process((await controller.status.remote())["pid"])
         began, used, routed = time.monotonic(), sum(process.cpu_times()[:2]), 0
         while time.monotonic() < began + SECONDS:

@@ -322,6 +322,7 @@ class Request:
     kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
     pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
     lora: LoraRef | None = None  # what `params.model` named when the request was first submitted
+    parent_id: str | None = None  # the same for the choices of one prompt, or the inputs of one embedding request
 
 
 @dataclass(frozen=True, slots=True)
@@ -352,3 +353,4 @@ class Output:
     queue_seconds: float = 0.0  # with the first output: how long the request waited to be scheduled
     moved_tokens: int = 0  # with the first output: prompt tokens that cache_reuse took from other positions
     embedding: bytes = b""  # the mean of the request's `pooled` hidden states, as little-endian float32
+    weight_version: str = ""  # of the weights that made it; the request tracker fills it in

@@ -64,6 +64,7 @@ ENGINE_METHODS = {
     "stream": "prompt params=",
     "tokenize": "prompt",
     **dict.fromkeys(("update_weights", "aupdate_weights"), "weights * version= mode="),
+    **dict.fromkeys(("roll", "aroll"), "* version= drain_first= **settings"),
     **dict.fromkeys(("pause", "apause"), "mode="),
     **dict.fromkeys(("sleep", "asleep"), "level= mode="),
     **dict.fromkeys(("wake_up", "awake_up"), "tags="),
@@ -128,7 +129,7 @@ ATTRIBUTES = {
     "SamplingParams": "from_dict",
 }
 
-# Of `generate`, `serve` and `batch`. With underscores, they are also config keys and arguments of `Engine`.
+# Of `generate`, `serve`, `roll` and `batch`. With underscores, they are also config keys and arguments of `Engine`.
 ENGINE_FLAGS = """
     --attention-dp-events-gather-period-ms --cache-reuse --config --copy-on-partial-reuse --cpu-threads
     --cross-kv-cache-fraction --device --disk-cache-dir --disk-cache-size --dtype --enable-block-reuse
@@ -155,7 +156,7 @@ COMMANDS = {
     "serve": """
         --admin-key --api-key --drain-timeout --grpc-port --host --kv-events-endpoint --kv-events-replay-endpoint
         --kv-events-topic --max-body-size --max-queued-requests --port --reader-timeout --ssl-certfile --ssl-keyfile
-        --allowed-origins
+        --allowed-origins --api-server-count --name --join
     """,
     "plan": """
         --config --cross-kv-cache-fraction --device --device-memory --dtype --expert-parallel --free-gpu-memory-fraction
@@ -170,7 +171,9 @@ COMMANDS = {
         --no-enforce-eager --no-exact --only --report --revision --sink-token-length --timeout --tokens-per-block
     """,
     "status": "--address --api-key --json --ssl-ca-certs --tls",
-    "scale": "--address --api-key --drain --ssl-ca-certs --tls",
+    "scale": "--address --api-key --drain --ssl-ca-certs --tls --wait",
+    "roll": "--address --api-key --drain-first --ssl-ca-certs --tls --version",
+    "stop": "--ray-address",
     "events": "--address --api-key --ssl-ca-certs --tls",
     "simulate": """
         --attention-dp-events-gather-period-ms --copy-on-partial-reuse --decode-step-ms --enable-block-reuse
@@ -206,6 +209,7 @@ RPCS = {
     "GetStatus": "GetStatusRequest -> Status",
     "SubscribeKvEvents": "SubscribeKvEventsRequest -> stream KvEvent",
     "Scale": "ScaleRequest -> Status",
+    "Roll": "RollRequest -> Status",
     "UpdateWeights": "stream UpdateWeightsRequest -> UpdateWeightsResponse",
     **{name: f"{name}Request -> Done" for name in ("Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")},
     **{name: f"{name}Request -> Done" for name in ("LoadLoraAdapter", "UnloadLoraAdapter")},
@@ -261,11 +265,14 @@ MESSAGES = {
     "ScaleRequest": "workers=1 drain_rank=2",
     "LoadLoraAdapterRequest": "lora_name=1 lora_path=2 load_inplace=3",
     "UnloadLoraAdapterRequest": "lora_name=1",
+    "RollRequest": "settings_json=1 version=2 drain_first=3",
     "GetStatusRequest": "",
     "Status": """
         model=1 revision=2 max_model_len=3 routing=4 controller=5 workers=6 open_requests=7 failovers=8
-        weight_version=9 paused=10 sleeping=11 loras=12
+        weight_version=9 paused=10 sleeping=11 loras=12 front_ends=13 supervisor=14 roll=15
     """,
+    "Status.Process": "pid=1 node=2",
+    "Status.Roll": "state=1 done=2 total=3",
     "Status.Controller": "pid=1 node=2 indexed_blocks=3 booked_requests=4 epoch=5 last_failure=6 stale=7",
     "Status.Member": "pid=1 weight_bytes=2",
     "Status.Cache": """
@@ -279,7 +286,7 @@ MESSAGES = {
         rank=1 epoch=2 state=3 last_failure=4 pid=5 node=6 kernels=7 exact=8 running=9 waiting=10 requests_served=11
         preemptions=12 steps=13 members=14 cache=15 predicted_cached_tokens=16 actual_cached_tokens=17 event_lag_ms=18
         prefills=19 drafted_tokens=20 accepted_tokens=21 stale=22 model_impl=23 max_num_seqs=24
-        loaded_loras=25 lora_slots=26
+        loaded_loras=25 lora_slots=26 restarts=27 last_failure_time=28 weight_version=29
     """,
     "SubscribeKvEventsRequest": "",
     "KvEvent": """
@@ -403,7 +410,7 @@ def test_dataclasses(name):
 
 def test_commands_and_flags():
     expected = {name: sorted(flags.split()) for name, flags in COMMANDS.items()}
-    for name in ("generate", "serve", "batch"):
+    for name in ("generate", "serve", "roll", "batch"):
         expected[name] = sorted(expected[name] + ENGINE_FLAGS.split())
     assert {name: describe_command(command) for name, command in command_line.commands.items()} == expected
 

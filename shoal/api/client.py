@@ -1,5 +1,6 @@
 """`Client`: a gRPC client with the same methods as `Engine`. It needs neither Ray nor torch."""
 
+import json
 import os
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import ExitStack, aclosing, contextmanager
@@ -140,6 +141,11 @@ class Client(EngineClient):
     async def _scale(self, workers: int, drain: int | None) -> None:
         with self._translate_errors():
             await self._start_rpc("Scale", pb.ScaleRequest(workers=workers, drain_rank=drain), self._timeout)
+
+    async def _roll(self, changes: dict[str, Any], version: str | None, drain_first: bool) -> None:
+        request = pb.RollRequest(settings_json=json.dumps(changes), version=version or "", drain_first=drain_first)
+        with self._translate_errors():
+            await self._start_rpc("Roll", request, self._timeout)
 
     async def _load_lora_adapter(self, request: LoadLoraRequest) -> None:
         with self._translate_errors():

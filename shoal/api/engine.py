@@ -100,6 +100,10 @@ class Engine(EngineClient):
         await self._raise_if_crashed()
         await self._frontend.supervisor.scale(workers, drain)
 
+    async def _roll(self, changes: dict[str, Any], version: str | None, drain_first: bool) -> None:
+        await self._raise_if_crashed()
+        await self._frontend.roll(changes, version, drain_first)
+
     async def _load_lora_adapter(self, request: LoadLoraRequest) -> None:
         await self._raise_if_crashed()
         await self._frontend.supervisor.load_lora_adapter(request)

@@ -7,6 +7,7 @@ import re
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import ExitStack, aclosing
+from dataclasses import asdict
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from shoal.api.background_loop import BackgroundLoop
 from shoal.api.results import Choice, Completion, EmbeddingInput, Embeddings, Prompt, Usage, collect, version_runs
 from shoal.api.training.methods import TrainingMethods
+from shoal.config import KvCacheConfig
 from shoal.errors import RequestError
 from shoal.request import LoadLoraRequest, PoolingParams, SamplingParams
 
@@ -32,6 +34,21 @@ def _params_for_each(num_prompts: int, params: SamplingParams | Iterable[Samplin
     if wrong := [type(given).__name__ for given in each if not isinstance(given, SamplingParams)]:
         raise RequestError(f"params must be a SamplingParams, not a {wrong[0]}")
     return each  # type: ignore[return-value]
+
+
+def _plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as JSON can hold them."""
+
+    def plain(value: Any) -> Any:
+        return (
+            asdict(value)
+            if isinstance(value, KvCacheConfig)
+            else os.fspath(value)
+            if isinstance(value, os.PathLike)
+            else value
+        )
+
+    return {name: plain(value) for name, value in settings.items()}
 
 
 def _load_request(name: str, path: str | os.PathLike[str], load_inplace: bool) -> LoadLoraRequest:
@@ -161,6 +178,26 @@ class EngineClient(TrainingMethods):
         """The async form of `scale`."""
         await self._loop.arun(self._scale(workers, drain))
 
+    def roll(self, *, version: str | None = None, drain_first: bool = False, **settings: Any) -> None:
+        """Replace the workers one at a time, with no failed request, and return when that has ended.
+
+            client.roll(revision="v2")
+            client.roll(model="/models/tuned", max_num_seqs=128)
+
+        Args:
+            version: What answers will give as their `weight_version`. By default it changes only if the weights do.
+            drain_first: Stop each old worker before its replacement starts, even if there is room for both.
+            **settings: The settings that change, `model` among them. With none, the model's folder is read again.
+
+        Raises:
+            RequestError: A roll cannot make this change, or a new worker did not start. The old workers go on.
+        """
+        self._loop.run(self._roll(_plain_settings(settings), version, drain_first))
+
+    async def aroll(self, *, version: str | None = None, drain_first: bool = False, **settings: Any) -> None:
+        """The async form of `roll`. The roll goes on if it is cancelled."""
+        await self._loop.arun(self._roll(_plain_settings(settings), version, drain_first))
+
     def load_lora_adapter(self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False) -> None:
         """Load a PEFT adapter on every worker, for the requests that set `model=name` in their parameters.
 
@@ -224,6 +261,9 @@ class EngineClient(TrainingMethods):
 
     @abstractmethod
     async def _scale(self, workers: int, drain: int | None) -> None: ...
+
+    @abstractmethod
+    async def _roll(self, changes: dict[str, Any], version: str | None, drain_first: bool) -> None: ...
 
     @abstractmethod
     async def _load_lora_adapter(self, request: LoadLoraRequest) -> None: ...

@@ -1,37 +1,41 @@
 """The front end: the request path that Python, HTTP, gRPC and batch jobs share."""
 
 import asyncio
+import logging
 import uuid
-from collections.abc import AsyncGenerator, Callable, Sequence, Sized
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, aclosing
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shoal.api.chat import Chat
-from shoal.api.embedding.inputs import EmbeddingInputProcessor
 from shoal.api.embedding.job import EmbeddingJob
-from shoal.api.embedding.pooling_config import PoolingConfig
-from shoal.api.input_processor import InputProcessor
 from shoal.api.kv_events import event_to_dict
 from shoal.api.monitoring.metrics import Metrics
+from shoal.api.monitoring.shared_metrics import SharedMetrics
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import EmbeddingInput, Prompt, normalise_prompt
-from shoal.api.sampling_defaults import read_sampling_defaults, resolve_sampling
-from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer, TokenizerFiles
-from shoal.cluster.supervision.request_tracker import RequestTracker
+from shoal.api.sampling_defaults import resolve_sampling
+from shoal.api.served_model import ModelFiles, ServedModel
+from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer
+from shoal.cluster.remote.client import SupervisorClient
+from shoal.cluster.remote.training import RemoteTraining
+from shoal.cluster.supervision.request_tracker import RequestTracker, Tracker
+from shoal.cluster.supervision.rolling_upgrade import RollRequest, rolled_config
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
-from shoal.errors import EngineError, RequestError, UnknownModelError
+from shoal.errors import ConfigError, EngineError, RequestError, ShoalError, UnknownModelError
 from shoal.request import PoolingParams, SamplingParams
+from shoal.training import UpdateParams
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.scheduling.grammar import GrammarCompiler
 
 T = TypeVar("T")
 Params = TypeVar("Params", SamplingParams, PoolingParams)
 
+_log = logging.getLogger("shoal")
 # Input lengths, in characters, bytes or tokens. See `Frontend.process_input`.
 _MAX_INLINE_LENGTH = 4096
 _MAX_CONCURRENT_LENGTH = 200_000
@@ -44,44 +48,84 @@ def _input_length(prompt: object) -> int:
 
 
 class Frontend:
-    """Starts the cluster, then turns prompts into requests for it, and its outputs into text.
+    """Turns prompts into requests for a cluster, and its outputs into text.
 
-    The constructor blocks until the workers are ready, and registers their shutdown with `cleanup`. After that, use
-    the front end only from the event loop that awaits `run`.
+    Given a config, the constructor starts the cluster, blocks until the workers are ready, and registers their shutdown
+    with `cleanup`. Given a client, it uses a supervisor in another process. After that, use the front end only from the
+    event loop that awaits `run`.
     """
 
-    def __init__(self, cleanup: ExitStack, config: EngineConfig) -> None:
-        checkpoint = Checkpoint.pin(config.model, config.revision)
-        folder = checkpoint.folder()
-        self._sampling_defaults = read_sampling_defaults(folder) if config.generation_config == "auto" else {}
-        pooling = PoolingConfig.read(folder)
-        with ThreadPoolExecutor(1) as thread:  # the tokenizer loads while Ray starts
-            read = partial(TokenizerFiles.read, folder, config.chat_template, config.response_template)
-            files = thread.submit(partial(TokenizerFiles, None) if config.skip_tokenizer_init else read)
-            self.supervisor = Supervisor(cleanup, config, checkpoint, files)
-        model = self.supervisor.state.model
-        self.model_names = config.model_names
+    def __init__(self, cleanup: ExitStack, cluster: EngineConfig | SupervisorClient) -> None:
+        self.supervisor: Supervisor | SupervisorClient
+        self._tracker: Tracker
+        self._training: TrainingControl | RemoteTraining | None = None
+        # The client, if other front ends may share the cluster.
+        self.shared = cluster if isinstance(cluster, SupervisorClient) else None
+        if isinstance(cluster, SupervisorClient):
+            state = cluster.state
+            files = ModelFiles(state.config, state.checkpoint)
+            self.supervisor, self._tracker = cluster, cluster.tracker
+            if files.config.enable_weight_updates:
+                self._training = RemoteTraining(cluster)
+        else:
+            files = ModelFiles(cluster, Checkpoint.pin(cluster.model, cluster.revision))
+            self.supervisor = supervisor = Supervisor(cleanup, cluster, files.checkpoint, files.tokenizer)
+            self._tracker = tracker = RequestTracker(supervisor)
+            if cluster.enable_weight_updates:
+                self._training = supervisor.training_control(cleanup, tracker)
+            state = supervisor.state
+        self.model_names = files.config.model_names
         self.model_name = self.model_names[0]
-        self.max_model_len = model.max_model_len
-        self.tokenizer = ModelTokenizer(files.result(), model.vocab_size, model.eos_ids)
         self.metrics = Metrics(self.model_name)
-        self._tracker = RequestTracker(self.supervisor, config)
-        self._training = (
-            self.supervisor.training_control(cleanup, self._tracker) if config.enable_weight_updates else None
-        )
-        self._revision = checkpoint.commit
-        supports_grammars = model.eos_ids and self.tokenizer.backend is not None
-        grammars = GrammarCompiler(folder, model.vocab_size, model.eos_ids) if supports_grammars else None
-        self._input_processor = InputProcessor(self.tokenizer, grammars, self.max_model_len, model.has_encoder)
-        self._embedding_inputs = None if model.has_encoder else self._embedding_processor(config, pooling)
+        self.shared_metrics = SharedMetrics(self.metrics, self.shared) if self.shared else None
+        self._model, self._deployment = ServedModel(files, state.model), state.deployment
+        self._reloading = asyncio.Lock()
         self._long_input_thread = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_input_thread.shutdown, wait=False, cancel_futures=True)
 
-    def _embedding_processor(self, config: EngineConfig, pooling: PoolingConfig | None) -> EmbeddingInputProcessor:
-        pooling = pooling or PoolingConfig.default(is_encoder_only=self.supervisor.state.model.is_encoder_only)
-        trained_length = None if config.max_model_len else pooling.max_tokens
-        max_tokens = min(self.max_model_len, trained_length or self.max_model_len)
-        return EmbeddingInputProcessor(self.tokenizer, pooling, max_tokens)
+    @property
+    def tokenizer(self) -> ModelTokenizer:
+        return self._model.tokenizer
+
+    @property
+    def max_model_len(self) -> int:
+        return self.supervisor.state.model.max_model_len
+
+    async def _current_model(self) -> ServedModel:
+        """The served model, which is read again for the first request after a rolling upgrade."""
+        if self.supervisor.state.deployment != self._deployment:
+            await asyncio.shield(self._reload_model())
+        return self._model
+
+    async def _reload_model(self) -> None:
+        async with self._reloading:
+            if (state := self.supervisor.state).deployment == self._deployment:
+                return
+            try:
+                self._model = await asyncio.to_thread(
+                    lambda: ServedModel(ModelFiles(state.config, state.checkpoint), state.model)
+                )
+            except (ShoalError, OSError) as error:  # the vocabulary is the same, so the old files still serve
+                _log.error("This front end keeps the old model's templates and limits: %s", error)
+            self._deployment = state.deployment
+
+    async def roll(self, changes: Mapping[str, Any], version: str | None = None, drain_first: bool = False) -> None:
+        """Roll the workers to the current settings with these changes, and return when that has ended."""
+        served, current = (await self._current_model()).files, self.supervisor.state.config
+        version = UpdateParams(version=version).version
+
+        def check() -> RollRequest:
+            config = rolled_config(current, changes)
+            is_same_source = changes.keys().isdisjoint(("model", "revision"))  # a branch is not followed unasked
+            checkpoint = served.checkpoint if is_same_source else Checkpoint.pin(config.model, config.revision)
+            ModelFiles(config, checkpoint).require_same_inputs(served)
+            return RollRequest(config, checkpoint, version, drain_first)
+
+        try:
+            request = await asyncio.to_thread(check)
+        except (ConfigError, OSError) as error:
+            raise RequestError(f"cannot roll: {error}") from None
+        await self.supervisor.roll(request)
 
     @property
     def failure(self) -> str | None:
@@ -93,7 +137,7 @@ class Frontend:
         return self._training is not None
 
     @property
-    def training(self) -> TrainingControl:
+    def training(self) -> TrainingControl | RemoteTraining:
         """Weight updates, pausing and sleep. Raises RequestError if they are off."""
         if self._training is None:
             raise RequestError("weight updates, pausing and sleep are off: start with --enable-weight-updates")
@@ -133,9 +177,12 @@ class Frontend:
 
     async def run(self) -> None:
         """Supervise the workers, and carry requests to them and outputs back, until cancelled."""
+        if isinstance(self.supervisor, SupervisorClient):
+            return await self.supervisor.run()
+        tracker = cast("RequestTracker", self._tracker)
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.supervisor.run(self._tracker))
-            await self._tracker.run()
+            group.create_task(self.supervisor.run(tracker))
+            await tracker.run()
 
     async def process_input(self, length: int, process: Callable[[], T], *, is_slow: bool = False) -> T:
         """Call `process`, which parses or tokenises an input of this length, without holding up the open streams.
@@ -149,8 +196,8 @@ class Frontend:
         return await asyncio.get_running_loop().run_in_executor(executor, process)
 
     async def tokenize(self, prompt: Prompt, add_special_tokens: bool | None = None) -> list[int]:
-        prompt = normalise_prompt(prompt)
-        encode = partial(self.tokenizer.encode, prompt, add_special_tokens, limit=self.max_model_len)
+        prompt, model = normalise_prompt(prompt), await self._current_model()
+        encode = partial(model.tokenizer.encode, prompt, add_special_tokens, limit=self.max_model_len)
         return await self.process_input(_input_length(prompt), encode, is_slow=isinstance(prompt, Chat))
 
     async def detokenize(self, tokens: Sequence[int]) -> str:
@@ -171,9 +218,10 @@ class Frontend:
         if not self.supervisor.state.model.has_logits:
             raise RequestError("this is an embedding model, which cannot generate: use /v1/embeddings, or embed")
         self._require_serving()
-        prompt, params = normalise_prompt(prompt), resolve_sampling(params, self._sampling_defaults)
+        model = await self._current_model()
+        prompt, params = normalise_prompt(prompt), resolve_sampling(params, model.files.sampling_defaults)
         params, request_id = self.with_model(params, params.model), request_id or uuid.uuid4().hex
-        process = partial(self._input_processor.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
+        process = partial(model.inputs.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
         is_slow = isinstance(prompt, Chat) or bool(params.structured_outputs)
         choices = await self.process_input(_input_length(prompt), process, is_slow=is_slow)
         return RequestStream(self._tracker, self.metrics, choices)
@@ -182,7 +230,7 @@ class Frontend:
         self, inputs: Sequence[EmbeddingInput], params: PoolingParams, request_id: str | None = None
     ) -> EmbeddingJob:
         """Tokenise and validate an embedding request, as `prepare` does a request to generate."""
-        if (processor := self._embedding_inputs) is None:
+        if (processor := (await self._current_model()).embedding_inputs) is None:
             raise RequestError("an encoder-decoder model gives no embeddings")
         if (params.dimensions or 0) > (size := self.supervisor.state.model.hidden_size):
             raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
@@ -196,7 +244,7 @@ class Frontend:
         """The public status, which is the same on every interface."""
         model: dict[str, Any] = {
             "model": self.model_name,
-            "revision": self._revision,
+            "revision": self.supervisor.state.checkpoint.commit,
             "max_model_len": self.max_model_len,
         }
         model["weight_version"] = self.weight_version

@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import uuid
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 
 from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.api.output_processor import OutputProcessor
 from shoal.api.results import Choice, Usage
-from shoal.cluster.supervision.request_tracker import RequestTracker, TrackedRequest
+from shoal.cluster.supervision.request_tracker import Tracker
 from shoal.errors import GenerationError, ShoalError
 from shoal.request import Output
 
@@ -22,14 +23,14 @@ class RequestStream:
     It applies backpressure: when the reader falls too far behind, the requests pause until it has caught up.
     """
 
-    def __init__(self, tracker: RequestTracker, metrics: Metrics, choices: Sequence[OutputProcessor]) -> None:
+    def __init__(self, tracker: Tracker, metrics: Metrics, choices: Sequence[OutputProcessor]) -> None:
         self.prompt_token_ids = choices[0].request.prompt
         self.weight_version = tracker.weight_version  # that of the latest token of any choice
         self.weight_versions: list[dict[int, str]] = [{} for _ in choices]  # by choice, as in `Choice`
         self._tracker = tracker
         self._metrics = metrics
         self.choices = choices
-        self._unfinished: dict[int, tuple[TrackedRequest, RequestMetrics]] = {}  # by choice index
+        self._unfinished: dict[int, tuple[object, RequestMetrics]] = {}  # by choice index
         self._queue: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
         self._unread_tokens = 0  # in the queue, where a delta may hold any number
         self._paused = False
@@ -47,7 +48,9 @@ class RequestStream:
     async def deltas(self) -> AsyncGenerator[Choice]:
         """Submit the requests, and yield all choices' deltas as they come. The last delta has the usage."""
         try:
+            parent_id = uuid.uuid4().hex if len(self.choices) > 1 else None
             for index, choice in enumerate(self.choices):
+                choice.request.parent_id = parent_id
                 tracked = self._tracker.submit(choice.request, partial(self._on_output, index))
                 self._unfinished[index] = tracked, RequestMetrics(self._metrics, choice.request)
             while True:
@@ -81,7 +84,7 @@ class RequestStream:
         except Exception as error:  # it must not reach the caller, which delivers every request's outputs
             _log.exception("Request %r failed", self.choices[index].request.id)
             return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
-        self._name_weights(delta)
+        self._name_weights(delta, output.weight_version or self.weight_version)
         request_metrics.record_output(output, len(delta.token_ids))
         if delta.finish_reason:
             self._tracker.abort(tracked)  # the worker does not know of stop strings
@@ -97,14 +100,14 @@ class RequestStream:
                 self._tracker.pause(each)
         self._unread_tokens += len(delta.token_ids)
 
-    def _name_weights(self, delta: Choice) -> None:
+    def _name_weights(self, delta: Choice, version: str) -> None:
         """Give a delta its weight version. One without tokens, such as an abort, has that of the tokens before it."""
         runs = self.weight_versions[delta.index]
         previous = next(reversed(runs.values()), None)
         if previous and not delta.token_ids:
             delta.weight_version = previous
             return
-        delta.weight_version = self.weight_version = self._tracker.weight_version
+        delta.weight_version = self.weight_version = version
         if delta.weight_version != previous:
             delta.weight_versions = {
                 self.choices[delta.index].num_output_tokens - len(delta.token_ids): delta.weight_version

@@ -101,7 +101,10 @@ def read_config_file(name: str | None) -> dict[str, Any]:
 def engine_settings(model: str | None, options: dict[str, Any]) -> dict[str, Any]:
     """The settings of the --config file, overridden by MODEL and by the flags that were given."""
     from_file = read_config_file(options.pop("config"))
-    settings = from_file | drop_unset(options | {"model": model})
+    return require_model(from_file | drop_unset(options | {"model": model}))
+
+
+def require_model(settings: dict[str, Any]) -> dict[str, Any]:
     if "model" not in settings:
         raise ConfigError("name a MODEL, such as HuggingFaceTB/SmolLM2-135M-Instruct")
     return settings

@@ -7,7 +7,7 @@ import sys
 
 import click
 
-from shoal.cli.admin import events, scale, status
+from shoal.cli.admin import events, roll, scale, status, stop
 from shoal.cli.batch import batch
 from shoal.cli.bench import bench
 from shoal.cli.check import check
@@ -19,7 +19,7 @@ from shoal.errors import ShoalError
 
 
 @click.group(
-    commands=[generate, serve, batch, plan, check, status, scale, events, bench, simulate],
+    commands=[generate, serve, batch, plan, check, status, scale, roll, stop, events, bench, simulate],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(package_name="shoal")

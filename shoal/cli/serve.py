@@ -5,8 +5,9 @@ from typing import Any
 
 import click
 
-from shoal.cli.flags import config_file_flag, engine_settings, flags_for, pop_settings
+from shoal.cli.flags import config_file_flag, drop_unset, flags_for, pop_settings, read_config_file, require_model
 from shoal.config import EngineConfig, KvCacheConfig, ServerConfig
+from shoal.errors import ConfigError
 
 _LIST_FLAGS = ("--served-model-name", "--lora-modules")
 
@@ -37,10 +38,21 @@ class _ServeCommand(click.Command):
 def serve(model: str | None, **options: Any) -> None:
     """Serve a model over an OpenAI-compatible HTTP API and gRPC."""
     keys = {name: key for name in ("api_key", "admin_key") if (key := os.environ.get(f"SHOAL_{name.upper()}"))}
-    settings = engine_settings(model, options)
+    settings = read_config_file(options.pop("config")) | drop_unset(options | {"model": model})
     settings |= {name: key for name, key in keys.items() if settings.get(name) is None}
     server_config = ServerConfig.from_dict(pop_settings(settings, ServerConfig))
-    engine_config = EngineConfig.from_dict(settings)
+    if server_config.join:
+        ray_address = settings.pop("ray_address", None)
+        if name := next(iter(settings), None):
+            raise ConfigError(f"--join takes the model and the engine's settings from the cluster: leave out {name}")
+        from shoal.api.server.launcher import join
+
+        return join(ray_address, server_config)
+    engine_config = EngineConfig.from_dict(require_model(settings))
+    if server_config.has_frontend_processes:
+        from shoal.api.server.launcher import launch
+
+        return launch(engine_config, server_config)
     from shoal.api.server import serve as server
 
     server.serve(engine_config, server_config)

@@ -13,6 +13,10 @@ def print_status(status: dict[str, Any]) -> None:
     controller = status["controller"]
     console.print(f"{status['model']}: up to {status['max_model_len']:,} tokens, {status['routing']} routing")
     console.print(f"controller: pid {controller['pid']} on {controller['node']}")
+    if frontends := status.get("front_ends"):  # a server of an earlier release lists none
+        console.print("front ends: " + ", ".join(f"pid {each['pid']} on {each['node']}" for each in frontends))
+    if roll := status.get("roll"):
+        console.print(f"{roll['state']}: {roll['done']} of {roll['total']} workers")
     table = Table(*_COLUMNS, "hit tokens (predicted)", box=None, pad_edge=False)
     for worker in status["workers"]:
         cache = worker["cache"]

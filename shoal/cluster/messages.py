@@ -13,6 +13,7 @@ import msgspec
 from shoal._fields import Default
 from shoal.cache.events import EventBatch
 from shoal.cache.specs import CacheSpec, CrossAttention
+from shoal.config import EngineConfig
 from shoal.request import LoraRef, Output, Request
 
 T = TypeVar("T")
@@ -50,9 +51,10 @@ def merge_outputs(outputs: list[Output]) -> list[Output]:
 
     Most of the front end's cost is per output, not per token.
     """
-    firsts: dict[tuple[str, bool], Output] = {}
+    firsts: dict[tuple[str, bool, str], Output] = {}
     for output in outputs:
-        if (first := firsts.setdefault((output.request_id, bool(output.error)), output)) is not output:
+        key = output.request_id, bool(output.error), output.weight_version
+        if (first := firsts.setdefault(key, output)) is not output:
             first.tokens += output.tokens
             first.logprobs += output.logprobs
             first.finish_reason = output.finish_reason
@@ -68,6 +70,19 @@ class RoutingRequest:
     salt: str | None
     has_kv_source: bool = False  # the request is leaving a live worker, and will pull its blocks from there
     lora: LoraRef | None = None
+    deployment: int = 0  # the number of the deployment whose workers may run it
+
+
+@dataclass(frozen=True)
+class RoutedDeployment:
+    """Supervisor to controller: one deployment's ready workers, and what its router must know of them."""
+
+    number: int
+    config: EngineConfig
+    workers: list[tuple[int, int, bool, Any]]  # each as (rank, epoch, prefill-only, actor)
+    namespace: bytes
+    specs: list[CacheSpec]
+    reuses_blocks: bool = True  # False for a model that has no prefix cache, whatever the settings say
 
 
 # Controller to front end: (the rank to run a request on, the rank to pull its prefix from, if any).

@@ -1,9 +1,10 @@
 """The settings of an engine: the model, the workers, scheduling and routing."""
 
 import json
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 from shoal._fields import (
@@ -24,6 +25,7 @@ from shoal._fields import (
 from shoal.config.kv_cache import TENSORRT_FIELDS, KvCacheConfig
 from shoal.errors import ConfigError
 
+PATH_SETTINGS = ("model", "chat_template", "response_template")  # each may be a path
 _NAME_LIST = list_of(TEXT, 64).where("a name, or a list of 1 to 64 names", bool)
 _NAMES = Rule(_NAME_LIST.expected, lambda x: names if len(names := _NAME_LIST.parse(x)) > 1 else names[0])
 _JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
@@ -31,6 +33,11 @@ _PLACEMENT_GROUP = Rule(  # kept as its id, so that a config is plain data
     "", lambda group: TEXT.parse(group.id.hex() if hasattr(group, "bundle_cache") else group), "ID"
 ).where("a Ray placement group, or its id in hex", lambda text: bool(re.fullmatch("[0-9a-f]{36}", text)))
 _LORA_MODULE = TEXT.where("NAME=PATH", lambda text: bool(re.fullmatch(r"[^={]{1,1024}=.+", text)))
+
+
+def absolute_path(value: str) -> str:
+    """A setting that is either a path or a name, such as a hub id: as an absolute path if there is such a file."""
+    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(value)) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -246,6 +253,15 @@ class EngineConfig(Settings):
         """The base model's names in the API."""
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+
+    def with_absolute_paths(self) -> Self:
+        """The same settings for a process with another working folder. The model keeps its name in the API."""
+        paths: dict[str, Any] = {
+            name: absolute_path(getattr(self, name)) for name in PATH_SETTINGS if getattr(self, name)
+        }
+        adapters = (each.partition("=") for each in self.lora_modules)
+        lora_modules = tuple(f"{name}={absolute_path(path)}" for name, _, path in adapters)
+        return replace(self, **paths, lora_modules=lora_modules, served_model_name=self.model_names)
 
     def _check_lora(self) -> None:
         for name in ("lora_modules", "max_loras", "max_lora_rank"):

@@ -32,6 +32,10 @@ _ORIGIN = TEXT.where(
     "* or one origin such as https://app.example:8080, without a path",
     lambda text: bool(re.fullmatch(r"\*|[A-Za-z][\w+.-]*://[^\s/?#,*\"']+/?", text)),
 )
+_CLUSTER_NAME = TEXT.where(
+    "1 to 63 letters, digits, dots, dashes or underscores",
+    lambda text: bool(re.fullmatch(r"[\w.-]{1,63}", text, re.ASCII)),
+).or_none
 _BODY_SIZE = SIZE.where("a size from 1KiB to 1GiB", lambda x: 2**10 <= x <= 2**30)
 
 
@@ -42,13 +46,28 @@ class ServerConfig(Settings):
     host: str = setting("127.0.0.1", TEXT, "The address to listen on.")
     port: int = setting(8000, integer(0, 65535), "The HTTP port. 0 takes any free one.")
     grpc_port: int = setting(50051, integer(0, 65535), "The gRPC port. 0 takes any free one.")
+    api_server_count: int | None = setting(
+        None,
+        integer(1, 256).or_none,
+        "Run this many front ends on the same ports, each in a process of its own that is replaced if it dies. "
+        "Default: one, in the command's own process unless the cluster is named.",
+    )
+    name: str | None = setting(
+        None,
+        _CLUSTER_NAME,
+        "Give the cluster this name. Its workers then outlive this command, until `shoal stop NAME`. It needs a Ray "
+        "cluster.",
+    )
+    join: str | None = setting(
+        None, _CLUSTER_NAME, "Add front ends to the running cluster of this name. It takes no MODEL."
+    )
     api_key: str | None = setting(
         None, _API_KEY, "Require this key on every call but health checks. Default: SHOAL_API_KEY."
     )
     admin_key: str | None = setting(
         None,
         _API_KEY,
-        "Require this key for scaling, KV events, LoRA adapters and weight updates. Default: SHOAL_ADMIN_KEY.",
+        "Require this key for scaling, rolls, KV events, LoRA adapters and weight updates. Default: SHOAL_ADMIN_KEY.",
     )
     ssl_certfile: str | None = setting(None, TEXT.or_none, "Serve HTTP and gRPC over TLS, with this PEM certificate.")
     ssl_keyfile: str | None = setting(
@@ -80,8 +99,15 @@ class ServerConfig(Settings):
     )
     kv_events_topic: str | None = setting(None, TEXT.or_none, "The ZeroMQ topic of published KV events. Default: none.")
 
+    @property
+    def has_frontend_processes(self) -> bool:
+        """Whether the front ends run apart from the command's own process."""
+        return bool(self.api_server_count or self.name or self.join)
+
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.name and self.join:
+            raise ConfigError("name starts a cluster and join finds a running one: leave one of them out")
         if self.ssl_keyfile and not self.ssl_certfile:
             raise ConfigError("ssl_keyfile needs ssl_certfile")
         if (self.kv_events_replay_endpoint or self.kv_events_topic) and not self.kv_events_endpoint:

@@ -33,6 +33,8 @@ class ScriptedCluster:
     """Stands in for both the supervisor and the request tracker. Every request generates `script`: tokens, or bytes."""
 
     capacity = 1
+    deployment = 0
+    checkpoint = SimpleNamespace(commit=None)
     loras = ()
     model = SimpleNamespace(
         max_model_len=4096,
@@ -60,6 +62,7 @@ class ScriptedCluster:
         for offset, token in enumerate(tokens):
             reason = "stop" if token == eos else "length" if offset + 1 == len(tokens) else None
             output = Output(request.id, offset, [token], 0, [Logprob(token, -math.inf, [])], finish_reason=reason)
+            output.weight_version = self.weight_version
             send(lambda output=output: tracked.open and receiver(output))
         return tracked
 
@@ -80,7 +83,7 @@ def scripted_frontend(folder, vocabulary=None, **settings):
     cluster.model = SimpleNamespace(**vars(cluster.model) | (vocabulary or {}))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(frontend_module, "Supervisor", lambda *_: cluster)
-        patch.setattr(frontend_module, "RequestTracker", lambda cluster, _: cluster)
+        patch.setattr(frontend_module, "RequestTracker", lambda cluster: cluster)
         return frontend_module.Frontend(ExitStack(), EngineConfig(model=str(folder), **settings))
 
 

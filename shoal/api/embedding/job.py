@@ -1,6 +1,7 @@
 """A running embedding request: its inputs go to the cluster, and their means come back as one matrix."""
 
 import asyncio
+import uuid
 from collections.abc import Sequence
 from functools import partial
 
@@ -10,7 +11,7 @@ import numpy.typing as npt
 from shoal.api.embedding.pooling_config import PoolingConfig
 from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.api.results import Embeddings, Usage, version_runs
-from shoal.cluster.supervision.request_tracker import RequestTracker, TrackedRequest
+from shoal.cluster.supervision.request_tracker import Tracker
 from shoal.errors import ShoalError
 from shoal.request import Output, PoolingParams, Request
 
@@ -22,7 +23,7 @@ class EmbeddingJob:
 
     def __init__(
         self,
-        tracker: RequestTracker,
+        tracker: Tracker,
         metrics: Metrics,
         requests: Sequence[Request],
         config: PoolingConfig,
@@ -33,14 +34,16 @@ class EmbeddingJob:
         self._metrics = metrics
         self._config = config
         self._params = params
-        self._unfinished: dict[int, tuple[TrackedRequest, RequestMetrics]] = {}  # by input index
+        self._unfinished: dict[int, tuple[object, RequestMetrics]] = {}  # by input index
         self._outputs: dict[int, Output] = {}
         self._weight_versions = [""] * len(requests)
 
     async def run(self) -> Embeddings:
         ended: asyncio.Future[ShoalError | None] = asyncio.get_running_loop().create_future()
         try:
+            parent_id = uuid.uuid4().hex
             for index, request in enumerate(self.requests):
+                request.parent_id = parent_id
                 tracked = self._tracker.submit(request, partial(self._on_output, ended, index))
                 self._unfinished[index] = tracked, RequestMetrics(self._metrics, request)
             if error := await ended:
@@ -58,7 +61,7 @@ class EmbeddingJob:
     def _on_output(self, ended: asyncio.Future[ShoalError | None], index: int, output: Output | ShoalError) -> None:
         _, request_metrics = self._unfinished.pop(index)
         if isinstance(output, Output):
-            self._outputs[index], self._weight_versions[index] = output, self._tracker.weight_version
+            self._outputs[index], self._weight_versions[index] = output, output.weight_version
             request_metrics.record_output(output, 0)
         error = output if isinstance(output, ShoalError) else None
         request_metrics.record_finish("error" if error else "stop")

@@ -1,8 +1,9 @@
 """Statistics of the last two minutes, second by second, for the live page."""
 
 import math
+import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -23,6 +24,10 @@ class LatencyHistogram:
 
     def add(self, seconds: float) -> None:
         self._bins[round(_BINS_PER_E * math.log(seconds if seconds > _MIN_SECONDS else _MIN_SECONDS))] += 1
+
+    def update(self, other: "LatencyHistogram") -> None:
+        for number, count in other._bins.items():
+            self._bins[number] += count
 
     @staticmethod
     def percentiles_ms(histograms: Sequence["LatencyHistogram"], *percents: int) -> list[float | None]:
@@ -53,6 +58,13 @@ class SecondStats:
     ttft: LatencyHistogram = field(default_factory=LatencyHistogram)
     itl: LatencyHistogram = field(default_factory=LatencyHistogram)
 
+    def update(self, other: "SecondStats") -> None:
+        self.prompt_tokens += other.prompt_tokens
+        self.cached_tokens += other.cached_tokens
+        self.generated_tokens += other.generated_tokens
+        self.ttft.update(other.ttft)
+        self.itl.update(other.itl)
+
 
 @dataclass(frozen=True, slots=True)
 class FinishedRequest:
@@ -65,6 +77,7 @@ class FinishedRequest:
     generated_tokens: int
     first_token_ms: float | None
     total_ms: float
+    time: float = field(default_factory=time.time)  # when it ended, in Unix time
 
 
 def _hit_rate(seconds: Sequence[SecondStats]) -> float | None:
@@ -87,6 +100,19 @@ class RecentStats:
     def __init__(self) -> None:
         self.finished: deque[FinishedRequest] = deque(maxlen=_LISTED_REQUESTS)
         self._seconds = deque([SecondStats(-1)], maxlen=HISTORY_SECONDS + 1)  # only those in which something happened
+
+    @classmethod
+    def merged(cls, parts: Iterable[tuple["RecentStats", float]], now: float) -> "RecentStats":
+        """The sum of several processes' statistics, each given with what its clock says at `now`."""
+        merged, seconds, finished = cls(), dict[int, SecondStats](), list[FinishedRequest]()
+        for part, its_now in parts:
+            finished += part.finished
+            for second in part._seconds:
+                start = second.start + int(now) - int(its_now)
+                seconds.setdefault(start, SecondStats(start)).update(second)
+        merged._seconds.extend(seconds[start] for start in sorted(seconds))
+        merged.finished.extend(sorted(finished, key=lambda request: request.time))
+        return merged
 
     def at(self, now: float) -> SecondStats:
         """The statistics of the current second, for the caller to add to."""

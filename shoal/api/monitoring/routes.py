@@ -12,6 +12,7 @@ from shoal.api.monitoring.cluster_metrics import ClusterMetrics
 
 if TYPE_CHECKING:
     from shoal.api.frontend import Frontend
+    from shoal.api.server.admission import Admission
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 _FILES = {
@@ -42,16 +43,20 @@ def _serve_file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]
     return serve
 
 
-def add_monitoring_routes(app: FastAPI, frontend: "Frontend") -> None:
+def add_monitoring_routes(app: FastAPI, frontend: "Frontend", admission: "Admission") -> None:
+    shared = frontend.shared_metrics
+
     @app.get("/metrics")
     async def metrics() -> Response:
         cluster = ClusterMetrics(await frontend.status())
-        text = generate_latest(frontend.metrics.registry) + generate_latest(cluster)
+        requests = await shared.collector() if shared else frontend.metrics.registry
+        text = generate_latest(requests) + generate_latest(cluster)
         return Response(text, media_type=_PROMETHEUS_TEXT)
 
     @app.get("/live/state", include_in_schema=False)
     async def state() -> Response:
-        content = {"status": await frontend.status(), "recent": frontend.metrics.summary()}
+        recent = await shared.summary() if shared else frontend.metrics.summary()
+        content = {"status": await frontend.status(), "recent": recent, "why_not_ready": admission.why_not_ready}
         return Response(msgspec.json.encode(content), headers=_HEADERS, media_type="application/json")
 
     for path, (name, media_type) in _FILES.items():

@@ -1362,8 +1362,83 @@ class GetStatusRequest(_message.Message):
 Global___GetStatusRequest: _TypeAlias = GetStatusRequest  # noqa: Y015
 
 @_typing.final
+class RollRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SETTINGS_JSON_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    DRAIN_FIRST_FIELD_NUMBER: _builtins.int
+    settings_json: _builtins.str
+    """the settings that change, as in a config file: {"revision": "v2"}"""
+    version: _builtins.str
+    """the new weight_version. By default it changes only if the weights do"""
+    drain_first: _builtins.bool
+    """stop each old worker before its replacement starts, even if there is room for both"""
+    def __init__(
+        self,
+        *,
+        settings_json: _builtins.str = ...,
+        version: _builtins.str = ...,
+        drain_first: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drain_first", b"drain_first", "settings_json", b"settings_json", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RollRequest: _TypeAlias = RollRequest  # noqa: Y015
+
+@_typing.final
 class Status(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Process(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        PID_FIELD_NUMBER: _builtins.int
+        NODE_FIELD_NUMBER: _builtins.int
+        pid: _builtins.int
+        node: _builtins.str
+        def __init__(
+            self,
+            *,
+            pid: _builtins.int = ...,
+            node: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "pid", b"pid"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Roll(_message.Message):
+        """A rolling upgrade that is in progress."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        STATE_FIELD_NUMBER: _builtins.int
+        DONE_FIELD_NUMBER: _builtins.int
+        TOTAL_FIELD_NUMBER: _builtins.int
+        state: _builtins.str
+        """"rolling" or "rolling back" """
+        done: _builtins.int
+        """the workers that are ready with the settings that it is heading for"""
+        total: _builtins.int
+        def __init__(
+            self,
+            *,
+            state: _builtins.str = ...,
+            done: _builtins.int = ...,
+            total: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "state", b"state", "total", b"total"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
     class Controller(_message.Message):
@@ -1580,9 +1655,12 @@ class Status(_message.Message):
         MAX_NUM_SEQS_FIELD_NUMBER: _builtins.int
         LOADED_LORAS_FIELD_NUMBER: _builtins.int
         LORA_SLOTS_FIELD_NUMBER: _builtins.int
+        RESTARTS_FIELD_NUMBER: _builtins.int
+        LAST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
+        WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
-        """the number of restarts"""
+        """the number of earlier workers with this rank"""
         state: _builtins.str
         """"starting", "ready", "draining" or "dead" """
         last_failure: _builtins.str
@@ -1613,6 +1691,11 @@ class Status(_message.Message):
         """the most requests that it runs at once"""
         loaded_loras: _builtins.int
         """LoRA adapters in its host memory, with old versions that requests still use"""
+        restarts: _builtins.int
+        """how often it has been replaced after a failure"""
+        last_failure_time: _builtins.float
+        """in Unix time"""
+        weight_version: _builtins.str
         @_builtins.property
         def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]:
             """the worker's shards"""
@@ -1652,14 +1735,22 @@ class Status(_message.Message):
             max_num_seqs: _builtins.int = ...,
             loaded_loras: _builtins.int = ...,
             lora_slots: _abc.Iterable[_builtins.str] | None = ...,
+            restarts: _builtins.int = ...,
+            last_failure_time: _builtins.float | None = ...,
+            weight_version: _builtins.str = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "cache", b"cache", "last_failure", b"last_failure"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "cache", b"cache", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "loaded_loras", b"loaded_loras", "lora_slots", b"lora_slots", "max_num_seqs", b"max_num_seqs", "members", b"members", "model_impl", b"model_impl", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time", "loaded_loras", b"loaded_loras", "lora_slots", b"lora_slots", "max_num_seqs", b"max_num_seqs", "members", b"members", "model_impl", b"model_impl", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "restarts", b"restarts", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting", "weight_version", b"weight_version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015
+        _WhichOneofReturnType__last_failure_time: _TypeAlias = _typing.Literal["last_failure_time"]  # noqa: Y015
+        _WhichOneofArgType__last_failure_time: _TypeAlias = _typing.Literal["_last_failure_time", b"_last_failure_time"]  # noqa: Y015
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__last_failure) -> _WhichOneofReturnType__last_failure | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__last_failure_time) -> _WhichOneofReturnType__last_failure_time | None: ...
 
     MODEL_FIELD_NUMBER: _builtins.int
     REVISION_FIELD_NUMBER: _builtins.int
@@ -1673,6 +1764,9 @@ class Status(_message.Message):
     PAUSED_FIELD_NUMBER: _builtins.int
     SLEEPING_FIELD_NUMBER: _builtins.int
     LORAS_FIELD_NUMBER: _builtins.int
+    FRONT_ENDS_FIELD_NUMBER: _builtins.int
+    SUPERVISOR_FIELD_NUMBER: _builtins.int
+    ROLL_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     revision: _builtins.str
     max_model_len: _builtins.int
@@ -1694,6 +1788,14 @@ class Status(_message.Message):
     def loras(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """the names of the loaded LoRA adapters"""
 
+    @_builtins.property
+    def front_ends(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Process]: ...
+    @_builtins.property
+    def supervisor(self) -> Global___Status.Process:
+        """the process that owns the workers and the controller"""
+
+    @_builtins.property
+    def roll(self) -> Global___Status.Roll: ...
     def __init__(
         self,
         *,
@@ -1709,10 +1811,13 @@ class Status(_message.Message):
         paused: _builtins.bool = ...,
         sleeping: _abc.Iterable[_builtins.str] | None = ...,
         loras: _abc.Iterable[_builtins.str] | None = ...,
+        front_ends: _abc.Iterable[Global___Status.Process] | None = ...,
+        supervisor: Global___Status.Process | None = ...,
+        roll: Global___Status.Roll | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "controller", b"controller", "revision", b"revision"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "controller", b"controller", "revision", b"revision", "roll", b"roll", "supervisor", b"supervisor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "controller", b"controller", "failovers", b"failovers", "loras", b"loras", "max_model_len", b"max_model_len", "model", b"model", "open_requests", b"open_requests", "paused", b"paused", "revision", b"revision", "routing", b"routing", "sleeping", b"sleeping", "weight_version", b"weight_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_revision", b"_revision", "controller", b"controller", "failovers", b"failovers", "front_ends", b"front_ends", "loras", b"loras", "max_model_len", b"max_model_len", "model", b"model", "open_requests", b"open_requests", "paused", b"paused", "revision", b"revision", "roll", b"roll", "routing", b"routing", "sleeping", b"sleeping", "supervisor", b"supervisor", "weight_version", b"weight_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__revision: _TypeAlias = _typing.Literal["revision"]  # noqa: Y015
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015

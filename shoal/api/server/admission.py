@@ -1,8 +1,9 @@
-"""Admission control: one bound on open requests, for the HTTP and gRPC servers together."""
+"""Admission control: one bound on open requests, for the HTTP and gRPC servers of all front ends together."""
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from typing import NoReturn
 
 from shoal.api.frontend import Frontend
 from shoal.config import ServerConfig
@@ -33,15 +34,21 @@ class Admission:
         """Refuse all new requests, as the server shuts down."""
         self.draining = True
 
+    @property
+    def _limit(self) -> int:
+        return self._frontend.supervisor.state.capacity + self._max_queued
+
+    def _refuse(self, num_open: int) -> NoReturn:
+        self._frontend.metrics.record_refusal()
+        raise OverloadedError(f"{num_open} requests are open, and the limit is {self._limit}: try again later")
+
     @contextmanager
     def admit(self, num_choices: int) -> Iterator[None]:
-        """Count a request as open, from tokenisation until its response is sent. Each choice counts as one."""
+        """Count work as open on this front end. It is enough for work that reaches no worker, such as parsing."""
         if self.draining:
             raise EngineError("this server is shutting down")
-        limit = self._frontend.supervisor.state.capacity + self._max_queued
-        if self._num_open and self._num_open + num_choices > limit:  # an idle server admits a request of any size
-            self._frontend.metrics.record_refusal()
-            raise OverloadedError(f"{self._num_open} requests are open, and the limit is {limit}: try again later")
+        if self._num_open and self._num_open + num_choices > self._limit:  # an idle server admits a request of any size
+            self._refuse(self._num_open)
         self._num_open += num_choices
         self.idle.clear()
         try:
@@ -50,3 +57,16 @@ class Admission:
             self._num_open -= num_choices
             if not self._num_open:
                 self.idle.set()
+
+    @asynccontextmanager
+    async def admit_request(self, num_choices: int) -> AsyncIterator[None]:
+        """Count a request as open on all front ends, from tokenisation until its response is sent.
+
+        Each choice counts as one.
+        """
+        shared = self._frontend.shared
+        with self.admit(num_choices):
+            async with shared.reserve(num_choices, self._limit) if shared else nullcontext() as num_open:
+                if num_open is not None:
+                    self._refuse(num_open)
+                yield

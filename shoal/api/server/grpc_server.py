@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
+import msgspec
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -21,6 +22,8 @@ from shoal.api.request_stream import RequestStream
 from shoal.api.results import Prompt
 from shoal.api.server.admission import Admission
 from shoal.api.server.auth import is_authorised
+from shoal.api.server.listeners import trusts_its_admins
+from shoal.api.server.request_names import RequestNames
 from shoal.api.training.grpc_calls import ACCEPTED, apply_upload
 from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
@@ -31,7 +34,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 
 KEEPALIVE_MS = 20_000  # between pings; a client that leaves one unanswered for as long is disconnected
 _TRAINING_RPCS = ("UpdateWeights", "Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")
-_ADMIN_RPCS = ("Scale", "SubscribeKvEvents", "LoadLoraAdapter", "UnloadLoraAdapter", *_TRAINING_RPCS)
+_ADMIN_RPCS = ("Scale", "Roll", "SubscribeKvEvents", "LoadLoraAdapter", "UnloadLoraAdapter", *_TRAINING_RPCS)
 _ADMIN_METHODS = [f"/{SERVICE.full_name}/{name}" for name in _ADMIN_RPCS]
 _MAX_REQUEST_ID_LENGTH = 128
 
@@ -70,10 +73,11 @@ class _AuthInterceptor(grpc.aio.ServerInterceptor):
 class _InferenceServicer:
     """The RPCs of shoal.v1.Inference, which inference.proto documents."""
 
-    def __init__(self, frontend: Frontend, admission: Admission) -> None:
+    def __init__(self, frontend: Frontend, config: ServerConfig, admission: Admission) -> None:
         self._frontend = frontend
         self._admission = admission
-        self._streams: dict[str, RequestStream] = {}  # by request_id, for Abort
+        self._config = config
+        self._names = RequestNames(frontend)
 
     async def _read_prompt(self, request: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
         return await self._frontend.process_input(request.ByteSize(), partial(protobufs.read_prompt, request))
@@ -83,35 +87,34 @@ class _InferenceServicer:
             if len(request_id := request.request_id) > _MAX_REQUEST_ID_LENGTH:
                 raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID_LENGTH} characters")
             params = protobufs.read_params(request.params)
-            with self._admission.admit(params.n):
+            async with self._admission.admit_request(params.n):
                 stream = await self._frontend.prepare(await self._read_prompt(request), params, request_id)
-                if request_id in self._streams:
-                    await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
-                if request_id:
-                    self._streams[request_id] = stream
-                try:
-                    async with aclosing(stream.deltas()) as deltas:
-                        async for delta in deltas:
-                            async with asyncio.timeout(self._admission.reader_timeout):
-                                await context.write(protobufs.write_delta(delta))
-                except TimeoutError:
-                    raise EngineError("this stream was left unread for longer than reader_timeout") from None
-                finally:
-                    self._streams.pop(request_id, None)
+                async with self._names.claim(request_id, stream.abort) as is_free:
+                    if not is_free:
+                        await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
+                    await self._write_stream(stream, context)
+
+    async def _write_stream(self, stream: RequestStream, context: Context) -> None:
+        try:
+            async with aclosing(stream.deltas()) as deltas:
+                async for delta in deltas:
+                    async with asyncio.timeout(self._admission.reader_timeout):
+                        await context.write(protobufs.write_delta(delta))
+        except TimeoutError:
+            raise EngineError("this stream was left unread for longer than reader_timeout") from None
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
         async with _errors_as_status(context):
             validate_num_inputs(len(request.inputs))
-            with self._admission.admit(len(request.inputs)):
+            async with self._admission.admit_request(len(request.inputs)):
                 read = partial(protobufs.read_embed_request, request)
                 inputs, params = await self._frontend.process_input(request.ByteSize(), read)
                 job = await self._frontend.prepare_embedding(inputs, params)
                 return await asyncio.to_thread(protobufs.write_embeddings, await job.run())
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
-        if stream := self._streams.get(request.request_id):
-            stream.abort()
-        return pb.AbortResponse(found=stream is not None)
+        async with _errors_as_status(context):
+            return pb.AbortResponse(found=await self._names.abort(request.request_id))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with _errors_as_status(context):
@@ -124,7 +127,20 @@ class _InferenceServicer:
                 return pb.DetokenizeResponse(text=await self._frontend.detokenize(list(request.token_ids)))
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.Status:
-        return pb.Status(**await self._frontend.status())
+        async with _errors_as_status(context):
+            return pb.Status(**await self._frontend.status())
+
+    async def Roll(self, request: pb.RollRequest, context: Context) -> pb.Status:
+        async with _errors_as_status(context):
+            if not trusts_its_admins(self._config):
+                message = "a roll replaces the model, so this server takes none unless it has an --admin-key"
+                await context.abort(grpc.StatusCode.PERMISSION_DENIED, message)
+            try:
+                changes = msgspec.json.decode(request.settings_json or "{}", type=dict)
+            except (msgspec.DecodeError, RecursionError) as error:
+                raise RequestError(f"settings_json must be a JSON object: {error}") from None
+            await self._frontend.roll(changes, request.version or None, request.drain_first)
+            return pb.Status(**await self._frontend.status())
 
     async def Scale(self, request: pb.ScaleRequest, context: Context) -> pb.Status:
         async with _errors_as_status(context):
@@ -197,7 +213,8 @@ class GrpcServer:
     def __init__(self, frontend: Frontend, config: ServerConfig, admission: Admission, address: str) -> None:
         options = {
             "grpc.max_receive_message_length": config.max_body_size,
-            "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
+            # Only for one launcher's front ends, or a second server would silently take half of the calls.
+            "grpc.so_reuseport": int(config.has_frontend_processes),
             "grpc.keepalive_time_ms": KEEPALIVE_MS,
             "grpc.keepalive_timeout_ms": KEEPALIVE_MS,
             "grpc.http2.ping_timeout_ms": KEEPALIVE_MS,
@@ -207,7 +224,7 @@ class GrpcServer:
         }
         interceptors = [_AuthInterceptor(config)] if config.api_key or config.admin_key else []
         self._server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
-        self._server.add_generic_rpc_handlers([_rpc_handlers(_InferenceServicer(frontend, admission))])
+        self._server.add_generic_rpc_handlers([_rpc_handlers(_InferenceServicer(frontend, config, admission))])
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(

@@ -66,16 +66,17 @@ async def send_response(admission: Admission, handler: RequestHandler, send_with
         async with asyncio.timeout(admission.reader_timeout):
             await send_without_timeout(message)
 
-    with admission.admit(handler.num_choices), suppress(TimeoutError):
-        await handler.prepare()
-        id_header = [(name.encode(), handler.id.encode()) for name in ID_HEADERS]
-        if isinstance(handler, StreamHandler) and handler.is_streaming:
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + id_header})
-            await _EventSender(handler, send).run()
-        else:
-            response = json_response(await handler.full_response())
-            await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers + id_header})
-            await send({"type": "http.response.body", "body": response.body})
+    async with admission.admit_request(handler.num_choices):
+        with suppress(TimeoutError):
+            await handler.prepare()
+            id_header = [(name.encode(), handler.id.encode()) for name in ID_HEADERS]
+            if isinstance(handler, StreamHandler) and handler.is_streaming:
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + id_header})
+                await _EventSender(handler, send).run()
+            else:
+                response = json_response(await handler.full_response())
+                await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers + id_header})
+                await send({"type": "http.response.body", "body": response.body})
 
 
 class _EventSender:

@@ -57,7 +57,7 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
         app.add_exception_handler(kind, _on_error)
     _add_model_routes(app, frontend, config.max_body_size, admission)
     _add_model_list(app, frontend)
-    add_monitoring_routes(app, frontend)
+    add_monitoring_routes(app, frontend, admission)
     add_lora_routes(app, frontend, config)
     if frontend.has_training:
         add_training_routes(app, frontend, config)
@@ -89,7 +89,6 @@ def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -
 
 def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admission: Admission) -> None:
     """Add the routes that use the model or its tokenizer: generation, tokenisation and counting tokens."""
-    limit = {"max_model_len": frontend.max_model_len}
 
     async def read(request: Request, validate: Callable[[object], T]) -> T:
         body = await read_body(request, max_body_size)
@@ -124,6 +123,7 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
         with admission.admit(1):
             tokens = await frontend.tokenize(prompt, body.add_special_tokens)
         token_strs: Any = list(map(frontend.tokenizer.token_text, tokens)) if body.return_token_strs else None
+        limit = {"max_model_len": frontend.max_model_len}
         return json_response({"count": len(tokens), "tokens": tokens, "token_strs": token_strs} | limit)
 
     @app.post("/detokenize")
@@ -137,10 +137,10 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
 def _add_model_list(app: FastAPI, frontend: Frontend) -> None:
     """Add /v1/models, which lists the model once under each of its names, and then its LoRA adapters."""
     about = {"object": "model", "created": int(time.time()), "owned_by": "shoal"}
-    about["max_model_len"] = frontend.max_model_len
 
     def describe(name: str) -> dict[str, object]:
-        return {"id": name} | about | ({} if name in frontend.model_names else {"parent": frontend.model_name})
+        parent = {} if name in frontend.model_names else {"parent": frontend.model_name}
+        return {"id": name} | about | {"max_model_len": frontend.max_model_len} | parent
 
     @app.get("/v1/models")
     async def models() -> Response:

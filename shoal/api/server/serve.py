@@ -3,91 +3,83 @@
 import asyncio
 import contextlib
 import gc
-import ipaddress
 import logging
-import resource
-import signal
 import socket
-import ssl
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 import uvicorn
 import uvloop
 
 from shoal.api.frontend import Frontend
+from shoal.api.server import listeners
 from shoal.api.server.admission import Admission
 from shoal.api.server.grpc_server import GrpcServer
 from shoal.api.server.http_server import create_app
+from shoal.api.server.shutdown import Shutdown
 from shoal.api.server.zmq_events import ZmqPublisher
 from shoal.config import EngineConfig, ServerConfig
-from shoal.errors import ConfigError
+from shoal.errors import EngineError
 
 _log = logging.getLogger("shoal")
 _SHUTDOWN_GRACE_SECONDS = 1  # for the streams that outlast the drain to send their error
-_MAX_OPEN_FILES = 65_536
+_RESUBSCRIBE_SECONDS = 1.0
 
 
 class _HttpServer(uvicorn.Server):
-    """uvicorn without its signal handlers: `_serve` handles signals, since they stop the gRPC server too."""
+    """uvicorn without its signal handlers: a signal must stop the gRPC server too."""
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
 
 
-def _listen(host: str, port: int, flag: str) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}): change --host or {flag}") from None
-
-
-def _check_before_loading(engine: EngineConfig, config: ServerConfig) -> None:
-    """Refuse bad ports, certificates and event settings now, before the model takes its time to load."""
-    with _listen(config.host, config.port, "--port") as probe, _listen(config.host, config.grpc_port, "--grpc-port"):
-        is_local = ipaddress.ip_address(probe.getsockname()[0]).is_loopback
-        if engine.enable_weight_updates and not config.admin_key and (config.api_key or not is_local):
-            raise ConfigError("enable_weight_updates would let any client replace the weights: set --admin-key")
-        if not config.api_key and not is_local:
-            _log.warning(
-                "Warning: whoever can reach %s can use this server and read its prompts. Set --api-key.", config.host
-            )
-    if config.kv_events_endpoint and not engine.kv_cache_config.event_buffer_max_size:
-        raise ConfigError("kv_events_endpoint needs KV events: set event_buffer_max_size above 0")
-    if config.ssl_certfile:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(config.ssl_certfile, config.ssl_keyfile, b"")
-        except OSError as error:
-            raise ConfigError(
-                f"ssl_certfile and ssl_keyfile must be a PEM certificate and its key, without a password: {error}"
-            ) from None
-
-
 def serve(engine: EngineConfig, config: ServerConfig) -> None:
-    """Start the engine, and serve it until SIGINT or SIGTERM. SIGTERM first lets open requests finish."""
-    _check_before_loading(engine, config)
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # each stream is an open file
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MAX_OPEN_FILES)), hard))
+    """Start the engine in this process, and serve it until SIGINT or SIGTERM. SIGTERM lets open requests finish."""
+    listeners.check_before_loading(engine, config)
+    listeners.raise_open_file_limit()
     with contextlib.ExitStack() as cleanup:
-        frontend, publisher = Frontend(cleanup, engine), None
-        if config.kv_events_endpoint:
-            num_workers = frontend.supervisor.state.num_workers
-            publisher = ZmqPublisher(cleanup, config, engine.kv_cache_config, num_workers)
-        listener = cleanup.enter_context(_listen(config.host, config.port, "--port"))
-        gc.freeze()  # or each full collection would walk torch's and transformers' objects, while streams wait
-        uvloop.run(_serve(frontend, config, listener, publisher))
+        frontend = Frontend(cleanup, engine)
+        publisher = open_publisher(cleanup, frontend, config)
+        listener = cleanup.enter_context(listeners.listen(config.host, config.port, "--port"))
+        announce = partial(listeners.log_addresses, frontend.model_name, config, listener.getsockname()[1])
+
+        async def serve_until_signal() -> None:
+            shutdown = Shutdown()
+            shutdown.follow_signals()
+            await run_servers(frontend, config, listener, publisher, shutdown, announce)
+
+        uvloop.run(serve_until_signal())
 
 
-async def _serve(
-    frontend: Frontend, config: ServerConfig, listener: socket.socket, publisher: ZmqPublisher | None
+def open_publisher(cleanup: contextlib.ExitStack, frontend: Frontend, config: ServerConfig) -> ZmqPublisher | None:
+    if not config.kv_events_endpoint:
+        return None
+    state = frontend.supervisor.state
+    return ZmqPublisher(cleanup, config, state.config.kv_cache_config, state.num_workers)
+
+
+async def _publish(publisher: ZmqPublisher, frontend: Frontend) -> None:
+    """Publish KV events. If a supervisor in another process is lost, begin again with its successor's snapshots."""
+    while True:
+        try:
+            await publisher.run(frontend.supervisor.events())
+        except* EngineError:
+            await asyncio.sleep(_RESUBSCRIBE_SECONDS)
+
+
+async def run_servers(
+    frontend: Frontend,
+    config: ServerConfig,
+    listener: socket.socket,
+    publisher: ZmqPublisher | None,
+    shutdown: Shutdown,
+    on_listening: Callable[[int], None],
 ) -> None:
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    host = f"[{config.host}]" if ":" in config.host else config.host
+    """Serve HTTP on `listener`, and gRPC, until `shutdown` says so. `on_listening` is given the gRPC port."""
+    gc.freeze()  # or each full collection would walk torch's and transformers' objects, while streams wait
     admission = Admission(frontend, config)
-    grpc_server = GrpcServer(frontend, config, admission, f"{host}:{config.grpc_port}")
+    grpc_server = GrpcServer(frontend, config, admission, f"{listeners.bracketed(config.host)}:{config.grpc_port}")
     http_config = uvicorn.Config(
         create_app(frontend, config, admission),
         log_level="warning",
@@ -101,18 +93,21 @@ async def _serve(
     async with asyncio.TaskGroup() as group:
         engine_tasks = [group.create_task(frontend.run())]
         if publisher:
-            engine_tasks.append(group.create_task(publisher.run(frontend.supervisor.events())))
+            engine_tasks.append(group.create_task(_publish(publisher, frontend)))
         group.create_task(http_server.serve([listener]))
         await grpc_server.start()
-        url = f"{'https' if config.ssl_certfile else 'http'}://{host}:{listener.getsockname()[1]}"
-        _log.info("Serving %s: HTTP on %s, gRPC on %s:%d", frontend.model_name, url, host, grpc_server.port)
+        on_listening(grpc_server.port)
 
-        received = await signals.get()
+        await shutdown.begun.wait()
         admission.start_draining()
         await grpc_server.announce_shutdown()
-        if received == signal.SIGTERM and not admission.idle.is_set():
+        if shutdown.leaves_ports:
+            for server in http_server.servers:
+                server.close()
+            group.create_task(grpc_server.stop(config.drain_timeout + _SHUTDOWN_GRACE_SECONDS))
+        if not (shutdown.at_once.is_set() or admission.idle.is_set()):
             _log.info("Draining for up to %g s", config.drain_timeout)
-            waiters = [asyncio.ensure_future(admission.idle.wait()), asyncio.ensure_future(signals.get())]
+            waiters = [asyncio.ensure_future(event.wait()) for event in (admission.idle, shutdown.at_once)]
             await asyncio.wait(waiters, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
         for task in engine_tasks:
             task.cancel()  # this ends the open streams with an error

@@ -20,6 +20,7 @@ from shoal.training import PauseParams, SleepParams, UpdateParams, WakeUpParams
 from shoal.worker.loading.tensor_bytes import BUCKET_BYTES, Bucket, TensorBytes, TensorSpec
 
 if TYPE_CHECKING:
+    from shoal.cluster.remote.training import RemoteTraining, RemoteUpload
     from shoal.cluster.training.control import TrainingControl, Upload
 
 _CHUNK_BYTES = 1 << 20
@@ -102,7 +103,9 @@ class GrpcTraining:
             await self._start_rpc(name, request)
 
 
-async def apply_upload(training: "TrainingControl", messages: AsyncIterable[pb.UpdateWeightsRequest]) -> str:
+async def apply_upload(
+    training: "TrainingControl | RemoteTraining", messages: AsyncIterable[pb.UpdateWeightsRequest]
+) -> str:
     """Read an UpdateWeights call, apply the update if the call reaches its `finish`, and return its version."""
     async with aclosing(await training.start_upload()) as upload:
         try:
@@ -121,14 +124,14 @@ async def _skip_to_end(messages: AsyncIterable[object]) -> None:
 
 
 async def _read_upload(
-    upload: "Upload", messages: AsyncIterable[pb.UpdateWeightsRequest]
+    upload: "Upload | RemoteUpload", messages: AsyncIterable[pb.UpdateWeightsRequest]
 ) -> tuple[str | None, UpdateParams]:
     """Add a call's tensors to the upload, and return the folder and the arguments that its `finish` has."""
     bucket, bucket_bytes, spec, data = Bucket(), 0, None, bytearray()
     async for message in messages:
         if message.HasField("data"):
             data += message.data
-            if spec is None or len(data) > min(spec.nbytes, upload.update.max_bytes):
+            if spec is None or len(data) > min(spec.nbytes, upload.max_bytes):
                 raise RequestError("there is more data than the last tensor's shape calls for, or than the model takes")
             continue
         if spec:

@@ -140,13 +140,13 @@ def add_training_routes(app: FastAPI, frontend: Frontend, config: ServerConfig) 
     @router.post("/start_weight_update")
     async def start_weight_update(request: Request) -> Response:
         _StartBody.read(await read_json(request))
-        training.broadcast.start()
+        await training.broadcast.start()
         return json_response({"message": "Weight update started"})
 
     @router.post("/finish_weight_update")
     async def finish_weight_update(request: Request) -> Response:
         params = _FinishBody.read(await read_json(request)).params()
-        return json_response({"weight_version": await training.update_weights(training.broadcast.finish(), params)})
+        return json_response({"weight_version": await training.finish_broadcast(params)})
 
     @router.post("/pause")
     async def pause(request: Request) -> Response:

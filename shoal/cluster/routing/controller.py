@@ -14,8 +14,15 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.cache.events import EventBatch, EventFollower
-from shoal.cache.specs import CacheSpec
-from shoal.cluster.messages import GatheredEvents, Report, RoutingDecision, RoutingRequest, decode, encode
+from shoal.cluster.messages import (
+    GatheredEvents,
+    Report,
+    RoutedDeployment,
+    RoutingDecision,
+    RoutingRequest,
+    decode,
+    encode,
+)
 from shoal.cluster.routing.cache_map import CacheMap
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.cluster.routing.router import Router
@@ -32,18 +39,27 @@ class _AttachedWorker:
     rank: int
     epoch: int
     actor: Any
+    router: Router  # that of its deployment
     follower: EventFollower = field(default_factory=EventFollower)
     event_lag_ms: float = 0.0  # from the oldest item of its latest report to that report's being indexed
 
 
+def _new_router(deployment: RoutedDeployment) -> Router:
+    config, cache = deployment.config, deployment.config.kv_cache_config
+    cache = cache if deployment.reuses_blocks else replace(cache, enable_block_reuse=False)
+    cache_map = CacheMap(cache, deployment.namespace, deployment.specs)
+    return Router(
+        config.routing, 0, cache_map, prefill_min_tokens=config.prefill_min_tokens, max_loras=config.max_loras
+    )
+
+
 class Controller:
-    """The Ray actor around the `Router` and the `EventBuffer`. `epoch` counts the controllers before it."""
+    """The Ray actor around the `EventBuffer` and each deployment's `Router`. `epoch` counts earlier controllers."""
 
     def __init__(self, config: EngineConfig, epoch: int) -> None:
         self._config = config
         self._epoch = epoch
-        # The controller starts while the workers load, so its first router knows no model. `attach` replaces it.
-        self._router = self._new_router(b"", [])
+        self._routers: dict[int, Router] = {}  # by deployment
         self._workers: dict[int, _AttachedWorker] = {}  # by rank
         self._report_tasks: dict[int, asyncio.Task[None]] = {}  # by rank
         self._buffer = EventBuffer(config.kv_cache_config.event_buffer_max_size)
@@ -51,41 +67,25 @@ class Controller:
         self._gather_due: asyncio.Future[int] | None = None
         self._readers_wakeup = asyncio.Event()
 
-    def _new_router(self, namespace: bytes, specs: list[CacheSpec], reuses_blocks: bool = True) -> Router:
-        cache = self._config.kv_cache_config
-        cache_map = CacheMap(cache if reuses_blocks else replace(cache, enable_block_reuse=False), namespace, specs)
-        config = self._config
-        return Router(
-            config.routing, 0, cache_map, prefill_min_tokens=config.prefill_min_tokens, max_loras=config.max_loras
-        )
-
-    async def attach(
-        self,
-        workers: list[tuple[int, int, bool, Any]],
-        namespace: bytes,
-        specs: list[CacheSpec],
-        reuses_blocks: bool = True,
-    ) -> None:
-        """Set the workers to route to, each as (rank, epoch, prefill-only, actor), and index the new ones' caches.
-
-        `reuses_blocks` is False for a model that has no prefix cache, whatever the settings say.
-        """
-        if not self._router.map.namespace:
-            self._router = self._new_router(namespace, specs, reuses_blocks)
-        self._router.map.namespace = namespace  # it changes with the weights, and workers then remove their blocks
-        epochs = {rank: epoch for rank, epoch, *_ in workers}
+    async def attach(self, deployments: list[RoutedDeployment]) -> None:
+        """Set the workers to route to, and index the new ones' caches."""
+        epochs = {rank: epoch for each in deployments for rank, epoch, *_ in each.workers}
         for rank, worker in list(self._workers.items()):
             if epochs.get(rank) != worker.epoch:
                 self._report_tasks.pop(rank).cancel()
-                self._router.remove_rank(rank)
+                worker.router.remove_rank(rank)
                 del self._workers[rank]
+        self._routers = {each.number: self._routers.get(each.number) or _new_router(each) for each in deployments}
         indexed = []
-        for rank, epoch, prefill_only, actor in workers:
-            if rank not in self._workers:
-                worker = self._workers[rank] = _AttachedWorker(rank, epoch, actor)
-                self._router.add_rank(rank, prefill_only)
-                indexed.append(asyncio.get_running_loop().create_future())
-                self._report_tasks[rank] = asyncio.create_task(self._read_reports(worker, indexed[-1]))
+        for deployment in deployments:
+            router = self._routers[deployment.number]
+            router.map.namespace = deployment.namespace  # a weight update changes it; workers then remove their blocks
+            for rank, epoch, prefill_only, actor in deployment.workers:
+                if rank not in self._workers:
+                    worker = self._workers[rank] = _AttachedWorker(rank, epoch, actor, router)
+                    router.add_rank(rank, prefill_only)
+                    indexed.append(asyncio.get_running_loop().create_future())
+                    self._report_tasks[rank] = asyncio.create_task(self._read_reports(worker, indexed[-1]))
         self._wake_readers()
         if indexed:
             await asyncio.wait(indexed, timeout=_ATTACH_TIMEOUT_SECONDS)
@@ -95,14 +95,17 @@ class Controller:
 
         `unsent` has the ids of requests that were routed earlier but never submitted, so no worker will report them.
         """
-        for request_id in unsent:
-            self._router.ended(request_id)
+        for router in self._routers.values():
+            for request_id in unsent:
+                router.ended(request_id)
         return list(map(self._route_one, decode(data, list[RoutingRequest])))
 
     def _route_one(self, request: RoutingRequest) -> RoutingDecision | None:
-        prompt = self._router.map.hash_prompt(request.tokens, request.salt, request.lora)
-        rank = self._router.route(request.id, prompt, has_kv_source=request.has_kv_source)
-        return None if rank is None else (rank, self._router.kv_source(request.id))
+        if (router := self._routers.get(request.deployment)) is None:
+            return None
+        prompt = router.map.hash_prompt(request.tokens, request.salt, request.lora)
+        rank = router.route(request.id, prompt, has_kv_source=request.has_kv_source)
+        return None if rank is None else (rank, router.kv_source(request.id))
 
     async def read_events(self, cursor: int | None) -> bytes:
         """The encoded `EventSlice` after `cursor`. It is a long poll: with nothing new, it waits for a while."""
@@ -113,7 +116,7 @@ class Controller:
 
     async def status(self) -> dict[str, Any]:
         """The controller's entry in the public status, and under "ranks" its additions to each worker's entry."""
-        loads = self._router.loads
+        loads = {rank: worker.router.loads[rank] for rank, worker in self._workers.items()}
         ranks = {
             rank: {
                 "predicted_cached_tokens": loads[rank].predicted_cached_tokens,
@@ -122,8 +125,9 @@ class Controller:
             }
             for rank, worker in self._workers.items()
         }
-        own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": len(self._router.map)}
-        return own | {"booked_requests": sum(load.requests for load in loads), "ranks": ranks}
+        num_indexed = sum(len(router.map) for router in self._routers.values())
+        own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": num_indexed}
+        return own | {"booked_requests": sum(load.requests for load in loads.values()), "ranks": ranks}
 
     async def _read_reports(self, worker: _AttachedWorker, indexed: asyncio.Future[None]) -> None:
         """Index a worker's snapshot, resolve `indexed`, and then apply the worker's reports until it fails.
@@ -138,7 +142,7 @@ class Controller:
             # shows the gap to any reader that lacks some of them.
             self._buffer_events(worker, self._num_gathers, EventBatch(snapshot.next_id, snapshot.next_id))
             for request_id in request_ids:
-                self._router.adopt(request_id, worker.rank)
+                worker.router.adopt(request_id, worker.rank)
             indexed.set_result(None)
             while True:
                 await self._apply_report(worker, decode(await worker.actor.report.remote(self._epoch), Report))
@@ -151,13 +155,13 @@ class Controller:
             self._buffer_events(worker, gather_number, report.events)
         await self._index_events(worker, report.events)
         worker.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
-        self._router.loads[worker.rank].adapters.reported = frozenset(report.loras)
+        worker.router.loads[worker.rank].adapters.reported = frozenset(report.loras)
         if report.pull_cost:
-            self._router.update_pull_cost(report.pull_cost)
+            worker.router.update_pull_cost(report.pull_cost)
         for request_id, cached_tokens in report.prefilled:
-            self._router.prefilled(request_id, cached_tokens)
+            worker.router.prefilled(request_id, cached_tokens)
         for request_id in report.ended:
-            self._router.ended(request_id)
+            worker.router.ended(request_id)
 
     async def _index_events(self, worker: _AttachedWorker, batch: EventBatch) -> None:
         """Apply a worker's events to the cache map. If some are missing, apply a fresh snapshot instead."""
@@ -165,7 +169,7 @@ class Controller:
         if events is None:
             events = worker.follower.accept(decode(await worker.actor.snapshot.remote(), EventBatch))
         for event in events or ():
-            self._router.map.apply(worker.rank, event)
+            worker.router.map.apply(worker.rank, event)
 
     def _next_gather(self) -> asyncio.Future[int]:
         """A future that is set when the current gather period ends, to that period's number.

@@ -9,9 +9,10 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from shoal.cluster.messages import EventSlice, RoutingDecision, RoutingRequest, WorkerInfo, decode, encode
+from shoal.cluster.messages import EventSlice, RoutedDeployment, RoutingDecision, RoutingRequest, decode, encode
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.runtime.placement import create_actor
+from shoal.cluster.supervision.deployment import with_events_for_routing
 from shoal.cluster.supervision.worker_handle import WorkerHandle
 from shoal.config import EngineConfig
 
@@ -31,8 +32,7 @@ class ControllerHandle:
         self._cleanup = cleanup.enter_context(ExitStack())  # closing it kills the current controller
         self._epoch = 0
         self._actor = self._create_actor()
-        self._attached: list[WorkerHandle] | None = None  # the workers that the current controller has been told of
-        self._namespace = b""  # likewise
+        self._attached: list[tuple[WorkerHandle, bytes]] | None = None  # what the current controller has been told
         self._last_failure: str | None = None
         self._last_status = _EMPTY_STATUS
 
@@ -45,25 +45,18 @@ class ControllerHandle:
         )
 
     async def route(
-        self,
-        workers: list[WorkerHandle],
-        model: WorkerInfo,
-        namespace: bytes,
-        requests: list[RoutingRequest],
-        unsent: list[str],
+        self, workers: list[WorkerHandle], requests: list[RoutingRequest], unsent: list[str]
     ) -> list[RoutingDecision | None]:
-        """Call `Controller.route`, having told the controller of any change in the ready `workers` or `namespace`.
+        """Call `Controller.route`, having told the controller of any change in the ready `workers` or their weights.
 
         If the controller fails, it is replaced, and every decision is None.
         """
         config = self._config
         timeout = config.worker_timeout + (config.placement_timeout if self._attached is None else 0)
         try:
-            if workers != self._attached or namespace != self._namespace:
-                entries = [(worker.rank, worker.epoch, worker.prefill_only, worker.actor) for worker in workers]
-                call = self._actor.attach.remote(entries, namespace, model.cache_specs, not model.is_encoder_only)
-                await _result_within(timeout, call)
-                self._attached, self._namespace = workers, namespace
+            if (attached := [(worker, worker.deployment.namespace) for worker in workers]) != self._attached:
+                await _result_within(timeout, self._actor.attach.remote(_by_deployment(workers)))
+                self._attached = attached
             return list(await _result_within(timeout, self._actor.route.remote(encode(requests), unsent)))
         except (RayError, TimeoutError) as error:
             await self._replace(error)
@@ -96,6 +89,20 @@ class ControllerHandle:
             self._last_status = await asyncio.wait_for(self._actor.status.remote(), _STATUS_TIMEOUT_SECONDS)
             stale = False
         return self._last_status | {"epoch": self._epoch, "last_failure": self._last_failure, "stale": stale}
+
+
+def _by_deployment(workers: list[WorkerHandle]) -> list[RoutedDeployment]:
+    return [
+        RoutedDeployment(
+            each.number,
+            with_events_for_routing(each.config),
+            [(w.rank, w.epoch, w.prefill_only, w.actor) for w in workers if w.deployment is each],
+            each.namespace,
+            each.model.cache_specs,
+            reuses_blocks=not each.model.is_encoder_only,
+        )
+        for each in dict.fromkeys(worker.deployment for worker in workers)
+    ]
 
 
 async def _result_within(seconds: float, call: Any) -> Any:

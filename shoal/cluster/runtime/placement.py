@@ -66,6 +66,12 @@ class Placement:
         self.check_fits(self.num_workers)
         self._check_gpus_apart()
 
+    def for_upgrade(self, config: EngineConfig, checkpoint: Checkpoint) -> "Placement":
+        """The placement of the workers that replace these. The two share any placement group's bundles."""
+        placement = Placement(config, checkpoint, self._is_private)
+        placement._bundles = self._bundles
+        return placement
+
     def _check_gpus_apart(self) -> None:
         """Refuse fractions that Ray might put on one GPU, if their processes share a collective: NCCL would fail."""
         has_collectives = self._tp_size > 1 or self._config.expert_parallel

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from ray import _raylet
 from ray._common.usage import usage_lib
 from ray._private import external_storage, node, ray_constants, services, state, utils, worker
-from ray.experimental import tqdm_ray
+from ray.experimental import internal_kv, tqdm_ray
 
 # The settings of a Ray that needs a token. A driver takes its cluster's settings in place of its own, as it connects.
 TOKEN_MODE = {"AUTH_MODE": "token"}
@@ -34,6 +34,25 @@ def logs_dir() -> Path:
 def draining_node_ids() -> Collection[str]:
     """The nodes that Ray is about to remove. It is a blocking call to the head node."""
     return set(state.state.get_draining_nodes())
+
+
+def actor_id(actor: object) -> str:
+    """The id of an actor, given its handle. It stays the same when Ray restarts the actor."""
+    return str(actor._actor_id.hex())  # type: ignore[attr-defined]
+
+
+def kv_get(key: str) -> bytes | None:
+    """Read from the key-value store of Ray's head node. This and the next two are blocking calls."""
+    value: bytes | None = internal_kv._internal_kv_get(key)
+    return value
+
+
+def kv_put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value)
+
+
+def kv_delete(key: str) -> None:
+    internal_kv._internal_kv_del(key)
 
 
 @contextlib.contextmanager

@@ -74,6 +74,11 @@ def ray_session(address: str | None = None, num_actors: int = 2, *, holds_weight
                 _Shared.cleanup.close()
 
 
+def node_address() -> str:
+    """The address of this process's node, as Ray knows it. A session must be open."""
+    return str(ray.util.get_node_ip_address())
+
+
 def _refuse_ray_client(address: str | None) -> None:
     if address in (None, "auto") and not (ray.is_initialized() or uses_private_ray(address)):
         address = os.environ.get("RAY_ADDRESS")  # which `ray.init` would take

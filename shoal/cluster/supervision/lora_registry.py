@@ -51,8 +51,7 @@ class LoraRegistry:
     the event loop that awaits `run`.
     """
 
-    def __init__(self, config: EngineConfig, pool: WorkerPool, initial: dict[str, PeftAdapter]) -> None:
-        self._config = config
+    def __init__(self, pool: WorkerPool, initial: dict[str, PeftAdapter]) -> None:
         self._pool = pool
         self._adapters = {adapter.key: adapter for adapter in initial.values()}  # every serving worker has these
         self._open_requests = Counter[bytes]()  # by key
@@ -63,6 +62,10 @@ class LoraRegistry:
             with _naming(name, ConfigError):
                 startup_results([shard.actor.add_lora.remote(stored) for group in groups for shard in group.shards])
         pool.start_hooks.append(self)
+
+    @property
+    def _config(self) -> EngineConfig:
+        return self._pool.deployment.config
 
     def _set_names(self, keys: dict[str, bytes]) -> None:
         self._keys = keys

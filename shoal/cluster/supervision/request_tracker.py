@@ -1,4 +1,4 @@
-"""The request tracker: follows each of a front end's requests from submission to its end, on whichever worker.
+"""The request tracker: follows each request from submission to its end, on whichever worker.
 
 The tracker keeps a request's tokens so far, which is all that the request needs to continue on another worker. So
 failover, pausing, draining and the hand-over after a disaggregated prefill are one operation: withdraw the request,
@@ -13,23 +13,28 @@ A request that crashes its worker would crash each worker in turn. So after a cr
 *quarantined* for their next few tokens, and their new workers run each of them *isolated*, in steps of its own. A
 crash in such a step identifies the cause, and only that request fails.
 
+During a rolling upgrade there are two deployments. A request is *pinned* to one as it is first routed, together with
+the other choices of its prompt, and runs only there.
+
 The tracker reaches the cluster only through the `Cluster` and `Worker` protocols, and does not import Ray.
 """
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count, islice
-from typing import Protocol
+from itertools import count
+from typing import Any, Protocol
+from weakref import WeakValueDictionary
 
 from shoal.cluster.messages import Failure, RoutingRequest
-from shoal.config import EngineConfig
+from shoal.cluster.supervision.deployment import Deployment
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
 from shoal.request import LoraRef, Output, Request
-from shoal.training import ABORT, FIRST_WEIGHT_VERSION, KEEP
+from shoal.training import ABORT, KEEP
 
 _log = logging.getLogger("shoal")
 _MAX_REQUESTS_PER_ROUTING_CALL = 128
@@ -42,12 +47,33 @@ _MAX_CRASHES = 5
 Receiver = Callable[[Output | ShoalError], None]  # takes a request's outputs, or the error that ends it
 
 
+class Tracker(Protocol):
+    """What a front end needs of a `RequestTracker`, or of the `RemoteTracker` that stands in for one."""
+
+    failure: str | None
+
+    @property
+    def weight_version(self) -> str: ...
+
+    def submit(self, request: Request, receiver: Receiver) -> Any:
+        """Returns the handle that the next three take."""
+
+    def abort(self, tracked: Any) -> None: ...
+
+    def pause(self, tracked: Any) -> None: ...
+
+    def resume(self, tracked: Any) -> None: ...
+
+    def stats(self) -> dict[str, int]: ...
+
+
 class Worker(Protocol):
     """What the tracker needs of one worker. A restarted worker is a new object."""
 
     rank: int
     name: str  # the name by which peers pull blocks from it
     prefill_only: bool
+    deployment: Deployment
 
     def submit(self, request: Request) -> None: ...
 
@@ -60,6 +86,10 @@ class Cluster(Protocol):
     @property
     def has_encoder(self) -> bool:
         """Whether the model is an encoder-decoder."""
+
+    @property
+    def weight_version(self) -> str:
+        """That of the current deployment."""
 
     def ready_workers(self) -> Sequence[Worker]:
         """The workers that take requests."""
@@ -79,11 +109,20 @@ class Cluster(Protocol):
 
 
 @dataclass(eq=False)
+class _Pin:
+    """The deployment that runs all the requests with one `parent_id`."""
+
+    deployment: Deployment | None = None  # None until the first of them is routed
+    has_output: bool = False
+
+
+@dataclass(eq=False)
 class TrackedRequest:
     """One request's state in the tracker. To the tracker's callers it is only a handle."""
 
     request: Request  # its `generated` grows as outputs arrive
     receiver: Receiver
+    pin: _Pin
     attempt_id: str | None = None  # None while it is paused or held, or waits for a crash diagnosis
     worker: Worker | None = None  # None until the attempt is routed
     kv_source: Worker | None = None  # a live worker that it has just left, and that still has its blocks
@@ -108,18 +147,16 @@ class _Interrupted:
 
 
 class RequestTracker:
-    """Routes one front end's requests, passes on their outputs, and resubmits them when a worker is lost.
+    """Routes the requests of a cluster's front ends, passes on their outputs, and resubmits them when a worker is lost.
 
     Pass it to `Supervisor.run`, which calls its `on_...` methods, and await its own `run` on the same event loop.
     Call every method from that loop.
     """
 
-    def __init__(self, cluster: Cluster, config: EngineConfig) -> None:
+    def __init__(self, cluster: Cluster) -> None:
         self.failure: str | None = None  # once set, the reason why no request is accepted
-        # Weights change only while every request is held, so any output that arrives was made with this version.
-        self.weight_version = FIRST_WEIGHT_VERSION
         self._cluster = cluster
-        self._can_pull = bool(config.peer_bytes_per_second)
+        self._pins = WeakValueDictionary[str, _Pin]()  # by parent id
         self._open: dict[TrackedRequest, None] = {}  # an ordered set, by arrival
         self._attempts: dict[str, TrackedRequest] = {}  # current attempts, by attempt id
         self._unrouted: dict[str, TrackedRequest] = {}  # those of them that have no worker yet
@@ -129,6 +166,11 @@ class RequestTracker:
         self._hold_reasons: set[str] = set()
         self._finishing: set[TrackedRequest] = set()  # the requests for which `hold_all` waits
         self._none_finishing = asyncio.Event()
+
+    @property
+    def weight_version(self) -> str:
+        """The version of the cluster's weights. An output has its own, which differs during a rolling upgrade."""
+        return self._cluster.weight_version
 
     async def run(self) -> None:
         """Route requests until cancelled, and then fail those that are still open."""
@@ -144,7 +186,8 @@ class RequestTracker:
             raise EngineError(self.failure)
         if request.params.model:
             request.lora = self._cluster.acquire_lora(request.params.model)
-        tracked = TrackedRequest(request, receiver)
+        pin = self._pins.setdefault(request.parent_id, _Pin()) if request.parent_id else _Pin()
+        tracked = TrackedRequest(request, receiver, pin)
         self._open[tracked] = None
         self._start_attempt(tracked)
         return tracked
@@ -221,6 +264,10 @@ class RequestTracker:
         """The tracker's entries in the public status."""
         return {"open_requests": len(self._open), "failovers": self._num_failovers}
 
+    def num_pinned(self, deployment: Deployment) -> int:
+        """The number of open requests that must run on this deployment."""
+        return sum(tracked.pin.deployment is deployment for tracked in self._open)
+
     # Attempts
 
     def _start_attempt(self, tracked: TrackedRequest) -> None:
@@ -243,7 +290,8 @@ class RequestTracker:
 
     def _migrate(self, tracked: TrackedRequest) -> None:
         """Move a request off a live worker, from which its next worker may pull its blocks."""
-        tracked.kv_source = tracked.worker if self._can_pull else None
+        worker = tracked.worker
+        tracked.kv_source = worker if worker and worker.deployment.config.peer_bytes_per_second else None
         self._withdraw(tracked)
         self._start_attempt(tracked)
 
@@ -262,8 +310,7 @@ class RequestTracker:
         unsent: list[str] = []
         while True:
             self._routing_needed.clear()
-            has_workers = bool(self._cluster.ready_workers())
-            batch = dict(islice(self._unrouted.items(), _MAX_REQUESTS_PER_ROUTING_CALL if has_workers else 0))
+            batch = self._next_batch()
             requests = [self._routing_request(attempt_id, tracked) for attempt_id, tracked in batch.items()]
             targets = await self._cluster.route(requests, unsent)
             unsent = []
@@ -272,16 +319,35 @@ class RequestTracker:
                     self._dispatch(attempt_id, *target)
                 else:
                     unsent.append(attempt_id)
-            if not (unsent or (self._unrouted and has_workers)):
+            if not (unsent or len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PING_SECONDS):
                         await self._routing_needed.wait()
 
+    def _next_batch(self) -> dict[str, TrackedRequest]:
+        """The first unrouted attempts that have a worker to go to. New requests are pinned where the load is least."""
+        num_workers = Counter(worker.deployment for worker in self._cluster.ready_workers())
+        choices = [deployment for deployment in num_workers if deployment.takes_requests]
+        loads = Counter(tracked.pin.deployment for tracked in self._open) if len(choices) > 1 else Counter()
+        batch: dict[str, TrackedRequest] = {}
+        for attempt_id, tracked in self._unrouted.items() if num_workers else ():
+            if (pin := tracked.pin).deployment is None and choices:
+                pin.deployment = min(choices, key=lambda each: (loads[each] / num_workers[each], -each.number))
+                loads[pin.deployment] += 1
+            if pin.deployment in num_workers:
+                batch[attempt_id] = tracked
+                if len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL:
+                    break
+        return batch
+
     def _routing_request(self, attempt_id: str, tracked: TrackedRequest) -> RoutingRequest:
-        request = tracked.request
+        request, deployment = tracked.request, tracked.pin.deployment
+        assert deployment
         # An encoder-decoder model is routed by the encoder's input alone.
         tokens = request.prompt if self._cluster.has_encoder else request.prompt + request.generated
-        return RoutingRequest(attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source), request.lora)
+        return RoutingRequest(
+            attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source), request.lora, deployment.number
+        )
 
     def _dispatch(self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None) -> None:
         """Submit an attempt to its worker. As a KV source, the worker that it has just left beats the router's."""
@@ -307,15 +373,17 @@ class RequestTracker:
                 continue
             assert output.offset == len(tracked.request.generated)
             tracked.request.generated += output.tokens
-            tracked.num_crashes = 0
+            tracked.num_crashes, tracked.pin.has_output = 0, True
+            assert tracked.pin.deployment
+            output.weight_version = tracked.pin.deployment.weight_version
             if output.finish_reason:
                 self.abort(tracked)
             tracked.receiver(output)
-            if tracked.worker and tracked.worker.prefill_only and self._has_decode_worker():
+            if tracked.worker and tracked.worker.prefill_only and self._has_decode_worker(tracked.worker.deployment):
                 self._migrate(tracked)  # disaggregated prefill: the first token is out
 
-    def _has_decode_worker(self) -> bool:
-        return not all(worker.prefill_only for worker in self._cluster.ready_workers())
+    def _has_decode_worker(self, deployment: Deployment) -> bool:
+        return any(each.deployment is deployment and not each.prefill_only for each in self._cluster.ready_workers())
 
     def on_workers_changed(self) -> None:
         """Route again, because the set of ready workers may have changed."""
@@ -324,6 +392,16 @@ class RequestTracker:
     def on_unavailable(self, reason: str) -> None:
         """Fail every open request, because no worker can be started. Later requests are still accepted."""
         self._fail_all(reason)
+
+    def on_deployment_ended(self, deployment: Deployment) -> None:
+        """Fail the deployment's requests that have begun to answer, and route the others anew."""
+        for tracked in [tracked for tracked in self._open if tracked.pin.deployment is deployment]:
+            if tracked.pin.has_output:
+                reason = "the last worker with this request's weights was lost during a rolling upgrade: send it again"
+                self._fail(tracked, EngineError(reason))
+            else:
+                tracked.pin.deployment = tracked.kv_source = None
+        self._routing_needed.set()
 
     def on_worker_lost(self, worker: Worker, diagnosis: asyncio.Future[Failure] | None) -> None:
         """Resubmit a worker's requests. `diagnosis` is None if the worker was drained, and so is still alive.

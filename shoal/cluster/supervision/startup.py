@@ -1,11 +1,12 @@
 """Starting a worker group: creating its actors, loading the model on them, and checking that it is the same model."""
 
+import asyncio
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from ray.exceptions import RayError
@@ -19,7 +20,10 @@ from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, ShoalError
 from shoal.kernels import NO_CPU_KERNELS
 
+T = TypeVar("T")
+
 _log = logging.getLogger("shoal")
+_LOAD_POLL_SECONDS = 10.0
 
 
 def create_shards(placement: Placement, group: WorkerGroup) -> None:
@@ -76,6 +80,16 @@ def served_model(infos: Sequence[WorkerInfo]) -> WorkerInfo:
     return replace(tightest, max_model_len=tightest.promised_model_len)
 
 
+def successor_model(infos: Sequence[WorkerInfo], served: WorkerInfo) -> WorkerInfo:
+    """The model of a new deployment. Raises ConfigError unless it can run every request that `served` accepts."""
+    model = served_model(infos)
+    if model.vocab_size != served.vocab_size:
+        raise ConfigError(f"its vocabulary has {model.vocab_size} tokens, and the served model's {served.vocab_size}")
+    if any(getattr(model, kind) != getattr(served, kind) for kind in ("has_encoder", "is_encoder_only", "has_logits")):
+        raise ConfigError("it is another kind of model (decoder, encoder-decoder or embedding) than the served one")
+    return replace(model, max_model_len=max(model.max_model_len, served.max_model_len))
+
+
 def mark_ready(group: WorkerGroup, infos: Sequence[WorkerInfo], expected: WorkerInfo) -> None:
     """Mark a group as ready, given each shard's info. Raises ConfigError if a shard's model is not `expected`."""
     loaded = list(zip(((worker, shard) for worker in group.workers for shard in worker.shards), infos, strict=True))
@@ -101,7 +115,7 @@ def _check_same_model(rank: int, info: WorkerInfo, expected: WorkerInfo, node: N
     if info.weights != expected.weights:
         raise ConfigError(
             f"worker {rank} on {node.address} found other weights or another config than the first: "
-            "give every node the same files"
+            "give every node the same files or, to serve new ones, use `shoal roll`"
         )
     if info.namespace != expected.namespace:
         raise ConfigError(
@@ -122,3 +136,24 @@ def startup_error(error: RayError) -> ShoalError:
     """The error to show for a failed start: the actor's own if it raised a ShoalError, or else an EngineError."""
     cause = getattr(error, "cause", None)
     return cause if isinstance(cause, ShoalError) else EngineError(f"a worker failed to start: {error}")
+
+
+async def ask_nodes(group: WorkerGroup, timeout: float) -> list[NodeInfo]:
+    """Ask each shard for its node. Raises TimeoutError if one is not placed, or does not answer, in time."""
+    calls = asyncio.gather(*(shard.actor.node_info.remote() for shard in group.shards))
+    return list(await asyncio.wait_for(calls, timeout))
+
+
+async def unless_frozen(group: WorkerGroup, work: Awaitable[T], timeout: float) -> T:
+    """Await a starting group's work. That may take any time, but its shards must answer calls within `timeout`."""
+    task = asyncio.ensure_future(work)
+    # If the start is cancelled, nothing else reads the error, and asyncio would log it.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        while not (await asyncio.wait([task], timeout=_LOAD_POLL_SECONDS))[0]:
+            await ask_nodes(group, timeout)
+    except TimeoutError:
+        raise ConfigError("it froze while it loaded") from None
+    finally:
+        task.cancel()
+    return task.result()

@@ -1,42 +1,46 @@
 """The supervisor: the owner of the cluster. It starts Ray, the controller and the workers, which all end with it."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from typing import Any
 
 from shoal.cluster.messages import GatheredEvents, RoutingRequest
 from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
 from shoal.cluster.runtime.placement import min_workers
-from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
+from shoal.cluster.runtime.ray_session import node_address, ray_session, uses_private_ray
+from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
 from shoal.cluster.supervision.lora_registry import LoraRegistry, read_lora_modules
 from shoal.cluster.supervision.request_tracker import RequestTracker
+from shoal.cluster.supervision.rolling_upgrade import RollingUpgrade, RollRequest
 from shoal.cluster.supervision.state import ClusterState
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
-from shoal.cluster.supervision.worker_pool import PoolListener, WorkerPool
+from shoal.cluster.supervision.worker_pool import WorkerPool
 from shoal.cluster.training.control import TrainingControl
-from shoal.config import EngineConfig, KvCacheConfig
-from shoal.errors import RequestError
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError, RequestError
 from shoal.request import LoadLoraRequest, LoraRef
-from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, model_fingerprint, read_json
 
+_HASH_TIMEOUT_SECONDS = 5.0
 # The routing figures in the status of a worker that the controller does not know.
 _NO_ROUTING_STATS = {"predicted_cached_tokens": 0, "actual_cached_tokens": 0, "event_lag_ms": 0.0}
 
 
-def _with_events_for_routing(config: EngineConfig) -> EngineConfig:
-    """The config for the actors. An event_buffer_max_size of 0 is for outside readers, and not for the router."""
-    cache = config.kv_cache_config
-    if cache.event_buffer_max_size or config.routing != "cache-aware":
-        return config
-    return replace(config, kv_cache_config=replace(cache, event_buffer_max_size=KvCacheConfig.event_buffer_max_size))
+def _fingerprint_on_disk(deployment: Deployment) -> bytes:
+    checkpoint = deployment.checkpoint
+    files = [] if deployment.config.load_format == "dummy" else checkpoint.weight_files()
+    return model_fingerprint(read_json(checkpoint.folder() / "config.json"), fingerprint(files))
 
 
 class Supervisor:
-    """Owns the cluster's actors, and offers their status, KV events, routing and scaling. It keeps no requests.
+    """Owns the cluster's actors, and offers their status, KV events, routing, scaling and rolling upgrades.
 
     The constructor blocks until the workers are ready. After that, use it only from the event loop that awaits `run`.
     """
@@ -54,29 +58,52 @@ class Supervisor:
         num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size
         holds_weights = config.enable_weight_updates or config.enable_lora
         cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1, holds_weights=holds_weights))
-        self._config = config
-        self._checkpoint = checkpoint
-        config = _with_events_for_routing(config)
-        self._controller = ControllerHandle(cleanup, config)
+        self._is_private = is_private
+        self._node = node_address()
+        self._controller = ControllerHandle(cleanup, with_events_for_routing(config))
         self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated)
-        self._loras = LoraRegistry(config, self._pool, adapters)
+        self._loras = LoraRegistry(self._pool, adapters)
+        self._training: TrainingControl | None = None
+        self._tracker: RequestTracker | None = None  # set by `run`
+        self._rolling: asyncio.Task[None] | None = None  # from a roll's preparation to its end
+        self._upgrade: RollingUpgrade | None = None
+        self._deployment_numbers = count(1)
 
     @property
     def state(self) -> ClusterState:
         """A snapshot of the cluster's state."""
-        model, workers = self._pool.model, self._pool.workers()
+        current, workers = self._pool.deployment, self._pool.workers()
         return ClusterState(
-            model=model,
+            deployment=current.number,
+            config=current.config,
+            checkpoint=current.checkpoint,
+            model=current.model,
+            namespace=current.namespace,
+            weight_version=current.weight_version,
+            is_rolling=self.is_rolling or any(worker.deployment is not current for worker in workers),
+            target_workers=self._pool.target_size,
             num_workers=len(workers),
             # A worker with less memory may have lowered its default.
-            capacity=sum((worker.info or model).max_num_seqs for worker in workers),
+            capacity=sum((worker.info or current.model).max_num_seqs for worker in workers),
             has_ready_worker=bool(self._pool.ready_workers()),
             loras=self._loras.named,
         )
 
     @property
     def has_encoder(self) -> bool:
-        return self._pool.model.has_encoder
+        return self._pool.deployment.model.has_encoder
+
+    @property
+    def weight_version(self) -> str:
+        return self._pool.deployment.weight_version
+
+    @weight_version.setter
+    def weight_version(self, version: str) -> None:
+        self._pool.deployment.weight_version = version
+
+    @property
+    def is_rolling(self) -> bool:
+        return bool(self._rolling and not self._rolling.done())
 
     def ready_workers(self) -> list[WorkerHandle]:
         """The workers that take requests."""
@@ -84,13 +111,19 @@ class Supervisor:
 
     def training_control(self, cleanup: ExitStack, tracker: RequestTracker) -> TrainingControl:
         """Make the object through which a trainer updates and pauses this cluster. Call it once, before `run`."""
-        return TrainingControl(cleanup, self._config, self._checkpoint, self._pool, tracker)
+        self._training = TrainingControl(cleanup, self._pool, tracker)
+        return self._training
 
-    async def run(self, listener: PoolListener) -> None:
-        """Keep the workers running until cancelled, and report their outputs and failures to `listener`."""
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._loras.run())
-            await self._pool.run(listener)
+    async def run(self, tracker: RequestTracker) -> None:
+        """Keep the workers running until cancelled, and report their outputs and failures to `tracker`."""
+        self._tracker = tracker
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._loras.run())
+                await self._pool.run(tracker)
+        finally:
+            if self._rolling:
+                self._rolling.cancel()
 
     async def load_lora_adapter(self, request: LoadLoraRequest) -> None:
         await self._loras.load(request)
@@ -106,7 +139,62 @@ class Supervisor:
 
     async def scale(self, workers: int, drain: int | None = None) -> None:
         """Start or retire workers until there are `workers`, and retire the rank `drain`. It returns at once."""
+        self._require_not_rolling()
+        if drain is not None or workers > self._pool.target_size:
+            await self._require_same_files()
+            self._require_not_rolling()
         self._pool.scale(workers, drain)
+
+    def _require_not_rolling(self) -> None:
+        if self.is_rolling:
+            raise RequestError("a roll is in progress: try again when it has ended")
+
+    async def _require_same_files(self) -> None:
+        """Raise RequestError if the model's folder has been overwritten, so that a new worker would be refused."""
+        current = self._pool.deployment
+        if current.checkpoint.commit or (self._training and self._training.num_updates):
+            return
+        try:
+            on_disk = await asyncio.wait_for(asyncio.to_thread(_fingerprint_on_disk, current), _HASH_TIMEOUT_SECONDS)
+        except (TimeoutError, OSError, ConfigError):
+            return  # the new worker will find out, on its own node
+        if on_disk != current.model.weights:
+            raise RequestError(
+                f"the weights or the config in {current.checkpoint.model} have changed since the workers loaded them, "
+                "so a new worker would give other answers: use `shoal roll` to serve the new ones"
+            )
+
+    async def roll(self, request: RollRequest) -> None:
+        """Replace every worker, one at a time. It runs to its end even if its caller has gone."""
+        self._require_not_rolling()
+        roll = partial(self._roll, request)
+        self._rolling = asyncio.create_task(self._training.without_updates(roll) if self._training else roll())
+        self._rolling.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(self._rolling)
+
+    async def _roll(self, request: RollRequest) -> None:
+        assert self._tracker
+        try:
+            deployment = await asyncio.to_thread(self._new_deployment, request)
+        except ConfigError as error:
+            raise RequestError(str(error)) from None
+        self._upgrade = RollingUpgrade(
+            self._pool, deployment, self._tracker.num_pinned, drains_first=request.drain_first
+        )
+        try:
+            await self._upgrade.run()
+        finally:
+            self._upgrade = None
+
+    def _new_deployment(self, request: RollRequest) -> Deployment:
+        current, num_workers = self._pool.deployment, self._pool.target_size
+        config = request.config
+        for_actors = replace(with_events_for_routing(config), workers=num_workers)
+        placement = current.placement.for_upgrade(for_actors, request.checkpoint)
+        if self._is_private and config.load_format != "dummy":
+            request.checkpoint.weight_files()  # download them before any worker is drained
+        version = request.version or current.weight_version
+        return Deployment(next(self._deployment_numbers), config, request.checkpoint, placement, version)
 
     async def route(
         self, requests: list[RoutingRequest], unsent: list[str]
@@ -117,7 +205,7 @@ class Supervisor:
         and then with no requests: that is how a lost controller is noticed and replaced.
         """
         workers = self._pool.ready_workers()
-        decisions = await self._controller.route(workers, self._pool.model, self._pool.namespace, requests, unsent)
+        decisions = await self._controller.route(workers, requests, unsent)
         alive: dict[int | None, WorkerHandle] = {w.rank: w for w in workers if w.state is not WorkerState.DEAD}
         return [
             (alive[decision[0]], alive.get(decision[1])) if decision and decision[0] in alive else None
@@ -128,14 +216,18 @@ class Supervisor:
         """The cluster's entries in the public status."""
         controller, workers = await asyncio.gather(self._controller.status(), self._pool.status())
         routing_stats = controller.pop("ranks")
+        process = {"pid": os.getpid(), "node": self._node}
         return {
-            "routing": self._config.routing,
+            "supervisor": process,
+            "front_ends": [process],  # a `SupervisorServer` lists its own in place of this
+            "routing": self._pool.deployment.config.routing,
+            "roll": self._upgrade.status() if self._upgrade else None,
             "controller": controller,
             "workers": [worker | routing_stats.get(worker["rank"], _NO_ROUTING_STATS) for worker in workers],
         }
 
     def events(self) -> AsyncGenerator[GatheredEvents]:
         """A new stream of every worker's KV events, which starts with a snapshot of each worker's cache."""
-        if not self._config.kv_cache_config.event_buffer_max_size:
+        if not self._pool.deployment.config.kv_cache_config.event_buffer_max_size:
             raise RequestError("KV events are off: set event_buffer_max_size above 0")
         return read_events(self._controller, self._pool.ready_workers)

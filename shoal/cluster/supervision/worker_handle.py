@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Failure, Mailbox, NodeInfo, WorkerInfo, decode, encode
+from shoal.cluster.supervision.deployment import Deployment
 from shoal.request import Output, Request
 
 _STATUS_TIMEOUT_SECONDS = 1.0
@@ -41,6 +42,7 @@ class WorkerHandle:
 
     rank: int
     epoch: int
+    deployment: Deployment = field(kw_only=True)
     prefill_only: bool = False  # disaggregated prefill: its requests move on after their first token
     state: WorkerState = WorkerState.STARTING
     name: str = field(default_factory=lambda: f"shoal-{uuid.uuid4().hex}")  # its Ray name, by which peers find it

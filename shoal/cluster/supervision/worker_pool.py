@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import time
+from bisect import insort
 from collections import Counter
-from collections.abc import Awaitable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError
@@ -18,25 +18,25 @@ from shoal.cluster.messages import Failure, NodeInfo
 from shoal.cluster.runtime import ray_internals
 from shoal.cluster.runtime.placement import Placement
 from shoal.cluster.supervision import startup
+from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
 from shoal.cluster.supervision.group_calls import StartHook
 from shoal.cluster.supervision.scaling import plan_scaling
 from shoal.cluster.supervision.worker_group import WorkerGroup
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
+from shoal.cluster.supervision.worker_slot import WorkerSlot
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError, ShoalError
 from shoal.request import Output
 from shoal.worker.loading.checkpoint import Checkpoint
-
-T = TypeVar("T")
 
 _log = logging.getLogger("shoal")
 _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0  # between restarts
 _BACKOFF_RESET_SECONDS = 10.0  # a group that served this long is restarted at once
 _MAX_FAILED_STARTS = 3  # in a row, with no worker ready, before open requests are failed
 _DRAIN_POLL_SECONDS = 2.0
-_LOAD_POLL_SECONDS = 10.0
 _HANDOVER_TIMEOUT_SECONDS = 10.0
 _FLUSH_TIMEOUT_SECONDS = 5.0
+_VERSION_DIGITS = 12
 
 
 class PoolListener(Protocol):
@@ -54,25 +54,8 @@ class PoolListener(Protocol):
     def on_unavailable(self, reason: str) -> None:
         """No worker is ready, and new ones keep failing to start."""
 
-
-@dataclass(eq=False)
-class _WorkerSlot:
-    """A worker group's place in the pool, which outlives restarts: each replacement group takes over the slot."""
-
-    group: WorkerGroup
-    node_ids: list[str] = field(default_factory=list)  # one for each shard; kept until the next group is placed
-    last_failure: str | None = None
-    retiring: bool = False  # the slot is removed when its group stops
-
-    @property
-    def worker(self) -> WorkerHandle:
-        """The group's first worker, which is its only one except under expert parallelism."""
-        return self.group.workers[0]
-
-    def record_failure(self, group: WorkerGroup, reason: str) -> None:
-        """Log the failure of this slot's current or earlier group, and keep it for the status."""
-        self.last_failure = f"epoch {group.workers[0].epoch}: {reason}"
-        _log.error("Worker %s failed in %s", ", ".join(str(worker.rank) for worker in group.workers), self.last_failure)
+    def on_deployment_ended(self, deployment: Deployment) -> None:
+        """The last worker of a deployment has left."""
 
 
 class WorkerPool:
@@ -91,100 +74,117 @@ class WorkerPool:
         self.start_hooks: list[StartHook] = []
         self.may_start = asyncio.Event()  # while it is clear, a new group waits before it loads the model
         self.may_start.set()
-        self._config = config
         self._is_private = is_private  # whether Ray is Shoal's own, on this one node
-        self._placement = Placement(config, checkpoint, is_private)
+        placement = Placement(with_events_for_routing(config), checkpoint, is_private)
+        self.deployment = Deployment(0, config, checkpoint, placement)  # the one from which `scale` adds workers
         self._next_epochs = Counter[int]()  # by rank; a rank that is retired and added again reuses no epoch
         self._nodes: dict[str, NodeInfo] = {}  # by node id, as measured before any worker loaded there
         self._changed = asyncio.Event()  # wakes `run`
-        ranks = range(self._placement.num_workers)
+        ranks = range(placement.num_workers)
         grouped = [list(ranks)] if config.expert_parallel else [[rank] for rank in ranks]
-        self._slots = [_WorkerSlot(self._new_group(each, each[0] < config.prefill_workers)) for each in grouped]
+        self.slots = [
+            WorkerSlot(self._new_group(self.deployment, each, each[0] < config.prefill_workers)) for each in grouped
+        ]
         cleanup.callback(self._shut_down)
 
-        groups = [slot.group for slot in self._slots]
+        groups = [slot.group for slot in self.slots]
         for group in groups:
-            startup.create_shards(self._placement, group)
+            startup.create_shards(placement, group)
         node_calls = [shard.actor.node_info.remote() for group in groups for shard in group.shards]
-        self._placement.wait_until_placed(node_calls)
+        placement.wait_until_placed(node_calls)
         nodes = iter(startup.startup_results(node_calls))
-        for slot in self._slots:
+        for slot in self.slots:
             self._record_nodes(slot, nodes)
         validated.result()
         first_actors = [shard.actor for shard in groups[0].shards]
         startup.startup_results([first_actors[0].validate.remote(first_actors)])
         if is_private and config.load_format != "dummy":
             checkpoint.weight_files()  # download once, and in this process, where the user can see the progress
-        self.model = startup.served_model(startup.load_workers(config, groups))
-        self.namespace = self.model.namespace  # of the current weights; the model's is that of the first
+        self.deployment.model = startup.served_model(startup.load_workers(config, groups))
+
+    @property
+    def target_size(self) -> int:
+        """The number of workers, without those that are leaving."""
+        return sum(len(slot.group.workers) for slot in self.slots if not slot.retiring)
 
     def workers(self) -> list[WorkerHandle]:
         """The current worker of every rank, in any state, in order of rank."""
-        return [worker for slot in self._slots for worker in slot.group.workers]
+        return [worker for slot in self.slots for worker in slot.group.workers]
 
     def ready_workers(self) -> list[WorkerHandle]:
-        """The workers that take requests: the ready ones or, while there are none, the draining ones."""
+        """The workers that take requests: the ready ones, and the draining ones of a deployment that has no other."""
         workers = self.workers()
         ready = [worker for worker in workers if worker.state is WorkerState.READY]
-        return ready or [worker for worker in workers if worker.state is WorkerState.DRAINING and worker.info]
+        if len(ready) == len(workers):
+            return ready
+        served = {worker.deployment for worker in ready}
+        return ready + [w for w in workers if w.state is WorkerState.DRAINING and w.info and w.deployment not in served]
 
     def serving_groups(self) -> list[WorkerGroup]:
         """The groups that may have requests. While `lock` is held, no other joins them."""
         serving = (WorkerState.READY, WorkerState.DRAINING)
-        return [slot.group for slot in self._slots if slot.group.state in serving and slot.worker.info]
+        return [slot.group for slot in self.slots if slot.group.state in serving and slot.worker.info]
 
     async def run(self, listener: PoolListener) -> None:
         """Supervise every slot, including those that `scale` adds, until cancelled."""
-        supervised: set[_WorkerSlot] = set()
+        supervised: set[WorkerSlot] = set()
         async with asyncio.TaskGroup() as tasks:
             if not self._is_private:
                 tasks.create_task(self._watch_draining_nodes())
             while True:
-                for slot in self._slots:
+                for slot in self.slots:
                     if slot not in supervised:
                         tasks.create_task(self._supervise(slot, listener, tasks))
-                supervised = set(self._slots)
+                supervised = set(self.slots)
                 await self._changed.wait()
                 self._changed.clear()
                 listener.on_workers_changed()
 
     def scale(self, num_workers: int, drain: int | None = None) -> None:
-        """Begin to retire and add workers as `plan_scaling` decides. New workers take the lowest free ranks."""
-        plan = plan_scaling(self._config, [s.worker for s in self._slots if not s.retiring], num_workers, drain)
+        """Begin to retire and add workers as `plan_scaling` decides."""
+        current = [slot.worker for slot in self.slots if not slot.retiring]
+        plan = plan_scaling(self.deployment.config, current, num_workers, drain)
         try:
-            self._placement.check_fits(num_workers)
+            self.deployment.placement.check_fits(num_workers)
         except ConfigError as error:
             raise RequestError(str(error)) from None
-        for slot in self._slots:
+        for slot in self.slots:
             if slot.worker.rank in plan.retire:
-                slot.retiring = True
-                if slot.group.state is WorkerState.READY:
-                    slot.group.state = WorkerState.DRAINING
-        taken = {worker.rank for worker in self.workers()}
-        free_ranks = (rank for rank in count() if rank not in taken)
-        self._slots += [_WorkerSlot(self._new_group([next(free_ranks)], prefill_only)) for prefill_only in plan.add]
-        self._slots.sort(key=lambda slot: slot.worker.rank)
+                slot.start_retiring()
+        for prefill_only in plan.add:
+            self._add_slot(self.deployment, prefill_only)
         self._on_change()
 
+    async def start_worker(
+        self, deployment: Deployment, prefill_only: bool, replaces: WorkerSlot | None = None
+    ) -> None:
+        """Add a worker, and return when it is ready. If it does not start, remove it again and raise the reason."""
+        slot = self._add_slot(deployment, prefill_only)
+        slot.replaces, slot.first_start = replaces, asyncio.get_running_loop().create_future()
+        self._on_change()
+        if error := await slot.first_start:
+            await slot.removed.wait()
+            raise error
+
     async def status(self) -> list[dict[str, Any]]:
-        """Each worker's entry in the public status. One that has not loaded yet has the same keys, with zeros."""
-        entries = [(slot, worker) for slot in self._slots for worker in slot.group.workers]
-        statuses = await asyncio.gather(*(worker.status() for _, worker in entries))
-        return [
-            {"rank": worker.rank, "epoch": worker.epoch, "state": worker.state.value, "last_failure": slot.last_failure}
-            | {"prefills": worker.prefill_only, "stale": False}
-            | (status or _zeroed(self.model.status))
-            | ({"running": 0, "waiting": 0} if worker.state is WorkerState.DEAD else {})
-            for (slot, worker), status in zip(entries, statuses, strict=True)
-        ]
+        """Each worker's entry in the public status."""
+        sample = self.deployment.model.status
+        return await asyncio.gather(*(slot.status(each, sample) for slot in self.slots for each in slot.group.workers))
 
-    def _new_group(self, ranks: list[int], prefill_only: bool) -> WorkerGroup:
+    def _add_slot(self, deployment: Deployment, prefill_only: bool) -> WorkerSlot:
+        """Add a slot for one worker, which takes the lowest free rank."""
+        taken = {worker.rank for worker in self.workers()}
+        rank = next(rank for rank in count() if rank not in taken)
+        insort(self.slots, slot := WorkerSlot(self._new_group(deployment, [rank], prefill_only)), key=_rank)
+        return slot
+
+    def _new_group(self, deployment: Deployment, ranks: list[int], prefill_only: bool) -> WorkerGroup:
         """A group of these ranks in their next epoch. It has no actors yet."""
-        group = WorkerGroup([WorkerHandle(rank, self._next_epochs[rank], prefill_only) for rank in ranks])
+        workers = [WorkerHandle(rank, self._next_epochs[rank], prefill_only, deployment=deployment) for rank in ranks]
         self._next_epochs.update(ranks)
-        return group
+        return WorkerGroup(workers)
 
-    def _record_nodes(self, slot: _WorkerSlot, nodes: Iterable[NodeInfo]) -> None:
+    def _record_nodes(self, slot: WorkerSlot, nodes: Iterable[NodeInfo]) -> None:
         """Record where a slot's shards were placed, taking one item of `nodes` for each shard."""
         for shard, node in zip(slot.group.shards, nodes, strict=False):
             shard.node = self._nodes.setdefault(node.id, node)
@@ -196,31 +196,39 @@ class WorkerPool:
         A draining group serves on while no other is ready, unless the cluster is full: then its successor may be
         waiting for the very GPU that it holds.
         """
-        has_ready = any(slot.group.state is WorkerState.READY for slot in self._slots if not slot.retiring)
-        for slot in self._slots:
-            is_needed = not has_ready and slot.group.state is WorkerState.DRAINING
-            if slot.retiring and not (is_needed and self._placement.has_spare_room()):
-                slot.group.stop_requested.set()
+        served = {slot.deployment for slot in self.slots if slot.is_ready and not slot.retiring}
+        for slot in self.slots:
+            if slot.retiring and not slot.finishes_requests:
+                has_successor = slot.deployment is self.deployment and slot.deployment not in served
+                is_needed = has_successor and slot.group.state is WorkerState.DRAINING
+                if not (is_needed and slot.deployment.placement.has_spare_room()):
+                    slot.group.stop_requested.set()
         self._changed.set()
 
     def _shut_down(self) -> None:
         """Give the workers a moment to finish writing to the KV store, and then kill them."""
+        config = self.deployment.config
         try:
-            if (self._config.kv_connector or self._config.kv_cache_config.disk_cache_dir) and ray.is_initialized():
+            if (config.kv_connector or config.kv_cache_config.disk_cache_dir) and ray.is_initialized():
                 flushes = [worker.actor.finish_kv_transfers.remote() for worker in self.ready_workers()]
                 ray.wait(flushes, num_returns=len(flushes), timeout=_FLUSH_TIMEOUT_SECONDS)
         finally:
-            for slot in self._slots:
+            for slot in self.slots:
                 slot.group.cleanup.close()
 
     # The life of one slot
 
-    async def _supervise(self, slot: _WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
+    async def _supervise(self, slot: WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
         """Start, serve and replace a slot's group, with exponential back-off, until the slot is retired."""
         backoff, num_failed_starts = 0.0, 0
         while True:
             group = slot.group
-            if error := await self._try_start(slot):
+            error = await self._try_start(slot)
+            if slot.first_start and not slot.first_start.done():
+                slot.first_start.set_result(error)
+                if error:
+                    slot.start_retiring()
+            if error:
                 num_failed_starts += 1
                 slot.record_failure(group, f"it did not start: {error}")
                 if num_failed_starts >= _MAX_FAILED_STARTS and not self.ready_workers():
@@ -234,16 +242,22 @@ class WorkerPool:
             group.cleanup.close()
             if slot.retiring:
                 break
-            await asyncio.sleep(backoff)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(slot.retirement.wait(), backoff)
             backoff = min(max(2 * backoff, _MIN_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
             if slot.retiring:
                 break
-            slot.group = self._new_group([worker.rank for worker in group.workers], slot.worker.prefill_only)
-        self._slots.remove(slot)
+            ranks = [worker.rank for worker in group.workers]
+            slot.group = self._new_group(slot.deployment, ranks, slot.worker.prefill_only)
+            slot.num_restarts += 1
+        self.slots.remove(slot)
+        slot.removed.set()
+        if not any(other.deployment is slot.deployment for other in self.slots):
+            listener.on_deployment_ended(slot.deployment)
         _log.info("Worker %d has left", slot.worker.rank)
         self._on_change()
 
-    async def _try_start(self, slot: _WorkerSlot) -> ShoalError | None:
+    async def _try_start(self, slot: WorkerSlot) -> ShoalError | None:
         """Start a slot's group unless it has loaded already, and return any error. A stop request cancels the start."""
         if slot.worker.info:
             return None
@@ -260,40 +274,51 @@ class WorkerPool:
             start.cancel()
             stop_request.cancel()
 
-    async def _start(self, slot: _WorkerSlot) -> None:
+    async def _start(self, slot: WorkerSlot) -> None:
         """Create, place and load a slot's group while the other workers serve."""
-        group, config = slot.group, self._config
-        await self._placement.wait_for_bundles()
-        startup.create_shards(self._placement, group)
+        group, deployment, served = slot.group, slot.deployment, self.deployment.model
+        config, placement = deployment.config, deployment.placement
+        await placement.wait_for_bundles()
+        startup.create_shards(placement, group)
         try:
-            self._record_nodes(slot, await _ask_nodes(group, config.placement_timeout))
+            self._record_nodes(slot, await startup.ask_nodes(group, config.placement_timeout))
         except TimeoutError:
-            resources = self._placement.describe_resources()
-            raise ConfigError(f"no room in {config.placement_timeout:g} s{resources}") from None
+            raise ConfigError(f"no room in {config.placement_timeout:g} s{placement.describe_resources()}") from None
         await self.may_start.wait()
         async with self.lock:
             for hook in self.start_hooks:
-                await _unless_frozen(group, hook.before_load(group), config.step_timeout)
-        shards_per_node = Counter(node_id for other in self._slots for node_id in other.node_ids)
-        loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node, self.model.max_model_len))
-        infos = await _unless_frozen(group, loading, config.step_timeout)
-        if (longest := min(info.max_model_len for info in infos)) < self.model.max_model_len:
-            raise ConfigError(f"its KV cache holds {longest} tokens, but max_model_len is {self.model.max_model_len}")
+                await startup.unless_frozen(group, hook.before_load(group), config.step_timeout)
+        shards_per_node = Counter(node for other in self.slots if other is not slot.replaces for node in other.node_ids)
+        min_model_len = (deployment.model if deployment.has_loaded else served).max_model_len
+        loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node, min_model_len))
+        infos = await startup.unless_frozen(group, loading, config.step_timeout)
+        if (longest := min(info.max_model_len for info in infos)) < min_model_len:
+            raise ConfigError(f"it holds {longest} tokens, but the server accepts a max_model_len of {min_model_len}")
+        if not deployment.has_loaded:
+            deployment.model = startup.successor_model(infos, served)
+            if (
+                deployment.model.weights != served.weights
+                and deployment.weight_version == self.deployment.weight_version
+            ):
+                deployment.weight_version = (
+                    deployment.checkpoint.commit or deployment.model.weights.hex()[:_VERSION_DIGITS]
+                )
         async with self.lock:
             for hook in self.start_hooks:
-                await _unless_frozen(group, hook.before_ready(group), config.step_timeout)
-            startup.mark_ready(group, infos, self.model)
+                await startup.unless_frozen(group, hook.before_ready(group), config.step_timeout)
+            startup.mark_ready(group, infos, deployment.model)
+        slot.replaces = None
         self._on_change()
 
-    async def _serve(self, slot: _WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
+    async def _serve(self, slot: WorkerSlot, listener: PoolListener, tasks: asyncio.TaskGroup) -> None:
         """Serve a slot's group until it fails or is drained, and then tell the listener that its workers are lost."""
         group = slot.group
-        failure = await group.serve(self._config, listener.on_outputs)
+        failure = await group.serve(slot.deployment.config, listener.on_outputs)
         group.state = WorkerState.DEAD
         diagnosis = None
         if failure:
             slot.record_failure(group, failure.reason)
-            diagnosis = tasks.create_task(_diagnose(slot, group, failure))  # the restart does not wait for it
+            diagnosis = tasks.create_task(slot.diagnose(group, failure))  # the restart does not wait for it
         for worker in group.workers:
             listener.on_worker_lost(worker, diagnosis)
         self._on_change()
@@ -307,8 +332,9 @@ class WorkerPool:
         Those include the pulls by which its former requests fetch their own blocks.
         """
         hot_blocks = await drained.actor.export_hot_blocks.remote()
-        ready = [worker for worker in self.workers() if worker.state is WorkerState.READY]
-        if self._config.peer_bytes_per_second and ready:
+        namespace = drained.deployment.namespace
+        ready = [w for w in self.workers() if w.state is WorkerState.READY and w.deployment.namespace == namespace]
+        if ready := [worker for worker in ready if worker.deployment.config.peer_bytes_per_second]:
             statuses = await asyncio.gather(*(worker.status() for worker in ready))
             num_cached = {w: status["cache"]["cached_num_blocks"] for w, status in zip(ready, statuses, strict=True)}
             recipient = min(ready, key=lambda worker: (worker.prefill_only, num_cached[worker]))
@@ -323,42 +349,12 @@ class WorkerPool:
                 draining = await asyncio.to_thread(ray_internals.draining_node_ids)
             except RayError:
                 continue  # if the head node stays unreachable, Ray ends this process
-            for slot in self._slots:
+            for slot in self.slots:
                 node_id = next((node_id for node_id in slot.node_ids if node_id in draining), None)
-                if node_id and slot.group.state is WorkerState.READY:
+                if node_id and slot.is_ready:
                     slot.record_failure(slot.group, f"its node {self._nodes[node_id].address} is draining")
                     slot.group.stop_requested.set()
 
 
-async def _diagnose(slot: _WorkerSlot, group: WorkerGroup, failure: Failure) -> Failure:
-    """Diagnose a group's failure, and correct the slot's record if it turns out to be a crash."""
-    diagnosed = await group.diagnose(failure)
-    if diagnosed is not failure:
-        slot.record_failure(group, diagnosed.reason)
-    return diagnosed
-
-
-async def _ask_nodes(group: WorkerGroup, timeout: float) -> list[NodeInfo]:
-    """Ask each shard for its node. Raises TimeoutError if one is not placed, or does not answer, in time."""
-    calls = asyncio.gather(*(shard.actor.node_info.remote() for shard in group.shards))
-    return list(await asyncio.wait_for(calls, timeout))
-
-
-async def _unless_frozen(group: WorkerGroup, work: Awaitable[T], timeout: float) -> T:
-    """Await a starting group's work. That may take any time, but its shards must answer calls within `timeout`."""
-    task = asyncio.ensure_future(work)
-    # If the start is cancelled, nothing else reads the error, and asyncio would log it.
-    task.add_done_callback(lambda done: done.cancelled() or done.exception())
-    try:
-        while not (await asyncio.wait([task], timeout=_LOAD_POLL_SECONDS))[0]:
-            await _ask_nodes(group, timeout)
-    except TimeoutError:
-        raise ConfigError("it froze while it loaded") from None
-    finally:
-        task.cancel()
-    return task.result()
-
-
-def _zeroed(status: dict[str, Any]) -> dict[str, Any]:
-    """A worker's status with the same keys, and a zero or empty value for each."""
-    return {key: _zeroed(value) if key == "cache" else type(value)() for key, value in status.items()}
+def _rank(slot: WorkerSlot) -> int:
+    return slot.worker.rank

@@ -78,7 +78,7 @@ class BroadcastSession:
             raise EngineError("no worker is ready: try again later") from None
         return gpu
 
-    def start(self) -> None:
+    async def start(self) -> None:
         """Begin an update, and drop any that was not finished."""
         if self._receiver is None:
             raise RequestError("there is no process group: call /init_weight_transfer_engine first")

@@ -19,16 +19,16 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from shoal.cache.hashing import digest
+from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.group_calls import call_groups, call_leaders, call_shards
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.worker_group import WorkerGroup
 from shoal.cluster.supervision.worker_pool import WorkerPool
 from shoal.cluster.training.broadcast import BroadcastSession
 from shoal.cluster.training.host_weights import HostWeights
-from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, RequestError
 from shoal.training import KEEP, SLEEP_TAGS, WAIT, PauseParams, SleepParams, UpdateParams, WakeUpParams
-from shoal.worker.loading.checkpoint import Checkpoint, read_json
+from shoal.worker.loading.checkpoint import read_json
 from shoal.worker.loading.tensor_bytes import Bucket
 
 T = TypeVar("T")
@@ -46,6 +46,7 @@ class Upload:
 
     def __init__(self, control: "TrainingControl") -> None:
         self.update = control.new_update()
+        self.max_bytes = self.update.max_bytes
         self._control = control
         self._is_finished = False
 
@@ -64,25 +65,17 @@ class Upload:
 class TrainingControl:
     """A trainer's calls on one cluster. It is also the start hook that brings a new worker to the others' state."""
 
-    def __init__(
-        self,
-        cleanup: ExitStack,
-        config: EngineConfig,
-        checkpoint: Checkpoint,
-        pool: WorkerPool,
-        tracker: RequestTracker,
-    ) -> None:
+    def __init__(self, cleanup: ExitStack, pool: WorkerPool, tracker: RequestTracker) -> None:
         self.is_paused = False  # by `pause`, and not for an update or a sleep
         self.sleeping: tuple[str, ...] = ()  # the tags that are asleep
-        self.broadcast = BroadcastSession(cleanup, config, pool, self.new_update)
-        self._config = config
-        self._served_config = read_json(checkpoint.folder() / "config.json")
+        self.broadcast = BroadcastSession(cleanup, pool.deployment.config, pool, self.new_update)
+        self.num_updates = 0
+        self._served_config = _config_json(pool.deployment)
         self._pool = pool
         self._tracker = tracker
         self._lock = asyncio.Lock()  # one update, sleep, wake-up or reset at a time
         self._update: HostWeights | None = None  # the latest
-        self._num_updates = 0
-        self._has_weights = True  # False from a level-2 sleep until the next update
+        self._why_no_weights: str | None = None  # set from a level-2 sleep until the next update
         self._loaded_updates: WeakKeyDictionary[WorkerGroup, HostWeights] = WeakKeyDictionary()  # of starting groups
         pool.start_hooks.append(self)
 
@@ -91,7 +84,24 @@ class TrainingControl:
         """The reason for which new requests are refused, or None if they are accepted."""
         if self.sleeping:
             return f"the engine is asleep: wake up its {' and '.join(self.sleeping)}"
-        return None if self._has_weights else "the engine dropped its weights in a level-2 sleep: update the weights"
+        return self._why_no_weights and f"{self._why_no_weights}: update the weights"
+
+    def forget_weights(self, num_updates: int) -> None:
+        """Refuse requests until the next update, since so many earlier ones were lost with a supervisor."""
+        self.num_updates, self._why_no_weights = num_updates, "the latest update was lost when the supervisor restarted"
+
+    async def without_updates(self, roll: Callable[[], Awaitable[None]]) -> None:
+        """Run a rolling upgrade. Updates and sleep wait for its end."""
+
+        async def checked() -> None:
+            if self.num_updates:
+                raise RequestError("these weights came from a trainer, and a roll would lose them: use update_weights")
+            if reason := self.why_not_serving:
+                raise RequestError(reason)
+            await roll()
+            self._served_config = _config_json(self._pool.deployment)
+
+        await self._exclusively(checked())
 
     # Pausing
 
@@ -118,7 +128,9 @@ class TrainingControl:
 
     async def _sleep(self, params: SleepParams) -> None:
         async with self._workers_paused(params.mode):
-            self.sleeping, self._has_weights = SLEEP_TAGS, self._has_weights and params.level == 1
+            self.sleeping = SLEEP_TAGS
+            if params.level == 2:
+                self._why_no_weights = "the engine dropped its weights in a level-2 sleep"
             self._pool.may_start.clear()  # a replacement would take the memory that the trainer is using
             await self._call_workers("sleep", params.level)
 
@@ -136,9 +148,9 @@ class TrainingControl:
 
     def new_update(self) -> HostWeights:
         """An empty update, to be filled and passed to `update_weights`."""
-        config = self._config
+        config, model = self._pool.deployment.config, self._pool.deployment.model
         num_shards = config.tensor_parallel_size * (len(self._pool.workers()) if config.expert_parallel else 1)
-        model_bytes = num_shards * self._pool.model.status["members"][0]["weight_bytes"]
+        model_bytes = num_shards * model.status["members"][0]["weight_bytes"]
         return HostWeights(_MAX_SIZE_RATIO * model_bytes + _MAX_EXTRA_BYTES, self._served_config)
 
     async def start_upload(self) -> Upload:
@@ -149,6 +161,9 @@ class TrainingControl:
             await asyncio.to_thread(upload.update.add_folder, folder)
             return await upload.finish(params)
 
+    async def finish_broadcast(self, params: UpdateParams) -> str:
+        return await self.update_weights(self.broadcast.finish(), params)
+
     async def update_weights(self, update: HostWeights, params: UpdateParams) -> str:
         """Give every worker these weights, and return their version. After an error, all have the old ones."""
         if not update.buckets:
@@ -156,7 +171,8 @@ class TrainingControl:
         return await self._exclusively(self._update_weights(update, params))
 
     async def _update_weights(self, update: HostWeights, params: UpdateParams) -> str:
-        namespace, staged = digest(self._pool.model.namespace, update.fingerprint), set[WorkerGroup]()
+        deployment = self._pool.deployment
+        namespace, staged = digest(deployment.model.namespace, update.fingerprint), set[WorkerGroup]()
         stage = partial(self._stage, update, staged)
         try:
             for _ in range(_MAX_STAGING_ROUNDS):  # every worker may die meanwhile, and one must have accepted it
@@ -169,9 +185,9 @@ class TrainingControl:
                     "for a second copy of its weights: see last_failure in the status"
                 )
             async with self._workers_paused(params.mode, prepare=stage) as paused_at:
-                self._update, self._pool.namespace, self._has_weights = update, namespace, True
-                self._num_updates += 1
-                self._tracker.weight_version = version = params.version or str(self._num_updates)
+                self._update, deployment.namespace, self._why_no_weights = update, namespace, None
+                self.num_updates += 1
+                deployment.weight_version = version = params.version or str(self.num_updates)
                 await self._call_workers("commit_weights", namespace)
             _log.info("Weight version %r, after a pause of %.1f ms", version, 1000 * (time.monotonic() - paused_at))
             return version
@@ -186,7 +202,8 @@ class TrainingControl:
         if self._pool.serving_groups():
             return
         self._pool.may_start.set()
-        deadline = time.monotonic() + self._config.placement_timeout + self._config.step_timeout
+        config = self._pool.deployment.config
+        deadline = time.monotonic() + config.placement_timeout + config.step_timeout
         while not self._pool.serving_groups():
             if time.monotonic() > deadline:
                 raise EngineError("no worker is ready to check the update, so the weights are unchanged")
@@ -205,18 +222,21 @@ class TrainingControl:
     async def before_load(self, group: WorkerGroup) -> None:
         if update := self._update:
             self._loaded_updates[group] = update
-            await call_shards(group, "load_from_update", update.buckets, self._pool.model, self._served_config)
+            await call_shards(
+                group, "load_from_update", update.buckets, self._pool.deployment.model, self._served_config
+            )
 
     async def before_ready(self, group: WorkerGroup) -> None:
+        namespace = group.workers[0].deployment.namespace
         if self._loaded_updates.pop(group, None) is self._update:
-            await call_leaders(group, "set_namespace", self._pool.namespace)
+            await call_leaders(group, "set_namespace", namespace)
         elif self._update:
             await _stage_on(self._update, group)
-            await call_leaders(group, "commit_weights", self._pool.namespace)
+            await call_leaders(group, "commit_weights", namespace)
             await call_shards(group, "discard_staged_weights")
         if self.why_not_serving:
             await call_leaders(group, "pause")
-            await call_leaders(group, "sleep", 1 if self._has_weights else 2)
+            await call_leaders(group, "sleep", 2 if self._why_no_weights else 1)
             await call_leaders(group, "wake_up", [tag for tag in SLEEP_TAGS if tag not in self.sleeping])
 
     # What the calls share
@@ -270,6 +290,10 @@ class TrainingControl:
     async def _call_workers(self, method: str, *arguments: object, may_refuse: bool = False) -> None:
         groups = self._pool.serving_groups()
         await call_groups(groups, lambda group: call_leaders(group, method, *arguments), may_refuse=may_refuse)
+
+
+def _config_json(deployment: Deployment) -> dict[str, Any]:
+    return read_json(deployment.checkpoint.folder() / "config.json")
 
 
 def _is_closing() -> bool:

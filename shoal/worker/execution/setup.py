@@ -1,13 +1,11 @@
 """Sets up one process's model runner: loads the model, profiles its memory, and allocates the KV cache."""
 
-import json
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
-from shoal.cache.hashing import digest
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
@@ -16,7 +14,7 @@ from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.execution.block_storage import BlockStorage
 from shoal.worker.execution.profile import measure_free_memory, tune_kernels
 from shoal.worker.execution.runner import ModelRunner
-from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, read_json
+from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, model_fingerprint, read_json
 from shoal.worker.loading.load import build_model
 from shoal.worker.loading.update import TrainerWeights, WeightStager
 from shoal.worker.loading.weights import DummyWeights, SafetensorsWeights, WeightSource
@@ -94,7 +92,7 @@ def set_up_runner(
     storages = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]
     runner.initialize_kv_cache(storages, use_graphs=use_graphs)
 
-    of_files = digest(json.dumps(config_json, sort_keys=True).encode(), files_hash.result())
+    of_files = model_fingerprint(config_json, files_hash.result())
     names = source.names() if config.enable_weight_updates and not updated else []
     dtypes = {name: str(tensor.dtype) for name in names if (tensor := source.find(name)) is not None}
     stager = WeightStager(

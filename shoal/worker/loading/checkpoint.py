@@ -142,3 +142,8 @@ def fingerprint(files: Sequence[Path]) -> bytes:
     """Hash the files' content, so that changed weights under an old name are noticed."""
     with ThreadPoolExecutor(8) as threads:
         return digest(*threads.map(file_sha256, files))
+
+
+def model_fingerprint(config_json: dict[str, Any], files_fingerprint: bytes) -> bytes:
+    """Hash a checkpoint's config.json together with the `fingerprint` of its weight files."""
+    return digest(json.dumps(config_json, sort_keys=True).encode(), files_fingerprint)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from shoal.cache.events import EventBatch, EventFollower
 from shoal.cache.specs import FullAttention
-from shoal.cluster.messages import EventSlice, GatheredEvents, RoutingRequest, decode, encode
+from shoal.cluster.messages import EventSlice, GatheredEvents, RoutedDeployment, RoutingRequest, decode, encode
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.config import EngineConfig
@@ -26,7 +26,8 @@ def test_a_new_controller_shows_readers_the_gap_left_by_the_old_one():
     async def run():
         controller = Controller(EngineConfig(model="m"), 1)
         cursor = decode(await controller.read_events(None), EventSlice).cursor
-        await controller.attach([(0, 0, False, silent_worker(EventBatch(0, 9, snapshot=True)))], b"", [])
+        workers = [(0, 0, False, silent_worker(EventBatch(0, 9, snapshot=True)))]
+        await controller.attach([RoutedDeployment(0, EngineConfig(model="m"), workers, b"", [])])
         return decode(await controller.read_events(cursor), EventSlice).entries
 
     [entry] = asyncio.run(run())
@@ -37,9 +38,9 @@ def test_a_new_controller_shows_readers_the_gap_left_by_the_old_one():
 
 def test_the_router_for_the_model_has_the_configured_prefill_threshold():
     async def run():
-        controller = Controller(EngineConfig(model="m", prefill_workers=1, prefill_min_tokens=100), 0)
+        controller = Controller(config := EngineConfig(model="m", prefill_workers=1, prefill_min_tokens=100), 0)
         workers = [(rank, 0, rank == 0, silent_worker(EventBatch(snapshot=True))) for rank in range(2)]
-        await controller.attach(workers, b"model", [FullAttention(4096)])
+        await controller.attach([RoutedDeployment(0, config, workers, b"model", [FullAttention(4096)])])
         return await controller.route(encode([RoutingRequest(str(n), [n] * n, None) for n in (99, 100)]), [])
 
     assert asyncio.run(run()) == [(1, None), (0, None)]

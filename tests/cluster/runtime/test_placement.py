@@ -77,7 +77,7 @@ def test_it_runs_there_on_a_cpu_and_its_actors_die_with_it(cluster, tiny):
 
 def worker_groups(actors, nodes):
     shards = map(Shard, actors, nodes)
-    return [WorkerGroup([WorkerHandle(rank, 0, shards=[shard])]) for rank, shard in enumerate(shards)]
+    return [WorkerGroup([WorkerHandle(rank, 0, shards=[shard], deployment=None)]) for rank, shard in enumerate(shards)]
 
 
 @pytest.mark.slow

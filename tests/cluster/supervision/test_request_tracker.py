@@ -10,11 +10,13 @@ import pytest
 
 from shoal import EngineError, GenerationError, RequestError, SamplingParams
 from shoal.cluster.messages import Failure
+from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.config import EngineConfig
 from shoal.request import Output, Request
 
 KILL, CRASH = Failure("it is gone"), Failure("it crashed", crashed=True)
+FIRST = Deployment(0, EngineConfig(model="m"), None, None)
 
 
 @dataclass(eq=False)
@@ -22,6 +24,7 @@ class FakeWorker:
     rank: int
     name: str
     prefill_only: bool = False
+    deployment: Deployment = FIRST
     submitted: asyncio.Queue = field(default_factory=asyncio.Queue)
     aborted: list = field(default_factory=list)
 
@@ -41,7 +44,7 @@ class FakeCluster:
         self.workers = [FakeWorker(0, "first"), FakeWorker(1, "second")]
         self.routed, self.unsent = [], []
         self.while_routing = lambda: None
-        self.tracker = RequestTracker(self, EngineConfig(model="m"))
+        self.tracker = RequestTracker(self)
 
     def ready_workers(self):
         return self.workers

@@ -12,7 +12,10 @@ def plan(target, drain=None, starting=(), **settings):
     """The plan for four workers, of which the first `prefill_workers` are prefill-only."""
     config = EngineConfig(model="m", **settings)
     states = [WorkerState.STARTING if rank in starting else WorkerState.READY for rank in range(4)]
-    workers = [WorkerHandle(rank, 0, rank < config.prefill_workers, state) for rank, state in enumerate(states)]
+    workers = [
+        WorkerHandle(rank, 0, rank < config.prefill_workers, state, deployment=None)
+        for rank, state in enumerate(states)
+    ]
     return plan_scaling(config, workers, target, drain)
 
 

@@ -9,6 +9,7 @@ import pytest
 from ray.exceptions import RayActorError
 
 from shoal import EngineError, RequestError
+from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.worker_handle import WorkerState
 from shoal.cluster.training import control
 from shoal.config import EngineConfig
@@ -25,16 +26,14 @@ class Rig:
             lock=asyncio.Lock(),
             may_start=asyncio.Event(),
             start_hooks=[],
-            model=SimpleNamespace(namespace=b""),
+            deployment=Deployment(0, EngineConfig(model="m"), MagicMock(), None),
             serving_groups=lambda: [group for group in self.groups if group.state is WorkerState.READY],
         )
         for name in ("call_leaders", "call_shards"):
             patch.setattr(control, name, self._call)
         patch.setattr(control, "read_json", lambda _: {})
-        checkpoint = MagicMock()
-        self.control = control.TrainingControl(
-            ExitStack(), EngineConfig(model="m"), checkpoint, self.pool, cluster.tracker
-        )
+        self.pool.deployment.model = SimpleNamespace(namespace=b"")
+        self.control = control.TrainingControl(ExitStack(), self.pool, cluster.tracker)
         self.update = MagicMock(fingerprint=b"new")
 
     async def _call(self, group, method, *_):
@@ -88,7 +87,7 @@ async def test_an_update_that_waits_lets_a_replacement_in_to_finish_the_requests
     while ("pause", 1) not in rig.calls:
         await asyncio.sleep(0)
         if not cluster.workers[0].submitted.empty():
-            assert cluster.tracker.weight_version == "default"
+            assert rig.pool.deployment.weight_version == "default"
             cluster.emit(await cluster.next_attempt(), 7, finish_reason="stop")
     await updating
     assert rig.calls.index(("stage_weights", 1)) < rig.calls.index(("commit_weights", 1))
@@ -103,7 +102,7 @@ async def test_an_update_that_kills_every_worker_is_given_up(cluster, rig):
     rig.answers["stage_weights"] = die
     with pytest.raises(EngineError, match="workers keep dying"):
         await rig.start_update()
-    assert cluster.tracker.weight_version == "default" and rig.update.discard.called
+    assert rig.pool.deployment.weight_version == "default" and rig.update.discard.called
 
 
 @on_a_rig

@@ -1,0 +1,60 @@
+"""The front end's part of a model: its tokenizer, its defaults and its limits. A rolling upgrade replaces it."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+
+from shoal.api.embedding.inputs import EmbeddingInputProcessor
+from shoal.api.embedding.pooling_config import PoolingConfig
+from shoal.api.input_processor import InputProcessor
+from shoal.api.sampling_defaults import read_sampling_defaults
+from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
+from shoal.cluster.messages import WorkerInfo
+from shoal.config import EngineConfig
+from shoal.errors import ConfigError
+from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.scheduling.grammar import GrammarCompiler
+
+
+class ModelFiles:
+    """What the front end reads of a checkpoint. The tokenizer is slow to load, so it loads in the background."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self.config = config
+        self.checkpoint = checkpoint
+        self.folder = folder = checkpoint.folder()
+        self.sampling_defaults = read_sampling_defaults(folder) if config.generation_config == "auto" else {}
+        self.pooling = PoolingConfig.read(folder)
+        read = partial(TokenizerFiles.read, folder, config.chat_template, config.response_template)
+        thread = ThreadPoolExecutor(1)
+        self.tokenizer: Future[TokenizerFiles] = thread.submit(
+            partial(TokenizerFiles, None) if config.skip_tokenizer_init else read
+        )
+        thread.shutdown(wait=False)
+
+    def require_same_inputs(self, served: "ModelFiles") -> None:
+        """Raise ConfigError unless requests that were prepared for the `served` model mean the same to this one."""
+        ours, theirs = (each.tokenizer.result().tokenizer for each in (self, served))
+        if (ours and ours.get_vocab()) != (theirs and theirs.get_vocab()):
+            raise ConfigError(
+                "its tokenizer has another vocabulary than the served model's: start a new cluster for it"
+            )
+        if self.pooling != served.pooling:
+            raise ConfigError("it pools embeddings otherwise than the served model: start a new cluster for it")
+
+
+class ServedModel:
+    """The tokenizer and the input processors for a model that the workers have loaded."""
+
+    def __init__(self, files: ModelFiles, model: WorkerInfo) -> None:
+        self.files = files
+        self.tokenizer = ModelTokenizer(files.tokenizer.result(), model.vocab_size, model.eos_ids)
+        supports_grammars = model.eos_ids and self.tokenizer.backend is not None
+        grammars = GrammarCompiler(files.folder, model.vocab_size, model.eos_ids) if supports_grammars else None
+        self.inputs = InputProcessor(self.tokenizer, grammars, model.max_model_len, model.has_encoder)
+        self.embedding_inputs = None if model.has_encoder else self._embedding_processor(model)
+
+    def _embedding_processor(self, model: WorkerInfo) -> EmbeddingInputProcessor:
+        pooling = self.files.pooling or PoolingConfig.default(is_encoder_only=model.is_encoder_only)
+        trained_length = None if self.files.config.max_model_len else pooling.max_tokens
+        max_tokens = min(model.max_model_len, trained_length or model.max_model_len)
+        return EmbeddingInputProcessor(self.tokenizer, pooling, max_tokens)
