@@ -51,7 +51,7 @@ class RayNodes(ExitStack):
 
     def start_head(self, *flags, **options):
         port = self.address.split(":")[1]
-        return self._start("--head", f"--port={port}", f"--temp-dir={self.home}/t", *flags, **options)
+        return self.start("--head", f"--port={port}", f"--temp-dir={self.home}/t", *flags, **options)
 
     def start_on_loopback(self, *nodes):
         """Start nodes with these options, the first as the head. `ray start` allows only one node on loopback."""
@@ -69,11 +69,11 @@ signal.pause()
         return self._run(sys.executable, "-c", program)
 
     def add_node(self, *flags, **options):
-        return self._start(f"--address={self.address}", "--dashboard-agent-listen-port=0", *flags, **options)
+        return self.start(f"--address={self.address}", "--dashboard-agent-listen-port=0", *flags, **options)
 
-    def _start(self, *flags, prefix=()):
+    def start(self, *flags, prefix=(), command=(RAY, "start")):
         sizes = ("--object-store-memory=100000000", "--min-worker-port=0", "--max-worker-port=0")
-        return self._run(*prefix, RAY, "start", "--block", *sizes, *flags)
+        return self._run(*prefix, *command, *flags, "--block", *sizes)
 
     def _run(self, *command):
         log = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

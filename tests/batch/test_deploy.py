@@ -33,14 +33,22 @@ def parse_command(words):
 
 
 def ray_clusters():
-    return [find("RayCluster"), find("RayJob")["rayClusterSpec"]]
+    return [find("RayCluster", "shoal-ray"), find("RayCluster", "shoal-replicated"), find("RayJob")["rayClusterSpec"]]
+
+
+def test_the_replicated_front_ends_name_their_cluster_and_are_behind_the_service():
+    gpus, front_ends = find("RayCluster", "shoal-replicated")["workerGroupSpecs"]
+    (container,) = front_ends["template"]["spec"]["containers"]
+    options = parse_command(shlex.split(container["args"][0].partition("exec ")[2]))
+    assert options["name"] and options["device"] == "cuda" and int(options["workers"]) == gpus["replicas"]
+    assert find("Service", "shoal-replicated-api")["selector"] == front_ends["template"]["metadata"]["labels"]
 
 
 def test_objects_and_pod_templates_fit_the_kubernetes_schemas():
     groups = [group for spec in ray_clusters() for group in (spec["headGroupSpec"], *spec["workerGroupSpecs"])]
     pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "pod"}} | group["template"] for group in groups]
     built_in = [each for each in OBJECTS if not each["apiVersion"].startswith("ray.io/")]
-    assert (len(built_in), len(pods)) == (3, 4)
+    assert (len(built_in), len(pods)) == (4, 7)
     for each in built_in + pods:
         kubernetes_validate.validate(each, KUBERNETES, strict=True)
     with pytest.raises(kubernetes_validate.ValidationError):

@@ -1106,7 +1106,7 @@ class UpdateWeightsRequest(_message.Message):
         VERSION_FIELD_NUMBER: _builtins.int
         MODE_FIELD_NUMBER: _builtins.int
         weight_dir: _builtins.str
-        """a checkpoint's folder on the front end's node, in place of tensors"""
+        """a checkpoint's folder on the server's machine, in place of tensors"""
         version: _builtins.str
         """default: the number of updates so far"""
         mode: _builtins.str

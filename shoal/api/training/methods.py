@@ -56,7 +56,7 @@ class TrainingMethods(ABC):
         """Replace the weights on every worker, and return their version. No block of older weights is hit afterwards.
 
         Args:
-            weights: A checkpoint's folder on the front end's node, or all of the model's tensors under the checkpoint's
+            weights: A checkpoint's folder on the server's machine, or all of the model's tensors under the checkpoint's
                 names: a mapping such as `model.state_dict()`, or (name, tensor) pairs. They may be on any device, and
                 in any float type. They are copied, so the caller may change or delete them once this returns.
             version: What answers will give as their `weight_version`. The default is the number of updates so far.

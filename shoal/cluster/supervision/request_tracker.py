@@ -330,10 +330,12 @@ class RequestTracker:
         choices = [deployment for deployment in num_workers if deployment.takes_requests]
         loads = Counter(tracked.pin.deployment for tracked in self._open) if len(choices) > 1 else Counter()
         batch: dict[str, TrackedRequest] = {}
+        new_pins: set[_Pin] = set()  # their requests are not yet in `loads`
         for attempt_id, tracked in self._unrouted.items() if num_workers else ():
             if (pin := tracked.pin).deployment is None and choices:
                 pin.deployment = min(choices, key=lambda each: (loads[each] / num_workers[each], -each.number))
-                loads[pin.deployment] += 1
+                new_pins.add(pin)
+            loads[pin.deployment] += pin in new_pins
             if pin.deployment in num_workers:
                 batch[attempt_id] = tracked
                 if len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL:

@@ -1,6 +1,6 @@
 """The host copy of a weight update, in Ray's object store.
 
-It belongs to the front end's process, so it outlives any worker. Workers on the front end's node map it as shared
+It belongs to the supervisor's process, so it outlives any worker. Workers on the supervisor's node map it as shared
 memory, and Ray sends it once to each other node.
 """
 
@@ -79,7 +79,7 @@ class HostWeights:
 
         try:
             if not (folder := Path(path).expanduser()).is_dir():
-                raise ConfigError(f"{path!r:.500} is not a folder on the front end's node")
+                raise ConfigError(f"{path!r:.500} is not a folder on the supervisor's node")
             require_same_config(self._served_config, folder)
             readers = open_safetensors(Checkpoint(str(folder), None).weight_files())
         except (ValueError, OSError, RuntimeError) as error:

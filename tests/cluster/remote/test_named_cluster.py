@@ -43,7 +43,9 @@ def rig(tmp_path_factory):
         rig.command = (rig.weights[0].folder, "--name", "fish", *rig.ray, *FLAGS, *SERVER_FLAGS)
         rig.first = cleanup.enter_context(Server(*rig.command, env=nodes.env))
         rig.second = cleanup.enter_context(Server("--join=fish", *rig.ray, *SERVER_FLAGS, env=nodes.env))
-        rig.one, rig.other = (cleanup.enter_context(Client(s.address, api_key="admin")) for s in (rig.first, rig.second))
+        rig.one, rig.other = (
+            cleanup.enter_context(Client(s.address, api_key="admin")) for s in (rig.first, rig.second)
+        )
         yield rig
 
 
@@ -55,7 +57,9 @@ def metric(server, name):
 def test_the_limit_and_the_metrics_count_all_front_ends(rig):
     assert "Worker 0 on" in rig.first.log and len(rig.other.status()["front_ends"]) == 2
     with ThreadPoolExecutor() as threads, holding() as salt:
-        calls = [threads.submit(c.generate, PROMPT, replace(GREEDY, cache_salt=salt)) for c in (rig.one, rig.one, rig.other)]
+        calls = [
+            threads.submit(c.generate, PROMPT, replace(GREEDY, cache_salt=salt)) for c in (rig.one, rig.one, rig.other)
+        ]
         wait_for(lambda: rig.one.status()["open_requests"] == 3)
         with pytest.raises(OverloadedError, match="3 requests are open, and the limit is 3"):
             rig.other.generate("Hi")
@@ -146,7 +150,10 @@ def test_the_workers_outlive_the_command_that_started_them_until_the_cluster_is_
     status = rig.other.status()
     actors = [psutil.Process(each["pid"]) for each in (status["supervisor"], status["controller"], *status["workers"])]
     with ThreadPoolExecutor() as threads, holding() as salt:
-        doomed, processes = threads.submit(rig.one.generate, PROMPT, replace(GREEDY, cache_salt=salt)), rig.first.descendants()
+        doomed, processes = (
+            threads.submit(rig.one.generate, PROMPT, replace(GREEDY, cache_salt=salt)),
+            rig.first.descendants(),
+        )
         wait_for(lambda: total(rig.other, "running"))
         rig.first.process.kill()
         assert isinstance(doomed.exception(), EngineError)

@@ -74,7 +74,9 @@ def test_overwritten_weights_refuse_a_scale_and_are_rolled_to_with_streams_open(
             assert client.generate(PROMPT, GREEDY).logprobs == new
             with pytest.raises(RequestError, match="a roll is in progress"):
                 client.scale(3)
-        assert [(each.result().logprobs, each.result().weight_versions) for each in streams] == [(old, {0: "default"})] * 4
+        assert [(each.result().logprobs, each.result().weight_versions) for each in streams] == [
+            (old, {0: "default"})
+        ] * 4
         assert rolling.result().returncode == 0, rolling.result().stderr
     status = client.status()
     assert (status["roll"], status["weight_version"], status["failovers"]) == (None, "v2", 0)
