@@ -5,9 +5,12 @@ import contextlib
 import json
 import os
 import random
+import subprocess
+import sys
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 from ray import _raylet
 from ray._common.usage import usage_lib
@@ -17,6 +20,14 @@ from ray.experimental import internal_kv, tqdm_ray
 # The settings of a Ray that needs a token. A driver takes its cluster's settings in place of its own, as it connects.
 TOKEN_MODE = {"AUTH_MODE": "token"}
 TOKEN_VARIABLE = "RAY_AUTH_TOKEN"
+_DASHBOARD_AGENT_PORTS = (
+    _raylet.METRICS_AGENT_PORT_NAME,
+    _raylet.METRICS_EXPORT_PORT_NAME,
+    _raylet.DASHBOARD_AGENT_LISTEN_PORT_NAME,
+)
+_NO_PORT = -1  # what the dashboard agent reports in a minimal installation of Ray
+# A raylet must have a process as its dashboard agent, and ends if that does. This program only waits for the raylet.
+_IDLE_AGENT = "import os, time\nwhile os.getppid() == int(os.environ['RAY_RAYLET_PID']): time.sleep(1)"
 
 
 def num_cpus() -> int:
@@ -111,6 +122,33 @@ def without_autoscaler_and_dashboard() -> Iterator[None]:
     A single node needs neither, each is a Python process to start, and `ray.init` has no switch for them.
     """
     with _replaced(node.Node, "start_monitor", _do_nothing), _replaced(node.Node, "start_api_server", _do_nothing):
+        yield
+
+
+@contextlib.contextmanager
+def without_waiting_for_agents(runtime_env_agent_port: int) -> Iterator[None]:
+    """A context in which `ray.init` starts no dashboard agent, and does not wait for the runtime environment agent.
+
+    A raylet aborts unless its agents have written their ports to files within 15 s. They are Python programs with many
+    imports, so a busy machine misses that limit, which has no setting. Here the ports are settled beforehand.
+    """
+    start_raylet, start_process = node.Node.start_raylet, services.start_ray_process
+
+    def start_raylet_with_ports(self: node.Node, *args: Any, **kwargs: Any) -> None:
+        self._ray_params.runtime_env_agent_port = runtime_env_agent_port
+        for name in _DASHBOARD_AGENT_PORTS:
+            _raylet.persist_port(self.get_session_dir_path(), self.node_id, name, _NO_PORT)
+        start_raylet(self, *args, **kwargs)
+
+    def start_with_idle_agent(command: list[str], *args: Any, **kwargs: Any) -> Any:
+        flag, idle = "--dashboard_agent_command=", subprocess.list2cmdline([sys.executable, "-ISc", _IDLE_AGENT])
+        return start_process([flag + idle if word.startswith(flag) else word for word in command], *args, **kwargs)
+
+    with (
+        _replaced(node.Node, "start_raylet", start_raylet_with_ports),
+        _replaced(services, "start_ray_process", start_with_idle_agent),
+        _replaced(utils, "get_dashboard_dependency_error", ImportError),  # it would import them all, to find out
+    ):
         yield
 
 

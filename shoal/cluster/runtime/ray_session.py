@@ -11,6 +11,8 @@ import os
 import resource
 import secrets
 import site
+import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -107,10 +109,22 @@ def _start_private(cleanup: contextlib.ExitStack, num_actors: int, object_store_
     sizes = {"num_cpus": num_actors, "object_store_memory": object_store_bytes}
     settings = _NO_STATISTICS | ray_internals.TOKEN_MODE
     try:
-        with ray_internals.without_autoscaler_and_dashboard():
+        agent_port = _reserve_port(cleanup)
+        with ray_internals.without_autoscaler_and_dashboard(), ray_internals.without_waiting_for_agents(agent_port):
             _init(cleanup, _private_environment(home, token), address="local", **sizes, _system_config=settings)
     except Exception as error:  # Ray raises plain `Exception`
         raise EngineError(f"Ray did not start: {error}") from None
+
+
+def _reserve_port(cleanup: contextlib.ExitStack) -> int:
+    """A port on loopback, for a server that sets SO_REUSEADDR. Linux gives it to no other until `cleanup` closes."""
+    holder = cleanup.enter_context(socket.socket())
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    port = int(holder.getsockname()[1])
+    if sys.platform != "linux":  # elsewhere, two sockets cannot be bound to one address in this way
+        holder.close()
+    return port
 
 
 def _private_environment(home: Path, token: str) -> dict[str, str]:
@@ -124,7 +138,6 @@ def _private_environment(home: Path, token: str) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback only
         "RAY_worker_niceness": "0",  # by default, Ray's processes yield the CPU to every other program
-        "REPORTER_UPDATE_INTERVAL_MS": "600000",  # how often the node's statistics are gathered
     }
     return {name: str(path) for name, path in kept.items()} | dict(os.environ) | own
 

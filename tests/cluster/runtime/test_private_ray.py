@@ -112,3 +112,37 @@ def test_ray_client_is_refused_with_the_reason(tiny, monkeypatch, source):
     monkeypatch.setenv("RAY_ADDRESS", address)
     with pytest.raises(ConfigError, match=r"Ray Client \(ray://.*which cannot carry the streams"):
         Engine(tiny, ray_address={"ray_address": address, "RAY_ADDRESS": "auto"}.get(source))
+
+
+# Ray's agents get no further than Python's own start while the file `busy` exists, as if the machine had no time.
+STARVE_AGENTS = """
+import os, pathlib, sys, time
+if any(word.endswith(("dashboard/agent.py", "agent/main.py")) for word in sys.orig_argv):
+    folder = pathlib.Path(__file__).parent
+    (folder / "starved").touch()
+    while (folder / "busy").exists():
+        time.sleep(0.05)
+"""
+TWO_TASKS = """
+import os, ray
+from shoal.cluster.runtime.ray_session import ray_session
+with ray_session(num_actors=1):
+    task = ray.remote(lambda: os.environ.get("GREETING", "plain"))
+    print(ray.get(task.remote()), flush=True)
+    input()
+    print(ray.get(task.options(runtime_env={"env_vars": {"GREETING": "hello"}}).remote()))
+"""
+
+
+@pytest.mark.slow
+def test_it_waits_for_no_agent_and_has_runtime_environments_later(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STARVE_AGENTS)
+    (tmp_path / "busy").touch()
+    options = {"env": os.environ | {"PYTHONPATH": str(tmp_path)}, "stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", TWO_TASKS], text=True, **options) as program:
+        try:
+            assert program.stdout.readline() == "plain\n"
+            wait_for((tmp_path / "starved").exists)
+        finally:
+            (tmp_path / "busy").unlink()
+        assert program.communicate("\n")[0] == "hello\n"
