@@ -7,5 +7,6 @@ A row is one request of the input file, and a result is one line of the output.
     dispatcher.py   submits those rows to the engine, sorted by prefix
     results.py      the format of a result
     output.py       where results go: a local file, or a folder in an object store
+    writer_lock.py  keeps other jobs out of such a folder, with the writes of conditional.py
     job.py          runs all of these
 """

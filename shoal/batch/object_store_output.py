@@ -10,6 +10,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from shoal.batch.conditional import ObjectVersion
 from shoal.batch.storage import BatchError, Location, storage_errors
 from shoal.batch.writer_lock import LOCK_NAME, WriterLock
 
@@ -28,8 +29,8 @@ class ObjectStoreOutput:
 
     Resuming reads the parts and not the manifest, since a kill can come between a part's upload and the manifest's.
 
-    Parts are numbered in order and created only if absent. So a writer that has lost the lock without noticing collides
-    with its successor, and no row is stored twice.
+    Parts are numbered in order, and every write is conditional. So a writer that has lost the lock without noticing
+    collides with its successor: no row is stored twice, and nothing of the successor's is overwritten.
     """
 
     def __init__(self, target: Location, part_seconds: float) -> None:
@@ -69,13 +70,19 @@ class ObjectStoreOutput:
                 return
         raise BatchError(f"{self.name} holds {min(names)}, and no results of shoal batch: choose an empty folder")
 
-    def _read(self, number: int) -> list[bytes]:
-        return io.BytesIO(self._store.cat_file(self._path(_part_name(number)))).readlines()
+    def _read(self, name: str) -> ObjectVersion:
+        return ObjectVersion.read(self._store, self._path(name))
+
+    def _replace(self, version: ObjectVersion, data: bytes | None) -> None:
+        """Write or delete an object. The lock is checked after `version` was read, so that is not a successor's."""
+        self._lock.check()
+        if not version.replace(data):
+            raise BatchError(f"another job wrote to {self.name}, so this one stops")
 
     def lines(self) -> Iterator[bytes]:
         with storage_errors(f"read {self.name}"):
             for number in sorted(int(match[1]) for match in map(_PART.fullmatch, self._names()) if match):
-                lines = self._read(number)
+                lines = io.BytesIO(self._store.cat_file(self._path(_part_name(number)))).readlines()
                 self._rows_by_part[number], self._next_number = len(lines), number + 1
                 yield from lines
 
@@ -94,13 +101,14 @@ class ObjectStoreOutput:
 
     def _rewrite(self, number: int, to_remove: set[int]) -> None:
         """Remove the lines at these indices from a part, and the part itself if none is left."""
-        kept = [line for index, line in enumerate(self._read(number)) if index not in to_remove]
-        self._lock.check()
+        part = self._read(_part_name(number))
+        if part.data is None:
+            raise FileNotFoundError(part.path)
+        kept = [line for index, line in enumerate(io.BytesIO(part.data)) if index not in to_remove]
+        self._replace(part, b"".join(kept) or None)
         if kept:
-            self._store.pipe_file(self._path(_part_name(number)), b"".join(kept))
             self._rows_by_part[number] = len(kept)
         else:
-            self._store.rm_file(self._path(_part_name(number)))
             del self._rows_by_part[number]
 
     def append(self, line: bytes) -> None:
@@ -130,13 +138,7 @@ class ObjectStoreOutput:
             self._buffer.clear()
 
     def _upload(self, data: bytes) -> None:
-        self._lock.check()
-        path = self._path(_part_name(self._next_number))
-        try:
-            self._store.pipe_file(path, data, mode="create")
-        except FileExistsError:
-            if self._store.cat_file(path) != data:  # if equal, the client lost the reply and sent it again
-                raise BatchError(f"another job wrote to {self.name}, so this one stops") from None
+        self._replace(ObjectVersion(self._store, self._path(_part_name(self._next_number))), data)
         self._rows_by_part[self._next_number] = data.count(b"\n")
         self._next_number += 1
         self._write_manifest()
@@ -144,8 +146,7 @@ class ObjectStoreOutput:
     def _write_manifest(self, summary: dict[str, Any] | None = None) -> None:
         parts = [{"name": _part_name(number), "rows": rows} for number, rows in self._rows_by_part.items()]
         manifest = {"format": _FORMAT, "complete": summary is not None, "summary": summary, "parts": parts}
-        self._lock.check()
-        self._store.pipe_file(self._path(_MANIFEST), json.dumps(manifest, indent=1).encode())
+        self._replace(self._read(_MANIFEST), json.dumps(manifest, indent=1).encode())
 
     def close(self, summary: dict[str, Any] | None = None) -> None:
         if self._closed:

@@ -6,6 +6,7 @@ import threading
 import time
 from contextlib import suppress
 
+from shoal.batch.conditional import ObjectVersion
 from shoal.batch.storage import BatchError, Location
 
 LOCK_NAME = "_writer.lock"
@@ -20,6 +21,9 @@ class WriterLock:
 
     The holder rewrites one object as a heartbeat. Another job that finds the object watches it: if it changes, the
     holder is alive, and if it does not, the lock is taken over. No clocks are compared.
+
+    Every write is conditional on the version that was last read. So of two jobs that take over at once only one
+    succeeds, and a holder that wakes from a pause neither overwrites nor deletes its successor's lock.
     """
 
     def __init__(self, target: Location) -> None:
@@ -31,17 +35,14 @@ class WriterLock:
         self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, name="shoal-batch-lock", daemon=True)
         self._heartbeat_thread.start()
 
-    def _read(self) -> bytes | None:
-        self._target.store.invalidate_cache()
-        try:
-            return bytes(self._target.store.cat_file(self._path))
-        except FileNotFoundError:
-            return None
+    def _read(self) -> ObjectVersion:
+        return ObjectVersion.read(self._target.store, self._path)
 
     def _acquire(self) -> None:
         name = self._target.name
         busy = BatchError(f"another job is writing {name}: stop that one, or choose another output")
-        if (found := self._read()) is not None:
+        first = last = self._read()
+        if first.data is not None:
             _log.info(
                 "%s is locked. Waiting %g s to see whether its writer is alive.",
                 name,
@@ -49,30 +50,30 @@ class WriterLock:
             )
             for _ in range(_MISSED_HEARTBEATS):
                 time.sleep(_HEARTBEAT_SECONDS)
-                if (now := self._read()) is None:
-                    found = None
+                if (last := self._read()).data is None:
                     break
-                if now != found:
+                if last.data != first.data:
                     raise busy
-        try:
-            self._target.store.pipe_file(self._path, self._token, mode="create" if found is None else "overwrite")
-        except FileExistsError:
-            raise busy from None
+        if not last.replace(self._token):
+            raise busy
+        self._send_heartbeat()  # so that a store which refuses conditional writes is found before the model loads
 
-    def check(self) -> None:
-        """Raise BatchError if the lock is lost. That follows a long pause, or two jobs taking it over at once."""
-        if not (self._read() or b"").startswith(self._token):
+    def check(self) -> ObjectVersion:
+        """Return the lock's object, or raise BatchError if the lock is lost. That follows a long pause."""
+        if not ((lock := self._read()).data or b"").startswith(self._token):
             raise BatchError(f"another job has taken over {self._target.name}, so this one stops")
+        return lock
+
+    def _send_heartbeat(self) -> None:
+        self.check().replace(self._token + b" " + secrets.token_hex(8).encode())
 
     def _send_heartbeats(self) -> None:
         while not self._released.wait(_HEARTBEAT_SECONDS):
             with suppress(Exception):  # the job's next write hits the same error, and reports it
-                self.check()
-                self._target.store.pipe_file(self._path, self._token + b" " + secrets.token_hex(8).encode())
+                self._send_heartbeat()
 
     def release(self) -> None:
         self._released.set()
         self._heartbeat_thread.join()
         with suppress(Exception):  # a lock that stays only delays the next job
-            self.check()
-            self._target.store.rm_file(self._path)
+            self.check().replace(None)

@@ -57,9 +57,7 @@ def test_a_part_that_the_manifest_missed_still_counts(run, bucket, source):
 @pytest.mark.parametrize(
     ("name", "message"), [("_writer.lock", "has taken over"), ("part-000000.jsonl", "another job wrote")]
 )
-def test_a_writer_that_was_replaced_stops_and_overwrites_nothing(run, bucket, source, name, message, monkeypatch):
-    monkeypatch.setattr("shoal.batch.writer_lock._HEARTBEAT_SECONDS", 3600)  # a heartbeat under way would take it back
-
+def test_a_writer_that_was_replaced_stops_and_overwrites_nothing(run, bucket, source, name, message):
     async def during(prompt):
         await asyncio.to_thread(bucket.store.pipe_file, f"{bucket.target}/{name}", b"the successor's")
 
