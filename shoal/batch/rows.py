@@ -12,6 +12,17 @@ from shoal.batch.storage import BatchError, Location, storage_errors
 
 _URLS = ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/messages", "/v1/embeddings")
 _READ_AHEAD_BYTES = 4 << 20
+_CONVERT = "convert it to JSON Lines, with one request on each line"
+_OTHER_FORMATS = {  # by their first bytes
+    b"PAR1": f"a Parquet file: {_CONVERT}",
+    b"ARROW1": f"an Arrow file: {_CONVERT}",
+    b"Obj\x01": f"an Avro file: {_CONVERT}",
+    b"PK\x03\x04": f"a zip archive or a spreadsheet: {_CONVERT}",
+    b"\x1f\x8b": "compressed with gzip: end its name in .gz",
+    b"BZh": "compressed with bzip2: end its name in .bz2",
+    b"\xfd7zXZ": "compressed with xz: end its name in .xz",
+    b"\x28\xb5\x2f\xfd": "compressed with Zstandard: decompress it",
+}
 
 
 def _digest(*values: object) -> str:
@@ -43,7 +54,11 @@ def read_rows(source: Location) -> Generator[Row]:
             raise BatchError(f"{source.name} is a folder or a pipe: the input must be a file, since it is read twice")
         with source.store.open(source.path, compression="infer", block_size=_READ_AHEAD_BYTES) as file:
             buffered = io.BufferedReader(file)
-            encoding = json.detect_encoding(buffered.peek(4))
+            start = buffered.peek(8)
+            for magic, what in _OTHER_FORMATS.items():
+                if start.startswith(magic):
+                    raise BatchError(f"{source.name} is {what}")
+            encoding = json.detect_encoding(start)
             for line, text in enumerate(io.TextIOWrapper(buffered, encoding, "surrogateescape"), 1):
                 if text := text.lstrip("\ufeff").strip():  # concatenated files keep their byte-order marks
                     yield _parse(line, text)

@@ -6,6 +6,8 @@ import json
 import logging
 import os
 
+import pyarrow.feather
+import pyarrow.parquet
 import pytest
 
 from shoal.batch import dispatcher, progress
@@ -117,6 +119,28 @@ def test_an_input_that_cannot_be_used_is_refused_before_anything_starts(run, tmp
             run(source=tmp_path / name)
     with pytest.raises(ShoalError, match="cannot use nope://"):
         run(source="nope://bucket/in.jsonl")
+    assert not run.starts and not target.exists()
+
+
+def test_a_file_in_another_format_is_refused_before_anything_starts(run, tmp_path, target):
+    table = pyarrow.Table.from_pylist([json.loads(row(name)) for name in "abc"])
+    pyarrow.parquet.write_table(table, tmp_path / "in.parquet")
+    pyarrow.feather.write_feather(table, tmp_path / "in.arrow")
+    cases = {
+        "in.parquet": (None, "is a Parquet file: convert it to JSON Lines"),
+        "in.arrow": (None, "is an Arrow file"),
+        "parquet.jsonl.gz": (gzip.compress((tmp_path / "in.parquet").read_bytes()), "is a Parquet file"),
+        "gzip.jsonl": (gzip.compress(PLAIN), r"end its name in \.gz"),
+        "in.csv": (b"custom_id,prompt\na,hello\n", "no line of .* is a request .* line 1, the line is not JSON"),
+        "array.json": (json.dumps([GOOD], indent=1).encode(), "no line of .* one object on one line"),
+        "prompts.jsonl": (b'\n{"prompt": "hello"}\n', "On line 2, custom_id must be"),
+        "binary": (bytes(range(128, 256)) * 9, "not UTF-8"),
+    }
+    for name, (content, message) in cases.items():
+        if content:
+            (tmp_path / name).write_bytes(content)
+        with pytest.raises(ShoalError, match=message):
+            run(source=tmp_path / name)
     assert not run.starts and not target.exists()
 
 
