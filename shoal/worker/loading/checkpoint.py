@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face hub, and pins their revision."""
 
+import errno
 import json
 import logging
 from collections.abc import Sequence
@@ -17,6 +18,7 @@ logger = logging.getLogger(__name__)
 _SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")  # `*` matches in subfolders too
 # Needed only by a model without tokenizer.json. A tokenizer's source is read for its split pattern, and never run.
 _VOCABULARY_FILES = ("*.model", "*.tiktoken", "vocab.txt", "tokenization*.py")
+_UNWRITABLE = (errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EACCES)
 _WEIGHTS = "model.safetensors"
 _SHARD_INDEX = "model.safetensors.index.json"
 
@@ -34,6 +36,10 @@ def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path
             options.update(delay=2, leave=False, disable=None)
             super().__init__(*args, **options)
 
+    def is_no_retry_notice(record: logging.LogRecord) -> bool:
+        return not str(record.msg).startswith("Error while downloading")  # two lines for each of a file's six tries
+
+    (hub_log := logging.getLogger("huggingface_hub.file_download")).addFilter(is_no_retry_notice)
     try:
         return Path(
             snapshot_download(model, revision=revision, allow_patterns=list(patterns), tqdm_class=DelayedProgressBar)
@@ -47,12 +53,22 @@ def _download(model: str, revision: str | None, patterns: Sequence[str]) -> Path
             "it is neither a folder here nor a model on the hub (a private one needs HF_TOKEN). "
             "One that works is HuggingFaceTB/SmolLM2-135M-Instruct"
         )
-    except (errors.HfHubHTTPError, OSError) as error:
+    except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError) as error:
         reason = (
-            f"it is neither a folder here nor in the hub's cache, and the hub did not give it "
-            f"({str(error).strip().splitlines()[0]})"
+            f"it is neither a folder here nor in the hub's cache, and the hub did not give it ({_first_line(error)})"
         )
+    except Exception as error:  # the hub's HTTP clients and its Xet client have no exception class in common
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            reason = f"the hub's cache cannot be written ({_first_line(error)}). Set HF_HOME to another folder"
+        else:
+            reason = f"its download failed ({_first_line(error)}). Try again: the files that are complete are kept"
+    finally:
+        hub_log.removeFilter(is_no_retry_notice)
     raise ConfigError(f"cannot load model {model!r}: {reason}")
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _download_small_files(model: str, revision: str | None) -> Path:

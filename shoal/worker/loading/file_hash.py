@@ -42,14 +42,16 @@ def _cached_hash(path: Path) -> bytes:
     fail the same comparison.
     """
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shoal" / "file-hashes"
-    folder.mkdir(parents=True, exist_ok=True)
     name = digest(os.fsencode(path), str(path.stat().st_ino).encode()).hex()  # nodes may share a home folder
+    with suppress(FileNotFoundError):  # first without the lock, which a read-only cache cannot give
+        if known := _hash_in((folder / name).read_bytes(), path.stat()):
+            return known
+    folder.mkdir(parents=True, exist_ok=True)
     with (folder / name).open("a+b", buffering=0) as entry:
         fcntl.flock(entry, fcntl.LOCK_EX)
-        status, stored = path.stat(), os.pread(entry.fileno(), 2 * _HASH_BYTES, 0)
-        content_hash = stored[:_HASH_BYTES]
-        if stored[_HASH_BYTES:] == digest(content_hash, _version(status)):
-            return content_hash
+        status = path.stat()
+        if known := _hash_in(os.pread(entry.fileno(), 2 * _HASH_BYTES, 0), status):
+            return known
         # A write in the same tick as the last one leaves the timestamps as they are, so read only after that tick.
         time.sleep(min(max(status.st_ctime + _TIMESTAMP_TICK_SECONDS - time.time(), 0), _TIMESTAMP_TICK_SECONDS))
         content_hash = _read_and_hash(path)
@@ -57,6 +59,12 @@ def _cached_hash(path: Path) -> bytes:
             entry.truncate(0)
             entry.write(content_hash + digest(content_hash, _version(status)))
         return content_hash
+
+
+def _hash_in(entry: bytes, status: os.stat_result) -> bytes | None:
+    """The hash in a cache entry, if the entry is whole and was made for this version of the file."""
+    content_hash = entry[:_HASH_BYTES]
+    return content_hash if entry[_HASH_BYTES:] == digest(content_hash, _version(status)) else None
 
 
 def _version(status: os.stat_result) -> bytes:

@@ -11,6 +11,7 @@ import pytest
 from shoal.worker.loading import file_hash
 from shoal.worker.loading.checkpoint import fingerprint
 from shoal.worker.loading.file_hash import file_sha256
+from tests.disk_faults import unwritable
 
 OLD, NEW = sha256(b"old").digest(), sha256(b"new").digest()
 
@@ -74,6 +75,14 @@ def test_a_cache_that_cannot_be_written_only_costs_time(reads, weights, tmp_path
     (tmp_path / "cache").touch()
     assert file_sha256(weights) == file_sha256(weights) == OLD
     assert len(reads) == 2
+
+
+def test_a_read_only_cache_still_gives_its_hashes_and_no_stale_one(reads, weights, tmp_path):
+    file_sha256(weights)
+    with unwritable(tmp_path / "cache") as refused:
+        assert file_sha256(weights) == OLD and len(reads) == 1
+        weights.write_bytes(b"new")
+        assert file_sha256(weights) == NEW and refused
 
 
 def test_a_hub_model_is_not_read(reads, real):
