@@ -1,12 +1,10 @@
 """Tuning the matmuls' tiles. The kernels run, but the timings are made up: no test measures speed."""
 
+import errno
 import json
-import logging
-import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +12,7 @@ import torch
 from shoal.config import EngineConfig
 from shoal.kernels import checks
 from shoal.worker.startup_check.run import naming_failed_ops
+from tests.disk_faults import unwritable
 from tests.kernels.gpu_backend import triton_ops
 
 triton = pytest.importorskip("triton")
@@ -150,20 +149,19 @@ def test_a_cache_that_cannot_be_written_costs_only_the_saving(timed, cache, capl
     assert "could not be saved" in caplog.text
 
 
-def test_a_read_only_cache_is_read_through_a_temporary_one(cache, monkeypatch, caplog):
-    kernel_cache.save_tiles("old", [FAST])
+@pytest.mark.parametrize("fault", [errno.EROFS, errno.ENOSPC], ids=errno.errorcode.get)
+def test_a_cache_that_stops_taking_writes_is_still_read_and_a_temporary_one_takes_them(cache, fault, caplog):
     kernel_cache.make_cache_writable()
-    assert triton.knobs.cache.dir == str(cache)
-
-    before, access = sorted(cache.rglob("*")), os.access
-    monkeypatch.setattr(os, "access", lambda path, mode: path != cache and access(path, mode))  # root ignores chmod
-    with caplog.at_level(logging.WARNING):
-        kernel_cache.make_cache_writable()
-    kernel_cache.save_tiles("new", [DEFAULT])
-    assert (kernel_cache.load_tiles("old"), kernel_cache.load_tiles("new")) == ([FAST], [DEFAULT])
-    assert sorted(cache.rglob("*")) == before
-    assert len(list(Path(triton.knobs.cache.dir).iterdir())) == 2
-    assert "set TRITON_CACHE_DIR" in caplog.text
+    kernel_cache.save_tiles("old", [FAST])
+    before = sorted(cache.rglob("*"))
+    assert before and not caplog.text
+    with unwritable(cache, fault) as refused:
+        kernel_cache.save_tiles("new", [DEFAULT])
+        assert (kernel_cache.load_tiles("old"), kernel_cache.load_tiles("new")) == ([FAST], [DEFAULT])
+        kernel_cache.save_tiles("old", [SMALLEST])
+        assert kernel_cache.load_tiles("old") == [SMALLEST]
+    assert refused and sorted(cache.rglob("*")) == before
+    assert caplog.text.count("set TRITON_CACHE_DIR") == 1
 
 
 @pytest.mark.slow

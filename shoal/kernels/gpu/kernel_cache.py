@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import os
 import tempfile
 from contextlib import suppress
 from dataclasses import astuple
@@ -11,34 +10,46 @@ from functools import cache
 from pathlib import Path
 
 import triton
-from triton.runtime.cache import get_cache_manager
+from triton.runtime.cache import FileCacheManager, get_cache_manager
 
 from shoal.kernels.gpu.tiles import Tile
 
 _log = logging.getLogger(__name__)
 _TILES_FILE = "shoal-tiles.json"
+_moved_entries: dict[str, str] = {}  # an entry's folder in the cache -> the temporary one that stands in for it
+
+
+class _FallbackCacheManager(FileCacheManager):  # type: ignore[misc]
+    """One entry of Triton's cache. If it cannot be written there, it goes to a temporary folder of this process."""
+
+    cache_dir: str
+
+    def __init__(self, key: str, override: bool = False, dump: bool = False) -> None:
+        with suppress(OSError):  # its last act is to make the entry's folder
+            super().__init__(key, override, dump)
+        self.cache_dir = _moved_entries.get(self.cache_dir, self.cache_dir)
+
+    def put(self, data: object, filename: str, binary: bool = True) -> str:
+        try:
+            return str(super().put(data, filename, binary))
+        except OSError:
+            moved = tempfile.mkdtemp(dir=_temporary_cache(triton.knobs.cache.dir).name)
+            _moved_entries[self.cache_dir] = self.cache_dir = moved
+            return str(super().put(data, filename, binary))
 
 
 def make_cache_writable() -> None:
-    """If the cache is read-only, give this process a temporary one that links to its entries.
+    """Let Triton compile even if its cache is read-only or full, now or later. It cannot without writing there.
 
-    Triton cannot compile without writing there. An image with a read-only root can so still bring its kernels.
+    What the cache has is still read, so an image with a read-only root can bring its kernels.
     """
-    folder = Path(triton.knobs.cache.dir).absolute()
-    with suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-    if os.access(folder, os.W_OK):
-        return
-    _log.warning("%s is read-only, so each start compiles and tunes what it lacks: set TRITON_CACHE_DIR", folder)
-    triton.knobs.cache.dir = _temporary_cache(folder).name
+    triton.knobs.cache.manager_class = triton.knobs.cache.manager_class or _FallbackCacheManager
 
 
 @cache  # the folder lasts as long as the object
-def _temporary_cache(original: Path) -> tempfile.TemporaryDirectory[str]:
-    temporary = tempfile.TemporaryDirectory(prefix="shoal-triton-")
-    for entry in original.glob("*"):
-        Path(temporary.name, entry.name).symlink_to(entry)
-    return temporary
+def _temporary_cache(original: str) -> tempfile.TemporaryDirectory[str]:
+    _log.warning("%s cannot be written, so each start compiles and tunes what it lacks: set TRITON_CACHE_DIR", original)
+    return tempfile.TemporaryDirectory(prefix="shoal-triton-")
 
 
 def _hash(key: str) -> str:
