@@ -5,7 +5,9 @@ if any. On a fatal signal, `faulthandler` writes a traceback below that line. SI
 """
 
 import faulthandler
+import logging
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import ray
@@ -14,6 +16,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from shoal.cluster.messages import Failure
 from shoal.cluster.runtime import ray_internals
 
+_log = logging.getLogger(__name__)
 _HEADER_BYTES = 64
 
 
@@ -27,14 +30,19 @@ class CrashRecord:
     def __init__(self) -> None:
         self.path = str(ray_internals.logs_dir() / f"shoal-{os.getpid()}.crash")
         self.isolated_id: str | None = None  # the id of the request that is isolated in the current step
-        self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        os.write(self._file, b"\n".rjust(_HEADER_BYTES))
-        faulthandler.enable(self._file)
+        self._file = -1  # no descriptor, so writes fail
+        try:
+            self._file = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+            os.write(self._file, b"\n".rjust(_HEADER_BYTES))
+            faulthandler.enable(self._file)
+        except OSError as error:
+            _log.warning("%s cannot be written, so a crash of this worker may look like a kill: %s", self.path, error)
 
     def note_isolated(self, request_id: str | None) -> None:
         """Record which request is isolated in the current step, or None if no request is."""
         self.isolated_id = request_id
-        os.pwrite(self._file, (request_id or "").encode().ljust(_HEADER_BYTES - 1), 0)
+        with suppress(OSError):
+            os.pwrite(self._file, (request_id or "").encode().ljust(_HEADER_BYTES - 1), 0)
 
 
 def _parse(path: str) -> Failure | None:
