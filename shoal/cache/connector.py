@@ -7,7 +7,8 @@ from collections.abc import Sequence
 class Connector(ABC):
     """A key-value store for KV blocks, one entry for each block. It may drop any entry at any time.
 
-    Name a subclass in the `kv_connector` setting, and each worker constructs one.
+    Name a subclass in the `kv_connector` setting, and each worker constructs one. If that raises in a worker that
+    starts later than the server, the worker runs without it and tries again.
 
     A key is 32 bytes and covers everything that shaped its entry, so a key's entry never changes. Shoal verifies every
     entry that it loads. Methods are called from several threads at once, and never by the thread that runs the model.

@@ -7,6 +7,7 @@ Nothing is synced. An entry that a power cut damages fails its checksum, and is 
 """
 
 import fcntl
+import logging
 import os
 import time
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,7 @@ from pathlib import Path
 from shoal.cache.connector import Connector
 from shoal.errors import ConfigError
 
+_log = logging.getLogger(__name__)
 _TRIMMED_TO = 0.9  # of the limit. Eviction lists every file, so it frees room for many at once
 _FILE_SYSTEM_BLOCK_BYTES = 4096
 _USAGE_DIGITS = 20
@@ -26,7 +28,10 @@ def _size_on_disk(size: int) -> int:
 
 
 class DiskCache(Connector):
-    """A store of at most `limit` bytes that evicts the least recently used entries."""
+    """A store of at most `limit` bytes that evicts the least recently used entries.
+
+    Finding and loading an entry need no write, so a disk that is full or read-only still gives what it has.
+    """
 
     def __init__(self, folder: str, limit: int) -> None:
         self._root = Path(folder, "shoal-kv-1")
@@ -35,11 +40,14 @@ class DiskCache(Connector):
             self._root.mkdir(0o700, parents=True, exist_ok=True)
             if self._root.lstat().st_uid != os.getuid():
                 raise ConfigError(f"{self._root} belongs to another user: choose another disk_cache_dir")
-            self._root.chmod(0o700)
         except OSError as error:
             raise ConfigError(f"disk_cache_dir {folder} cannot be used: {error}") from None
-        with suppress(OSError), self._usage() as usage:  # a full disk can still be read
-            _write_count(usage, self._trim(limit))
+        try:
+            self._root.chmod(0o700)
+            with suppress(BlockingIOError), self._usage(wait=False) as usage:  # the lock's holder may be frozen
+                _write_count(usage, self._trim(limit))
+        except OSError as error:
+            _log.warning("disk_cache_dir %s cannot be written, so it gives only the blocks it has: %s", folder, error)
 
     def _path(self, key: bytes) -> Path:
         return self._root / key[:1].hex() / key.hex()
@@ -54,6 +62,8 @@ class DiskCache(Connector):
             os.utime(self._path(key), ns=(nanoseconds, nanoseconds))
         except FileNotFoundError:
             return False
+        except OSError:
+            return os.path.exists(self._path(key))
         return True
 
     def load(self, key: bytes) -> bytes | None:
@@ -80,11 +90,11 @@ class DiskCache(Connector):
                 unfinished.unlink(missing_ok=True)
 
     @contextmanager
-    def _usage(self) -> Iterator[int]:
+    def _usage(self, *, wait: bool = True) -> Iterator[int]:
         """Lock the folder against other workers, and yield the descriptor of its usage file."""
         usage = _open_private(self._root / "usage", os.O_RDWR)
         try:
-            fcntl.flock(usage, fcntl.LOCK_EX)
+            fcntl.flock(usage, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             yield usage
         finally:
             os.close(usage)

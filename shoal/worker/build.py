@@ -36,11 +36,12 @@ from shoal.worker.models.transformers_impl.select import implementation_of, read
 from shoal.worker.scheduling.grammar import GrammarCompiler
 from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
-from shoal.worker.transfer.fetch import BlockSource
 from shoal.worker.transfer.kv_transfer import KvTransfer
-from shoal.worker.transfer.store import Store, open_connector
+from shoal.worker.transfer.opening import open_connector
+from shoal.worker.transfer.source import BlockSource
+from shoal.worker.transfer.store import Store
 
-_FETCH_THREADS = 8
+_FETCH_THREADS = 8  # for each source of blocks
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class WorkerHooks:
     connect_peer: Callable[[str, bytes], BlockSource] | None = None
     on_isolated: Callable[[str | None], None] = lambda _: None  # see `EngineCore`
     updated_weights: UpdatedWeights | None = None
+    # A store that cannot be opened is a mistake in new settings. Once they have served, it is only an outage.
+    requires_store: bool = True
 
 
 NO_HOOKS = WorkerHooks()
@@ -126,7 +129,7 @@ def build_worker(
     parallel, cache_config = groups.parallel, config.kv_cache_config
     planner = MemoryPlanner(config, spec, device.type, parallel)
     block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
-    connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes))
+    connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes), is_required=hooks.requires_store)
     exact = False if cache_config.cache_reuse or implementation_of(spec) == "transformers" else config.exact
     ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
     memory = _least_free_memory(ops, config, host_memory, groups)
@@ -141,7 +144,7 @@ def build_worker(
     kv_transfer = KvTransfer(
         cache,
         block_bytes,
-        ThreadPoolExecutor(_FETCH_THREADS, "shoal-kv-fetch"),
+        lambda: ThreadPoolExecutor(_FETCH_THREADS, "shoal-kv-fetch"),
         store=None if connector is None else Store(connector, hardware),
         connect_peer=(lambda name: connect_peer(name, hardware)) if connect_peer else None,
     )

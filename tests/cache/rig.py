@@ -77,6 +77,7 @@ class Rig:
         drafts=0,
         connector=None,
         connect_peer=None,
+        new_threads=None,
         **config,
     ):
         self.now = 0.0
@@ -94,7 +95,7 @@ class Rig:
         self.kv_transfer = KvTransfer(
             self.cache,
             [8 * size] * len(plans),
-            self.threads,
+            new_threads or (lambda: self.threads),
             store=store,
             connect_peer=connect_peer,
             clock=lambda: self.now,

@@ -9,7 +9,7 @@ import torch
 from shoal.config import EngineConfig
 from shoal.kernels.device import GpuRuntime
 from shoal.request import Request, SamplingParams
-from shoal.worker.build import build_worker
+from shoal.worker.build import NO_HOOKS, build_worker
 from shoal.worker.distributed.groups import NO_GROUPS
 from shoal.worker.loading.checkpoint import Checkpoint
 
@@ -47,10 +47,11 @@ class Answer:
 class Driver:
     """A worker on the CPU. If its `ops` have a GPU's runtime, it gets a GPU's limits and memory plan."""
 
-    def __init__(self, model, *, ops=None, threads=2, groups=NO_GROUPS, **settings):
+    def __init__(self, model, *, ops=None, threads=2, groups=NO_GROUPS, hooks=NO_HOOKS, **settings):
         config = EngineConfig.from_dict({"model": str(model), "kv_max_tokens": 8192} | settings)
         device = torch.device("cuda" if ops and isinstance(ops.runtime, GpuRuntime) else "cpu")
-        self.worker = build_worker(config, Checkpoint.pin(config.model, None), device, threads, ops=ops, groups=groups)
+        checkpoint = Checkpoint.pin(config.model, None)
+        self.worker = build_worker(config, checkpoint, device, threads, ops=ops, groups=groups, hooks=hooks)
         self.core = self.worker.core
         self.scheduler = self.core.scheduler
 

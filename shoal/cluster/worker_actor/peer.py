@@ -8,7 +8,7 @@ import ray
 
 from shoal.cache.transfer import BlockRef
 from shoal.worker.step import BlockBytes
-from shoal.worker.transfer.fetch import FETCH_TIMEOUT_SECONDS
+from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS
 
 
 def wait_for(call: Any, seconds: float | None = None) -> Any:

@@ -1,66 +1,51 @@
-"""Fetches blocks into this worker's cache from a peer or from the external store, without blocking any step."""
+"""Fetches blocks into this worker's cache from a peer or from the external store, without blocking any step.
 
-import logging
+A fetch asks its sources which blocks they have, and then loads those one batch at a time. A source that fails or is
+late is dropped from the fetch, which goes on with what its other source has.
+"""
+
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, field
 from itertools import takewhile
-from typing import Protocol
-
-import numpy as np
 
 from shoal.cache.hashing import BlockMeta, HashChain
 from shoal.cache.kv_cache import KvCache
 from shoal.cache.transfer import BlockRef, ImportList, block_refs, choose_imports, commit_imports, is_orphan
 from shoal.worker.step import BlockBytes, BlockWrite
+from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS, BlockSource, SourceClient
 from shoal.worker.transfer.write_back import WriteBack
 
-_log = logging.getLogger(__name__)
-FETCH_TIMEOUT_SECONDS = 10.0  # a fetch is abandoned after so long without a new batch
-_STORE_BACKOFF_SECONDS = 60.0  # after a timeout, the store is not asked for so long
-_MAX_CONCURRENT_LOADS = 4
+_STORE_BACKOFF_SECONDS = 60.0
+_PEER_BACKOFF_SECONDS = 10.0  # short, since a peer that stays frozen is replaced
+_PEER_IDLE_SECONDS = 60.0  # a peer that was not called for so long may be forgotten, which ends its threads
+_MAX_CONCURRENT_LOADS = 4  # but each source may always have one
 
-
-class BlockSource(Protocol):
-    """A peer or a store, from which blocks can be fetched. Its methods run on other threads, and may block or raise."""
-
-    def contains(self, refs: Sequence[BlockRef]) -> Sequence[bool]: ...
-
-    def load(self, refs: Sequence[BlockRef]) -> Iterable[BlockBytes]:
-        """Return the content of these blocks of one group, up to the first that the source does not have."""
-
-
-_Offers = dict[BlockRef, BlockSource]
-
-
-@dataclass
-class _Lookup:
-    """A fetch's first stage, in which a thread asks the sources which blocks they have."""
-
-    offers: Future[_Offers]
-    choose: Callable[[_Offers], ImportList]
+_Offers = dict[BlockRef, SourceClient]
 
 
 @dataclass
 class _Batch:
     """Blocks of one group from one source, which a thread is loading or which are waiting for room in the pool."""
 
-    source: BlockSource
+    source: SourceClient
     group: int
     metas: list[BlockMeta]
-    contents: Future[BlockBytes]
+    contents: Future[BlockBytes | None]
     num_committed: int = 0
 
 
 @dataclass
 class _Fetch:
-    """One fetch in progress: a lookup, and then its blocks, one batch at a time."""
+    """One fetch in progress: its look-ups, and then its blocks, one batch at a time."""
 
-    deadline: float
+    deadline: float  # of whatever it is waiting for now
+    choose: Callable[[_Offers], ImportList]
     reserved_tokens: int = 0  # for which its request will need room once it is admitted
-    lookup: _Lookup | None = None
-    remaining: deque[tuple[BlockSource, int, BlockMeta]] = field(default_factory=deque)  # (source, group, block)
+    lookups: dict[SourceClient, Future[set[BlockRef] | None]] = field(default_factory=dict)  # unfinished ones
+    found: dict[SourceClient, set[BlockRef]] = field(default_factory=dict)  # the preferred source first
+    remaining: deque[tuple[SourceClient, int, BlockMeta]] = field(default_factory=deque)  # (source, group, block)
     batch: _Batch | None = None
 
 
@@ -72,7 +57,7 @@ class BlockFetcher:
         cache: KvCache,
         block_bytes: Sequence[int],
         batch_sizes: Sequence[int],
-        threads: Executor,
+        new_threads: Callable[[], Executor],
         write_back: WriteBack | None,
         connect_peer: Callable[[str], BlockSource] | None,
         clock: Callable[[], float],
@@ -81,13 +66,15 @@ class BlockFetcher:
         self._cache = cache
         self._block_bytes = block_bytes  # both by cache group
         self._batch_sizes = batch_sizes
-        self._threads = threads
+        self._new_threads = new_threads
         self._write_back = write_back
-        self._store = write_back.store if write_back else None
         self._connect_peer = connect_peer
         self._clock = clock
         self._fetches: dict[Hashable, _Fetch] = {}  # by owner
-        self._store_backoff_until = 0.0
+        self._peers: dict[str, SourceClient] = {}  # by name
+        self._store: SourceClient | None = None
+        if write_back:
+            self._store = SourceClient("the store", write_back.store, new_threads(), clock, _STORE_BACKOFF_SECONDS)
 
     @property
     def is_busy(self) -> bool:
@@ -113,8 +100,8 @@ class BlockFetcher:
 
         Return False, having started nothing, if there is no source or no full block to gain within `max_tokens`.
         """
-        sources: list[BlockSource] = [self._connect_peer(peer)] if peer and self._connect_peer else []
-        sources += [self._store] if self._store and self._clock() >= self._store_backoff_until else []
+        named = (self._peer(peer) if peer and self._connect_peer else None, self._store)
+        sources = [source for source in named if source and source.is_available]
         size, groups = chain.tokens_per_block, self._cache.groups
         if not sources or (num_matched // size >= max_tokens // size and not chain.encoder_input):
             return False
@@ -125,48 +112,77 @@ class BlockFetcher:
                 self._write_back.save_again([ref for ref in refs if ref not in offers])
             return choose_imports(groups, chain, num_matched, max_tokens, offers)
 
-        lookup = _Lookup(self._threads.submit(self._look_up, sources, refs), choose)
-        self._fetches[owner] = _Fetch(self._clock() + FETCH_TIMEOUT_SECONDS, max_tokens + 1 - num_matched, lookup)
+        fetch = self._fetches[owner] = _Fetch(self._new_deadline(), choose, max_tokens + 1 - num_matched)
+        fetch.lookups = {source: source.look_up(refs) for source in sources}
+        fetch.found = {source: set() for source in sources}
         return True
 
     def import_blocks(self, peer: str, imports: ImportList) -> None:
         """Start to fetch these blocks from a peer, for no request. The peer's name is the fetch's owner."""
+        found = {self._peer(peer): {(group, meta.hash) for group, meta in imports}}
+        fetch = self._fetches[peer] = _Fetch(self._new_deadline(), lambda _: imports, found=found)
+        self._plan(fetch)
+
+    def _peer(self, name: str) -> SourceClient:
         assert self._connect_peer
-        source = self._connect_peer(peer)
-        remaining = deque((source, group, meta) for group, meta in imports)
-        self._fetches[peer] = _Fetch(self._clock() + FETCH_TIMEOUT_SECONDS, remaining=remaining)
+        if name not in self._peers:
+            oldest = self._clock() - _PEER_IDLE_SECONDS
+            self._peers = {other: peer for other, peer in self._peers.items() if peer.last_used > oldest}
+            source, threads = self._connect_peer(name), self._new_threads()
+            self._peers[name] = SourceClient(name, source, threads, self._clock, _PEER_BACKOFF_SECONDS)
+        return self._peers[name]
+
+    def _new_deadline(self) -> float:
+        return self._clock() + FETCH_TIMEOUT_SECONDS
 
     def poll(self) -> list[BlockWrite]:
         """Advance every fetch. Return the blocks that were committed, whose content the next step must write."""
         writes: list[BlockWrite] = []
         for owner, fetch in list(self._fetches.items()):
-            if not self._advance(fetch, writes):
+            self._advance(fetch, writes)
+            if not (fetch.lookups or fetch.batch or fetch.remaining):
                 del self._fetches[owner]
         return writes
 
-    def _advance(self, fetch: _Fetch, writes: list[BlockWrite]) -> bool:
-        """Take a fetch as far as it can go now. Return whether it has more to do."""
-        lookup, batch = fetch.lookup, fetch.batch
-        awaited = lookup.offers if lookup else batch.contents if batch else None
-        if self._clock() > fetch.deadline and not (awaited and awaited.done()):
-            if awaited and not awaited.cancel() and (lookup or (batch and batch.source is self._store)):
-                self._store_backoff_until = self._clock() + _STORE_BACKOFF_SECONDS
-            self._record_failure(TimeoutError())
-            return False
-        if awaited and not awaited.done():
-            return True
-        if lookup:
-            offers, fetch.lookup = lookup.offers.result(), None
-            offered = takewhile(lambda each: (each[0], each[1].hash) in offers, lookup.choose(offers))
-            fetch.remaining += [(offers[group, meta.hash], group, meta) for group, meta in offered]
-        if batch and not self._commit_batch(fetch, batch, writes):
-            return False
+    def _advance(self, fetch: _Fetch, writes: list[BlockWrite]) -> None:
+        """Take a fetch as far as it can go now."""
+        if fetch.lookups:
+            self._finish_lookups(fetch)
+        elif (batch := fetch.batch) and batch.contents.done():
+            self._commit_batch(fetch, batch, writes)
+        elif batch and batch.source.abandon_if_late(batch.contents, fetch.deadline):
+            self._drop_source(fetch, batch.source)
         if not fetch.batch:
             self._start_batch(fetch)
-        return bool(fetch.batch or fetch.remaining)
+
+    def _finish_lookups(self, fetch: _Fetch) -> None:
+        """Take the look-ups that have ended or are late. After the last, plan the fetch."""
+        for source, lookup in list(fetch.lookups.items()):
+            if (is_done := lookup.done()) or source.abandon_if_late(lookup, fetch.deadline):
+                del fetch.lookups[source]
+                if is_done and (found := lookup.result()) is not None:
+                    fetch.found[source] = found
+                else:
+                    del fetch.found[source]
+                    self.num_failures += 1
+        if not fetch.lookups:
+            self._plan(fetch)
+
+    def _plan(self, fetch: _Fetch) -> None:
+        """Choose the blocks that a fetch has yet to load, each from the first of its sources that has it."""
+        offers = {ref: source for source, refs in reversed(fetch.found.items()) for ref in refs}
+        chosen = fetch.choose(offers) if fetch.found else []
+        offered = takewhile(lambda each: (each[0], each[1].hash) in offers, chosen)
+        fetch.remaining = deque((offers[group, meta.hash], group, meta) for group, meta in offered)
+        fetch.batch, fetch.deadline = None, self._new_deadline()
+
+    def _drop_source(self, fetch: _Fetch, source: SourceClient) -> None:
+        self.num_failures += 1
+        del fetch.found[source]
+        self._plan(fetch)
 
     def _start_batch(self, fetch: _Fetch) -> None:
-        """Start to load a fetch's next batch, unless too many are loading or another fetch is loading those blocks."""
+        """Start to load a fetch's next batch, unless too many are loading or its source is loading those blocks."""
         remaining = fetch.remaining
         while remaining and self._cache.get_block((remaining[0][1], remaining[0][2].hash)):
             remaining.popleft()
@@ -174,19 +190,28 @@ class BlockFetcher:
             return
         source, group, first = remaining[0]
         loading = [other.batch for other in self._fetches.values() if other.batch]
-        if len(loading) >= _MAX_CONCURRENT_LOADS or any(first in batch.metas for batch in loading):
+        of_source = [batch for batch in loading if batch.source is source]
+        must_wait = any(len(loading) >= _MAX_CONCURRENT_LOADS or first in batch.metas for batch in of_source)
+        if not source.is_available or (must_wait and self._clock() > fetch.deadline):
+            self._drop_source(fetch, source)
+        elif must_wait:
             return
-        if is_orphan(self._cache.groups[group], first):
+        elif is_orphan(self._cache.groups[group], first):
             remaining.clear()
-            return
-        metas: list[BlockMeta] = []
-        while remaining and remaining[0][:2] == (source, group) and len(metas) < self._batch_sizes[group]:
-            metas.append(remaining.popleft()[2])
-        fetch.batch = _Batch(source, group, metas, self._threads.submit(self._load, source, group, metas))
+        else:
+            metas: list[BlockMeta] = []
+            while remaining and remaining[0][:2] == (source, group) and len(metas) < self._batch_sizes[group]:
+                metas.append(remaining.popleft()[2])
+            fetch.deadline = self._new_deadline()
+            contents = source.load([(group, meta.hash) for meta in metas], self._block_bytes[group])
+            fetch.batch = _Batch(source, group, metas, contents)
 
-    def _commit_batch(self, fetch: _Fetch, batch: _Batch, writes: list[BlockWrite]) -> bool:
-        """Commit as much of a loaded batch as the pool has room for. Return False if the fetch cannot go on."""
-        group, contents, first = self._cache.groups[batch.group], batch.contents.result(), batch.num_committed
+    def _commit_batch(self, fetch: _Fetch, batch: _Batch, writes: list[BlockWrite]) -> None:
+        """Commit as much of a loaded batch as the pool has room for. The fetch ends if no more room is coming."""
+        if (contents := batch.contents.result()) is None:
+            self._drop_source(fetch, batch.source)
+            return
+        group, first = self._cache.groups[batch.group], batch.num_committed
         block_ids = commit_imports(group, batch.metas[first : len(contents)])
         if new := {row: block_id for row, block_id in enumerate(block_ids, first) if block_id is not None}:
             rows = contents if len(new) == len(contents) else contents[list(new)]
@@ -196,32 +221,10 @@ class BlockFetcher:
             else:
                 self.num_from_peers += len(new)
         batch.num_committed += len(block_ids)
-        if batch.num_committed < len(contents):
-            return group.is_offloading
-        fetch.batch, fetch.deadline = None, self._clock() + FETCH_TIMEOUT_SECONDS
-        self.num_failures += len(contents) < len(batch.metas)
-        return len(contents) == len(batch.metas)
-
-    def _look_up(self, sources: Sequence[BlockSource], refs: list[BlockRef]) -> _Offers:
-        """Return the first source that has each block. This runs on another thread."""
-        offers: _Offers = {}
-        for source in reversed(sources):
-            try:
-                offers |= {ref: source for ref, is_there in zip(refs, source.contains(refs), strict=True) if is_there}
-            except Exception as error:  # a peer has died, or a user's connector raises what it likes
-                self._record_failure(error)
-        return offers
-
-    def _load(self, source: BlockSource, group: int, metas: list[BlockMeta]) -> BlockBytes:
-        """Return these blocks' content, up to the first that is missing or damaged. This runs on another thread."""
-        size = self._block_bytes[group]
-        try:
-            blocks = list(takewhile(lambda block: len(block) == size, source.load([(group, m.hash) for m in metas])))
-        except Exception as error:
-            blocks = []
-            _log.warning("blocks could not be loaded, so they will be computed: %r", error)
-        return np.stack(blocks) if blocks else np.empty((0, size), np.uint8)
-
-    def _record_failure(self, error: Exception) -> None:
-        self.num_failures += 1
-        _log.warning("blocks could not be found, so they will be computed: %r", error)
+        if batch.num_committed == len(batch.metas):
+            fetch.batch, fetch.deadline = None, self._new_deadline()
+        elif batch.num_committed == len(contents):  # the next block is missing or damaged
+            self._drop_source(fetch, batch.source)
+        elif not group.is_offloading:
+            fetch.batch = None
+            fetch.remaining.clear()

@@ -15,7 +15,8 @@ from shoal.cache.hashing import HashChain
 from shoal.cache.kv_cache import KvCache
 from shoal.worker.step import BlockRead, BlockWrite
 from shoal.worker.transfer.export import BlockExporter
-from shoal.worker.transfer.fetch import BlockFetcher, BlockSource
+from shoal.worker.transfer.fetch import BlockFetcher
+from shoal.worker.transfer.source import BlockSource
 from shoal.worker.transfer.store import Store
 from shoal.worker.transfer.write_back import WriteBack
 
@@ -29,17 +30,20 @@ class KvTransfer:
         self,
         cache: KvCache,
         block_bytes: Sequence[int],
-        threads: Executor,
+        new_threads: Callable[[], Executor],
         *,
         store: Store | None = None,
         connect_peer: Callable[[str], BlockSource] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """`block_bytes` is by cache group, over all shards. `connect_peer` takes a worker's name."""
+        """`block_bytes` is by cache group, over all shards. `connect_peer` takes a worker's name.
+
+        `new_threads` is called once for each source of blocks.
+        """
         batch_sizes = [max(1, _BATCH_BYTES // size) for size in block_bytes]
         self.exporter = BlockExporter(cache)
         self._write_back = WriteBack(cache, store, self.exporter, batch_sizes) if store else None
-        self.fetcher = BlockFetcher(cache, block_bytes, batch_sizes, threads, self._write_back, connect_peer, clock)
+        self.fetcher = BlockFetcher(cache, block_bytes, batch_sizes, new_threads, self._write_back, connect_peer, clock)
 
     @property
     def is_busy(self) -> bool:

@@ -5,7 +5,6 @@ key, and the block's CRC-32, big-endian.
 """
 
 import logging
-import pkgutil
 import time
 import zlib
 from collections.abc import Sequence
@@ -14,39 +13,15 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 import numpy as np
 
 from shoal.cache import Connector
-from shoal.cache.disk import DiskCache
 from shoal.cache.hashing import digest
 from shoal.cache.transfer import BlockRef
-from shoal.config import EngineConfig
-from shoal.errors import ConfigError
 from shoal.worker.step import BlockBytes
 
 _log = logging.getLogger(__name__)
 _MAGIC = b"SHOALKV\x01"
 _HEADER_BYTES = len(_MAGIC) + 32 + 4
-_DEFAULT_DISK_BYTES = 16 << 30
 _WARNING_INTERVAL_SECONDS = 60.0
 _NUM_READERS = 8  # a disk, like a network, is faster with several requests at once
-
-
-def open_connector(config: EngineConfig, block_bytes: int) -> Connector | None:
-    """Return the disk tier or the user's connector, whichever the settings name. `block_bytes` covers all groups."""
-    cache = config.kv_cache_config
-    if cache.disk_cache_dir:
-        if (limit := cache.disk_cache_size or _DEFAULT_DISK_BYTES) < 2 * block_bytes:  # with room for rounding
-            raise ConfigError(f"disk_cache_size holds no block: it must be at least {2 * block_bytes} bytes")
-        return DiskCache(cache.disk_cache_dir, limit)
-    if cache.disk_cache_size:
-        raise ConfigError("disk_cache_size needs disk_cache_dir")
-    if not config.kv_connector:
-        return None
-    try:
-        connector = pkgutil.resolve_name(config.kv_connector)(**config.kv_connector_extra_config or {})
-    except Exception as error:  # it is the user's own code
-        raise ConfigError(f"kv_connector {config.kv_connector} failed on a worker: {error!r}") from None
-    if not isinstance(connector, Connector):
-        raise ConfigError(f"kv_connector {config.kv_connector} must be a subclass of shoal.cache.Connector")
-    return connector
 
 
 def _header(key: bytes, block: BlockBytes) -> bytes:

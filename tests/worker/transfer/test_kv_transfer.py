@@ -13,7 +13,7 @@ import pytest
 
 from shoal.cache import Connector
 from shoal.cache.transfer import hot_blocks
-from shoal.worker.transfer.fetch import FETCH_TIMEOUT_SECONDS
+from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS
 from tests.cache.rig import Rig, keep, span
 from tests.cache.test_property import MODELS, World
 
