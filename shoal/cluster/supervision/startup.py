@@ -33,12 +33,18 @@ def create_shards(placement: Placement, group: WorkerGroup) -> None:
 
 
 def start_loading(
-    config: EngineConfig, group: WorkerGroup, shards_per_node: Counter[str], min_model_len: int = 1
+    config: EngineConfig,
+    group: WorkerGroup,
+    shards_per_node: Counter[str],
+    min_model_len: int = 1,
+    *,
+    requires_store: bool = True,
 ) -> list[Any]:
     """Tell each shard of a placed group to load the model. Returns the Ray calls, which each give a `WorkerInfo`.
 
     The shards on a node get equal parts of its cores, and of its free memory as measured before any of them loaded.
-    `min_model_len` is the longest request that the server already accepts.
+    `min_model_len` is the longest request that the server already accepts. Unless it `requires_store`, a shard starts
+    even if the disk tier or the KV connector cannot be opened.
     """
     host_cache_size = config.kv_cache_config.host_cache_size or 0
     actors, secret = [shard.actor for shard in group.shards], secrets.token_bytes()
@@ -53,7 +59,8 @@ def start_loading(
                 f"{format_size(node.free_memory / num_shards / 2)}, say"
             )
         threads = config.cpu_threads or max(1, node.cores // num_shards)
-        calls.append(shard.actor.load.remote(threads, node.free_memory // num_shards, actors, secret, min_model_len))
+        memory = node.free_memory // num_shards
+        calls.append(shard.actor.load.remote(threads, memory, actors, secret, min_model_len, requires_store))
     return calls
 
 

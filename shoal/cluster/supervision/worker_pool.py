@@ -290,8 +290,9 @@ class WorkerPool:
                 await startup.unless_frozen(group, hook.before_load(group), config.step_timeout)
         shards_per_node = Counter(node for other in self.slots if other is not slot.replaces for node in other.node_ids)
         min_model_len = (deployment.model if deployment.has_loaded else served).max_model_len
-        loading = asyncio.gather(*startup.start_loading(config, group, shards_per_node, min_model_len))
-        infos = await startup.unless_frozen(group, loading, config.step_timeout)
+        is_new = not deployment.has_loaded
+        calls = startup.start_loading(config, group, shards_per_node, min_model_len, requires_store=is_new)
+        infos = await startup.unless_frozen(group, asyncio.gather(*calls), config.step_timeout)
         if (longest := min(info.max_model_len for info in infos)) < min_model_len:
             raise ConfigError(f"it holds {longest} tokens, but the server accepts a max_model_len of {min_model_len}")
         if not deployment.has_loaded:

@@ -13,7 +13,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -59,7 +59,6 @@ _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
 _PEER_QUIET_SECONDS = 0.5  # after so long without a call from a peer, none is taken to be pulling
 _HANDOVER_FRACTION = 0.25  # of the pool that a draining worker hands over: the receiver's own blocks matter too
-_MAX_KNOWN_PEERS = 1024
 
 
 @dataclass(frozen=True)
@@ -133,12 +132,19 @@ class WorkerActor(TrainingCalls):
         validate(self._config, self._checkpoint, self._parallel)
 
     async def load(
-        self, threads: int, host_memory: int, group: Sequence[Any] = (), secret: bytes = b"", min_model_len: int = 1
+        self,
+        threads: int,
+        host_memory: int,
+        group: Sequence[Any] = (),
+        secret: bytes = b"",
+        min_model_len: int = 1,
+        requires_store: bool = True,
     ) -> WorkerInfo:
         """Load the model and start the engine thread.
 
         `group` is every actor that holds a part of this model, this one included, worker by worker. `secret` signs
         the messages between them. `min_model_len` is the longest request that the server already accepts.
+        `requires_store` is as in `WorkerHooks`.
         """
         await self._show_gpus_of(group)
         event_loop = asyncio.get_running_loop()
@@ -146,7 +152,7 @@ class WorkerActor(TrainingCalls):
         def send_outputs(outputs: list[Output]) -> None:
             event_loop.call_soon_threadsafe(self._outputs.put, *outputs)
 
-        arguments = (threads, host_memory, group, secret, min_model_len, send_outputs)
+        arguments = (threads, host_memory, group, secret, min_model_len, requires_store, send_outputs)
         threading.Thread(target=self._run_engine_thread, args=arguments, daemon=True).start()
         worker = (await self._result_or_crash(self._loading)).worker
         ops, plan = worker.ops, worker.plan
@@ -343,6 +349,7 @@ class WorkerActor(TrainingCalls):
         group: Sequence[Any],
         secret: bytes,
         min_model_len: int,
+        requires_store: bool,
         send_outputs: Callable[[list[Output]], object],
     ) -> None:
         from shoal.worker.build import WorkerHooks, start_worker
@@ -352,7 +359,7 @@ class WorkerActor(TrainingCalls):
         config, note_isolated = self._config, self._crash_record.note_isolated
         try:
             groups = self._init_process_groups(group, secret)
-            hooks = WorkerHooks(connect_peer=lru_cache(_MAX_KNOWN_PEERS)(Peer), on_isolated=note_isolated)
+            hooks = WorkerHooks(connect_peer=Peer, on_isolated=note_isolated, requires_store=requires_store)
             hooks = replace(hooks, updated_weights=self._take_updated_weights(self._checkpoint.folder))
             worker = start_worker(
                 config, self._checkpoint, self._device, threads, host_memory, groups, hooks, min_model_len

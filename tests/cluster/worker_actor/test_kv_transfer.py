@@ -1,5 +1,8 @@
 """KV transfer between real workers, and through a restart. The model is a hybrid, so states are transferred too."""
 
+import os
+import shutil
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -102,3 +105,13 @@ def test_the_disk_outlives_a_full_restart(shared_ray, hybrid, tmp_path, is_cold_
         with Engine(hybrid, disk_cache_dir=tmp_path) as engine:
             answer = engine.generate(prompt, PARAMS)
         assert answer.usage.cached_tokens == cached and is_cold_answer(answer, prompt)
+
+
+def test_a_worker_is_replaced_although_its_disk_is_gone(shared_ray, hybrid, tmp_path, is_cold_answer):
+    prompt, disk = random_tokens(100, seed=5), tmp_path / "disk"
+    with Engine(hybrid, disk_cache_dir=disk) as engine:
+        shutil.rmtree(disk)
+        disk.touch()  # so that the folder cannot be made again
+        os.kill(workers(engine)[0]["pid"], signal.SIGKILL)
+        assert is_cold_answer(engine.generate(prompt, PARAMS), prompt)
+        assert workers(engine)[0]["epoch"] == 1 and total(engine, "failed_loads") == 1
