@@ -87,6 +87,14 @@ class _LogBuffer(logging.Handler):
         return new, (self._run, lines[-1][0] if lines else 0)
 
 
+async def _serve_until(stop_requested: Future[None], server: SupervisorServer) -> None:
+    serving = asyncio.create_task(server.run())
+    await asyncio.wait((serving, asyncio.wrap_future(stop_requested)), return_when=asyncio.FIRST_COMPLETED)
+    serving.cancel()
+    with suppress(asyncio.CancelledError):
+        await serving
+
+
 class SupervisorActor:
     """Runs a `SupervisorServer` on a thread of its own, so that its calls are answered while the workers load."""
 
@@ -130,7 +138,7 @@ class SupervisorActor:
         while not self._stop_requested.done():
             try:
                 with ExitStack() as cleanup:
-                    uvloop.run(self._serve(self._start(cleanup)))
+                    uvloop.run(_serve_until(self._stop_requested, self._start(cleanup)))
             except Exception as error:
                 if not self._has_served:
                     return self._refuse(error)
@@ -162,13 +170,6 @@ class SupervisorActor:
         server.publish_state()
         self._endpoint = server.endpoint
         return server
-
-    async def _serve(self, server: SupervisorServer) -> None:
-        serving = asyncio.create_task(server.run())
-        await asyncio.wait((serving, asyncio.wrap_future(self._stop_requested)), return_when=asyncio.FIRST_COMPLETED)
-        serving.cancel()
-        with suppress(asyncio.CancelledError):
-            await serving
 
     def _save(self, state: SharedState) -> None:
         cluster, num_updates = state.cluster, state.training.num_updates if state.training else 0
