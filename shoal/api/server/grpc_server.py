@@ -22,6 +22,7 @@ from shoal.api.request_stream import RequestStream
 from shoal.api.results import Prompt
 from shoal.api.server.admission import Admission
 from shoal.api.server.auth import is_authorised
+from shoal.api.server.grpc_subscriptions import SubscriptionInterceptor
 from shoal.api.server.listeners import trusts_its_admins
 from shoal.api.server.request_names import RequestNames
 from shoal.api.training.grpc_calls import ACCEPTED, apply_upload
@@ -223,7 +224,8 @@ class GrpcServer:
             "grpc.server.max_pending_requests_hard_limit": 100_000,
         }
         interceptors = [_AuthInterceptor(config)] if config.api_key or config.admin_key else []
-        self._server = grpc.aio.server(options=list(options.items()), interceptors=interceptors)
+        self._subscriptions = SubscriptionInterceptor()
+        self._server = grpc.aio.server(options=list(options.items()), interceptors=[*interceptors, self._subscriptions])
         self._server.add_generic_rpc_handlers([_rpc_handlers(_InferenceServicer(frontend, config, admission))])
         self._health: Any = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
@@ -248,4 +250,5 @@ class GrpcServer:
         await self._health.enter_graceful_shutdown()
 
     async def stop(self, grace: float) -> None:
+        self._subscriptions.stopping.set()
         await self._server.stop(grace)

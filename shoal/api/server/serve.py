@@ -14,6 +14,7 @@ import uvloop
 from shoal.api.frontend import Frontend
 from shoal.api.server import listeners
 from shoal.api.server.admission import Admission
+from shoal.api.server.delivery import deliver_answers
 from shoal.api.server.grpc_server import GrpcServer
 from shoal.api.server.http_server import create_app
 from shoal.api.server.shutdown import Shutdown
@@ -101,13 +102,15 @@ async def run_servers(
         await shutdown.begun.wait()
         admission.start_draining()
         await grpc_server.announce_shutdown()
+        grace = config.drain_timeout + _SHUTDOWN_GRACE_SECONDS
         if shutdown.leaves_ports:
             for server in http_server.servers:
                 server.close()
-            group.create_task(grpc_server.stop(config.drain_timeout + _SHUTDOWN_GRACE_SECONDS))
-        if not (shutdown.at_once.is_set() or admission.idle.is_set()):
+            group.create_task(grpc_server.stop(grace))
+        if not shutdown.at_once.is_set():
             _log.info("Draining for up to %g s", config.drain_timeout)
-            waiters = [asyncio.ensure_future(event.wait()) for event in (admission.idle, shutdown.at_once)]
+            delivery = deliver_answers(admission, http_server, grpc_server, grace)
+            waiters = [asyncio.ensure_future(each) for each in (delivery, shutdown.at_once.wait())]
             await asyncio.wait(waiters, timeout=config.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
         for task in engine_tasks:
             task.cancel()  # this ends the open streams with an error
