@@ -34,17 +34,15 @@ class Ledger:
         self._db = cleanup.enter_context(closing(sqlite3.connect("", check_same_thread=False)))
         self._db.executescript(_TABLES)
         self.rows = 0
-        first, has_request = None, False
+        first, has_object = None, False
         for row in read_rows(source):
             self._insert_row(row)
             self.rows += 1
-            first, has_request = first or row, has_request or not row.problem
+            first, has_object = first or row, has_object or row.is_object
         if not first:
             raise BatchError(f"{source.name} has no rows")
-        if not has_request:
-            raise BatchError(
-                f"no line of {source.name} is a request in OpenAI's batch format. On line {first.line}, {first.problem}"
-            )
+        if not has_object:
+            raise BatchError(f"no line of {source.name} is a JSON object. On line {first.line}, {first.problem}")
 
     def _insert_row(self, row: Row) -> None:
         """Index a row. One that repeats a custom_id is indexed without it, and with the line of its first use."""

@@ -40,6 +40,7 @@ class Row:
     url: str = ""
     body: dict[str, Any] = field(default_factory=dict)
     problem: str | None = None
+    is_object: bool = True  # whether the line is a JSON object, whatever its fields
 
     def as_duplicate_of(self, first_line: int) -> "Row":
         """This row as a duplicate-id error. It loses its custom_id, so its result is not mistaken for the first's."""
@@ -73,12 +74,13 @@ def _parse(line: int, text: str) -> Row:
         problem = f"the line is not JSON ({error.msg}: column {error.colno}): each row must be one object on one line"
     except (ValueError, RecursionError):
         problem = "the line has too long a number or too deep a nesting"
-    return Row(line, len(text), _digest(text), problem=problem)
+    return Row(line, len(text), _digest(text), problem=problem, is_object=False)
 
 
 def _validate(line: int, size: int, value: object) -> Row:
     if not isinstance(value, dict):
-        return Row(line, size, _digest(value), problem="a row must be an object with custom_id, method, url and body")
+        problem = "a row must be an object with custom_id, method, url and body"
+        return Row(line, size, _digest(value), problem=problem, is_object=False)
     custom_id, method, url, body = map(value.get, ("custom_id", "method", "url", "body"))
     if not isinstance(custom_id, str) or not custom_id:
         problem = f"custom_id must be a string that is not empty, not {json.dumps(custom_id):.80}"

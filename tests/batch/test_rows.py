@@ -131,9 +131,9 @@ def test_a_file_in_another_format_is_refused_before_anything_starts(run, tmp_pat
         "in.arrow": (None, "is an Arrow file"),
         "parquet.jsonl.gz": (gzip.compress((tmp_path / "in.parquet").read_bytes()), "is a Parquet file"),
         "gzip.jsonl": (gzip.compress(PLAIN), r"end its name in \.gz"),
-        "in.csv": (b"custom_id,prompt\na,hello\n", "no line of .* is a request .* line 1, the line is not JSON"),
+        "in.csv": (b"custom_id,prompt\na,hello\n", "no line of .* is a JSON object. On line 1, the line is not JSON"),
         "array.json": (json.dumps([GOOD], indent=1).encode(), "no line of .* one object on one line"),
-        "prompts.jsonl": (b'\n{"prompt": "hello"}\n', "On line 2, custom_id must be"),
+        "prompts.jsonl": (b'\n"hello"\n', "On line 2, a row must be an object"),
         "binary": (bytes(range(128, 256)) * 9, "not UTF-8"),
     }
     for name, (content, message) in cases.items():
@@ -142,6 +142,11 @@ def test_a_file_in_another_format_is_refused_before_anything_starts(run, tmp_pat
         with pytest.raises(ShoalError, match=message):
             run(source=tmp_path / name)
     assert not run.starts and not target.exists()
+
+
+def test_a_file_whose_objects_are_all_bad_requests_gets_error_rows(run, source, target):
+    source.write_bytes(text(json.dumps(GOOD | {"url": "/chat/completions"}), '{"prompt": "hello"}'))
+    assert run().failed == 2 and list(errors(target.read_bytes())) == [1, 2]
 
 
 @pytest.mark.parametrize("later", [b"", text(row("other"))])
