@@ -110,7 +110,7 @@ class SupervisorActor:
         self._stop_requested: Future[None] = Future()
         self._log = _LogBuffer()
         log_file = ray_internals.logs_dir() / f"shoal-supervisor-{os.getpid()}.log"
-        file = RotatingFileHandler(log_file, maxBytes=_LOG_FILE_BYTES, backupCount=1)
+        file = RotatingFileHandler(log_file, maxBytes=_LOG_FILE_BYTES, backupCount=1, delay=True)
         file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         _log.handlers, _log.propagate = [self._log, file], False
         _log.setLevel(logging.INFO)
@@ -161,7 +161,11 @@ class SupervisorActor:
         record, validated = self._record, Future[None]()
         validated.set_result(None)
         supervisor = Supervisor(
-            cleanup, replace(record.config, workers=record.num_workers), record.checkpoint, validated
+            cleanup,
+            replace(record.config, workers=record.num_workers),
+            record.checkpoint,
+            validated,
+            is_restart=self._has_served,
         )
         supervisor.weight_version = record.weight_version
         server = SupervisorServer(cleanup, supervisor, ray.util.get_node_ip_address(), self._save)

@@ -64,10 +64,14 @@ def start_loading(
     return calls
 
 
-def load_workers(config: EngineConfig, groups: Sequence[WorkerGroup]) -> list[WorkerInfo]:
+def load_workers(
+    config: EngineConfig, groups: Sequence[WorkerGroup], *, requires_store: bool = True
+) -> list[WorkerInfo]:
     """Load the model on all placed groups at once, and block until they are ready. Returns each shard's info."""
     shards_per_node = Counter(shard.node.id for group in groups for shard in group.shards if shard.node)
-    calls = [call for group in groups for call in start_loading(config, group, shards_per_node)]
+    calls = []
+    for group in groups:
+        calls += start_loading(config, group, shards_per_node, requires_store=requires_store)
     infos: list[WorkerInfo] = startup_results(calls)
     group_size = len(infos) // len(groups)
     for index, group in enumerate(groups):

@@ -46,12 +46,19 @@ class Supervisor:
     """
 
     def __init__(
-        self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, validated: Future[Any]
+        self,
+        cleanup: ExitStack,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        validated: Future[Any],
+        *,
+        is_restart: bool = False,
     ) -> None:
         """Start the cluster. Closing `cleanup` stops it.
 
         `validated` is the caller's own check of the model, which runs while the actors start. No weights are
-        downloaded before it has a result, and its exception is raised here.
+        downloaded before it has a result, and its exception is raised here. If it `is_restart` of a cluster that has
+        served, a disk tier or connector that cannot be opened does not stop it.
         """
         adapters = read_lora_modules(config)
         is_private = uses_private_ray(config.ray_address)
@@ -61,7 +68,7 @@ class Supervisor:
         self._is_private = is_private
         self._node = node_address()
         self._controller = ControllerHandle(cleanup, with_events_for_routing(config))
-        self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated)
+        self._pool = WorkerPool(cleanup, config, checkpoint, is_private, validated, is_restart=is_restart)
         self._loras = LoraRegistry(self._pool, adapters)
         self._training: TrainingControl | None = None
         self._tracker: RequestTracker | None = None  # set by `run`

@@ -66,7 +66,14 @@ class WorkerPool:
     """
 
     def __init__(
-        self, cleanup: ExitStack, config: EngineConfig, checkpoint: Checkpoint, is_private: bool, validated: Future[Any]
+        self,
+        cleanup: ExitStack,
+        config: EngineConfig,
+        checkpoint: Checkpoint,
+        is_private: bool,
+        validated: Future[Any],
+        *,
+        is_restart: bool = False,
     ) -> None:
         # Held by whatever changes all workers, and by a starting group while it is given the cluster's state. So do
         # not hold it while waiting for a worker to start.
@@ -100,7 +107,9 @@ class WorkerPool:
         startup.startup_results([first_actors[0].validate.remote(first_actors)])
         if is_private and config.load_format != "dummy":
             checkpoint.weight_files()  # download once, and in this process, where the user can see the progress
-        self.deployment.model = startup.served_model(startup.load_workers(config, groups))
+        self.deployment.model = startup.served_model(
+            startup.load_workers(config, groups, requires_store=not is_restart)
+        )
 
     @property
     def target_size(self) -> int:

@@ -1,6 +1,7 @@
 """A named cluster with two commands, `first` and `second`, whose front ends listen on different ports."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -40,13 +41,22 @@ def rig(tmp_path_factory):
         nodes.start_on_loopback({"num_cpus": 0}, {"num_cpus": 1})
         rig = SimpleNamespace(weights=save_two(tmp_path_factory.mktemp("weights")), env=nodes.env)
         rig.ray = ("--ray-address", nodes.address)
-        rig.command = (rig.weights[0].folder, "--name", "fish", *rig.ray, *FLAGS, *SERVER_FLAGS)
+        rig.disk = tmp_path_factory.mktemp("disk")
+        flags = (*FLAGS, *SERVER_FLAGS, "--disk-cache-dir", rig.disk)
+        rig.command = (rig.weights[0].folder, "--name", "fish", *rig.ray, *flags)
         rig.first = cleanup.enter_context(Server(*rig.command, env=nodes.env))
         rig.second = cleanup.enter_context(Server("--join=fish", *rig.ray, *SERVER_FLAGS, env=nodes.env))
         rig.one, rig.other = (
             cleanup.enter_context(Client(s.address, api_key="admin")) for s in (rig.first, rig.second)
         )
         yield rig
+
+
+def break_folder(folder):
+    """Put a file in a folder's place. It fails if a worker that is saving makes the folder again just then."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.touch()
+    return folder.is_file()
 
 
 def metric(server, name):
@@ -114,7 +124,7 @@ def test_what_cannot_join_is_told_why(rig, tmp_path):
     assert "this is Shoal 9.9, but the cluster runs Shoal 0." in newer
 
 
-def test_a_stream_goes_on_across_a_restart_of_the_supervisor(rig):
+def test_a_stream_goes_on_across_a_restart_of_the_supervisor_even_if_the_disk_is_gone(rig):
     status, whole = rig.one.status(), Choice(0)
     old = [psutil.Process(each["pid"]) for each in (status["controller"], *status["workers"])]
     with ThreadPoolExecutor() as threads:
@@ -122,11 +132,12 @@ def test_a_stream_goes_on_across_a_restart_of_the_supervisor(rig):
             stream = rig.other.stream(PROMPT, replace(GREEDY, cache_salt=salt))
             reading = threads.submit(lambda: [whole.extend(piece) for piece in stream])
             wait_for(lambda: len(whole.token_ids) == HELD_AT)
+            wait_for(lambda: break_folder(rig.disk))
             os.kill(status["supervisor"]["pid"], signal.SIGKILL)
             wait_for(lambda: httpx.get(f"{rig.first.url}/ready").status_code == 503)
         reading.result()
     assert whole.logprobs == rig.weights[0].answer() and not any(map(is_alive, old))
-    assert rig.one.generate(PROMPT, GREEDY).logprobs == whole.logprobs
+    assert rig.one.generate(PROMPT, GREEDY).logprobs == whole.logprobs and total(rig.one, "failed_loads")
 
 
 def test_a_trainers_calls_hold_for_every_front_end(rig):
