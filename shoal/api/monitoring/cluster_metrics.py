@@ -14,7 +14,7 @@ _COUNTERS = (
     ("vllm:num_preemptions", "preemptions", "Times that a running request was preempted."),
     ("vllm:spec_decode_num_draft_tokens", "drafted_tokens", "Draft tokens proposed."),
     ("vllm:spec_decode_num_accepted_tokens", "accepted_tokens", "Draft tokens accepted."),
-    ("shoal:worker_restarts", "epoch", "Times that the worker was started again."),
+    ("shoal:worker_restarts", "restarts", "Times that the worker was replaced after a failure."),
     ("shoal:requests_served", "requests_served", "Requests that the worker ran to their end."),
     ("shoal:steps", "steps", "Steps of the model."),
     ("shoal:kv_cache_reused_blocks", "reused_blocks", "Blocks of prompts that were found in the cache."),

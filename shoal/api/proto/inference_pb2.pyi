@@ -1453,6 +1453,7 @@ class Status(_message.Message):
         EPOCH_FIELD_NUMBER: _builtins.int
         LAST_FAILURE_FIELD_NUMBER: _builtins.int
         STALE_FIELD_NUMBER: _builtins.int
+        LAST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
         pid: _builtins.int
         node: _builtins.str
         indexed_blocks: _builtins.int
@@ -1463,6 +1464,8 @@ class Status(_message.Message):
         last_failure: _builtins.str
         stale: _builtins.bool
         """the controller did not answer in time, so these are its last reported values"""
+        last_failure_time: _builtins.float
+        """in Unix time"""
         def __init__(
             self,
             *,
@@ -1473,14 +1476,20 @@ class Status(_message.Message):
             epoch: _builtins.int = ...,
             last_failure: _builtins.str | None = ...,
             stale: _builtins.bool = ...,
+            last_failure_time: _builtins.float | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "last_failure", b"last_failure"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "booked_requests", b"booked_requests", "epoch", b"epoch", "indexed_blocks", b"indexed_blocks", "last_failure", b"last_failure", "node", b"node", "pid", b"pid", "stale", b"stale"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "booked_requests", b"booked_requests", "epoch", b"epoch", "indexed_blocks", b"indexed_blocks", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time", "node", b"node", "pid", b"pid", "stale", b"stale"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015
+        _WhichOneofReturnType__last_failure_time: _TypeAlias = _typing.Literal["last_failure_time"]  # noqa: Y015
+        _WhichOneofArgType__last_failure_time: _TypeAlias = _typing.Literal["_last_failure_time", b"_last_failure_time"]  # noqa: Y015
+        @_typing.overload
         def WhichOneof(self, oneof_group: _WhichOneofArgType__last_failure) -> _WhichOneofReturnType__last_failure | None: ...
+        @_typing.overload
+        def WhichOneof(self, oneof_group: _WhichOneofArgType__last_failure_time) -> _WhichOneofReturnType__last_failure_time | None: ...
 
     @_typing.final
     class Member(_message.Message):

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import ExitStack, suppress
 from typing import Any
 
@@ -34,6 +35,7 @@ class ControllerHandle:
         self._actor = self._create_actor()
         self._attached: list[tuple[WorkerHandle, bytes]] | None = None  # what the current controller has been told
         self._last_failure: str | None = None
+        self._last_failure_time: float | None = None
         self._last_status = _EMPTY_STATUS
 
     def _create_actor(self) -> Any:
@@ -65,6 +67,7 @@ class ControllerHandle:
     async def _replace(self, error: Exception) -> None:
         reason = "it did not answer" if isinstance(error, TimeoutError) else "its process or its node is gone"
         self._last_failure = f"epoch {self._epoch}: {getattr(error, 'cause', None) or reason}"
+        self._last_failure_time = time.time()
         _log.error("The controller failed in %s", self._last_failure)
         self._cleanup.close()
         self._epoch += 1
@@ -88,7 +91,8 @@ class ControllerHandle:
         with suppress(RayError, TimeoutError):
             self._last_status = await asyncio.wait_for(self._actor.status.remote(), _STATUS_TIMEOUT_SECONDS)
             stale = False
-        return self._last_status | {"epoch": self._epoch, "last_failure": self._last_failure, "stale": stale}
+        failure = {"last_failure": self._last_failure, "last_failure_time": self._last_failure_time}
+        return self._last_status | {"epoch": self._epoch, "stale": stale} | failure
 
 
 def _by_deployment(workers: list[WorkerHandle]) -> list[RoutedDeployment]:

@@ -121,8 +121,8 @@ def test_only_serving_workers_have_a_load(server):
     status["model"] = name = 'a "quoted"\nname\\'
     status["workers"] = [
         real | {"cache": cache, "running": 3, "waiting": 2, "event_lag_ms": 4.0, "state": "draining"},
-        real | {"rank": 1, "cache": cache, "state": "dead", "epoch": 2},
-        real | {"rank": 3, "cache": dict.fromkeys(cache, 0), "state": "starting"},
+        real | {"rank": 1, "cache": cache, "state": "dead", "epoch": 2, "restarts": 2},
+        real | {"rank": 3, "cache": dict.fromkeys(cache, 0), "state": "starting", "epoch": 1},  # added again
     ]
     read = Scrape(generate_latest(ClusterMetrics(status)))
     gauges = {"vllm:num_requests_running": 3, "vllm:num_requests_waiting": 2, "vllm:kv_cache_usage_perc": 0.25}

@@ -26,3 +26,16 @@ export function duration(ms) {
 }
 
 export const formatDuration = (ms) => duration(ms).join(" ").trim();
+
+// A moment in the reader's time zone, with its date unless that is today.
+export function formatTime(date) {
+  const time = date.toLocaleTimeString("en-US", { hourCycle: "h23" });
+  if (date.toDateString() === new Date().toDateString()) return time;
+  return `${date.toLocaleDateString("en-US", { month: "short", day: "numeric" })} ${time}`;
+}
+
+// The server's messages begin in lower case and have no full stop, so each is shown after a lead-in.
+export const sentence = (leadIn, message) => `${leadIn}: ${message}${/[.?!]$/.test(message) ? "" : "."}`;
+
+// The event that the dashboard sends to the document when the server is live again.
+export const RECOVERED = "recovered";

@@ -1,10 +1,16 @@
 // The prompt box, which is an ordinary client of the OpenAI API.
 
-import { byId, count, formatDuration, plural, setAlert, setText, urlFor } from "./common.js";
+import { RECOVERED, byId, count, formatDuration, formatTime, plural, sentence } from "./common.js";
+import { setAlert, setText, urlFor } from "./common.js";
+
+const CUT_OFF = "The connection was lost before the answer ended.";
 
 const form = document.querySelector("form");
 let running = null; // the AbortController of the running request
 let pendingText = null; // text that waits for the next frame
+
+// An error whose message is written for the reader. A browser's own errors are not.
+class Failure extends Error {}
 
 function send(signal) {
   const [text, chat] = [byId("prompt").value, byId("chat").checked];
@@ -16,13 +22,16 @@ function send(signal) {
     stream_options: { include_usage: true },
   };
   const options = { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
-  return fetch(urlFor(chat ? "v1/chat/completions" : "v1/completions"), { ...options, signal });
+  return fetch(urlFor(chat ? "v1/chat/completions" : "v1/completions"), { ...options, signal }).catch(() => {
+    throw new Failure("The server could not be reached.");
+  });
 }
 
 async function* chunks(response) {
   if (!response.ok) {
     const body = await response.json().catch(() => null);
-    throw new Error(body?.error?.message ?? `The server answered HTTP ${response.status}.`);
+    const leadIn = response.status < 500 ? "The server refused the request" : "The server could not answer";
+    throw new Failure(sentence(leadIn, body?.error?.message ?? `HTTP ${response.status}`));
   }
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unread = "";
@@ -33,11 +42,11 @@ async function* chunks(response) {
       const data = line.slice(5).trim();
       if (data === "[DONE]") return;
       const chunk = JSON.parse(data);
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw new Failure(sentence("The answer broke off", chunk.error.message));
       yield chunk;
     }
   }
-  throw new Error("The connection closed before the answer ended.");
+  throw new Failure(CUT_OFF);
 }
 
 // Buffers a chunk's text until the next frame: a fast model's chunks come faster than the page can be laid out.
@@ -77,32 +86,41 @@ async function generate(signal) {
   return [plural(tokens, "token") + rate, `first after ${formatDuration(first - sent)}`, cached, reason].join(" · ");
 }
 
+// Each button keeps its place, so that a second click never lands on the other one. A button that was hidden or
+// disabled would lose the focus, so it is only marked as disabled.
 function setRunning(controller) {
   running = controller;
-  byId("send").hidden = Boolean(controller);
-  byId("stop").hidden = !controller;
+  byId("send").setAttribute("aria-disabled", Boolean(controller));
+  byId("stop").setAttribute("aria-disabled", !controller);
 }
+
+const clearFailure = () => setAlert(byId("failure"), null);
 
 form.addEventListener("submit", async (event) => {
   event.preventDefault();
   if (running) return;
   for (const id of ["reasoning", "answer", "request-id"]) byId(id).replaceChildren();
   byId("output").hidden = true;
-  setAlert(byId("failure"), null);
+  clearFailure();
   setText(byId("outcome"), "Answering…");
   setRunning(new AbortController());
   try {
     setText(byId("outcome"), await generate(running.signal));
   } catch (error) {
-    setText(byId("outcome"), running.signal.aborted ? "Stopped" : "");
-    if (!running.signal.aborted) setAlert(byId("failure"), error.message);
+    setText(byId("outcome"), running.signal.aborted ? "Stopped" : `Failed at ${formatTime(new Date())}`);
+    if (!running.signal.aborted) setAlert(byId("failure"), error instanceof Failure ? error.message : CUT_OFF);
   } finally {
     flush();
     setRunning(null);
   }
 });
 
+// A short answer may end between the two clicks of a double click.
+byId("send").addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
 byId("stop").addEventListener("click", () => running?.abort());
+
+form.addEventListener("input", clearFailure);
+document.addEventListener(RECOVERED, clearFailure);
 
 byId("prompt").addEventListener("keydown", (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) form.requestSubmit();
