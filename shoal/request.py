@@ -323,6 +323,7 @@ class Request:
     pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
     lora: LoraRef | None = None  # what `params.model` named when the request was first submitted
     parent_id: str | None = None  # the same for the choices of one prompt, or the inputs of one embedding request
+    trace_headers: dict[str, str] | None = None  # the W3C context of its span, if it is traced
 
 
 @dataclass(frozen=True, slots=True)

@@ -229,6 +229,12 @@ class EngineConfig(Settings):
         8, integer(1, 256), "The most adapters in one batch of a worker. Any number may be loaded, and take turns."
     )
     max_lora_rank: int = setting(16, integer(1, 1024), "The highest rank that an adapter may have.")
+    otlp_traces_endpoint: str | None = setting(
+        None,
+        TEXT.or_none,
+        "Send each request's trace to this OpenTelemetry collector, such as http://127.0.0.1:4317. It needs the otel "
+        "extra.",
+    )
     kv_cache_config: KvCacheConfig = setting(KvCacheConfig(), nested(KvCacheConfig))
 
     def __post_init__(self) -> None:

@@ -1,21 +1,96 @@
-"""ASGI middleware for every route but the health checks: pacing and authentication."""
+"""ASGI middleware: each call's id and span and, for every route but the health checks, pacing and authentication."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
-from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.api.server.auth import is_authorised
-from shoal.api.server.http_responses import exception_response
+from shoal.api.server.call_id import ID_HEADER, read_call_id
+from shoal.api.server.http_responses import ID_HEADERS, exception_response
 from shoal.config import ServerConfig
 from shoal.errors import AccessError
 
+if TYPE_CHECKING:
+    from shoal.tracing.tracer import Tracer
+
+_CALL_ID = "shoal.call_id"  # a key in the scope
 _HEALTH_PATHS = ("/health", "/ready")
 _LOOP_ITERATIONS_PER_REQUEST = 4
 
 
 def _is_exempt(scope: Scope) -> bool:
     return scope["type"] != "http" or scope["path"] in _HEALTH_PATHS
+
+
+def with_call_id(body: object, scope: Scope) -> object:
+    """Give a JSON body its call's id as `request_id`, unless it has its own."""
+    if isinstance(body, dict) and body.get("request_id") is None:
+        body["request_id"] = scope[_CALL_ID]
+    return body
+
+
+class CallIdMiddleware:
+    """Returns each call's `X-Request-Id`, and refuses a call whose id is invalid, unless it is a health check.
+
+    A call without one gets the id of its answer, if it has an answer with an id, and otherwise a new one.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        given = Headers(scope=scope).get(ID_HEADER, "")
+        scope[_CALL_ID], error = read_call_id(given)
+        has_started = False
+
+        async def send_with_id(message: Message) -> None:
+            nonlocal has_started
+            if message["type"] == "http.response.start":
+                has_started, headers = True, MutableHeaders(scope=message)
+                if given or ID_HEADER not in headers:
+                    headers.update(dict.fromkeys(ID_HEADERS, str(scope[_CALL_ID])))
+            await send(message)
+
+        app = exception_response(error, scope["path"]) if error and not _is_exempt(scope) else self._app
+        try:
+            await app(scope, receive, send_with_id)
+        except Exception:
+            if not has_started:  # Starlette's own 500 is made outside all middleware, so it would have no id
+                await PlainTextResponse("Internal Server Error", 500)(scope, receive, send_with_id)
+            raise
+
+
+class TracingMiddleware:
+    """Records a span for each POST, in the trace that its `traceparent` names. The GET routes are mostly polled."""
+
+    def __init__(self, app: ASGIApp, tracer: "Tracer") -> None:
+        self._app = app
+        self._tracer = tracer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+        status = None
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        attributes = {"http.request.method": "POST", "shoal.request_id": scope[_CALL_ID]}
+        with self._tracer.serve_call("POST", Headers(scope=scope), attributes) as span:
+            try:
+                await self._app(scope, receive, send_and_note)
+            except Exception:
+                status = 500
+                raise
+            finally:
+                span.record_http("POST", getattr(scope.get("route"), "path", None), status)
 
 
 class PacingMiddleware:
