@@ -16,7 +16,7 @@ RUN pip install --no-cache-dir "torch==${TORCH_VERSION}" "ray[default]==${RAY_VE
 
 # An install whose kernels failed to build still succeeds, on slow reference ops. An image must not.
 COPY . /src
-RUN pip install --no-cache-dir "/src[cluster,s3]" \
+RUN pip install --no-cache-dir "/src[cluster,otel,s3]" \
     && python -c "import pathlib, shoal; assert any(pathlib.Path(shoal.__file__).parent.glob('kernels/cpu/*.so'))" \
     && rm -rf /src \
     && useradd --create-home --uid 1000 --user-group shoal \

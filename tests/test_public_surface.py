@@ -146,6 +146,7 @@ ENGINE_FLAGS = """
     --enable-lora --no-enable-lora --lora-modules --max-loras --max-lora-rank
     --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
     --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
+    --otlp-traces-endpoint
 """
 COMMANDS = {
     "generate": """
@@ -273,7 +274,9 @@ MESSAGES = {
     """,
     "Status.Process": "pid=1 node=2",
     "Status.Roll": "state=1 done=2 total=3",
-    "Status.Controller": "pid=1 node=2 indexed_blocks=3 booked_requests=4 epoch=5 last_failure=6 stale=7",
+    "Status.Controller": """
+        pid=1 node=2 indexed_blocks=3 booked_requests=4 epoch=5 last_failure=6 stale=7 last_failure_time=8
+    """,
     "Status.Member": "pid=1 weight_bytes=2",
     "Status.Cache": """
         max_num_blocks=1 free_num_blocks=2 used_num_blocks=3 cached_num_blocks=4 host_max_num_blocks=5

@@ -29,6 +29,7 @@ from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, RequestError, ShoalError, UnknownModelError
 from shoal.request import PoolingParams, SamplingParams
+from shoal.tracing import start_tracer
 from shoal.training import UpdateParams
 from shoal.worker.loading.checkpoint import Checkpoint
 
@@ -63,6 +64,7 @@ class Frontend:
         self.shared = cluster if isinstance(cluster, SupervisorClient) else None
         if isinstance(cluster, SupervisorClient):
             state = cluster.state
+            self.tracer = start_tracer(cleanup, state.config)
             files = ModelFiles(state.config, state.checkpoint)
             self.supervisor, self._tracker = cluster, cluster.tracker
             if files.config.enable_weight_updates:
@@ -73,7 +75,7 @@ class Frontend:
             self._tracker = tracker = RequestTracker(supervisor)
             if cluster.enable_weight_updates:
                 self._training = supervisor.training_control(cleanup, tracker)
-            state = supervisor.state
+            state, self.tracer = supervisor.state, supervisor.tracer
         self.model_names = files.config.model_names
         self.model_name = self.model_names[0]
         self.metrics = Metrics(self.model_name)
@@ -224,7 +226,8 @@ class Frontend:
         process = partial(model.inputs.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
         is_slow = isinstance(prompt, Chat) or bool(params.structured_outputs)
         choices = await self.process_input(_input_length(prompt), process, is_slow=is_slow)
-        return RequestStream(self._tracker, self.metrics, choices)
+        span = self.tracer.start_request(request_id, [each.request for each in choices]) if self.tracer else None
+        return RequestStream(self._tracker, self.metrics, choices, span)
 
     async def prepare_embedding(
         self, inputs: Sequence[EmbeddingInput], params: PoolingParams, request_id: str | None = None
@@ -235,10 +238,11 @@ class Frontend:
         if (params.dimensions or 0) > (size := self.supervisor.state.model.hidden_size):
             raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
         self._require_serving()
-        params = self.with_model(params, params.model)
-        process = partial(processor.process, inputs, params, request_id or uuid.uuid4().hex)
+        params, request_id = self.with_model(params, params.model), request_id or uuid.uuid4().hex
+        process = partial(processor.process, inputs, params, request_id)
         requests = await self.process_input(sum(_input_length(each) + 1 for each in inputs), process)
-        return EmbeddingJob(self._tracker, self.metrics, requests, processor.config, params)
+        span = self.tracer.start_request(request_id, requests) if self.tracer else None
+        return EmbeddingJob(self._tracker, self.metrics, requests, processor.config, params, span)
 
     async def status(self) -> dict[str, Any]:
         """The public status, which is the same on every interface."""

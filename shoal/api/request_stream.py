@@ -5,6 +5,7 @@ import logging
 import uuid
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.api.output_processor import OutputProcessor
@@ -12,6 +13,9 @@ from shoal.api.results import Choice, Usage
 from shoal.cluster.supervision.request_tracker import Tracker
 from shoal.errors import GenerationError, ShoalError
 from shoal.request import Output
+
+if TYPE_CHECKING:
+    from shoal.tracing.spans import RequestSpan
 
 _log = logging.getLogger("shoal")
 _MAX_UNREAD_TOKENS = 256  # for each choice
@@ -23,12 +27,15 @@ class RequestStream:
     It applies backpressure: when the reader falls too far behind, the requests pause until it has caught up.
     """
 
-    def __init__(self, tracker: Tracker, metrics: Metrics, choices: Sequence[OutputProcessor]) -> None:
+    def __init__(
+        self, tracker: Tracker, metrics: Metrics, choices: Sequence[OutputProcessor], span: "RequestSpan | None" = None
+    ) -> None:
         self.prompt_token_ids = choices[0].request.prompt
         self.weight_version = tracker.weight_version  # that of the latest token of any choice
         self.weight_versions: list[dict[int, str]] = [{} for _ in choices]  # by choice, as in `Choice`
         self._tracker = tracker
         self._metrics = metrics
+        self._span = span
         self.choices = choices
         self._unfinished: dict[int, tuple[object, RequestMetrics]] = {}  # by choice index
         self._queue: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
@@ -67,6 +74,8 @@ class RequestStream:
                     return
         finally:
             self.abort()
+            if self._span:
+                self._span.end()
 
     def abort(self) -> None:
         """End every unfinished choice, with the finish reason "abort"."""
@@ -86,6 +95,8 @@ class RequestStream:
             return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
         self._name_weights(delta, output.weight_version or self.weight_version)
         request_metrics.record_output(output, len(delta.token_ids))
+        if self._span:
+            self._span.record_output(output, len(delta.token_ids), delta.finish_reason)
         if delta.finish_reason:
             self._tracker.abort(tracked)  # the worker does not know of stop strings
             del self._unfinished[index]
@@ -118,4 +129,6 @@ class RequestStream:
         tracked, request_metrics = self._unfinished.pop(index)
         self._tracker.abort(tracked)
         request_metrics.record_finish("error")
+        if self._span:
+            self._span.record_error(error)
         self._queue.put_nowait(error)

@@ -33,6 +33,7 @@ class ScriptedCluster:
     """Stands in for both the supervisor and the request tracker. Every request generates `script`: tokens, or bytes."""
 
     capacity = 1
+    tracer = None
     deployment = 0
     checkpoint = SimpleNamespace(commit=None)
     loras = ()

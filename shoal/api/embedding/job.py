@@ -4,6 +4,7 @@ import asyncio
 import uuid
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import numpy.typing as npt
@@ -14,6 +15,9 @@ from shoal.api.results import Embeddings, Usage, version_runs
 from shoal.cluster.supervision.request_tracker import Tracker
 from shoal.errors import ShoalError
 from shoal.request import Output, PoolingParams, Request
+
+if TYPE_CHECKING:
+    from shoal.tracing.spans import RequestSpan
 
 _MIN_NORM = 1e-12  # keeps a vector of zeros as it is
 
@@ -28,12 +32,14 @@ class EmbeddingJob:
         requests: Sequence[Request],
         config: PoolingConfig,
         params: PoolingParams,
+        span: "RequestSpan | None" = None,
     ) -> None:
         self.requests = requests
         self._tracker = tracker
         self._metrics = metrics
         self._config = config
         self._params = params
+        self._span = span
         self._unfinished: dict[int, tuple[object, RequestMetrics]] = {}  # by input index
         self._outputs: dict[int, Output] = {}
         self._weight_versions = [""] * len(requests)
@@ -53,6 +59,8 @@ class EmbeddingJob:
                 tracked, request_metrics = self._unfinished.popitem()[1]
                 self._tracker.abort(tracked)
                 request_metrics.record_finish("abort")
+            if self._span:
+                self._span.end()
         outputs = [self._outputs[index] for index in range(len(self.requests))]
         num_tokens = sum(len(request.prompt) for request in self.requests)
         usage = Usage(num_tokens, 0, sum(each.cached_tokens for each in outputs))
@@ -63,6 +71,10 @@ class EmbeddingJob:
         if isinstance(output, Output):
             self._outputs[index], self._weight_versions[index] = output, output.weight_version
             request_metrics.record_output(output, 0)
+            if self._span:
+                self._span.record_output(output, 0, None)
+        elif self._span:
+            self._span.record_error(output)
         error = output if isinstance(output, ShoalError) else None
         request_metrics.record_finish("error" if error else "stop")
         if (error or not self._unfinished) and not ended.done():

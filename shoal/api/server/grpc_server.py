@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 import msgspec
 from google.protobuf.message_factory import GetMessageClass
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shoal.api import protobufs
@@ -22,6 +22,8 @@ from shoal.api.request_stream import RequestStream
 from shoal.api.results import Prompt
 from shoal.api.server.admission import Admission
 from shoal.api.server.auth import is_authorised
+from shoal.api.server.grpc_health import HealthServicer
+from shoal.api.server.grpc_interceptors import CallIdInterceptor, Context, TracingInterceptor, call_id
 from shoal.api.server.grpc_subscriptions import SubscriptionInterceptor
 from shoal.api.server.listeners import trusts_its_admins
 from shoal.api.server.request_names import RequestNames
@@ -30,8 +32,6 @@ from shoal.config import ServerConfig
 from shoal.errors import EngineError, RequestError, ShoalError
 from shoal.request import LoadLoraRequest
 from shoal.training import PauseParams, SleepParams, WakeUpParams
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 KEEPALIVE_MS = 20_000  # between pings; a client that leaves one unanswered for as long is disconnected
 _TRAINING_RPCS = ("UpdateWeights", "Pause", "Resume", "Sleep", "WakeUp", "ResetPrefixCache")
@@ -89,7 +89,8 @@ class _InferenceServicer:
                 raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID_LENGTH} characters")
             params = protobufs.read_params(request.params)
             async with self._admission.admit_request(params.n):
-                stream = await self._frontend.prepare(await self._read_prompt(request), params, request_id)
+                prompt = await self._read_prompt(request)
+                stream = await self._frontend.prepare(prompt, params, request_id or call_id(context))
                 async with self._names.claim(request_id, stream.abort) as is_free:
                     if not is_free:
                         await context.abort(grpc.StatusCode.ALREADY_EXISTS, "a running call has this request_id")
@@ -110,7 +111,7 @@ class _InferenceServicer:
             async with self._admission.admit_request(len(request.inputs)):
                 read = partial(protobufs.read_embed_request, request)
                 inputs, params = await self._frontend.process_input(request.ByteSize(), read)
-                job = await self._frontend.prepare_embedding(inputs, params)
+                job = await self._frontend.prepare_embedding(inputs, params, call_id(context))
                 return await asyncio.to_thread(protobufs.write_embeddings, await job.run())
 
     async def Abort(self, request: pb.AbortRequest, context: Context) -> pb.AbortResponse:
@@ -223,11 +224,15 @@ class GrpcServer:
             "grpc.server.max_pending_requests": 100_000,
             "grpc.server.max_pending_requests_hard_limit": 100_000,
         }
-        interceptors = [_AuthInterceptor(config)] if config.api_key or config.admin_key else []
         self._subscriptions = SubscriptionInterceptor()
+        interceptors: list[grpc.aio.ServerInterceptor] = [CallIdInterceptor()]  # the first is the outermost
+        if config.api_key or config.admin_key:
+            interceptors.append(_AuthInterceptor(config))
+        if frontend.tracer:
+            interceptors.append(TracingInterceptor(frontend.tracer))
         self._server = grpc.aio.server(options=list(options.items()), interceptors=[*interceptors, self._subscriptions])
         self._server.add_generic_rpc_handlers([_rpc_handlers(_InferenceServicer(frontend, config, admission))])
-        self._health: Any = health.aio.HealthServicer()
+        self._health = HealthServicer(admission)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
             [SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
@@ -242,13 +247,14 @@ class GrpcServer:
             self.port = self._server.add_insecure_port(address)
 
     async def start(self) -> None:
-        await self._health.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+        self._health_task = asyncio.create_task(self._health.run())
         await self._server.start()
 
     async def announce_shutdown(self) -> None:
-        """Make health checks report NOT_SERVING, while open RPCs go on."""
-        await self._health.enter_graceful_shutdown()
+        """Tell those who watch the server's health at once that admission has begun to drain."""
+        await self._health.refresh()
 
     async def stop(self, grace: float) -> None:
         self._subscriptions.stopping.set()
+        self._health_task.cancel()
         await self._server.stop(grace)

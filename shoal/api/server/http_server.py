@@ -19,7 +19,13 @@ from shoal.api.protocol.handler import resolve_model
 from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
 from shoal.api.server.http_body import parse_json, read_body
-from shoal.api.server.http_middleware import AuthMiddleware, PacingMiddleware
+from shoal.api.server.http_middleware import (
+    AuthMiddleware,
+    CallIdMiddleware,
+    PacingMiddleware,
+    TracingMiddleware,
+    with_call_id,
+)
 from shoal.api.server.http_responses import (
     ID_HEADERS,
     CancelOnDisconnect,
@@ -43,8 +49,11 @@ async def _on_error(request: Request, error: Exception) -> Response:
 def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -> FastAPI:
     # FastAPI's documentation pages are off, since they load scripts from other sites.
     app = FastAPI(title="Shoal", version=version("shoal"), docs_url=None, redoc_url=None)
+    if frontend.tracer:
+        app.add_middleware(TracingMiddleware, tracer=frontend.tracer)
     app.add_middleware(AuthMiddleware, config=config)
     app.add_middleware(PacingMiddleware)  # the last to be added runs first
+    app.add_middleware(CallIdMiddleware)
     if config.allowed_origins:  # a browser's preflight carries no key, so it is answered before authentication
         app.add_middleware(
             CORSMiddleware,
@@ -103,7 +112,7 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
     def add_generation_route(path: str) -> None:
         @app.post(path)
         async def generate(request: Request) -> Response:
-            handler = await read(request, partial(HANDLERS[path], frontend))
+            handler = await read(request, lambda body: HANDLERS[path](frontend, with_call_id(body, request.scope)))
             return CancelOnDisconnect(partial(send_response, admission, handler))
 
     for path in HANDLERS:

@@ -19,6 +19,7 @@ from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
 from shoal.cluster.supervision.rolling_upgrade import flat_settings
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError
+from shoal.tracing import otel_variables
 from shoal.worker.loading.checkpoint import Checkpoint
 
 _log = logging.getLogger("shoal")
@@ -104,7 +105,9 @@ class NamedCluster:
             lasting = {"lifetime": "detached", "max_restarts": -1, "max_task_retries": -1}
             named = {"name": name, "namespace": _NAMESPACE, "get_if_exists": True}
             options: dict[str, Any] = {"num_cpus": 0, "resources": _ON_HEAD_NODE, **lasting, **named}
-            actor = ray.remote(SupervisorActor).options(**options).remote(creator, config, pin())
+            actor = (
+                ray.remote(SupervisorActor).options(**options).remote(creator, config, pin(), otel_variables(config))
+            )
         cluster = cls(name, actor)
         if (report := cluster._first_report()).creator != creator:
             cluster._require_same_settings(config, report)

@@ -98,7 +98,8 @@ async def _serve_until(stop_requested: Future[None], server: SupervisorServer) -
 class SupervisorActor:
     """Runs a `SupervisorServer` on a thread of its own, so that its calls are answered while the workers load."""
 
-    def __init__(self, creator: str, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, creator: str, config: EngineConfig, checkpoint: Checkpoint, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
         self._creator, self._first_config = creator, config
         self._handle = ray.get_runtime_context().current_actor
         self._key = record_key(self._handle)

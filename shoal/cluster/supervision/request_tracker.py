@@ -27,7 +27,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
 from shoal.cluster.messages import Failure, RoutingRequest
@@ -35,6 +35,10 @@ from shoal.cluster.supervision.deployment import Deployment
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
 from shoal.request import LoraRef, Output, Request
 from shoal.training import ABORT, KEEP
+
+if TYPE_CHECKING:
+    from shoal.tracing.spans import AttemptSpans
+    from shoal.tracing.tracer import Tracer
 
 _log = logging.getLogger("shoal")
 _MAX_REQUESTS_PER_ROUTING_CALL = 128
@@ -71,6 +75,7 @@ class Worker(Protocol):
     """What the tracker needs of one worker. A restarted worker is a new object."""
 
     rank: int
+    epoch: int
     name: str  # the name by which peers pull blocks from it
     prefill_only: bool
     deployment: Deployment
@@ -82,6 +87,8 @@ class Worker(Protocol):
 
 class Cluster(Protocol):
     """What the tracker needs of the cluster. `Supervisor` implements it."""
+
+    tracer: "Tracer | None"
 
     @property
     def has_encoder(self) -> bool:
@@ -126,6 +133,7 @@ class TrackedRequest:
     attempt_id: str | None = None  # None while it is paused or held, or waits for a crash diagnosis
     worker: Worker | None = None  # None until the attempt is routed
     kv_source: Worker | None = None  # a live worker that it has just left, and that still has its blocks
+    spans: "AttemptSpans | None" = None  # of its current attempt, if it is traced
     paused: bool = False
     is_held: bool = False  # it would have an attempt, but for `hold_all`
     num_crashes: int = 0  # crashes of its workers since its last output
@@ -277,6 +285,8 @@ class RequestTracker:
         elif tracked in self._open:
             tracked.attempt_id = str(next(self._attempt_ids))
             self._attempts[tracked.attempt_id] = self._unrouted[tracked.attempt_id] = tracked
+            if tracked.request.trace_headers and self._cluster.tracer:
+                tracked.spans = self._cluster.tracer.start_attempt(tracked.request)
             self._routing_needed.set()
 
     def _withdraw(self, tracked: TrackedRequest) -> None:
@@ -286,7 +296,9 @@ class RequestTracker:
             self._unrouted.pop(tracked.attempt_id, None)
             if tracked.worker:
                 tracked.worker.abort(tracked.attempt_id)
-        tracked.attempt_id = tracked.worker = None
+        if tracked.spans:
+            tracked.spans.end()
+        tracked.attempt_id = tracked.worker = tracked.spans = None
 
     def _migrate(self, tracked: TrackedRequest) -> None:
         """Move a request off a live worker, from which its next worker may pull its blocks."""
@@ -357,6 +369,8 @@ class RequestTracker:
         kv_source = tracked.kv_source or routed_kv_source
         tracked.worker, tracked.kv_source = worker, None
         name = kv_source.name if kv_source and kv_source is not worker else None
+        if tracked.spans:
+            tracked.spans.record_dispatch(worker.rank, worker.epoch, kv_source.rank if kv_source and name else None)
         worker.submit(replace(tracked.request, id=attempt_id, generated=tracked.request.generated[:], kv_source=name))
 
     # Notifications from the worker pool
@@ -366,6 +380,8 @@ class RequestTracker:
         for output in outputs:
             if (tracked := self._attempts.get(output.request_id)) is None:
                 continue
+            if tracked.spans:
+                tracked.spans.record_output(output)
             if output.finish_reason:
                 tracked.worker = None  # the worker has dropped the request, and needs no abort
             if output.error:
@@ -423,6 +439,8 @@ class RequestTracker:
         for tracked in requests:
             until = len(tracked.request.generated) + _QUARANTINE_TOKENS
             interrupted.append(_Interrupted(tracked, tracked.attempt_id, until, tracked.is_quarantined))
+            if tracked.spans:
+                tracked.spans.record_lost_worker()
             self._withdraw(tracked)
             if not tracked.is_quarantined:
                 self._start_attempt(tracked)

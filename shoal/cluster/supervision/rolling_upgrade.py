@@ -32,7 +32,7 @@ _FIXED_SETTINGS = {
     "readers of KV events depend on it": ("tokens_per_block", "event_buffer_max_size"),
     "it is fixed at start": (
         *("ray_address", "placement_group", "placement_group_bundle_indices", "prefill_workers", "expert_parallel"),
-        *("attention_dp_events_gather_period_ms", "kv_connector"),
+        *("attention_dp_events_gather_period_ms", "kv_connector", "otlp_traces_endpoint"),
     ),
 }
 _BUNDLE_SETTINGS = ("device", "tensor_parallel_size", "gpus_per_worker", "cpu_threads")

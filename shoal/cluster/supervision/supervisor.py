@@ -26,6 +26,7 @@ from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError
 from shoal.request import LoadLoraRequest, LoraRef
+from shoal.tracing import start_tracer
 from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, model_fingerprint, read_json
 
 _HASH_TIMEOUT_SECONDS = 5.0
@@ -60,6 +61,7 @@ class Supervisor:
         downloaded before it has a result, and its exception is raised here. If it `is_restart` of a cluster that has
         served, a disk tier or connector that cannot be opened does not stop it.
         """
+        self.tracer = start_tracer(cleanup, config)
         adapters = read_lora_modules(config)
         is_private = uses_private_ray(config.ray_address)
         num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size

@@ -113,8 +113,10 @@ def test_a_grpc_client_that_goes_silent_is_disconnected(monkeypatch):
             finally:
                 closed.set()
 
-        admission = SimpleNamespace(admit=nullcontext)
-        server = grpc_server.GrpcServer(SimpleNamespace(events=events), ServerConfig(), admission, "127.0.0.1:0")
+        admission = SimpleNamespace(admit=nullcontext, why_not_ready=None)
+        server = grpc_server.GrpcServer(
+            SimpleNamespace(events=events, tracer=None), ServerConfig(), admission, "127.0.0.1:0"
+        )
         await server.start()
         with subprocess.Popen(
             [sys.executable, "-m", "shoal", "events", "--address", f"127.0.0.1:{server.port}"]

@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from shoal import AccessError, Client, ConfigError, EngineError, SamplingParams
 from shoal.api.protobufs import SERVICE
-from shoal.api.server.serve import _check_before_loading
+from shoal.api.server.listeners import check_before_loading
 from shoal.config import EngineConfig, ServerConfig
 from tests.cluster.supervision.streams import holding, with_faults
 from tests.processes import Server, is_alive, shoal, total, wait_for
@@ -90,7 +90,7 @@ def test_neither_http_nor_grpc_answers_without_tls(server):
 def test_unsafe_or_bad_access_settings_are_reported_before_the_model_loads(caplog, certificate):
     def check(**settings):
         caplog.clear()
-        _check_before_loading(EngineConfig(model="m"), ServerConfig(port=0, grpc_port=0, **settings))
+        check_before_loading(EngineConfig(model="m"), ServerConfig(port=0, grpc_port=0, **settings))
         return caplog.text
 
     assert "Set --api-key" in check(host="0.0.0.0")

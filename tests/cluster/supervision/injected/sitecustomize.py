@@ -6,6 +6,7 @@ nan           write NaN into its blocks
 busy:SECONDS  compute for so long in its first step
 
 With ALWAYS_DRAFT in its environment, a worker speculates whatever its settings say, and drafts at every step.
+With HOLD_START, which names a file, a new worker does not start while that file exists.
 """
 
 import ctypes
@@ -17,6 +18,7 @@ from importlib.machinery import PathFinder
 
 HELD_AT = 20
 ALWAYS_DRAFT = "SHOAL_TEST_ALWAYS_DRAFT"
+HOLD_START = "SHOAL_TEST_HOLD_START"
 
 
 def _patch_scheduler(module):
@@ -35,6 +37,8 @@ def _patch_scheduler(module):
 
 
 def _patch_runner(module):
+    while os.path.exists(os.environ.get(HOLD_START, "")):
+        time.sleep(0.02)
     launch, requests = module.ModelRunner.launch, {}
 
     def faulty_launch(runner, step):
