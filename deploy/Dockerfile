@@ -25,10 +25,12 @@ RUN pip install --no-cache-dir "/src[cluster,otel,s3]" \
 USER 1000:1000
 WORKDIR /home/shoal
 # GKE mounts the driver at /usr/local/nvidia, and does not tell the dynamic loader. Ray, torch and Triton look there.
+# Without RAY_worker_niceness, Ray's actors yield the CPU to every other program.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib \
     PATH=${PATH}:/usr/local/nvidia/bin \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
-    RAY_USAGE_STATS_ENABLED=0
+    RAY_USAGE_STATS_ENABLED=0 \
+    RAY_worker_niceness=0
 EXPOSE 8000 50051
 ENTRYPOINT ["tini", "--"]
 CMD ["shoal", "--help"]

@@ -158,6 +158,7 @@ COMMANDS = {
         --admin-key --api-key --drain-timeout --grpc-port --host --kv-events-endpoint --kv-events-replay-endpoint
         --kv-events-topic --max-body-size --max-queued-requests --port --reader-timeout --ssl-certfile --ssl-keyfile
         --allowed-origins --api-server-count --name --join
+        --kv-events-format --kv-events-salts --no-kv-events-salts
     """,
     "plan": """
         --config --cross-kv-cache-fraction --device --device-memory --dtype --expert-parallel --free-gpu-memory-fraction

@@ -33,6 +33,7 @@ class Stored:
     scope: int = field(default=0, compare=False)  # the root hash: equal for all blocks under one cache salt
     approximate: bool = False  # they hold or follow moved tokens (`cache_reuse`), so no prefix match hits them
     lora_name: str | None = None  # of the adapter under which they were computed
+    cache_salt: str | None = None  # for outside routers only, and so left out of the events' public form
 
 
 @dataclass(slots=True)

@@ -51,6 +51,7 @@ class BlockMeta(NamedTuple):
     block_index: int  # within its sequence
     tokens: bytes
     lora_name: str | None = None
+    cache_salt: str | None = None
 
 
 class HashChain:
@@ -68,6 +69,7 @@ class HashChain:
         self.tokens_per_block = tokens_per_block
         self.root_hash = digest(b"root", namespace, (salt or "").encode(), *([lora.key] if lora else []))
         self.lora_name = lora.name if lora else None  # for KV events: outside routers compute hashes of their own
+        self.cache_salt = salt  # likewise
         self.encoder_input: HashChain | None = None  # for an encoder-decoder model, whose decoder's tokens these are
         self.first_approximate_block: int | None = None  # see `approximate_from`
         self._hashes: list[bytes] = []
@@ -87,7 +89,7 @@ class HashChain:
     def for_decoder(self, tokens: "array[int]") -> "HashChain":
         """Return the chain of the decoder tokens that attend to this encoder input."""
         chain = HashChain(self.root_hash, None, tokens, self.tokens_per_block)
-        chain.encoder_input, chain.lora_name = self, self.lora_name
+        chain.encoder_input, chain.lora_name, chain.cache_salt = self, self.lora_name, self.cache_salt
         return chain
 
     def approximate_from(self, block_index: int) -> "HashChain":
@@ -123,7 +125,8 @@ class HashChain:
         """Return the identity of the block, full or partial, whose last token is at position `end - 1`."""
         index = (end - 1) // self.tokens_per_block
         block_hash, tokens = self.hash_ending_at(end), self.block_tokens(index, end)
-        return BlockMeta(block_hash, self.parent_hash(index), self.root_hash, index, tokens, self.lora_name)
+        parent_hash = self.parent_hash(index)
+        return BlockMeta(block_hash, parent_hash, self.root_hash, index, tokens, self.lora_name, self.cache_salt)
 
     def parent_hash(self, block_index: int) -> bytes:
         """Return the hash that precedes a block. `hashes` must have been computed that far."""

@@ -20,7 +20,7 @@ class Block:
     """
 
     __slots__ = (
-        *("approximate", "block_index", "copying_to", "duration_ms", "expires_at", "hash", "hits", "ids"),
+        *("approximate", "block_index", "cache_salt", "copying_to", "duration_ms", "expires_at", "hash", "hits", "ids"),
         *("lora_name", "parent_hash", "priority", "ref_count", "root_hash", "tokens"),
     )
 
@@ -29,6 +29,7 @@ class Block:
         self.hash = self.parent_hash = self.root_hash = self.tokens = b""
         self.block_index = 0  # within its sequence
         self.lora_name: str | None = None
+        self.cache_salt: str | None = None
         self.approximate = False  # it holds or follows moved tokens: see `runs.py`
         self.ref_count = self.hits = 0
         # The tier to which it is being copied. Both ids are pinned until the copy ends, and that tier's is not valid.

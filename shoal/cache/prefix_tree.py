@@ -66,13 +66,14 @@ class PrefixTree:
         index, first_approximate = (end - 1) // chain.tokens_per_block, chain.first_approximate_block
         block.hash, block.root_hash, block.block_index = block_hash, chain.root_hash, index
         block.parent_hash, block.tokens = chain.parent_hash(index), chain.block_tokens(index, end)
-        block.lora_name = chain.lora_name
+        block.lora_name, block.cache_salt = chain.lora_name, chain.cache_salt
         block.approximate = first_approximate is not None and index >= first_approximate
         self._insert(block, is_imported=False)
 
     def add_imported(self, block: Block, meta: BlockMeta) -> None:
         """Commit a block whose content comes from a peer or from the external store."""
-        block.hash, block.parent_hash, block.root_hash, block.block_index, block.tokens, block.lora_name = meta
+        block.hash, block.parent_hash, block.root_hash, block.block_index, block.tokens = meta[:5]
+        block.lora_name, block.cache_salt = meta.lora_name, meta.cache_salt
         self._insert(block, is_imported=True)
 
     def _insert(self, block: Block, *, is_imported: bool) -> None:
@@ -125,4 +126,5 @@ class PrefixTree:
         has_parent = block.parent_hash in self.blocks if self._needs_ancestors else block.block_index > 0
         parent_hash = short_hash(block.parent_hash) if has_parent else None
         stored = StoredBlock(short_hash(block.hash), block.tokens, _best_tier(block), block.priority)
-        return Stored(parent_hash, [stored], short_hash(block.root_hash), block.approximate, block.lora_name)
+        scope = short_hash(block.root_hash)
+        return Stored(parent_hash, [stored], scope, block.approximate, block.lora_name, block.cache_salt)

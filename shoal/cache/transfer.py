@@ -104,6 +104,7 @@ def hot_blocks(groups: Sequence[CacheGroup], fraction: float) -> ImportList:
             chosen |= dict.fromkeys(lineage[::-1][: limit - len(chosen)])
             if len(chosen) == limit:
                 break
-        metas = (BlockMeta(b.hash, b.parent_hash, b.root_hash, b.block_index, b.tokens, b.lora_name) for b in chosen)
-        imports += [(group.id, meta) for meta in metas]
+        for each in chosen:
+            identity = (each.hash, each.parent_hash, each.root_hash, each.block_index, each.tokens)
+            imports.append((group.id, BlockMeta(*identity, each.lora_name, each.cache_salt)))
     return imports

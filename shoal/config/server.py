@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from shoal._fields import (
+    BOOLEAN,
     SIZE,
     TEXT,
     Rule,
     Settings,
+    choice,
     integer,
     list_of,
     number,
@@ -91,13 +93,21 @@ class ServerConfig(Settings):
     kv_events_endpoint: str | None = setting(
         None,
         _ZMQ_ENDPOINT,
-        "Publish KV events over ZeroMQ in vLLM's format. Each worker uses this port plus its rank. The events reveal "
-        "prompts.",
+        "Publish KV events over ZeroMQ, as vLLM does. The events reveal prompts.",
     )
     kv_events_replay_endpoint: str | None = setting(
         None, _ZMQ_ENDPOINT, "The ZeroMQ endpoint from which subscribers can replay KV events that they missed."
     )
     kv_events_topic: str | None = setting(None, TEXT.or_none, "The ZeroMQ topic of published KV events. Default: none.")
+    kv_events_format: str = setting(
+        "vllm",
+        choice("vllm", "llm-d"),
+        "vllm publishes each worker's KV events on the endpoint's port plus its rank. llm-d publishes those of all "
+        "workers on that one port, as if they had one cache.",
+    )
+    kv_events_salts: bool = setting(
+        False, BOOLEAN, "Also publish the blocks that have a cache_salt, and reveal their salts in extra_keys."
+    )
 
     @property
     def has_frontend_processes(self) -> bool:
@@ -112,3 +122,7 @@ class ServerConfig(Settings):
             raise ConfigError("ssl_keyfile needs ssl_certfile")
         if (self.kv_events_replay_endpoint or self.kv_events_topic) and not self.kv_events_endpoint:
             raise ConfigError("a topic or a replay endpoint needs kv_events_endpoint, such as tcp://127.0.0.1:5557")
+        if (self.kv_events_format != "vllm" or self.kv_events_salts) and not self.kv_events_endpoint:
+            raise ConfigError("kv_events_format and kv_events_salts need kv_events_endpoint")
+        if self.kv_events_format == "llm-d" and not re.fullmatch("kv@[^@]+@[^@]+", self.kv_events_topic or ""):
+            raise ConfigError("llm-d takes the model's name from the topic: set kv_events_topic to kv@POD@MODEL")

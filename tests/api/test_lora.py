@@ -4,7 +4,7 @@ from array import array
 from contextlib import ExitStack
 
 from shoal.api import frontend as frontend_module
-from shoal.api.server.zmq_events import VllmEventTranslator
+from shoal.api.server.vllm_events import VllmEventTranslator
 from shoal.batch.frontend_engine import FrontendEngine
 from shoal.cache.events import Event, Stored, StoredBlock
 from shoal.config import EngineConfig

@@ -103,3 +103,12 @@ def test_a_node_without_the_heads_token_is_told_where_to_put_it(tmp_path):
     env = {"HOME": str(tmp_path), "PATH": "/usr/bin:/bin"}
     node = subprocess.run([DEPLOY / "start-node", "127.0.0.1:1"], env=env, capture_output=True, text=True)
     assert node.returncode == 1 and f"{tmp_path}/.ray/auth_token" in node.stderr
+
+
+def test_the_script_and_the_image_start_ray_at_the_normal_cpu_priority(tmp_path):
+    (tmp_path / "ray").write_text('#!/bin/sh\necho "$RAY_worker_niceness"')
+    (tmp_path / "ray").chmod(0o700)
+    env = {"HOME": str(tmp_path), "PATH": f"{tmp_path}:/usr/bin:/bin", "RAY_AUTH_TOKEN": "token"}
+    for role in ("head", "127.0.0.1:1"):
+        assert subprocess.check_output([DEPLOY / "start-node", role], env=env, text=True) == "0\n"
+    assert re.search(r"^ +RAY_worker_niceness=0$", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)

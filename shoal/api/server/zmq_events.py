@@ -4,150 +4,149 @@ import asyncio
 import logging
 import re
 import time
-from array import array
 from collections import deque
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import ClassVar
 
 import msgpack
 import zmq
 import zmq.asyncio
 
-from shoal.cache.events import Created, Event, Removed, Stored
-from shoal.cache.hashing import TOKEN_BYTES
+from shoal.api.server.vllm_events import VllmEvent, VllmEventTranslator, is_last_event
 from shoal.cluster.messages import GatheredEvents
 from shoal.config import KvCacheConfig, ServerConfig
 from shoal.errors import ConfigError
 
 _log = logging.getLogger("shoal")
-_MEDIUMS = ("GPU", "CPU")  # vLLM's names for the device tier and the host tier
 _END_OF_REPLAY = (-1).to_bytes(8, signed=True)
 _MAX_QUEUED_MESSAGES = 100_000  # for each subscriber; one that falls further behind sees a gap, and asks for a replay
+_SNAPSHOT_PART_TOKENS = 2**16  # in one message of a merged snapshot; the event loop serves requests between two
+_SNAPSHOT_PAUSE_SECONDS = 1.0  # after a merged snapshot, so that a burst of subscribers costs only one more
+
+_Message = tuple[int, bytes]  # (sequence number, payload)
 
 
-class _PublishedBlock(NamedTuple):
-    """What is needed to publish a block again, when it moves to another tier."""
+class _EventStream:
+    """One sequence of messages: its PUB socket, and the optional socket on which subscribers ask for missed ones."""
 
-    parent: int | None
-    tokens: bytes
-    tier: int
-    lora_name: str | None
-
-
-class VllmEventTranslator:
-    """Translates one worker's KV events into vLLM's, which differ in three ways.
-
-    - vLLM has no event for a move between tiers. A move becomes a store and a removal, so tokens are kept here.
-    - Its subscribers hash the tokens again. So partial blocks and approximate blocks are left out.
-    - Its events name no cache group. So only the first group is followed, which has the longest window.
-    """
-
-    def __init__(self, tokens_per_block: int) -> None:
-        self._block_size = tokens_per_block
-        self._blocks: dict[int, _PublishedBlock] = {}  # parents first
-        self._window_size: int | None = None
-
-    def translate(self, shoal_events: Iterable[Event]) -> list[dict[str, Any]]:
-        events: list[dict[str, Any]] = []
-        for event in shoal_events:
-            change = event.change
-            if self._window_size is None:
-                self._window_size = event.window_size
-            if event.window_size != self._window_size and change != Created([]):
-                continue
-            if isinstance(change, Created):
-                self._blocks.clear()
-                events.append({"type": "AllBlocksCleared"})
-            elif isinstance(change, Stored):
-                parent = change.parent_hash
-                for block_hash, tokens, tier, _ in change.blocks:
-                    if len(tokens) == self._block_size * TOKEN_BYTES and not change.approximate:
-                        self._blocks[block_hash] = _PublishedBlock(parent, tokens, tier, change.lora_name)
-                        self._append_stored(events, block_hash)
-                    parent = block_hash
-            elif isinstance(change, Removed):
-                for block_hash in change.block_hashes:
-                    if block := self._blocks.pop(block_hash, None):
-                        self._append_removed(events, block_hash, block.tier)
-            elif (block := self._blocks.get(change.block_hash)) and block.tier != change.cache_level[1]:
-                self._blocks[change.block_hash] = block._replace(tier=change.cache_level[1])
-                self._append_stored(events, change.block_hash)
-                self._append_removed(events, change.block_hash, block.tier)
-        return events
-
-    def snapshot(self) -> list[dict[str, Any]]:
-        """The events that rebuild the current state from nothing."""
-        events: list[dict[str, Any]] = [{"type": "AllBlocksCleared"}]
-        for block_hash in self._blocks:
-            self._append_stored(events, block_hash)
-        return events
-
-    def _append_stored(self, events: list[dict[str, Any]], block_hash: int) -> None:
-        """Add a block to the last event if it continues that event's chain, or else to a new BlockStored."""
-        parent, tokens, tier, lora_name = self._blocks[block_hash]
-        if not (_ends_with(events, "BlockStored", tier) and events[-1]["block_hashes"][-1] == parent):
-            events.append({"type": "BlockStored", "block_hashes": [], "parent_block_hash": parent, "token_ids": []})
-            events[-1] |= {"block_size": self._block_size, "lora_id": None, "medium": _MEDIUMS[tier]}
-            events[-1]["lora_name"] = lora_name
-        events[-1]["block_hashes"].append(block_hash)
-        events[-1]["token_ids"] += array("i", tokens)
-
-    @staticmethod
-    def _append_removed(events: list[dict[str, Any]], block_hash: int, tier: int) -> None:
-        if not _ends_with(events, "BlockRemoved", tier):
-            events.append({"type": "BlockRemoved", "block_hashes": [], "medium": _MEDIUMS[tier]})
-        events[-1]["block_hashes"].append(block_hash)
-
-
-def _ends_with(events: list[dict[str, Any]], kind: str, tier: int) -> bool:
-    return bool(events) and events[-1]["type"] == kind and events[-1]["medium"] == _MEDIUMS[tier]
-
-
-class _WorkerPublisher:
-    """One worker's PUB socket, and the optional socket on which subscribers ask for messages that they missed."""
+    _SOCKET_TYPE: ClassVar[int] = zmq.PUB
 
     def __init__(self, context: zmq.asyncio.Context, config: ServerConfig, cache: KvCacheConfig, rank: int) -> None:
         assert config.kv_events_endpoint
         self._rank = rank
         self._topic = (config.kv_events_topic or "").encode()
-        self._translator = VllmEventTranslator(cache.tokens_per_block)
+        self._translator = VllmEventTranslator(cache.tokens_per_block, publish_salts=config.kv_events_salts)
         self._sequence_number = -1
-        self._replay_buffer: deque[tuple[int, bytes]] = deque(
-            maxlen=min(cache.event_buffer_max_size, _MAX_QUEUED_MESSAGES - 1)
-        )
-        self._pub_socket = _open_socket(context, zmq.PUB, config.kv_events_endpoint, rank)
-        replay = config.kv_events_replay_endpoint
-        self._replay_socket = _open_socket(context, zmq.ROUTER, replay, rank) if replay else None
-
-    def _pack(self, events: list[dict[str, Any]]) -> bytes:
-        return bytes(msgpack.packb([time.time(), events, self._rank]))
+        self._num_kept = min(cache.event_buffer_max_size, _MAX_QUEUED_MESSAGES - 1)
+        self._replay_buffer: deque[_Message] = deque(maxlen=self._num_kept)
+        with ExitStack() as on_error:
+            self._pub_socket = _open_socket(context, self._SOCKET_TYPE, config.kv_events_endpoint, rank)
+            on_error.callback(self._pub_socket.close, linger=0)
+            replay = config.kv_events_replay_endpoint
+            self._replay_socket = _open_socket(context, zmq.ROUTER, replay, rank) if replay else None
+            on_error.pop_all()
 
     async def publish(self, gathered: GatheredEvents) -> None:
-        if events := self._translator.translate(gathered.events.events):
-            self._sequence_number += 1
-            payload = self._pack(events)
-            if self._replay_socket:
-                self._replay_buffer.append((self._sequence_number, payload))
-            await self._pub_socket.send_multipart([self._topic, self._sequence_number.to_bytes(8), payload])
+        if events := self._translator.translate(gathered.events.events, gathered.rank):
+            await self._send(events)
 
-    async def serve_replays(self) -> None:
-        """Answer replay requests.
-
-        If the first message asked for has left the buffer, send a snapshot instead, with the latest sequence number.
-        """
+    async def serve_subscribers(self) -> None:
+        """Answer requests for the messages from a sequence number on."""
         while self._replay_socket:
             *envelope, request = await self._replay_socket.recv_multipart()
             if len(request) != 8:
                 continue
             start = int.from_bytes(request)
-            messages = [message for message in self._replay_buffer if message[0] >= start]
+            messages = self._messages_from(start)
             if messages and messages[0][0] > start:
-                messages = [(self._sequence_number, self._pack(self._translator.snapshot()))]
+                messages = await self._replay_dropped(start)
             for sequence_number, payload in messages:
                 await self._replay_socket.send_multipart([*envelope, self._topic, sequence_number.to_bytes(8), payload])
             await self._replay_socket.send_multipart([*envelope, b"", _END_OF_REPLAY, b""])
+
+    def _pack(self, events: list[VllmEvent]) -> bytes:
+        return bytes(msgpack.packb([time.time(), events, self._rank]))
+
+    async def _send(self, events: list[VllmEvent]) -> None:
+        self._sequence_number += 1
+        payload = self._pack(events)
+        if self._replay_socket:
+            self._replay_buffer.append((self._sequence_number, payload))
+        await self._pub_socket.send_multipart([self._topic, self._sequence_number.to_bytes(8), payload])
+
+    def _messages_from(self, start: int) -> list[_Message]:
+        return [message for message in self._replay_buffer if message[0] >= start]
+
+    async def _replay_dropped(self, start: int) -> list[_Message]:
+        """The answer when message `start` has left the buffer: a snapshot, under the latest sequence number."""
+        return [(self._sequence_number, self._pack(self._translator.snapshot()))]
+
+
+class _MergedEventStream(_EventStream):
+    """All workers' events as those of one cache, for llm-d. It also publishes a snapshot on three occasions.
+
+    - A subscriber has connected. It may have no way to ask for a replay, and the workers may be older than this stream.
+    - A worker has left. llm-d knows a block by its tokens, so it takes the removal of a block from old weights to be
+      that of the same tokens' block from new ones.
+    - A replay is to start at a message that has left the buffer: see `_replay_dropped`.
+    """
+
+    _SOCKET_TYPE = zmq.XPUB  # a PUB socket from which subscriptions can be read
+
+    def __init__(self, context: zmq.asyncio.Context, config: ServerConfig, cache: KvCacheConfig, rank: int) -> None:
+        super().__init__(context, config, cache, rank)
+        self._pub_socket.xpub_verbose = True  # or a second subscriber to the same topic would not be reported
+        self._blocks_per_part = max(1, _SNAPSHOT_PART_TOKENS // cache.tokens_per_block)
+        self._sending = asyncio.Lock()  # no change may come between the parts of a snapshot
+        self._snapshot_due = asyncio.Event()
+
+    async def publish(self, gathered: GatheredEvents) -> None:
+        async with self._sending:
+            await super().publish(gathered)
+        if gathered.events.snapshot and any(map(is_last_event, gathered.events.events)):
+            self._snapshot_due.set()
+
+    async def serve_subscribers(self) -> None:
+        """Answer requests for replays, and publish the snapshots that fall due."""
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch_subscriptions())
+            tasks.create_task(super().serve_subscribers())
+            while True:
+                await self._snapshot_due.wait()
+                async with self._sending:
+                    self._snapshot_due.clear()
+                    await self._send_snapshot()
+                await asyncio.sleep(_SNAPSHOT_PAUSE_SECONDS)
+
+    async def _watch_subscriptions(self) -> None:
+        while True:
+            if (await self._pub_socket.recv()).startswith(b"\x01"):  # and not 0, which ends a subscription
+                self._snapshot_due.set()
+
+    async def _send_snapshot(self) -> None:
+        """Publish a snapshot. It supersedes the buffered messages, so they keep only their numbers."""
+        empty = self._pack([])
+        self._replay_buffer = deque((number, empty) for number, _ in list(self._replay_buffer)[-self._num_kept :])
+        num_parts = 0
+        for part in self._translator.snapshot_in_parts(self._blocks_per_part):
+            await self._send(part)
+            await asyncio.sleep(0)
+            num_parts += 1
+        self._replay_buffer = deque(self._replay_buffer, maxlen=self._num_kept + num_parts)
+
+    async def _replay_dropped(self, start: int) -> list[_Message]:
+        """Start the sequence again from 0, with a snapshot.
+
+        llm-d accepts a replay only if it starts at the number asked for, and skips none. But it takes a number that
+        goes back for a restarted server: it drops what it knew, and asks for a replay from 0.
+        """
+        async with self._sending:
+            self._sequence_number = -1
+            self._replay_buffer.clear()
+            await self._send_snapshot()
+        return [] if start else list(self._replay_buffer)
 
 
 def _open_socket(context: zmq.asyncio.Context, kind: int, endpoint: str, rank: int) -> zmq.asyncio.Socket:
@@ -167,27 +166,27 @@ def _open_socket(context: zmq.asyncio.Context, kind: int, endpoint: str, rank: i
 
 
 class ZmqPublisher:
-    """Publishes each worker's KV events on a port of its own."""
+    """Publishes each worker's KV events on a port of its own or, for llm-d, those of all workers as rank 0's."""
 
     def __init__(self, cleanup: ExitStack, config: ServerConfig, cache: KvCacheConfig, num_workers: int) -> None:
         context = zmq.asyncio.Context()
         cleanup.callback(context.destroy, linger=0)
-        self._make_publisher = partial(_WorkerPublisher, context, config, cache)
-        self._publishers: dict[int, _WorkerPublisher | None] = {
-            rank: self._make_publisher(rank) for rank in range(num_workers)
-        }
+        self._is_merged = config.kv_events_format == "llm-d"
+        self._open_stream = partial(_MergedEventStream if self._is_merged else _EventStream, context, config, cache)
+        self._streams = {rank: self._open_stream(rank) for rank in range(1 if self._is_merged else num_workers)}
 
     async def run(self, batches: AsyncGenerator[GatheredEvents]) -> None:
         async with asyncio.TaskGroup() as group, aclosing(batches):
-            for each in filter(None, self._publishers.values()):
-                group.create_task(each.serve_replays())
+            for stream in self._streams.values():
+                group.create_task(stream.serve_subscribers())
             async for gathered in batches:
-                if gathered.rank not in self._publishers:  # a worker that was added while serving
+                rank = 0 if self._is_merged else gathered.rank
+                # A worker that was added while serving. If its port is taken, its next snapshot tries again.
+                if rank not in self._streams and gathered.events.snapshot:
                     try:
-                        added = self._publishers[gathered.rank] = self._make_publisher(gathered.rank)
-                        group.create_task(added.serve_replays())
+                        self._streams[rank] = self._open_stream(rank)
+                        group.create_task(self._streams[rank].serve_subscribers())
                     except ConfigError as error:
-                        self._publishers[gathered.rank] = None
                         _log.error("%s", error)
-                if publisher := self._publishers[gathered.rank]:
-                    await publisher.publish(gathered)
+                if rank in self._streams:
+                    await self._streams[rank].publish(gathered)

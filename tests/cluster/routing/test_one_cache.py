@@ -189,6 +189,24 @@ def test_a_reader_of_vllms_format_follows_the_stream_and_its_replay(client, port
     assert {medium for _, medium in late.held} == {"GPU", "CPU"}
 
 
+def test_a_salted_prompt_is_not_published_in_vllms_format(client, ports):
+    salted, plain = random_tokens(32, seed=40_000), random_tokens(32, seed=40_001)
+    client.generate(salted, SamplingParams(max_tokens=1, cache_salt="tenant"))
+    with closing(client.events()) as events:
+        next(event for event in events if [salted] == [each["tokens"] for each in event["data"].get("blocks", ())])
+    client.generate(plain, SamplingParams(max_tokens=1))
+    readers = [VllmReader(rank) for rank in range(2)]
+    with zmq.Context() as context:
+
+        def published():
+            for reader in readers:
+                reader.replay(context, ports["replay"])
+            return {name for reader in readers for name, _ in reader.held}
+
+        wait_for(lambda: tuple(plain) in published())
+        assert tuple(salted) not in published()
+
+
 @pytest.mark.slow
 def test_the_gather_period_decides_how_events_are_batched(client, shared_ray, tiny):
     def batches(engine):
