@@ -147,6 +147,7 @@ ENGINE_FLAGS = """
     --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
     --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
     --otlp-traces-endpoint
+    --min-workers --max-workers --upscale-queue-length --upscale-delay --downscale-delay
 """
 COMMANDS = {
     "generate": """
@@ -182,6 +183,7 @@ COMMANDS = {
         --enable-partial-reuse --host-bytes-per-second --host-cache-size --json --kv-bytes-per-token --kv-max-tokens
         --max-num-seqs --no-copy-on-partial-reuse --no-enable-block-reuse --no-enable-partial-reuse
         --peer-bytes-per-second --plot --prefill-tokens-per-second --routing --tokens-per-block --workers
+        --min-workers --max-workers --upscale-queue-length --upscale-delay --downscale-delay --startup-seconds
     """,
     "batch": """
         --input-file --json --max-failed-share --no-redo-changed --no-retry-failed --output-file --part-seconds

@@ -15,6 +15,8 @@ from shoal.cache.specs import CrossAttention
 BlockRef = tuple[int, bytes]  # (cache group, block hash)
 ImportList = list[tuple[int, BlockMeta]]  # (cache group, block); within a group, parents come before children
 
+HANDOVER_FRACTION = 0.25  # of the pool that a draining worker hands over: the receiver's own blocks matter too
+
 
 def block_refs(groups: Sequence[CacheGroup], chain: HashChain, max_tokens: int) -> list[BlockRef]:
     """Return, for every group, all the full blocks that could serve a sequence's first `max_tokens` tokens."""

@@ -18,6 +18,7 @@ def describe(summary: dict[str, Any]) -> str:
         f"{summary['peer_hit_rate']:.1%} from a peer",
         f"imbalance    {summary['imbalance']:.3f} (the busiest rank's computed tokens over the mean)",
         f"first token  {waits}",
+        *_describe_autoscaling(summary),
         "",
         f"{'rank':>4}{'requests':>12}{'reused tokens':>18}{'computed tokens':>18}",
     ]
@@ -26,14 +27,26 @@ def describe(summary: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
+def _describe_autoscaling(summary: dict[str, Any]) -> list[str]:
+    if not (scaling := summary.get("autoscaling")):
+        return []
+    return [
+        f"workers      {scaling['mean_workers']:.2f} on average and {scaling['peak_workers']} at most, with "
+        f"{scaling['scale_ups']} scale-up(s) and {scaling['scale_downs']} scale-down(s)"
+    ]
+
+
 def plot(summary: dict[str, Any], served: Sequence[SimulatedRequest], path: str) -> None:
-    """Save three charts: the hit rate over time, the distribution of TTFT, and each worker's tokens."""
+    """Save charts of the hit rate over time, the distribution of TTFT, each worker's tokens, and any autoscaling."""
     import numpy as np
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
-    figure = Figure(figsize=(14, 4), layout="constrained")
-    hits, waits, work = figure.subplots(1, 3)
+    num_charts = 4 if "autoscaling" in summary else 3
+    figure = Figure(figsize=(14 / 3 * num_charts, 4), layout="constrained")
+    hits, waits, work, *others = figure.subplots(1, num_charts)
+    if others:
+        _plot_workers(others[0], summary)
     arrivals = [request.arrival for request in served]
 
     def binned(name: str) -> Any:
@@ -59,3 +72,13 @@ def plot(summary: dict[str, Any], served: Sequence[SimulatedRequest], path: str)
     work.yaxis.set_major_formatter(EngFormatter())
     work.legend(loc="lower right")
     figure.savefig(path)
+
+
+def _plot_workers(chart: Any, summary: dict[str, Any]) -> None:
+    scaling = summary["autoscaling"]
+    edges = [*(size["time_s"] for size in scaling["timeline"]), summary["duration_s"]]
+    chart.stairs([size["workers"] for size in scaling["timeline"]], edges, fill=True, color="0.8", label="starting")
+    chart.stairs([size["ready"] for size in scaling["timeline"]], edges, fill=True, color="C0", label="ready")
+    chart.set(title=f"Workers: {scaling['mean_workers']:.2f} on average", xlabel="time (s)")
+    chart.yaxis.get_major_locator().set_params(integer=True)
+    chart.legend()

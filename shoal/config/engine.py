@@ -92,7 +92,24 @@ class EngineConfig(Settings):
         None,
         integer(1, 4096).or_none,
         "The data-parallel size. Each worker has its own scheduler and KV cache. Default: enough to use all free "
-        "GPUs, else 1.",
+        "GPUs, else 1. With autoscaling it is the number at the start, and its default is min_workers.",
+    )
+    min_workers: int | None = setting(
+        None, integer(1, 4096).or_none, "Autoscaling: the fewest workers. Default: 1, plus prefill_workers."
+    )
+    max_workers: int | None = setting(
+        None, integer(1, 4096).or_none, "Turn autoscaling on, with at most this many workers."
+    )
+    upscale_queue_length: float = setting(
+        2.0, number(0.001, 1e6), "Autoscaling: the waiting requests for each worker that count as a queue."
+    )
+    upscale_delay: float = setting(
+        10.0, number(1, 86_400), "Autoscaling: the seconds for which a queue must last before workers are added."
+    )
+    downscale_delay: float = setting(
+        300.0,
+        number(1, 86_400),
+        "Autoscaling: the seconds for which fewer workers must have been enough before any is retired.",
     )
     tensor_parallel_size: int = setting(
         1, integer(1, 256), "The number of tensor-parallel shards in each worker, with one GPU each."
@@ -253,6 +270,27 @@ class EngineConfig(Settings):
             raise ConfigError("placement_group_bundle_indices needs placement_group")
         self._check_transfer_and_parallelism()
         self._check_lora()
+        self._check_autoscaling()
+
+    @property
+    def fewest_workers(self) -> int:
+        """The fewest workers that these settings allow."""
+        return self.min_workers or (2 if self.expert_parallel else self.prefill_workers + 1)
+
+    def _check_autoscaling(self) -> None:
+        if not self.max_workers:
+            for name in ("min_workers", "upscale_queue_length", "upscale_delay", "downscale_delay"):
+                if getattr(self, name) != getattr(EngineConfig, name):
+                    raise ConfigError(f"{name} is for autoscaling, which max_workers turns on")
+            return
+        if self.expert_parallel:
+            raise ConfigError("expert_parallel fixes the number of workers at the start: leave out max_workers")
+        if (fewest := self.fewest_workers) <= self.prefill_workers:
+            raise ConfigError(f"prefill_workers are among the workers: set min_workers above {self.prefill_workers}")
+        if fewest > self.max_workers:
+            raise ConfigError(f"max_workers must be at least min_workers, which is {fewest}")
+        if self.workers and not fewest <= self.workers <= self.max_workers:
+            raise ConfigError(f"workers must be from min_workers to max_workers: {fewest} to {self.max_workers}")
 
     @property
     def model_names(self) -> tuple[str, ...]:

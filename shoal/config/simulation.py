@@ -24,3 +24,6 @@ class SimulationConfig(Settings):
     host_bytes_per_second: int = setting(
         25 * 10**9, POSITIVE_SIZE, "The bandwidth of onboarding blocks from the host tier."
     )
+    startup_seconds: float = setting(
+        60.0, number(0, 86_400), "Autoscaling: the time from adding a worker until it is ready, with its node's start."
+    )

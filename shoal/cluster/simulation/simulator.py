@@ -43,15 +43,15 @@ class SimulatedRequest:
     arrival: float
     prompt_tokens: int
     output_tokens: int
-    rank: int
+    rank: int = 0
     cached_tokens: int = 0
     host_tokens: int = 0  # the cached tokens that were onboarded from the host tier
     pulled_tokens: int = 0  # the cached tokens that were pulled from a peer
     first_token: float = 0.0  # the time of its first token
 
 
-@dataclass
-class _SimulatedWorker:
+@dataclass(eq=False)
+class SimulatedWorker:
     """One worker: a real KV cache without tensors, and its queue."""
 
     cache: KvCache
@@ -59,6 +59,7 @@ class _SimulatedWorker:
     queue: deque[tuple[str, SimulatedRequest, HashChain]] = field(default_factory=deque)  # the str is the request id
     running: int = 0
     prefilling: bool = False
+    is_retired: bool = False  # by autoscaling
 
 
 class Simulation:
@@ -81,9 +82,8 @@ class Simulation:
         # A heap of (time, sequence number, action). The number keeps simultaneous actions in order.
         self._timers: list[tuple[float, int, Callable[[], None]]] = []
         self._timer_ids = count()
-        self._workers = [
-            _SimulatedWorker(KvCache(cache, [plan], lambda: self._now)) for _ in range(config.workers or 1)
-        ]
+        self._plan = plan
+        self._workers = [self._new_worker() for _ in range(config.workers or config.fewest_workers)]  # by rank
         speed = config.peer_bytes_per_second
         self._pull_cost = timing.kv_bytes_per_token / speed * timing.prefill_tokens_per_second if speed else math.inf
         cache_map = CacheMap(cache, b"", [plan.spec])
@@ -104,6 +104,9 @@ class Simulation:
             shortest = min(request.input_length + request.output_length for request in trace)
             raise ConfigError(f"no request fits a worker's pool: the shortest needs --kv-max-tokens {shortest}")
 
+    def _new_worker(self) -> SimulatedWorker:
+        return SimulatedWorker(KvCache(self._cache_config, [self._plan], lambda: self._now))
+
     def _advance(self, until: float) -> None:
         """Move the clock forward to `until`, running every action that falls due."""
         while self._timers and self._timers[0][0] <= until:
@@ -115,7 +118,7 @@ class Simulation:
         heapq.heappush(self._timers, (self._now + seconds, next(self._timer_ids), action))
 
     def _arrive(self, request: TracedRequest) -> None:
-        """Make up tokens for a traced request, route it, and queue it on its worker."""
+        """Make up tokens for a traced request, and route it."""
         if request.input_length + request.output_length > self._max_tokens:
             self.too_long += 1
             return
@@ -123,14 +126,19 @@ class Simulation:
         for hash_id in request.hash_ids:
             tokens += array("i", [self._token_of.setdefault(hash_id, len(self._token_of))]) * TOKENS_PER_HASH
         del tokens[request.input_length :]
-        prompt, request_id = self._router.map.hash_prompt(tokens, None), str(len(self.served))
+        self.served.append(SimulatedRequest(self._now, request.input_length, request.output_length))
+        self._route(str(len(self.served) - 1), self.served[-1], tokens)
+
+    def _route(self, request_id: str, request: SimulatedRequest, tokens: "array[int]") -> None:
+        """Choose a request's worker, and queue it there."""
+        prompt = self._router.map.hash_prompt(tokens, None)
         rank = self._router.route(request_id, prompt)
         assert rank is not None
-        self.served.append(SimulatedRequest(self._now, request.input_length, request.output_length, rank))
-        self._workers[rank].queue.append((request_id, self.served[-1], prompt.chain))
+        request.rank = rank
+        self._workers[rank].queue.append((request_id, request, prompt.chain))
         self._start_next(self._workers[rank])
 
-    def _start_next(self, worker: _SimulatedWorker) -> None:
+    def _start_next(self, worker: SimulatedWorker) -> None:
         """Start the prefill of a worker's oldest waiting request, if the worker can take it."""
         if worker.prefilling or not worker.queue or worker.running == self._max_num_seqs:
             return
@@ -148,7 +156,7 @@ class Simulation:
         cache.take_copies()
         request.cached_tokens, request.host_tokens = match.num_tokens, min(onboarded, match.num_tokens)
         seconds = 0.0
-        if (kv_source := self._router.kv_source(request_id)) is not None:
+        if (kv_source := self._router.kv_source(request_id)) is not None and not self._workers[kv_source].is_retired:
             available = self._workers[kv_source].cache.match_prefix(chain, request.prompt_tokens - 1).num_tokens
             available -= available % self._block_size  # only full blocks are pulled
             request.pulled_tokens = max(available - match.num_tokens, 0)
@@ -189,6 +197,8 @@ class Simulation:
             events = worker.follower.accept(worker.cache.event_snapshot())
 
         def gather() -> None:
+            if worker.is_retired:
+                return
             for event in events or ():
                 self._router.map.apply(rank, event)
             progress()

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
-from shoal.cache.transfer import BlockRef, ImportList
+from shoal.cache.transfer import HANDOVER_FRACTION, BlockRef, ImportList
 from shoal.cluster.messages import (
     ACKNOWLEDGED_OUTPUTS,
     Command,
@@ -58,7 +58,6 @@ T = TypeVar("T")
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
 _PEER_QUIET_SECONDS = 0.5  # after so long without a call from a peer, none is taken to be pulling
-_HANDOVER_FRACTION = 0.25  # of the pool that a draining worker hands over: the receiver's own blocks matter too
 
 
 @dataclass(frozen=True)
@@ -302,7 +301,7 @@ class WorkerActor(TrainingCalls):
 
         def drain() -> ImportList:
             loop.apply(loop.core.request_ids())
-            return loop.core.hot_blocks(_HANDOVER_FRACTION)
+            return loop.core.hot_blocks(HANDOVER_FRACTION)
 
         return await self._between_steps(drain)
 

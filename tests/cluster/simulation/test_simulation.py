@@ -1,8 +1,12 @@
 import json
+import random
+from itertools import groupby
 
 import pytest
 
 from shoal import ConfigError
+from shoal.cli.simulation_report import describe
+from shoal.cluster.simulation.autoscaled import AutoscaledSimulation
 from shoal.cluster.simulation.simulator import Simulation
 from shoal.cluster.simulation.trace import read_trace
 from shoal.config import EngineConfig, SimulationConfig
@@ -25,7 +29,7 @@ def write(tmp_path):
 
 def simulate(path, timing=None, **settings):
     config = EngineConfig.from_dict({"model": "none", "kv_max_tokens": 100_000} | settings)
-    simulation = Simulation(config, SimulationConfig(**timing or {}))
+    simulation = (AutoscaledSimulation if config.max_workers else Simulation)(config, SimulationConfig(**timing or {}))
     simulation.run(read_trace(path))
     return simulation
 
@@ -72,6 +76,51 @@ def test_the_timing_model(write):
     assert together.summary()["duration_s"] == pytest.approx(3.5, abs=0.01)
     for crowded in ({"max_num_seqs": 1}, {"kv_max_tokens": 1280}):
         assert [request.first_token for request in simulate(path, timing, **crowded).served] == [1, 2.5]
+
+
+def test_autoscaling_follows_a_peak_after_the_start_up_delay(write, tmp_path):
+    """A worker serves two requests a second. Five arrive each second for two minutes, and then one every other."""
+    path = write(*(line(at, [at], 100) for at in [*range(0, 120_000, 200), *range(120_000, 600_000, 2000)]))
+    flags = ["--kv-max-tokens", 100_000, "--tokens-per-block", 512, "--max-num-seqs", 4, "--decode-step-ms", 20]
+    flags += ["--max-workers", 4, "--downscale-delay", 60, "--startup-seconds", 30]
+    summary = json.loads(shoal("simulate", path, *flags, "--json", "--plot", tmp_path / "plot.svg").stdout)
+    first, added, ready, *_ = timeline = summary["autoscaling"]["timeline"]
+    assert [(size["workers"], size["ready"]) for size in (first, added, ready)] == [(1, 1), (2, 1), (2, 2)]
+    assert ready["time_s"] == pytest.approx(added["time_s"] + 30)
+    assert [number for number, _ in groupby(size["workers"] for size in timeline)] == [1, 2, 4, 3, 2, 1]
+    fixed = simulate(path, {"decode_step_ms": 20}, max_num_seqs=4, tokens_per_block=512).summary()
+    assert summary["requests"] == fixed["requests"] and summary["ttft_ms"]["p90"] < fixed["ttft_ms"]["p90"] / 2
+    assert "4 at most, with 2 scale-up(s) and 3 scale-down(s)" in describe(summary)
+    assert "Workers: " in (tmp_path / "plot.svg").read_text()
+
+
+def test_a_new_worker_takes_its_share_of_a_backlog(write):
+    path = write(*(line(0, [i], 101) for i in range(200)))
+    timing = {"decode_step_ms": 10, "startup_seconds": 9, "prefill_tokens_per_second": 1e9}
+    summary = simulate(path, timing, max_num_seqs=1, max_workers=2).summary()
+    assert summary["duration_s"] == pytest.approx(20 + 180 / 2, abs=1)  # it is ready after 1 + 10 + 9 s
+    assert summary["autoscaling"]["mean_workers"] == pytest.approx(2 - 11 / summary["duration_s"])
+
+
+@pytest.mark.parametrize(("bandwidth", "cached_tokens"), [("1GB", 1024), (0, 0)])
+def test_a_retired_worker_hands_over_its_hot_blocks(write, bandwidth, cached_tokens):
+    path = write(line(0, [1, 2]), line(0, [3, 4]), line(10**12, [3, 4, 5]))
+    _, before, after = simulate(path, workers=2, max_workers=2, peer_bytes_per_second=bandwidth).served
+    assert (before.rank, after.rank, after.cached_tokens) == (1, 0, cached_tokens)
+
+
+@pytest.mark.parametrize("startup_seconds", [0, 4, 40])
+def test_every_request_is_served_however_often_the_workers_change(write, startup_seconds):
+    """Bursts on shared prefixes, with a host tier and pulls. Workers retire while they start, or run a request."""
+    generator = random.Random(0)
+    arrivals = [30_000 * burst + 50 * i for burst in range(8) for i in range(60)]
+    path = write(*(line(at, [generator.randrange(8), at], generator.choice([20] * 19 + [2000])) for at in arrivals))
+    settings = {"kv_max_tokens": 16_384, "host_cache_size": "1GiB", "peer_bytes_per_second": "100GB", "max_num_seqs": 6}
+    timing = {"startup_seconds": startup_seconds, "prefill_tokens_per_second": 2000}
+    scaling = {"max_workers": 8, "upscale_delay": 1, "downscale_delay": 2, "tokens_per_block": 256}
+    simulation = simulate(path, timing, **settings, **scaling)
+    assert all(request.first_token > request.arrival for request in simulation.served)
+    assert simulation.summary()["autoscaling"]["scale_downs"] > 2
 
 
 def test_a_request_too_long_for_a_pool_is_counted_apart(write):
