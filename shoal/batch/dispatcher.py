@@ -29,7 +29,10 @@ class BatchEngine(Protocol):
     """The interface of the engine, as a batch job uses it."""
 
     weights: bytes  # the checkpoint's fingerprint
-    capacity: int  # the sequences that all workers together can run at once
+
+    @property
+    def capacity(self) -> int:
+        """The sequences that all workers together can run at once. Autoscaling changes it."""
 
     async def run(self) -> None:
         """Run the engine's background loop until cancelled. Requests make progress only while it runs."""

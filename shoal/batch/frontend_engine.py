@@ -19,7 +19,10 @@ class FrontendEngine:
         state = self._frontend.supervisor.state
         adapters = [part for lora in sorted(state.loras) for part in (lora.name.encode(), lora.key)]
         self.weights = digest(state.model.weights, *adapters) if adapters else state.model.weights
-        self.capacity = state.capacity
+
+    @property
+    def capacity(self) -> int:
+        return self._frontend.supervisor.state.capacity
 
     async def run(self) -> None:
         await self._frontend.run()

@@ -84,8 +84,6 @@ class AutoscalingPolicy:
         if self._size != (load.num_workers, load.num_ready):
             self._size = load.num_workers, load.num_ready
             self.restart_delays()
-        if not self._fewest <= load.num_workers <= self._most:  # a rolling upgrade has changed the bounds
-            return min(max(load.num_workers, self._fewest), self._most) - load.num_workers
         if not load.num_ready:
             return 0  # the workers are being replaced, so the load says nothing about their number
         self._requests.record(load.running + load.waiting, load.running / load.num_ready)

@@ -29,11 +29,6 @@ def create_actor(cleanup: ExitStack, actor_class: type, *arguments: object, **op
     return actor
 
 
-def min_workers(config: EngineConfig) -> int:
-    """The fewest workers that the configuration can run with."""
-    return 2 if config.expert_parallel else config.prefill_workers + 1
-
-
 class Placement:
     """Chooses the device and the initial number of workers, and creates actors with the resources that they need.
 
@@ -62,8 +57,12 @@ class Placement:
             self._actor_options = {"num_cpus": self._per_shard, "scheduling_strategy": "SPREAD"}
         self._bundles = WorkerBundles(callers, config, self._resource, self._per_shard) if callers else None
         default_workers = self._bundles.max_workers if self._bundles else default_workers
-        self.num_workers = config.workers or max(min_workers(config), default_workers)
+        self.num_workers = config.workers or max(config.fewest_workers, 0 if config.max_workers else default_workers)
         self.check_fits(self.num_workers)
+        try:
+            self.check_fits(config.max_workers or 0)
+        except ConfigError as error:
+            raise ConfigError(f"max_workers is too high: {error}") from None
         self._check_gpus_apart()
 
     def for_upgrade(self, config: EngineConfig, checkpoint: Checkpoint) -> "Placement":

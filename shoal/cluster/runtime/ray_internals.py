@@ -66,6 +66,12 @@ def kv_delete(key: str) -> None:
     internal_kv._internal_kv_del(key)
 
 
+def waits_for_node(actor: object) -> bool:
+    """Whether Ray has yet to give an actor a process. It is a blocking call to the head node."""
+    entry = state.state.actor_table(actor_id(actor))
+    return entry.get("State") != "DEAD" and not entry.get("Pid")
+
+
 @contextlib.contextmanager
 def authenticated(token: str) -> Iterator[None]:
     """A context in which this process presents `token` to Ray. `os.environ` does not change."""

@@ -26,7 +26,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -163,6 +163,7 @@ class RequestTracker:
 
     def __init__(self, cluster: Cluster) -> None:
         self.failure: str | None = None  # once set, the reason why no request is accepted
+        self.num_computed_tokens = 0  # uncached prompt tokens and output tokens, of all but prefill workers
         self._cluster = cluster
         self._pins = WeakValueDictionary[str, _Pin]()  # by parent id
         self._open: dict[TrackedRequest, None] = {}  # an ordered set, by arrival
@@ -179,6 +180,11 @@ class RequestTracker:
     def weight_version(self) -> str:
         """The version of the cluster's weights. An output has its own, which differs during a rolling upgrade."""
         return self._cluster.weight_version
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether a `hold_all` has yet to be released."""
+        return bool(self._hold_reasons)
 
     async def run(self) -> None:
         """Route requests until cancelled, and then fail those that are still open."""
@@ -220,6 +226,13 @@ class RequestTracker:
         """Submit a paused request again. Does nothing to one that is not paused."""
         if tracked.paused:
             tracked.paused = False
+            self._start_attempt(tracked)
+
+    def route_waiting_again(self, worker: Worker, number: int) -> None:
+        """Take so many requests off a worker, and route them again: the newest of those that have no token yet."""
+        waiting = (each for each in reversed(self._open) if each.worker is worker and not each.request.generated)
+        for tracked in reversed(list(islice(waiting, number))):
+            self._withdraw(tracked)
             self._start_attempt(tracked)
 
     async def hold_all(self, reason: str, mode: str) -> None:
@@ -382,6 +395,9 @@ class RequestTracker:
                 continue
             if tracked.spans:
                 tracked.spans.record_output(output)
+            if tracked.worker and not tracked.worker.prefill_only:
+                prefilled = 0 if output.offset else len(tracked.request.prompt) - output.cached_tokens
+                self.num_computed_tokens += prefilled + len(output.tokens)
             if output.finish_reason:
                 tracked.worker = None  # the worker has dropped the request, and needs no abort
             if output.error:

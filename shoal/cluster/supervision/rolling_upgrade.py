@@ -59,6 +59,8 @@ def rolled_config(current: EngineConfig, changes: Mapping[str, Any]) -> EngineCo
     """The config with these settings changed, as a config file names them. Raises ConfigError if a roll cannot."""
     if current.expert_parallel:
         raise ConfigError("under expert_parallel the workers start and stop together, so they cannot roll")
+    if changes.keys() & {"min_workers", "max_workers"} and "workers" not in changes:
+        current = replace(current, workers=None)  # the new bounds must hold today's number, and not the first one
     kept = asdict(current) | ({"revision": None} if changes.get("model", current.model) != current.model else {})
     if isinstance(cache := changes.get("kv_cache_config"), Mapping):
         changes = {**changes, "kv_cache_config": {**asdict(current.kv_cache_config), **cache}}

@@ -13,6 +13,7 @@ from ray.exceptions import RayError
 
 from shoal._fields import format_size
 from shoal.cluster.messages import NodeInfo, WorkerInfo
+from shoal.cluster.runtime import ray_internals
 from shoal.cluster.runtime.placement import Placement
 from shoal.cluster.supervision.worker_group import WorkerGroup
 from shoal.cluster.supervision.worker_handle import Shard, WorkerHandle, WorkerState
@@ -24,6 +25,7 @@ T = TypeVar("T")
 
 _log = logging.getLogger("shoal")
 _LOAD_POLL_SECONDS = 10.0
+_NODE_POLL_SECONDS = 1.0
 
 
 def create_shards(placement: Placement, group: WorkerGroup) -> None:
@@ -147,6 +149,13 @@ def startup_error(error: RayError) -> ShoalError:
     """The error to show for a failed start: the actor's own if it raised a ShoalError, or else an EngineError."""
     cause = getattr(error, "cause", None)
     return cause if isinstance(cause, ShoalError) else EngineError(f"a worker failed to start: {error}")
+
+
+async def wait_for_nodes(group: WorkerGroup) -> None:
+    """Wait, however long it takes, until Ray has given each shard a process. Until then they are demand for nodes."""
+    for shard in group.shards:
+        while await asyncio.to_thread(ray_internals.waits_for_node, shard.actor):
+            await asyncio.sleep(_NODE_POLL_SECONDS)
 
 
 async def ask_nodes(group: WorkerGroup, timeout: float) -> list[NodeInfo]:

@@ -10,10 +10,10 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+from shoal.cluster.autoscaling.autoscaler import Autoscaler, retire_unplaced_workers
 from shoal.cluster.messages import GatheredEvents, RoutingRequest
 from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
-from shoal.cluster.runtime.placement import min_workers
 from shoal.cluster.runtime.ray_session import node_address, ray_session, uses_private_ray
 from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
 from shoal.cluster.supervision.lora_registry import LoraRegistry, read_lora_modules
@@ -64,7 +64,7 @@ class Supervisor:
         self.tracer = start_tracer(cleanup, config)
         adapters = read_lora_modules(config)
         is_private = uses_private_ray(config.ray_address)
-        num_shards = (config.workers or min_workers(config)) * config.tensor_parallel_size
+        num_shards = (config.workers or config.fewest_workers) * config.tensor_parallel_size
         holds_weights = config.enable_weight_updates or config.enable_lora
         cleanup.enter_context(ray_session(config.ray_address, num_actors=num_shards + 1, holds_weights=holds_weights))
         self._is_private = is_private
@@ -129,6 +129,7 @@ class Supervisor:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._loras.run())
+                tasks.create_task(Autoscaler(self._pool, tracker, self.scale, lambda: self.is_rolling).run())
                 await self._pool.run(tracker)
         finally:
             if self._rolling:
@@ -183,6 +184,7 @@ class Supervisor:
 
     async def _roll(self, request: RollRequest) -> None:
         assert self._tracker
+        retire_unplaced_workers(self._pool)
         try:
             deployment = await asyncio.to_thread(self._new_deployment, request)
         except ConfigError as error:

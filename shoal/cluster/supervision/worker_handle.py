@@ -60,6 +60,11 @@ class WorkerHandle:
         """What the worker has loaded, or None if it has not loaded the model yet."""
         return self.shards[0].info if self.shards else None
 
+    @property
+    def is_placed(self) -> bool:
+        """Whether Ray has found room for its shards, and they have answered."""
+        return bool(self.shards and self.shards[0].node)
+
     def submit(self, request: Request) -> None:
         """Queue a request, for `send_commands` to send."""
         self._commands.put(request)

@@ -32,7 +32,7 @@ from shoal.worker.loading.checkpoint import Checkpoint
 _log = logging.getLogger("shoal")
 _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0  # between restarts
 _BACKOFF_RESET_SECONDS = 10.0  # a group that served this long is restarted at once
-_MAX_FAILED_STARTS = 3  # in a row, with no worker ready, before open requests are failed
+MAX_FAILED_STARTS = 3  # in a row, with no worker ready, before open requests are failed
 _DRAIN_POLL_SECONDS = 2.0
 _HANDOVER_TIMEOUT_SECONDS = 10.0
 _FLUSH_TIMEOUT_SECONDS = 5.0
@@ -240,7 +240,7 @@ class WorkerPool:
             if error:
                 num_failed_starts += 1
                 slot.record_failure(group, f"it did not start: {error}")
-                if num_failed_starts >= _MAX_FAILED_STARTS and not self.ready_workers():
+                if num_failed_starts >= MAX_FAILED_STARTS and not self.ready_workers():
                     listener.on_unavailable(f"no worker is left, and a new one did not start: {error}")
             elif slot.worker.info:
                 num_failed_starts, began = 0, time.monotonic()
@@ -289,6 +289,8 @@ class WorkerPool:
         config, placement = deployment.config, deployment.placement
         await placement.wait_for_bundles()
         startup.create_shards(placement, group)
+        if config.max_workers and (slot.first_start is None or slot.first_start.done()):  # a roll needs an outcome
+            await startup.wait_for_nodes(group)
         try:
             self._record_nodes(slot, await startup.ask_nodes(group, config.placement_timeout))
         except TimeoutError:

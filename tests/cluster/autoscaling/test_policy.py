@@ -54,11 +54,6 @@ def test_spare_workers_are_retired_after_the_delay_and_down_to_the_minimum():
     assert sizes(make_policy(min_workers=3, prefill_workers=1), [0] * 1000, capacity=10, workers=8) == [8, 4, 2]
 
 
-def test_a_number_outside_the_bounds_is_corrected_at_once():
-    assert sizes(make_policy(min_workers=3), [0], capacity=10) == [1, 3]
-    assert sizes(make_policy(max_workers=3), [99], capacity=10, workers=8) == [8, 3]
-
-
 def test_a_load_that_hovers_around_a_threshold_does_not_flap():
     """Far below max_num_seqs, the load looks small enough for one worker until its capacity has been measured."""
     load = ([13] * 100 + [8] * 100) * 20

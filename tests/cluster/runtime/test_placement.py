@@ -1,6 +1,7 @@
 """Placing and starting workers, mostly on a Ray cluster that is already running."""
 
 import logging
+import threading
 from contextlib import ExitStack
 
 import psutil
@@ -11,6 +12,7 @@ from shoal import Client, ConfigError, Engine, SamplingParams
 from shoal.cluster.messages import NodeInfo
 from shoal.cluster.runtime import placement
 from shoal.cluster.runtime.placement import create_actor
+from shoal.cluster.runtime.ray_internals import waits_for_node
 from shoal.cluster.supervision.startup import load_workers
 from shoal.cluster.supervision.worker_group import WorkerGroup
 from shoal.cluster.supervision.worker_handle import Shard, WorkerHandle
@@ -106,3 +108,20 @@ def test_a_failed_start_leaves_no_actor(shared_ray, tmp_path):
     created = set(ray._private.state.actors()) - before
     assert created
     wait_for(lambda: all(ray._private.state.actors(actor)["State"] == "DEAD" for actor in created))
+
+
+@pytest.mark.slow
+def test_an_actor_waits_for_a_node_until_it_has_a_process_even_one_that_hangs(shared_ray):
+    class Hanging:
+        def __init__(self):
+            threading.Event().wait()
+
+        async def call(self):
+            """This makes it an async actor, as workers are."""
+
+    with ExitStack() as cleanup:
+        unplaceable = create_actor(cleanup, Hanging, resources={"absent": 1})
+        hanging = create_actor(cleanup, Hanging, num_cpus=0)
+        wait_for(lambda: not waits_for_node(hanging))
+        assert waits_for_node(unplaceable)
+    wait_for(lambda: not waits_for_node(unplaceable))  # it is dead

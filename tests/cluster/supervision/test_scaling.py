@@ -3,8 +3,9 @@
 import pytest
 
 from shoal import RequestError
+from shoal.cluster.messages import NodeInfo
 from shoal.cluster.supervision.scaling import ScalingPlan, plan_scaling
-from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
+from shoal.cluster.supervision.worker_handle import Shard, WorkerHandle, WorkerState
 from shoal.config import EngineConfig
 
 
@@ -46,3 +47,17 @@ def test_a_prefill_worker_that_is_drained_is_replaced_even_when_scaling_down():
 def test_an_impossible_change_is_refused(arguments, message):
     with pytest.raises(RequestError, match=message):
         plan(**arguments)
+
+
+def test_with_autoscaling_the_number_stays_within_the_bounds():
+    assert plan(2, min_workers=2, max_workers=4).retire == [2, 3]
+    for target in (1, 5):
+        with pytest.raises(RequestError, match=f"autoscaling keeps from 2 to 4 workers, not {target}"):
+            plan(target, min_workers=2, max_workers=4)
+
+
+@pytest.mark.parametrize(("target", "retired"), [(5, [3]), (4, [0, 3]), (2, [0, 2, 3, 5])])
+def test_with_autoscaling_whole_nodes_are_emptied(target, retired):
+    shards = [Shard(None, node and NodeInfo(node, "", 1, 1)) for node in ("a", "b", "c", None, "b", "c")]
+    workers = [WorkerHandle(rank, 0, deployment=None, shards=[shard]) for rank, shard in enumerate(shards)]
+    assert plan_scaling(EngineConfig(model="m", max_workers=8), workers, target, None).retire == retired
