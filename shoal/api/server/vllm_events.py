@@ -72,6 +72,13 @@ class VllmEventTranslator:
                 self._drop_copy(events, change.block_hash, block.tier)
         return events
 
+    def forget_workers(self) -> list[VllmEvent]:
+        """Drop every worker's blocks, and return the events that say so."""
+        events = [{"type": "AllBlocksCleared"}] if self._workers else []
+        self._workers.clear()
+        self._num_copies.clear()
+        return events
+
     def snapshot(self) -> list[VllmEvent]:
         """The events that rebuild the current state from nothing."""
         return next(self.snapshot_in_parts(None))

@@ -52,6 +52,11 @@ class _EventStream:
         if events := self._translator.translate(gathered.events.events, gathered.rank):
             await self._send(events)
 
+    async def forget_workers(self) -> None:
+        """Call it only while `serve_subscribers` is not running."""
+        if events := self._translator.forget_workers():
+            await self._send(events)
+
     async def serve_subscribers(self) -> None:
         """Answer requests for the messages from a sequence number on."""
         while self._replay_socket:
@@ -130,11 +135,13 @@ class _MergedEventStream(_EventStream):
         empty = self._pack([])
         self._replay_buffer = deque((number, empty) for number, _ in list(self._replay_buffer)[-self._num_kept :])
         num_parts = 0
-        for part in self._translator.snapshot_in_parts(self._blocks_per_part):
-            await self._send(part)
-            await asyncio.sleep(0)
-            num_parts += 1
-        self._replay_buffer = deque(self._replay_buffer, maxlen=self._num_kept + num_parts)
+        try:
+            for part in self._translator.snapshot_in_parts(self._blocks_per_part):
+                await self._send(part)
+                await asyncio.sleep(0)
+                num_parts += 1
+        finally:
+            self._replay_buffer = deque(self._replay_buffer, maxlen=self._num_kept + num_parts)
 
     async def _replay_dropped(self, start: int) -> list[_Message]:
         """Start the sequence again from 0, with a snapshot.
@@ -176,6 +183,9 @@ class ZmqPublisher:
         self._streams = {rank: self._open_stream(rank) for rank in range(1 if self._is_merged else num_workers)}
 
     async def run(self, batches: AsyncGenerator[GatheredEvents]) -> None:
+        """Publish the batches. It may be called again with a new stream of them, which may be of other workers."""
+        for stream in self._streams.values():
+            await stream.forget_workers()
         async with asyncio.TaskGroup() as group, aclosing(batches):
             for stream in self._streams.values():
                 group.create_task(stream.serve_subscribers())

@@ -14,7 +14,7 @@ import pytest
 import zmq
 import zmq.asyncio
 
-from shoal import ConfigError
+from shoal import ConfigError, EngineError
 from shoal.api.kv_events import event_to_dict
 from shoal.api.server import zmq_events
 from shoal.api.server.vllm_events import VllmEventTranslator
@@ -49,16 +49,28 @@ class Cluster:
         cache = KvCacheConfig(tokens_per_block=4, event_buffer_max_size=KEPT_MESSAGES)
         with ExitStack() as cleanup:
             async with asyncio.TaskGroup() as tasks:
-                task = tasks.create_task(zmq_events.ZmqPublisher(cleanup, config, cache, 3).run(self._events()))
+                task = tasks.create_task(self._publish(zmq_events.ZmqPublisher(cleanup, config, cache, 3)))
                 for rank in self.workers:
                     await self.send_snapshot(rank)
                 yield
                 task.cancel()
 
-    async def _events(self):
+    async def _publish(self, publisher):
         while True:
-            yield await self._batches.get()
+            try:
+                await publisher.run(self._events())
+            except* EngineError:
+                self._batches.task_done()
+
+    async def _events(self):
+        while gathered := await self._batches.get():
+            yield gathered
             self._batches.task_done()
+        raise EngineError("the supervisor was lost")
+
+    async def lose_supervisor(self):
+        self._batches.put_nowait(None)
+        await self._batches.join()
 
     async def send(self, rank, batch):
         self._batches.put_nowait(decode(encode(GatheredEvents(0, rank, 0, batch)), GatheredEvents))
@@ -191,6 +203,18 @@ async def test_llm_d_learns_of_warm_workers_from_a_restarted_publisher(cluster, 
     async with cluster.publisher():
         await cluster.agree(subscriber)
     assert (("m", *span(500, 12)), "GPU") in subscriber.index
+
+
+@with_cluster
+async def test_workers_that_a_new_supervisor_does_not_have_are_forgotten(cluster):
+    async with cluster.publisher():
+        await cluster.churn(10)
+        await cluster.agree(subscriber := cluster.subscriber())
+        cluster.workers = {0: Rig(8, 6)}
+        await cluster.lose_supervisor()
+        await cluster.send_snapshot(0)
+        await cluster.agree(subscriber)
+        assert len(subscriber.index) == 1
 
 
 @with_cluster
