@@ -99,6 +99,8 @@ class Client(EngineClient):
                 raise RequestError(f"{error.details()}: the server's max_body_size sets that") from None
             if error.code() in _ERRORS_BY_CODE:
                 raise _ERRORS_BY_CODE[error.code()](error.details()) from None
+            if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                raise EngineError(f"{self._address} does not have this call: it is an older Shoal, or none") from None
             if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
                 raise TimeoutError(f"{self._address} did not finish within {self._timeout} s") from None
             raise EngineError(f"no answer from Shoal's gRPC port at {self._address}: {error.details()}") from None

@@ -113,15 +113,15 @@ class Frontend:
 
     async def roll(self, changes: Mapping[str, Any], version: str | None = None, drain_first: bool = False) -> None:
         """Roll the workers to the current settings with these changes, and return when that has ended."""
-        served, current = (await self._current_model()).files, self.supervisor.state.config
+        served, current = (await self._current_model()).files, self.supervisor.state
         version = UpdateParams(version=version).version
 
         def check() -> RollRequest:
-            config = rolled_config(current, changes)
-            is_same_source = changes.keys().isdisjoint(("model", "revision"))  # a branch is not followed unasked
-            checkpoint = served.checkpoint if is_same_source else Checkpoint.pin(config.model, config.revision)
+            config = rolled_config(current.config, changes)
+            keeps_commit = current.checkpoint.commit and changes.keys().isdisjoint(("model", "revision"))
+            checkpoint = current.checkpoint if keeps_commit else Checkpoint.pin(config.model, config.revision)
             ModelFiles(config, checkpoint).require_same_inputs(served)
-            return RollRequest(config, checkpoint, version, drain_first)
+            return RollRequest(current.deployment, config, checkpoint, version, drain_first)
 
         try:
             request = await asyncio.to_thread(check)

@@ -1,6 +1,10 @@
 """The front end's input processing, with scripted workers."""
 
 import asyncio
+from unittest.mock import Mock
+
+from shoal.config import EngineConfig
+from tests.api.scripted import scripted_frontend
 
 
 def test_a_second_turn_gives_the_template_text_and_objects(frontend):
@@ -21,3 +25,15 @@ def test_the_event_loop_goes_on_while_a_long_prompt_is_tokenised(frontend):
 
     iterations, tokens = asyncio.run(count_iterations())
     assert iterations > 1000 and tokens == 1_000_001
+
+
+def test_a_roll_starts_from_the_supervisors_model_and_not_from_the_one_that_the_front_end_last_read(qwen):
+    frontend, rolls = scripted_frontend(qwen), []
+
+    async def roll(request):
+        rolls.append(request)
+
+    cluster = frontend.supervisor
+    cluster.config, cluster.checkpoint, cluster.roll = EngineConfig(model="a/b"), Mock(folder=lambda: qwen), roll
+    asyncio.run(frontend.roll({"max_num_seqs": 3}))
+    assert (rolls[0].checkpoint, rolls[0].config.max_num_seqs) == (cluster.checkpoint, 3)

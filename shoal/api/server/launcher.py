@@ -42,7 +42,6 @@ def launch(engine: EngineConfig, config: ServerConfig) -> None:
     listeners.raise_open_file_limit()
     with ExitStack() as cleanup:
         if config.name:
-            engine = engine.with_absolute_paths()
             cluster = NamedCluster.start(cleanup, config.name, engine, lambda: _checked_checkpoint(engine))
             return _run(cleanup, config, cluster.config, cluster.endpoint, cluster.follow)
         files = ModelFiles(engine, Checkpoint.pin(engine.model, engine.revision))
@@ -153,7 +152,12 @@ class _Launcher:
         backoff = 0.0
         while not self._shutdown.begun.is_set():
             arguments = replace(self._arguments, publishes_events=index == 0)
-            frontend = self._frontends[index] = _FrontendHandle(arguments, self._on_serving)
+            try:
+                frontend = self._frontends[index] = _FrontendHandle(arguments, self._on_serving)
+            except OSError as error:  # the machine is out of memory or of processes, for now
+                _log.error("A front end's process could not be started: %s", error)
+                await self._wait(_MAX_BACKOFF_SECONDS)
+                continue
             reason = await frontend.wait_until_gone(self._catch_up)
             if self._shutdown.begun.is_set():
                 return
@@ -162,8 +166,12 @@ class _Launcher:
                 return self._shutdown.stop()
             _log.error("The front end with pid %s is replaced: %s", frontend.process.pid, frontend.refusal or reason)
             backoff = 0 if frontend.has_served else min(max(2 * backoff, _MIN_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._shutdown.begun.wait(), backoff)
+            await self._wait(backoff)
+
+    async def _wait(self, seconds: float) -> None:
+        """Wait so long, or until a shutdown begins."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._shutdown.begun.wait(), seconds)
 
     def _catch_up(self, connection: Connection) -> None:
         """Tell a new front end what has happened since it was started."""

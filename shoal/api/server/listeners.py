@@ -38,6 +38,7 @@ def reserve_shared_port(host: str, port: int, flag: str) -> socket.socket:
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     holder.bind(address)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another command would find the port free
     return holder
 
 

@@ -106,6 +106,8 @@ async def run_servers(
         if shutdown.leaves_ports:
             for server in http_server.servers:
                 server.close()
+            for connection in list(http_server.server_state.connections):
+                connection.shutdown()  # it closes after its current response, if any
             group.create_task(grpc_server.stop(grace))
         if not shutdown.at_once.is_set():
             _log.info("Draining for up to %g s", config.drain_timeout)

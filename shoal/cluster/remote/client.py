@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -37,7 +38,8 @@ class MetricsSource(Protocol):
 class SupervisorClient:
     """Keeps a front end connected to the supervisor. Call `start`, and keep `run` running.
 
-    While there is no connection, requests and changes wait for one, and the cluster is taken to have no ready worker.
+    While there is no connection, requests and changes wait for one, up to `placement_timeout`, and
+    the cluster is taken to have no ready worker.
     """
 
     shared_state: SharedState  # this and `tracker` exist once `start` has returned
@@ -70,7 +72,10 @@ class SupervisorClient:
                 await asyncio.shield(self._carrying)
                 self._on_disconnected()
                 _log.warning("The front end with pid %d has lost the supervisor, and waits for it", os.getpid())
+                deadline = time.monotonic() + self.state.config.placement_timeout
                 while not self._connection:
+                    if time.monotonic() > deadline:
+                        self.tracker.fail_all(str(_unreachable()))
                     await asyncio.sleep(_RETRY_SECONDS)
                     with suppress(ConnectionLostError):
                         self._carrying = await self._connect()

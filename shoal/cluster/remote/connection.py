@@ -23,7 +23,7 @@ from shoal.errors import ConfigError, EngineError, ShoalError
 
 _log = logging.getLogger("shoal")
 SHOAL_VERSION = version("shoal")
-_HEARTBEAT_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 0.5  # a quarter of the shortest `worker_timeout`
 _HANDSHAKE_SECONDS = 10.0
 _LENGTH_BYTES, _SECRET_BYTES, _VERSION_BYTES = 8, 32, 128
 _BUFFER_BYTES = 8 << 20

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any
@@ -65,10 +65,17 @@ def stop_cluster(name: str, ray_address: str | None) -> None:
         _kill(actor)
 
 
-def _differences(wanted: EngineConfig, running: EngineConfig) -> list[str]:
-    """The settings in which two configs differ, apart from those that say nothing of what is served."""
-    ours, theirs = (flat_settings(replace(each, served_model_name=each.model_names)) for each in (wanted, running))
-    return [name for name in ours if ours[name] != theirs[name] and name not in ("ray_address", "workers")]
+def _create(name: str, creator: str, config: EngineConfig, checkpoint: Checkpoint) -> Any:
+    """Create the supervisor actor of that name, unless another command just has."""
+    lasting = {"lifetime": "detached", "max_restarts": -1, "max_task_retries": -1}
+    named = {"name": name, "namespace": _NAMESPACE, "get_if_exists": True}
+    options: dict[str, Any] = {"num_cpus": 0, "resources": _ON_HEAD_NODE, **lasting, **named}
+    return ray.remote(SupervisorActor).options(**options).remote(creator, config, checkpoint, otel_variables(config))
+
+
+def _differences(wanted: EngineConfig, running: EngineConfig, ignored: Collection[str]) -> list[str]:
+    ours, theirs = flat_settings(wanted), flat_settings(running)
+    return [name for name in ours if ours[name] != theirs[name] and name not in ignored]
 
 
 class NamedCluster:
@@ -100,30 +107,27 @@ class NamedCluster:
                 "docs/deploy.md), and set --ray-address"
             )
         _connect_to_ray(cleanup, config.ray_address)
-        creator = uuid.uuid4().hex
-        if not (actor := _find(name)):
-            lasting = {"lifetime": "detached", "max_restarts": -1, "max_task_retries": -1}
-            named = {"name": name, "namespace": _NAMESPACE, "get_if_exists": True}
-            options: dict[str, Any] = {"num_cpus": 0, "resources": _ON_HEAD_NODE, **lasting, **named}
-            actor = (
-                ray.remote(SupervisorActor).options(**options).remote(creator, config, pin(), otel_variables(config))
-            )
-        cluster = cls(name, actor)
-        if (report := cluster._first_report()).creator != creator:
-            cluster._require_same_settings(config, report)
-            _log.info("The cluster %s is already running, so this command adds front ends to it", name)
-            cluster._wait_until_ready(report)
-            return cluster
+        creator, absolute = uuid.uuid4().hex, config.with_absolute_paths()
+        is_creator = not (actor := _find(name))  # until the actor says that another command was quicker
         try:
+            cluster = cls(name, actor := actor or _create(name, creator, absolute, pin()))
+            report = cluster._first_report()
+            if not (is_creator := report.creator == creator):
+                cluster._require_same_settings(absolute, report, has_own_name=bool(config.served_model_name))
+                _log.info("The cluster %s is already running, so this command adds front ends to it", name)
             cluster._wait_until_ready(report)
         except BaseException:
-            _kill(actor)
+            if is_creator and actor:
+                _kill(actor)
             raise
         return cluster
 
-    def _require_same_settings(self, config: EngineConfig, report: SupervisorReport) -> None:
+    def _require_same_settings(self, config: EngineConfig, report: SupervisorReport, *, has_own_name: bool) -> None:
         """The command that created the cluster must work again after a roll, since a process manager repeats it."""
-        if _differences(config, report.first_config) and (names := _differences(config, report.config)):
+        ignored = {"ray_address", "workers"} | (set() if has_own_name else {"served_model_name"})
+        if _differences(config, report.first_config, ignored) and (
+            names := _differences(config, report.config, ignored)
+        ):
             raise ConfigError(
                 f"the cluster {self.name} is already running, with another {' and '.join(names)}: change it with "
                 f"`shoal roll`, add front ends with --join {self.name}, or end it with `shoal stop {self.name}`"

@@ -25,9 +25,10 @@ from shoal.cluster.remote.connection import SHOAL_VERSION, Endpoint
 from shoal.cluster.remote.messages import SharedState
 from shoal.cluster.remote.server import SupervisorServer
 from shoal.cluster.runtime import ray_internals
+from shoal.cluster.supervision.lora_registry import read_lora_modules
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.config import EngineConfig
-from shoal.errors import EngineError, ShoalError
+from shoal.errors import ConfigError, EngineError, RequestError, ShoalError
 from shoal.training import FIRST_WEIGHT_VERSION
 from shoal.worker.loading.checkpoint import Checkpoint
 
@@ -49,6 +50,7 @@ class _Record:
     checkpoint: Checkpoint
     num_workers: int | None
     weight_version: str = FIRST_WEIGHT_VERSION
+    weights: bytes = b""  # the hash of the checkpoint that has that version
     num_updates: int = 0  # a trainer's updates; the latest is lost with the supervisor that held it
 
 
@@ -87,8 +89,24 @@ class _LogBuffer(logging.Handler):
         return new, (self._run, lines[-1][0] if lines else 0)
 
 
-async def _serve_until(stop_requested: Future[None], server: SupervisorServer) -> None:
+def _reduced(config: EngineConfig) -> EngineConfig:
+    """The settings for a restart that has failed before: the fewest workers, and the adapters that can be read."""
+    readable = []
+    for module in config.lora_modules:
+        try:
+            read_lora_modules(replace(config, lora_modules=(module,)))
+            readable.append(module)
+        except ConfigError as error:
+            _log.error("The cluster goes on without an adapter: %s", error)
+    workers = config.workers if config.expert_parallel else config.fewest_workers
+    return replace(config, workers=workers, lora_modules=tuple(readable))
+
+
+async def _serve_until(stop_requested: Future[None], server: SupervisorServer, num_workers: int | None) -> None:
     serving = asyncio.create_task(server.run())
+    if num_workers and num_workers > server.supervisor.state.target_workers:
+        with suppress(RequestError):
+            await server.supervisor.scale(num_workers)
     await asyncio.wait((serving, asyncio.wrap_future(stop_requested)), return_when=asyncio.FIRST_COMPLETED)
     serving.cancel()
     with suppress(asyncio.CancelledError):
@@ -136,17 +154,19 @@ class SupervisorActor:
     def _run(self) -> None:
         if self._has_served:
             _log.error("The supervisor has been restarted, and is starting new workers")
+        config = replace(self._record.config, workers=(num_workers := self._record.num_workers))
         while not self._stop_requested.done():
             try:
                 with ExitStack() as cleanup:
-                    uvloop.run(_serve_until(self._stop_requested, self._start(cleanup)))
+                    uvloop.run(_serve_until(self._stop_requested, self._start(cleanup, config), num_workers))
             except Exception as error:
                 if not self._has_served:
                     return self._refuse(error)
                 if self._endpoint:
                     _log.exception("The supervisor has failed")
                     os._exit(1)  # and Ray restarts it
-                _log.error("The workers did not start, and will be tried again: %s", error)
+                _log.error("The workers did not start, so the fewest are started first: %s", error)
+                config = _reduced(config)
                 time.sleep(_RETRY_SECONDS)
 
     def _refuse(self, error: Exception) -> None:
@@ -158,17 +178,12 @@ class SupervisorActor:
         time.sleep(_REFUSAL_SECONDS)
         ray.kill(self._handle)
 
-    def _start(self, cleanup: ExitStack) -> SupervisorServer:
+    def _start(self, cleanup: ExitStack, config: EngineConfig) -> SupervisorServer:
         record, validated = self._record, Future[None]()
         validated.set_result(None)
-        supervisor = Supervisor(
-            cleanup,
-            replace(record.config, workers=record.num_workers),
-            record.checkpoint,
-            validated,
-            is_restart=self._has_served,
-        )
-        supervisor.weight_version = record.weight_version
+        supervisor = Supervisor(cleanup, config, record.checkpoint, validated, is_restart=self._has_served)
+        if self._has_served:
+            supervisor.follow_weights(record.weights, record.weight_version)
         server = SupervisorServer(cleanup, supervisor, ray.util.get_node_ip_address(), self._save)
         if server.training and record.num_updates:
             server.training.forget_weights(record.num_updates)
@@ -179,7 +194,9 @@ class SupervisorActor:
     def _save(self, state: SharedState) -> None:
         cluster, num_updates = state.cluster, state.training.num_updates if state.training else 0
         num_workers = self._record.num_workers if cluster.is_rolling else cluster.target_workers
-        record = _Record(cluster.config, cluster.checkpoint, num_workers, cluster.weight_version, num_updates)
+        record = _Record(
+            cluster.config, cluster.checkpoint, num_workers, cluster.weight_version, cluster.model.weights, num_updates
+        )
         if record != self._record or not self._has_served:
             ray_internals.kv_put(self._key, pickle.dumps(record))
             self._record, self._has_served = record, True

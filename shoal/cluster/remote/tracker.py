@@ -79,8 +79,11 @@ class RemoteTracker:
     def stop(self) -> None:
         """Fail the open requests, and refuse any more."""
         self.failure = "the engine has stopped"
+        self.fail_all(self.failure)
+
+    def fail_all(self, reason: str) -> None:
         for request_id in list(self._open):
-            self.on_error(request_id, EngineError(self.failure))
+            self.on_error(request_id, EngineError(reason))
 
     def _command(self, method: str, tracked: RemoteRequest) -> None:
         if self._connection:

@@ -33,7 +33,7 @@ class ControllerHandle:
         self._cleanup = cleanup.enter_context(ExitStack())  # closing it kills the current controller
         self._epoch = 0
         self._actor = self._create_actor()
-        self._attached: list[tuple[WorkerHandle, bytes]] | None = None  # what the current controller has been told
+        self._attached: list[tuple[WorkerHandle, int, bytes]] | None = None  # what the current controller has been told
         self._last_failure: str | None = None
         self._last_failure_time: float | None = None
         self._last_status = _EMPTY_STATUS
@@ -56,7 +56,7 @@ class ControllerHandle:
         config = self._config
         timeout = config.worker_timeout + (config.placement_timeout if self._attached is None else 0)
         try:
-            if (attached := [(worker, worker.deployment.namespace) for worker in workers]) != self._attached:
+            if (attached := [(w, w.rank, w.deployment.namespace) for w in workers]) != self._attached:
                 await _result_within(timeout, self._actor.attach.remote(_by_deployment(workers)))
                 self._attached = attached
             return list(await _result_within(timeout, self._actor.route.remote(encode(requests), unsent)))

@@ -1,5 +1,6 @@
 """Deployments: a cluster has one, and two during a rolling upgrade."""
 
+import uuid
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ from shoal.worker.loading.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
     from shoal.cluster.runtime.placement import Placement
+
+_VERSION_DIGITS = 12
 
 
 def with_events_for_routing(config: EngineConfig) -> EngineConfig:
@@ -32,6 +35,9 @@ class Deployment:
     weight_version: str = FIRST_WEIGHT_VERSION
     namespace: bytes = b""  # the root of its block hashes
     takes_requests: bool = True  # False while its last worker finishes the requests that it has
+    has_given_version: bool = False  # the caller of a roll chose its `weight_version`
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)  # unlike `number`, it is new after a supervisor's restart
+    file_versions: object = None  # of its checkpoint, just before the first workers loaded it
     _model: WorkerInfo | None = field(default=None, init=False)
 
     @property
@@ -47,3 +53,9 @@ class Deployment:
     @model.setter
     def model(self, model: WorkerInfo) -> None:
         self._model, self.namespace = model, model.namespace
+
+    def follow_weights(self, weights: bytes, version: str) -> None:
+        """Keep the `version` of earlier `weights` if these are the same, and otherwise name these after their files."""
+        if not self.has_given_version:
+            own_name = self.checkpoint.commit or self.model.weights.hex()[:_VERSION_DIGITS]
+            self.weight_version = version if self.model.weights == weights else own_name

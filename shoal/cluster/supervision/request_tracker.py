@@ -218,7 +218,9 @@ class RequestTracker:
 
     def pause(self, tracked: TrackedRequest) -> None:
         """Take a request off its worker until `resume`. Its blocks stay in the prefix cache until they are evicted."""
-        if tracked.attempt_id and tracked not in self._finishing:
+        deployment = tracked.pin.deployment
+        must_finish = tracked in self._finishing or (deployment and not deployment.takes_requests)
+        if tracked.attempt_id and not must_finish:
             self._withdraw(tracked)
             tracked.paused = True
 
@@ -285,9 +287,15 @@ class RequestTracker:
         """The tracker's entries in the public status."""
         return {"open_requests": len(self._open), "failovers": self._num_failovers}
 
-    def num_pinned(self, deployment: Deployment) -> int:
-        """The number of open requests that must run on this deployment."""
-        return sum(tracked.pin.deployment is deployment for tracked in self._open)
+    def finish_pinned(self, deployment: Deployment) -> int:
+        """Resume the paused requests of a deployment that takes no more, and return the number that are open.
+
+        They are not paused again. Their slow reader would hold up a roll, and may be the very thread that waits for it.
+        """
+        pinned = [tracked for tracked in self._open if tracked.pin.deployment is deployment]
+        for tracked in pinned:
+            self.resume(tracked)
+        return len(pinned)
 
     # Attempts
 

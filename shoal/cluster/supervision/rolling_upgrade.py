@@ -1,6 +1,6 @@
 """Rolling upgrades: replacing the workers, one at a time, with workers of another checkpoint or other settings.
 
-    with spare resources:   start a new worker -> retire an old one
+    with spare resources:   start a new worker -> retire an old one -> give its rank to the new one
     without:                retire an old worker -> start a new one
 
 A retired worker's requests move to other workers of its deployment. The last of those finishes them before it stops,
@@ -42,6 +42,7 @@ _BUNDLE_SETTINGS = ("device", "tensor_parallel_size", "gpus_per_worker", "cpu_th
 class RollRequest:
     """Front end to supervisor: the deployment to roll to."""
 
+    base: str  # the id of the deployment to whose settings the changes were applied
     config: EngineConfig  # from `rolled_config`
     checkpoint: Checkpoint
     version: str | None = None  # the weight version. By default it changes only if the weights do
@@ -74,15 +75,15 @@ def rolled_config(current: EngineConfig, changes: Mapping[str, Any]) -> EngineCo
 
 
 class RollingUpgrade:
-    """One roll of a pool to a `new` deployment. `num_requests` counts the open requests that a deployment has."""
+    """One roll of a pool to a `new` deployment. `finish_requests` is `RequestTracker.finish_pinned`."""
 
     def __init__(
-        self, pool: WorkerPool, new: Deployment, num_requests: Callable[[Deployment], int], *, drains_first: bool
+        self, pool: WorkerPool, new: Deployment, finish_requests: Callable[[Deployment], int], *, drains_first: bool
     ) -> None:
         self._pool = pool
         self._old, self._new = pool.deployment, new
         self._target = new
-        self._num_requests = num_requests
+        self._finish_requests = finish_requests
         self._drains_first = drains_first or not new.placement.has_spare_room()
         self._num_workers = pool.target_size
 
@@ -94,13 +95,18 @@ class RollingUpgrade:
 
     async def run(self) -> None:
         """Return when every worker is new. Raises RequestError, with the reason, if a new worker did not start."""
+        self._pool.is_rolling = True
         try:
             await self._replace_all(self._old, self._new)
+            for slot in [slot for slot in self._pool.slots if slot.deployment is not self._new]:
+                await self._retire(slot)  # it was already draining when the roll began
+            self._pool.deployment = self._new
         except ShoalError as error:
             outcome = await self._roll_back()
             _log.error("The roll has failed: %s", message := f"a new worker did not start: {error}. {outcome}")
             raise RequestError(message) from None
-        self._pool.deployment = self._new
+        finally:
+            self._pool.is_rolling = False
         _log.info("The roll has ended: weight version %r", self._new.weight_version)
 
     async def _roll_back(self) -> str:
@@ -132,8 +138,9 @@ class RollingUpgrade:
                 await self._retire(slot)
                 await self._pool.start_worker(new, slot.worker.prefill_only)
             else:
-                await self._pool.start_worker(new, slot.worker.prefill_only, replaces=slot)
+                successor = await self._pool.start_worker(new, slot.worker.prefill_only, replaces=slot)
                 await self._retire(slot)
+                self._pool.move_to_rank(successor, slot.worker.rank)  # outside routers listen on a port for each rank
 
     def _slots_to_replace(self, old: Deployment, new: Deployment) -> list[WorkerSlot]:
         """The slots of `old`. Going forward, also any of an earlier deployment that a failed roll has left."""
@@ -147,7 +154,7 @@ class RollingUpgrade:
         slot.start_retiring()
         if not any(other.is_ready for other in self._slots_of(deployment)):
             deployment.takes_requests = False
-            while slot.group.state is WorkerState.DRAINING and self._num_requests(deployment):
+            while slot.group.state is WorkerState.DRAINING and self._finish_requests(deployment):
                 await asyncio.sleep(_POLL_SECONDS)
         slot.group.stop_requested.set()
         await slot.removed.wait()

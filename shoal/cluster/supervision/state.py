@@ -15,7 +15,7 @@ class ClusterState:
     The first six fields describe the current deployment, which during a rolling upgrade is still the old one.
     """
 
-    deployment: int  # its number
+    deployment: str  # its id
     config: EngineConfig
     checkpoint: Checkpoint
     model: WorkerInfo  # the model as clients see it

@@ -15,6 +15,7 @@ from shoal.cluster.messages import GatheredEvents, RoutingRequest
 from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
 from shoal.cluster.runtime.ray_session import node_address, ray_session, uses_private_ray
+from shoal.cluster.supervision.changed_files import file_versions, require_same_files
 from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
 from shoal.cluster.supervision.lora_registry import LoraRegistry, read_lora_modules
 from shoal.cluster.supervision.request_tracker import RequestTracker
@@ -27,17 +28,10 @@ from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError
 from shoal.request import LoadLoraRequest, LoraRef
 from shoal.tracing import start_tracer
-from shoal.worker.loading.checkpoint import Checkpoint, fingerprint, model_fingerprint, read_json
+from shoal.worker.loading.checkpoint import Checkpoint
 
-_HASH_TIMEOUT_SECONDS = 5.0
 # The routing figures in the status of a worker that the controller does not know.
 _NO_ROUTING_STATS = {"predicted_cached_tokens": 0, "actual_cached_tokens": 0, "event_lag_ms": 0.0}
-
-
-def _fingerprint_on_disk(deployment: Deployment) -> bytes:
-    checkpoint = deployment.checkpoint
-    files = [] if deployment.config.load_format == "dummy" else checkpoint.weight_files()
-    return model_fingerprint(read_json(checkpoint.folder() / "config.json"), fingerprint(files))
 
 
 class Supervisor:
@@ -83,13 +77,13 @@ class Supervisor:
         """A snapshot of the cluster's state."""
         current, workers = self._pool.deployment, self._pool.workers()
         return ClusterState(
-            deployment=current.number,
+            deployment=current.id,
             config=current.config,
             checkpoint=current.checkpoint,
             model=current.model,
             namespace=current.namespace,
             weight_version=current.weight_version,
-            is_rolling=self.is_rolling or any(worker.deployment is not current for worker in workers),
+            is_rolling=self.is_rolling or self._pool.is_mixed,
             target_workers=self._pool.target_size,
             num_workers=len(workers),
             # A worker with less memory may have lowered its default.
@@ -106,9 +100,9 @@ class Supervisor:
     def weight_version(self) -> str:
         return self._pool.deployment.weight_version
 
-    @weight_version.setter
-    def weight_version(self, version: str) -> None:
-        self._pool.deployment.weight_version = version
+    def follow_weights(self, weights: bytes, version: str) -> None:
+        """Take over the weight version of an earlier supervisor's workers, if they had the same `weights`."""
+        self._pool.deployment.follow_weights(weights, version)
 
     @property
     def is_rolling(self) -> bool:
@@ -150,8 +144,9 @@ class Supervisor:
     async def scale(self, workers: int, drain: int | None = None) -> None:
         """Start or retire workers until there are `workers`, and retire the rank `drain`. It returns at once."""
         self._require_not_rolling()
-        if drain is not None or workers > self._pool.target_size:
-            await self._require_same_files()
+        loads_files = not (self._training and self._training.num_updates)
+        if loads_files and (drain is not None or workers > self._pool.target_size):
+            await require_same_files(self._pool.deployment)
             self._require_not_rolling()
         self._pool.scale(workers, drain)
 
@@ -159,24 +154,11 @@ class Supervisor:
         if self.is_rolling:
             raise RequestError("a roll is in progress: try again when it has ended")
 
-    async def _require_same_files(self) -> None:
-        """Raise RequestError if the model's folder has been overwritten, so that a new worker would be refused."""
-        current = self._pool.deployment
-        if current.checkpoint.commit or (self._training and self._training.num_updates):
-            return
-        try:
-            on_disk = await asyncio.wait_for(asyncio.to_thread(_fingerprint_on_disk, current), _HASH_TIMEOUT_SECONDS)
-        except (TimeoutError, OSError, ConfigError):
-            return  # the new worker will find out, on its own node
-        if on_disk != current.model.weights:
-            raise RequestError(
-                f"the weights or the config in {current.checkpoint.model} have changed since the workers loaded them, "
-                "so a new worker would give other answers: use `shoal roll` to serve the new ones"
-            )
-
     async def roll(self, request: RollRequest) -> None:
         """Replace every worker, one at a time. It runs to its end even if its caller has gone."""
         self._require_not_rolling()
+        if request.base != self._pool.deployment.id:
+            raise RequestError("another roll has ended while this one was being checked: try again")
         roll = partial(self._roll, request)
         self._rolling = asyncio.create_task(self._training.without_updates(roll) if self._training else roll())
         self._rolling.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -190,7 +172,7 @@ class Supervisor:
         except ConfigError as error:
             raise RequestError(str(error)) from None
         self._upgrade = RollingUpgrade(
-            self._pool, deployment, self._tracker.num_pinned, drains_first=request.drain_first
+            self._pool, deployment, self._tracker.finish_pinned, drains_first=request.drain_first
         )
         try:
             await self._upgrade.run()
@@ -205,7 +187,12 @@ class Supervisor:
         if self._is_private and config.load_format != "dummy":
             request.checkpoint.weight_files()  # download them before any worker is drained
         version = request.version or current.weight_version
-        return Deployment(next(self._deployment_numbers), config, request.checkpoint, placement, version)
+        deployment = Deployment(next(self._deployment_numbers), config, request.checkpoint, placement, version)
+        deployment.has_given_version, deployment.file_versions = (
+            bool(request.version),
+            file_versions(request.checkpoint),
+        )
+        return deployment
 
     async def route(
         self, requests: list[RoutingRequest], unsent: list[str]
@@ -216,8 +203,11 @@ class Supervisor:
         and then with no requests: that is how a lost controller is noticed and replaced.
         """
         workers = self._pool.ready_workers()
+        ranks = [worker.rank for worker in workers]  # a roll may change one during the call
         decisions = await self._controller.route(workers, requests, unsent)
-        alive: dict[int | None, WorkerHandle] = {w.rank: w for w in workers if w.state is not WorkerState.DEAD}
+        alive: dict[int | None, WorkerHandle] = {
+            rank: worker for rank, worker in zip(ranks, workers, strict=True) if worker.state is not WorkerState.DEAD
+        }
         return [
             (alive[decision[0]], alive.get(decision[1])) if decision and decision[0] in alive else None
             for decision in decisions

@@ -18,6 +18,7 @@ from shoal.cluster.messages import Failure, NodeInfo
 from shoal.cluster.runtime import ray_internals
 from shoal.cluster.runtime.placement import Placement
 from shoal.cluster.supervision import startup
+from shoal.cluster.supervision.changed_files import file_versions
 from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
 from shoal.cluster.supervision.group_calls import StartHook
 from shoal.cluster.supervision.scaling import plan_scaling
@@ -36,7 +37,6 @@ MAX_FAILED_STARTS = 3  # in a row, with no worker ready, before open requests ar
 _DRAIN_POLL_SECONDS = 2.0
 _HANDOVER_TIMEOUT_SECONDS = 10.0
 _FLUSH_TIMEOUT_SECONDS = 5.0
-_VERSION_DIGITS = 12
 
 
 class PoolListener(Protocol):
@@ -81,12 +81,14 @@ class WorkerPool:
         self.start_hooks: list[StartHook] = []
         self.may_start = asyncio.Event()  # while it is clear, a new group waits before it loads the model
         self.may_start.set()
+        self.is_rolling = False  # a `RollingUpgrade` sets it
         self._is_private = is_private  # whether Ray is Shoal's own, on this one node
         placement = Placement(with_events_for_routing(config), checkpoint, is_private)
         self.deployment = Deployment(0, config, checkpoint, placement)  # the one from which `scale` adds workers
         self._next_epochs = Counter[int]()  # by rank; a rank that is retired and added again reuses no epoch
         self._nodes: dict[str, NodeInfo] = {}  # by node id, as measured before any worker loaded there
         self._changed = asyncio.Event()  # wakes `run`
+        self.deployment.file_versions = file_versions(checkpoint)
         ranks = range(placement.num_workers)
         grouped = [list(ranks)] if config.expert_parallel else [[rank] for rank in ranks]
         self.slots = [
@@ -166,7 +168,7 @@ class WorkerPool:
 
     async def start_worker(
         self, deployment: Deployment, prefill_only: bool, replaces: WorkerSlot | None = None
-    ) -> None:
+    ) -> WorkerSlot:
         """Add a worker, and return when it is ready. If it does not start, remove it again and raise the reason."""
         slot = self._add_slot(deployment, prefill_only)
         slot.replaces, slot.first_start = replaces, asyncio.get_running_loop().create_future()
@@ -174,6 +176,20 @@ class WorkerPool:
         if error := await slot.first_start:
             await slot.removed.wait()
             raise error
+        return slot
+
+    def move_to_rank(self, slot: WorkerSlot, rank: int) -> None:
+        """Give a slot's worker a free rank, in that rank's next epoch. Only the supervisor knows a worker's rank."""
+        _log.info("Worker %d is now worker %d", slot.worker.rank, rank)
+        slot.worker.rank, slot.worker.epoch = rank, self._next_epochs[rank]
+        self._next_epochs[rank] += 1
+        self.slots.sort(key=_rank)
+        self._on_change()
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether any worker is of another deployment than the current one: during a roll, or after a failed one."""
+        return any(slot.deployment is not self.deployment for slot in self.slots)
 
     async def status(self) -> list[dict[str, Any]]:
         """Each worker's entry in the public status."""
@@ -249,6 +265,9 @@ class WorkerPool:
                     backoff = 0.0
             group.state = WorkerState.DEAD
             group.cleanup.close()
+            if slot.deployment is not self.deployment and not (self.is_rolling or slot.retiring):
+                slot.start_retiring()  # a failed roll has left it, and its deployment could not start a worker
+                self._add_slot(self.deployment, slot.worker.prefill_only)
             if slot.retiring:
                 break
             with suppress(TimeoutError):
@@ -308,13 +327,7 @@ class WorkerPool:
             raise ConfigError(f"it holds {longest} tokens, but the server accepts a max_model_len of {min_model_len}")
         if not deployment.has_loaded:
             deployment.model = startup.successor_model(infos, served)
-            if (
-                deployment.model.weights != served.weights
-                and deployment.weight_version == self.deployment.weight_version
-            ):
-                deployment.weight_version = (
-                    deployment.checkpoint.commit or deployment.model.weights.hex()[:_VERSION_DIGITS]
-                )
+            deployment.follow_weights(served.weights, self.deployment.weight_version)
         async with self.lock:
             for hook in self.start_hooks:
                 await startup.unless_frozen(group, hook.before_ready(group), config.step_timeout)

@@ -74,6 +74,7 @@ class TrainingControl:
         self._pool = pool
         self._tracker = tracker
         self._lock = asyncio.Lock()  # one update, sleep, wake-up or reset at a time
+        self._is_rolling = False
         self._update: HostWeights | None = None  # the latest
         self._why_no_weights: str | None = None  # set from a level-2 sleep until the next update
         self._loaded_updates: WeakKeyDictionary[WorkerGroup, HostWeights] = WeakKeyDictionary()  # of starting groups
@@ -91,22 +92,31 @@ class TrainingControl:
         self.num_updates, self._why_no_weights = num_updates, "the latest update was lost when the supervisor restarted"
 
     async def without_updates(self, roll: Callable[[], Awaitable[None]]) -> None:
-        """Run a rolling upgrade. Updates and sleep wait for its end."""
+        """Run a rolling upgrade. It waits for requests to finish, so whatever holds them is refused meanwhile."""
 
         async def checked() -> None:
             if self.num_updates:
                 raise RequestError("these weights came from a trainer, and a roll would lose them: use update_weights")
-            if reason := self.why_not_serving:
+            if reason := "the engine is paused: resume it first" if self.is_paused else self.why_not_serving:
                 raise RequestError(reason)
-            await roll()
+            self._is_rolling = True
+            try:
+                await roll()
+            finally:
+                self._is_rolling = False
             self._served_config = _config_json(self._pool.deployment)
 
         await self._exclusively(checked())
+
+    def _require_not_rolling(self) -> None:
+        if self._is_rolling:
+            raise RequestError("a roll is in progress: try again when it has ended")
 
     # Pausing
 
     async def pause(self, params: PauseParams) -> None:
         """Hold all requests until `resume`. It takes no lock, so it can cut short an update's wait for requests."""
+        self._require_not_rolling()
         self.is_paused = True
         await self._tracker.hold_all(_BY_CALLER, params.mode)
 
@@ -171,6 +181,9 @@ class TrainingControl:
         return await self._exclusively(self._update_weights(update, params))
 
     async def _update_weights(self, update: HostWeights, params: UpdateParams) -> str:
+        if self._pool.is_mixed:
+            update.discard()
+            raise RequestError("a failed roll has left workers of two models: roll again first")
         deployment = self._pool.deployment
         namespace, staged = digest(deployment.model.namespace, update.fingerprint), set[WorkerGroup]()
         stage = partial(self._stage, update, staged)
@@ -246,6 +259,7 @@ class TrainingControl:
 
         async def run() -> T:
             try:
+                self._require_not_rolling()
                 async with self._lock:
                     return await operation
             finally:

@@ -1,4 +1,4 @@
-"""The connection between processes, and the remote tracker, without Ray."""
+"""The connection between processes, the remote tracker, and what else needs no Ray cluster."""
 
 import asyncio
 import pickle
@@ -11,9 +11,15 @@ from unittest.mock import Mock
 import pytest
 
 from shoal import ConfigError, EngineError, RequestError, SamplingParams
+from shoal.api.server.listeners import reserve_shared_port
 from shoal.cluster.remote import connection as connection_module
+from shoal.cluster.remote.client import SupervisorClient
 from shoal.cluster.remote.connection import Connection, ConnectionLostError, Endpoint
+from shoal.cluster.remote.messages import SharedState
+from shoal.cluster.remote.supervisor_actor import _reduced
 from shoal.cluster.remote.tracker import RemoteTracker
+from shoal.cluster.supervision.state import ClusterState
+from shoal.config import EngineConfig
 from shoal.request import LoraRef, Output, Request
 
 
@@ -123,3 +129,41 @@ def test_after_a_lost_connection_a_request_goes_on_only_with_the_same_weights(st
             assert isinstance(received[0], EngineError) and not second.notify.called
 
     asyncio.run(scenario())
+
+
+def test_open_requests_fail_if_the_supervisor_stays_away():
+    async def scenario():
+        async def serve(reader, writer):
+            connection = await Connection.accept(reader, writer, client.endpoint)
+            cluster = ClusterState(**dict.fromkeys(ClusterState.__annotations__, ()))
+            shared = SharedState(replace(cluster, config=EngineConfig(model="m", placement_timeout=1)), None)
+            calls = SimpleNamespace(
+                hello=lambda _: connection.notify("on_state", shared), command=lambda _: die(writer)
+            )
+            await connection.run(calls)
+
+        def die(writer):
+            server.close()
+            writer.close()
+
+        server, received = await asyncio.start_server(serve, "127.0.0.1", 0), asyncio.Queue()
+        client = SupervisorClient(Endpoint("127.0.0.1", server.sockets[0].getsockname()[1], 60), "node")
+        await client.start()
+        running = asyncio.create_task(client.run())
+        client.tracker.submit(Request("r", [1], SamplingParams(), 9, [], 0), received.put_nowait)
+        assert "restarting, or is out of reach" in str(await received.get()) and not running.done()
+
+    asyncio.run(scenario())
+
+
+def test_a_restart_that_failed_is_tried_with_the_fewest_workers_and_the_adapters_that_are_left(tmp_path):
+    config = EngineConfig(model="m", workers=5, prefill_workers=1, enable_lora=True, lora_modules=[f"a={tmp_path}"])
+    assert _reduced(config) == replace(config, workers=2, lora_modules=())
+
+
+def test_a_reserved_grpc_port_is_not_free_for_another_command():
+    with reserve_shared_port("127.0.0.1", 0, "--grpc-port") as holder:
+        port = holder.getsockname()[1]
+        with pytest.raises(ConfigError, match="change --host or --grpc-port"):
+            reserve_shared_port("127.0.0.1", port, "--grpc-port")
+        socket.create_server(("127.0.0.1", port), reuse_port=True).close()

@@ -64,6 +64,16 @@ def test_a_front_end_that_dies_or_freezes_costs_only_its_own_streams_and_all_end
         wait_for(lambda: len(now := front_ends(server)) == 2 and survivor not in now)
         assert "it got signal 9" in server.log and "it froze" in server.log
 
+        with ExitStack() as one:
+            with holding() as salt:
+                body = BODY | {"stream": True, "cache_salt": salt}
+                response = one.enter_context(httpx.stream("POST", url, json=body, timeout=60))
+                os.kill(owner(response, front_ends(server)), signal.SIGTERM)
+                wait_for(lambda: "Draining" in server.log)
+                assert [httpx.post(url, json=BODY, timeout=60).status_code for _ in range(4)] == [200] * 4
+            assert streamed_text(response) == expected
+        wait_for(lambda: "it exited with status 0" in server.log and len(front_ends(server)) == 2)
+
         with Client(server.address) as client, ThreadPoolExecutor() as threads:
             params = {"max_tokens": 30, "temperature": 0, "ignore_eos": True}
             again = client.generate(BODY["prompt"], SamplingParams(**params))
@@ -75,7 +85,7 @@ def test_a_front_end_that_dies_or_freezes_costs_only_its_own_streams_and_all_end
                 drained = threads.submit(client.generate, BODY["prompt"], SamplingParams(**params, cache_salt=salt))
                 wait_for(lambda: total(client, "running"))
                 server.process.terminate()
-                wait_for(lambda: "Draining" in server.log)
+                wait_for(lambda: server.log.count("Draining") == 3)
             assert drained.result().text == expected
         assert server.process.wait(60) == 0 and "Traceback" not in server.log
         wait_for(lambda: not any(map(is_alive, processes)))

@@ -14,7 +14,8 @@ from shoal.api.results import Choice
 from tests.cluster.supervision.injected.sitecustomize import HELD_AT
 from tests.cluster.supervision.streams import holding, wait_until_ready, with_faults, workers
 from tests.cluster.training.checkpoints import GREEDY, PROMPT, save_two
-from tests.processes import Server, shoal, wait_for
+from tests.mirror import assert_index_is_true
+from tests.processes import Server, shoal, wait_for, wait_until_routable
 
 pytestmark = pytest.mark.slow
 
@@ -81,6 +82,9 @@ def test_overwritten_weights_refuse_a_scale_and_are_rolled_to_with_streams_open(
     status = client.status()
     assert (status["roll"], status["weight_version"], status["failovers"]) == (None, "v2", 0)
     assert [(w["max_num_seqs"], w["restarts"], w["last_failure"]) for w in status["workers"]] == [(7, 0, None)] * 2
+    assert list(workers(client)) == [0, 1]
+    wait_until_routable(client)
+    assert_index_is_true(client)
     assert client.detokenize(client.tokenize([{"role": "user", "content": "Hi"}])) == "new:Hi"
 
 

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from shoal import ConfigError, EngineError, RequestError, SamplingParams
+from shoal.cluster.supervision import changed_files
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.rolling_upgrade import RollingUpgrade, rolled_config
 from shoal.cluster.supervision.worker_group import WorkerGroup
@@ -13,6 +14,7 @@ from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.cluster.supervision.worker_slot import WorkerSlot
 from shoal.config import EngineConfig
 from shoal.request import Request
+from shoal.worker.loading.checkpoint import Checkpoint
 from tests.cluster.supervision.test_request_tracker import FIRST, FakeWorker, on_a_fake_cluster
 
 
@@ -31,7 +33,8 @@ class FakePool:
         return len(self.slots)
 
     def _add(self, deployment, prefill_only):
-        slot = WorkerSlot(WorkerGroup([WorkerHandle(0, 0, prefill_only, WorkerState.READY, deployment=deployment)]))
+        rank = min({0, 1, 2, 3} - {slot.worker.rank for slot in self.slots})
+        slot = WorkerSlot(WorkerGroup([WorkerHandle(rank, 0, prefill_only, WorkerState.READY, deployment=deployment)]))
         self.slots.append(slot)
 
         def remove():
@@ -40,6 +43,10 @@ class FakePool:
             slot.removed.set()
 
         slot.group.stop_requested = SimpleNamespace(set=remove)
+        return slot
+
+    def move_to_rank(self, slot, rank):
+        slot.worker.rank = rank
 
     async def start_worker(self, deployment, prefill_only, replaces=None):
         self.num_starts += 1
@@ -47,7 +54,7 @@ class FakePool:
             self.steps.append(f"!{deployment.number}")
             raise ConfigError("too large")
         self.steps.append(f"+{deployment.number}")
-        self._add(deployment, prefill_only)
+        return self._add(deployment, prefill_only)
 
     def scale(self, size):
         self.steps.append(f"scale {size}")
@@ -60,7 +67,7 @@ class FakePool:
 def test_one_worker_is_replaced_at_a_time_and_is_drained_first_if_there_is_no_room(has_room, steps):
     (pool := FakePool(has_room)).roll()
     assert pool.steps == steps.split() * 3 and pool.deployment is pool.new
-    assert [slot.worker.prefill_only for slot in pool.slots] == [True, False, False]
+    assert [(slot.worker.rank, slot.worker.prefill_only) for slot in pool.slots] == [(0, True), (1, False), (2, False)]
 
 
 @pytest.mark.parametrize(
@@ -127,3 +134,40 @@ async def test_choices_share_a_deployment_and_only_those_without_output_leave_it
     cluster.emit(await cluster.next_attempt(), 6)
     assert received["b"][0].weight_version == "default" and isinstance(received["b"][1], EngineError)
     assert [output.weight_version for output in received["c"]] == ["new"]
+
+
+@on_a_fake_cluster
+async def test_a_slow_reader_does_not_hold_up_the_last_old_worker(cluster):
+    cluster.workers[0].deployment = old = Deployment(0, FIRST.config, None, None)
+    del cluster.workers[1]
+    tracked, _ = cluster.submit()
+    cluster.emit(await cluster.next_attempt(), 5)
+    cluster.tracker.pause(tracked)
+    old.takes_requests = False
+    assert cluster.tracker.finish_pinned(old) == 1
+    resumed = await cluster.next_attempt()
+    cluster.tracker.pause(tracked)
+    cluster.emit(resumed, 6, finish_reason="length")
+    assert cluster.tracker.finish_pinned(old) == 0
+
+
+def test_a_weight_version_is_kept_only_for_the_same_weights_or_if_the_caller_gave_it():
+    def version(weights, **fields):
+        deployment = Deployment(1, None, Checkpoint("/m", None), None, "v1", **fields)
+        deployment.model = SimpleNamespace(weights=weights, namespace=b"")
+        deployment.follow_weights(b"old", "v1")
+        return deployment.weight_version
+
+    assert [version(b"old"), version(b"new"), version(b"new", has_given_version=True)] == ["v1", b"new".hex(), "v1"]
+
+
+def test_files_that_were_written_and_take_long_to_hash_refuse_a_new_worker(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text("{}")
+    (weights := tmp_path / "model.safetensors").write_text("old")
+    checkpoint = Checkpoint(str(tmp_path), None)
+    deployment = Deployment(0, FIRST.config, checkpoint, None, file_versions=changed_files.file_versions(checkpoint))
+    monkeypatch.setattr(changed_files, "_HASH_TIMEOUT_SECONDS", 0)
+    asyncio.run(changed_files.require_same_files(deployment))
+    weights.write_text("newer")
+    with pytest.raises(RequestError, match="have been written since the workers loaded them"):
+        asyncio.run(changed_files.require_same_files(deployment))

@@ -13,7 +13,7 @@ from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.worker_handle import WorkerState
 from shoal.cluster.training import control
 from shoal.config import EngineConfig
-from shoal.training import UpdateParams
+from shoal.training import PauseParams, UpdateParams
 from tests.cluster.supervision.test_request_tracker import KILL, diagnose, on_a_fake_cluster
 
 
@@ -26,6 +26,7 @@ class Rig:
             lock=asyncio.Lock(),
             may_start=asyncio.Event(),
             start_hooks=[],
+            is_mixed=False,
             deployment=Deployment(0, EngineConfig(model="m"), MagicMock(), None),
             serving_groups=lambda: [group for group in self.groups if group.state is WorkerState.READY],
         )
@@ -126,3 +127,19 @@ async def test_a_shutdown_does_not_wait_for_a_frozen_worker(cluster, rig):
         task.cancel()
     await asyncio.wait(started)
     assert rig.calls[-1] == ("commit_weights", 0)
+
+
+@on_a_rig
+async def test_a_roll_and_a_trainers_calls_refuse_each_other_and_never_wait(cluster, rig):
+    async def roll():
+        with pytest.raises(RequestError, match="a roll is in progress"):
+            await rig.control.pause(PauseParams(mode="keep"))
+        with pytest.raises(RequestError, match="a roll is in progress"):
+            await rig.start_update()
+        rig.calls.append("rolled")
+
+    await rig.control.without_updates(roll)
+    await rig.control.pause(PauseParams(mode="keep"))
+    with pytest.raises(RequestError, match="paused: resume it first"):
+        await rig.control.without_updates(roll)
+    assert rig.calls == ["rolled"]
