@@ -122,7 +122,7 @@ def test_scales_an_upgrade_and_the_states_of_a_server(open_page, server):
     state = replace_state(page, server)
     status, recent = state["status"], state["recent"]
     [worker] = status["workers"]
-    leaving = worker | {"state": "draining", "restarts": 2}
+    leaving = worker | {"state": "draining", "stale": True, "restarts": 2}
     leaving |= {"last_failure": "epoch 1: it froze", "last_failure_time": NOON_IN_2020}
     status["workers"] = [leaving, worker | {"rank": 1, "epoch": 3, "restarts": 0, "weight_version": "v2"}]
     status["roll"] = {"state": "rolling", "done": 1, "total": 2}
@@ -130,6 +130,7 @@ def test_scales_an_upgrade_and_the_states_of_a_server(open_page, server):
     recent["generated_tokens"] = [100] * 120
     recent["first_token_ms"]["history"] = [None] * 118 + [500, 1500]
     expect(page.locator("#roll")).to_have_text("A rolling upgrade is under way: 1 of 2 workers done.")
+    expect(page.locator(".worker .badge")).to_have_text(["draining", "ready"])
     expect(page.locator("#front-ends")).to_have_text("2 front ends: pid 7 on a, pid 8 on b")
     expect(page.locator('[data-text="details"]')).to_have_text([re.compile("2 restarts$"), re.compile("weights v2$")])
     expect(page.locator(".worker").first).to_contain_text("Last failed at Jan 1 21:00:00: it froze.")

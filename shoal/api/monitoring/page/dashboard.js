@@ -88,8 +88,8 @@ function showRequest(row, request) {
 
 const hasLoaded = (worker) => worker.state === "ready" || worker.state === "draining";
 
-// A stale worker may be frozen, though it keeps its state until `worker_timeout` has passed.
-const shownState = (worker) => (hasLoaded(worker) && worker.stale ? "not answering" : worker.state);
+// A stale worker may be frozen, though it stays ready for `worker_timeout`. A draining one is stale as it leaves.
+const shownState = (worker) => (worker.state === "ready" && worker.stale ? "not answering" : worker.state);
 
 // The last failure of a worker or of the controller. Once it is over, it is a note and no longer an alert.
 function showFailure(element, subject, { last_failure: failure, last_failure_time: time }, isOver) {
