@@ -37,7 +37,7 @@ def _wrap(handler: Any, around: Callable[[_Behaviour, Any, Context], Awaitable[A
 
 
 class CallIdInterceptor(grpc.aio.ServerInterceptor):
-    """Returns each call's `x-request-id`, or a new one, and refuses a call whose id is invalid.
+    """Returns each call's `x-request-id`, or a new one.
 
     The id goes in the trailing metadata: a client's retry policy gives up on a call once initial metadata has come.
     """
@@ -48,10 +48,7 @@ class CallIdInterceptor(grpc.aio.ServerInterceptor):
         return _wrap(handler, self._call) if is_ours else handler
 
     async def _call(self, behaviour: _Behaviour, request: Any, context: Context) -> Any:
-        identifier, error = read_call_id(_metadata(context).get(ID_HEADER, ""))
-        context.set_trailing_metadata(((ID_HEADER, identifier),))
-        if error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        context.set_trailing_metadata(((ID_HEADER, read_call_id(_metadata(context).get(ID_HEADER, ""))),))
         return await behaviour(request, context)
 
 

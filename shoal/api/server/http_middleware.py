@@ -28,12 +28,12 @@ def _is_exempt(scope: Scope) -> bool:
 def with_call_id(body: object, scope: Scope) -> object:
     """Give a JSON body its call's id as `request_id`, unless it has its own."""
     if isinstance(body, dict) and body.get("request_id") is None:
-        body["request_id"] = scope[_CALL_ID]
+        body["request_id"] = scope[_CALL_ID].replace(" ", "_")  # that field takes no spaces
     return body
 
 
 class CallIdMiddleware:
-    """Returns each call's `X-Request-Id`, and refuses a call whose id is invalid, unless it is a health check.
+    """Returns each call's `X-Request-Id`, or a new one in place of an invalid one.
 
     A call without one gets the id of its answer, if it has an answer with an id, and otherwise a new one.
     """
@@ -45,7 +45,7 @@ class CallIdMiddleware:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         given = Headers(scope=scope).get(ID_HEADER, "")
-        scope[_CALL_ID], error = read_call_id(given)
+        scope[_CALL_ID] = call_id = read_call_id(given)
         has_started = False
 
         async def send_with_id(message: Message) -> None:
@@ -53,12 +53,11 @@ class CallIdMiddleware:
             if message["type"] == "http.response.start":
                 has_started, headers = True, MutableHeaders(scope=message)
                 if given or ID_HEADER not in headers:
-                    headers.update(dict.fromkeys(ID_HEADERS, str(scope[_CALL_ID])))
+                    headers.update(dict.fromkeys(ID_HEADERS, call_id))
             await send(message)
 
-        app = exception_response(error, scope["path"]) if error and not _is_exempt(scope) else self._app
         try:
-            await app(scope, receive, send_with_id)
+            await self._app(scope, receive, send_with_id)
         except Exception:
             if not has_started:  # Starlette's own 500 is made outside all middleware, so it would have no id
                 await PlainTextResponse("Internal Server Error", 500)(scope, receive, send_with_id)

@@ -7,11 +7,11 @@ import httpx
 import pytest
 
 from shoal.api.proto import inference_pb2 as pb
-from tests.api.scripted_server import BODIES, ORIGIN
+from tests.api.scripted_server import BODIES
 
-ID = "<b>%s{0}\"'&"
+ID = "<b>%s {0}\"'&"
 NEW_ID = re.compile("[0-9a-f]{32}")
-INVALID_IDS = ["two words", "x" * 129]
+TOO_LONG = "x" * 129
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -20,7 +20,7 @@ def test_the_header_names_the_request_and_comes_back(scripted, path, stream):
     response = scripted.http.post(path, json=BODIES[path] | {"stream": stream}, headers={"X-Request-Id": ID})
     assert response.status_code == 200
     assert response.headers.get_list("x-request-id") == response.headers.get_list("request-id") == [ID]
-    assert re.fullmatch(f"[a-z]+[-_]{re.escape(ID)}", scripted.requests[-1].id)
+    assert re.fullmatch(f"[a-z]+[-_]{re.escape(ID.replace(' ', '_'))}", scripted.requests[-1].id)
 
 
 def test_a_body_keeps_its_own_id_and_a_call_without_one_gets_its_answers(scripted):
@@ -56,15 +56,11 @@ def test_every_response_has_an_id(scripted, monkeypatch, method, path, options, 
     assert NEW_ID.fullmatch(first := call()) and first != call(**{"x-request-id": ""})
 
 
-@pytest.mark.parametrize("invalid", [*INVALID_IDS, "café".encode(), "a\tb"])
-def test_an_invalid_id_is_refused_except_in_a_health_check(scripted, server, invalid):
-    headers = {"x-request-id": invalid, "origin": ORIGIN}
-    refusal = scripted.http.post("/v1/completions", json=BODIES["/v1/completions"], headers=headers)
-    assert refusal.status_code == 400 and "X-Request-Id must be" in refusal.json()["error"]["message"]
-    assert refusal.headers["access-control-allow-origin"] == ORIGIN and not scripted.requests
-    healthy = httpx.get(f"{server.url}/health", headers=headers)
-    assert healthy.status_code == 200
-    assert all(NEW_ID.fullmatch(response.headers["x-request-id"]) for response in (refusal, healthy))
+@pytest.mark.parametrize("invalid", [TOO_LONG, "café".encode(), "a\tb"])
+def test_a_call_with_an_invalid_id_is_served_under_a_new_one(scripted, invalid):
+    response = scripted.http.post("/v1/completions", json=BODIES["/v1/completions"], headers={"x-request-id": invalid})
+    assert NEW_ID.fullmatch(returned := response.headers["x-request-id"])
+    assert response.json()["id"] == f"cmpl-{returned}"
 
 
 def test_grpc_returns_the_id_and_two_calls_may_share_one(server, client):
@@ -88,7 +84,5 @@ def test_grpc_returns_the_id_and_two_calls_may_share_one(server, client):
         assert [request["id"] for request in finished[:2]] == [ID] * 2
         assert outcome(start(max_tokens=10**6)) == (grpc.StatusCode.INVALID_ARGUMENT, ID)
         assert NEW_ID.fullmatch(outcome(start(metadata=()))[1])
-        for invalid in INVALID_IDS:
-            code, returned = outcome(call := start(metadata=[("x-request-id", invalid)]))
-            assert code == grpc.StatusCode.INVALID_ARGUMENT and "X-Request-Id" in call.details()
-            assert NEW_ID.fullmatch(returned)
+        code, returned = outcome(start(metadata=[("x-request-id", TOO_LONG)]))
+        assert code == grpc.StatusCode.OK and NEW_ID.fullmatch(returned)
