@@ -3,7 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from itertools import pairwise
+from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple
 
 from shoal._fields import (
@@ -42,10 +42,13 @@ def _parse_logit_bias(bias: Any) -> dict[int, float]:
 
 def nesting(value: object) -> int:
     """The nesting depth of a JSON-like value: 0 for a scalar, 1 for a flat list or mapping."""
-    depth, level = 0, [value]
-    while level := [each for each in level if isinstance(each, Mapping | list | tuple)]:
+    depth, level = 0, list[Any]([value])
+    # Types are tested once for each level, since a level may have millions of items.
+    while kinds := {kind for kind in set(map(type, level)) if issubclass(kind, Mapping | list | tuple)}:
         depth += 1
-        level = [item for each in level for item in (each.values() if isinstance(each, Mapping) else each)]
+        mappings = {kind for kind in kinds if issubclass(kind, Mapping)}
+        containers = compress(level, map(kinds.__contains__, map(type, level)))
+        level = list(chain.from_iterable(each.values() if type(each) in mappings else each for each in containers))
     return depth
 
 
@@ -322,7 +325,8 @@ class Request:
     kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
     pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
     lora: LoraRef | None = None  # what `params.model` named when the request was first submitted
-    parent_id: str | None = None  # the same for the choices of one prompt, or the inputs of one embedding request
+    parent_id: str | None = None  # the same for all the choices, prompts or inputs of one caller's request
+    scores_prompt: bool = True  # False if another choice computes the prompt logprobs for this one
     trace_headers: dict[str, str] | None = None  # the W3C context of its span, if it is traced
 
 

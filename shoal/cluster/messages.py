@@ -107,6 +107,7 @@ class Failure:
     crashed: bool = False  # it failed by itself, and was not killed or cut off; only then can a request be the cause
     isolated_id: str | None = None  # the id of the request that was isolated in the fatal step, if any
     gpu_hung: bool = False  # a crash whose likeliest cause is the hardware, unless it happens to a request twice
+    froze: bool = False  # it stopped answering, which counts as a crash only if it happens to a request twice
 
 
 @dataclass(slots=True)

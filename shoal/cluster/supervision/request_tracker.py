@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("shoal")
 _MAX_REQUESTS_PER_ROUTING_CALL = 128
+_MAX_TOKENS_PER_ROUTING_CALL = 1 << 20  # or 128 choices of a long prompt would hold up the controller
 _PING_SECONDS = 1.0  # an idle tracker still calls `Cluster.route` this often
 # A quarantine lasts for this many tokens past those delivered: the worker may have been some steps ahead.
 _QUARANTINE_TOKENS = 8
@@ -343,7 +344,7 @@ class RequestTracker:
         unsent: list[str] = []
         while True:
             self._routing_needed.clear()
-            batch = self._next_batch()
+            batch, is_full = self._next_batch()
             requests = [self._routing_request(attempt_id, tracked) for attempt_id, tracked in batch.items()]
             targets = await self._cluster.route(requests, unsent)
             unsent = []
@@ -352,17 +353,20 @@ class RequestTracker:
                     self._dispatch(attempt_id, *target)
                 else:
                     unsent.append(attempt_id)
-            if not (unsent or len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL):
+            if not (unsent or is_full):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PING_SECONDS):
                         await self._routing_needed.wait()
 
-    def _next_batch(self) -> dict[str, TrackedRequest]:
-        """The first unrouted attempts that have a worker to go to. New requests are pinned where the load is least."""
+    def _next_batch(self) -> tuple[dict[str, TrackedRequest], bool]:
+        """The first unrouted attempts that have a worker to go to, and whether they fill a call.
+
+        New requests are pinned where the load is least.
+        """
         num_workers = Counter(worker.deployment for worker in self._cluster.ready_workers())
         choices = [deployment for deployment in num_workers if deployment.takes_requests]
         loads = Counter(tracked.pin.deployment for tracked in self._open) if len(choices) > 1 else Counter()
-        batch: dict[str, TrackedRequest] = {}
+        batch, num_tokens = dict[str, TrackedRequest](), 0
         new_pins: set[_Pin] = set()  # their requests are not yet in `loads`
         for attempt_id, tracked in self._unrouted.items() if num_workers else ():
             if (pin := tracked.pin).deployment is None and choices:
@@ -371,9 +375,10 @@ class RequestTracker:
             loads[pin.deployment] += pin in new_pins
             if pin.deployment in num_workers:
                 batch[attempt_id] = tracked
-                if len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL:
-                    break
-        return batch
+                num_tokens += len(tracked.request.prompt) + len(tracked.request.generated)
+                if len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL or num_tokens >= _MAX_TOKENS_PER_ROUTING_CALL:
+                    return batch, True
+        return batch, False
 
     def _routing_request(self, attempt_id: str, tracked: TrackedRequest) -> RoutingRequest:
         request, deployment = tracked.request, tracked.pin.deployment
@@ -478,13 +483,13 @@ class RequestTracker:
             return
         failure = diagnosis.result()
         for each in interrupted:
-            if failure.gpu_hung and not _note_hang(each):
+            if (failure.gpu_hung or failure.froze) and not _note_hang(each):
                 continue
             if each.attempt_id == failure.isolated_id:
                 _log.error("Request %r crashed a worker while it ran in isolation", each.tracked.request.id)
                 message = f"this request crashed a worker, even in isolation: {failure.reason}"
                 self._fail(each.tracked, GenerationError(message))
-            elif failure.crashed and failure.isolated_id is None:
+            elif (failure.crashed or failure.froze) and failure.isolated_id is None:
                 self._quarantine(each.tracked, each.quarantine_until, failure)
         for each in interrupted:
             if each.awaits_diagnosis:
@@ -504,7 +509,7 @@ class RequestTracker:
 
 
 def _note_hang(interrupted: _Interrupted) -> bool:
-    """Note that a GPU hung while it ran a request. Returns whether one had hung at about the same token before."""
+    """Note that a GPU hung or a worker froze with a request. Returns whether one did at about the same token before."""
     tracked, until = interrupted.tracked, interrupted.quarantine_until
     is_repeat = until - _QUARANTINE_TOKENS < tracked.hang_repeats_until
     tracked.hang_repeats_until = until

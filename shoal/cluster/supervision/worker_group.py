@@ -122,7 +122,7 @@ async def watch_heartbeats(shards: Sequence[Shard], config: EngineConfig) -> Fai
         latest, since_answer = current, 0
         calls = [shard.actor.heartbeat.remote().future() for shard in shards]
     if since_answer > since_step / 2 or since_answer >= config.worker_timeout:
-        return Failure(f"it did not answer for {since_answer:g} s: it froze, or its node was cut off")
+        return Failure(f"it did not answer for {since_answer:g} s: it froze, or its node was cut off", froze=True)
     isolated_id = next((heartbeat.isolated_id for heartbeat in latest if heartbeat.isolated_id), None)
     reason = f"a step did not end within {since_step:g} s"
     if gpu_hung := latest[0].max_gpu_seconds is not None and since_work >= config.worker_timeout:

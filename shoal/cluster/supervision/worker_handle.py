@@ -11,7 +11,8 @@ from typing import Any, NoReturn
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Failure, Mailbox, NodeInfo, WorkerInfo, decode, encode
+from shoal.cluster.commands import encode_commands
+from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Failure, Mailbox, NodeInfo, WorkerInfo, decode
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.request import Output, Request
 
@@ -76,7 +77,7 @@ class WorkerHandle:
     async def send_commands(self) -> NoReturn:
         """Send queued commands in batches. One call is in flight at a time, so an abort cannot overtake its request."""
         while True:
-            await self.actor.submit.remote(encode(await self._commands.take()))
+            await self.actor.submit.remote(encode_commands(await self._commands.take()))
 
     async def receive_outputs(self, on_outputs: Callable[[list[Output]], None]) -> Failure:
         """Pass each batch of the worker's outputs to `on_outputs`. The stream ends only if the worker fails."""

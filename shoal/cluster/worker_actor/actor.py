@@ -20,14 +20,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ray
 
 from shoal.cache.transfer import HANDOVER_FRACTION, BlockRef, ImportList
+from shoal.cluster.commands import decode_commands
 from shoal.cluster.messages import (
     ACKNOWLEDGED_OUTPUTS,
-    Command,
     Heartbeat,
     Mailbox,
     NodeInfo,
     WorkerInfo,
-    decode,
     encode,
     merge_outputs,
 )
@@ -192,7 +191,7 @@ class WorkerActor(TrainingCalls):
     async def submit(self, data: bytes) -> None:
         """Queue an encoded list of commands: requests to add, and ids to abort."""
         loop = self._loaded.loop
-        loop.call_soon(partial(loop.apply, decode(data, list[Command])))
+        loop.call_soon(partial(loop.apply, decode_commands(data)))
 
     async def outputs(self) -> AsyncIterator[bytes]:
         """Stream encoded lists of outputs: at most one a step, and fewer when the front end falls behind."""

@@ -24,7 +24,7 @@ from shoal.config import EngineConfig
 def test_a_worker_whose_steps_stop_fails_after_its_timeout(monkeypatch, heartbeat_at, seconds, crashed):
     waited, failure = watch(monkeypatch, heartbeat_at)
     assert (waited, failure.crashed, failure.isolated_id) == (seconds, crashed, "7" if crashed else None)
-    assert not failure.gpu_hung
+    assert not failure.gpu_hung and failure.froze != crashed
 
 
 @pytest.mark.parametrize(

@@ -201,6 +201,28 @@ async def test_a_hung_gpu_counts_against_a_request_only_when_it_hangs_again_at_t
 
 
 @on_a_fake_cluster
+async def test_a_request_that_freezes_every_worker_is_failed_but_one_freeze_does_not_count(cluster):
+    tracked, received = cluster.submit()
+    for number in range(6):
+        assert not received and tracked.is_quarantined == (number > 1)
+        while not tracked.worker:
+            await cluster.next_attempt()
+        await diagnose(cluster.replace_first_worker(), Failure("it froze", froze=True))
+    assert "workers keep crashing before this request runs: it froze" in str(*received)
+
+
+@on_a_fake_cluster
+async def test_long_prompts_are_routed_a_few_at_a_time(cluster):
+    prompt, totals = [1] * 400_000, set()
+    cluster.while_routing = lambda: totals.add(len(cluster.routed))
+    for _ in range(7):
+        cluster.tracker.submit(Request("r", prompt, SamplingParams(), 1, [], 0), print)
+    for _ in range(7):
+        await cluster.next_attempt()
+    assert totals - {0} == {3, 6, 7}
+
+
+@on_a_fake_cluster
 async def test_a_first_hang_does_not_fail_a_request_that_is_isolated_for_another_reason(cluster):
     _, received = cluster.submit()
     await cluster.next_attempt()

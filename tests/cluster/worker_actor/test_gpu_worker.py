@@ -16,7 +16,8 @@ from types import SimpleNamespace
 import pytest
 import ray
 
-from shoal.cluster.messages import WorkerInfo, encode
+from shoal.cluster.commands import encode_commands
+from shoal.cluster.messages import WorkerInfo
 from shoal.cluster.runtime.placement import create_actor
 from shoal.cluster.supervision.startup import served_model
 from shoal.cluster.supervision.worker_group import watch_heartbeats
@@ -179,7 +180,7 @@ def test_a_worker_that_spins_in_its_runner_is_found_within_worker_timeout(shared
         info = ray.get(actor.load.remote(1, 8 << 30))
         assert (info.promised_model_len, info.margin_warning) == (info.max_model_len, None)
         ray.get(actor.hang.remote())
-        ray.get(actor.submit.remote(encode([Request("r", [1, 2, 3], SamplingParams(), 5, [], 0)])))
+        ray.get(actor.submit.remote(encode_commands([Request("r", [1, 2, 3], SamplingParams(), 5, [], 0)])))
         wait_for(lambda: ray.get(actor.heartbeat.remote()).max_gpu_seconds)
         failure = asyncio.run(watch_heartbeats([Shard(actor)], config))
     assert failure.gpu_hung and "seems to have hung" in failure.reason
