@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, TypeVar, cast
 
 from shoal.api.chat import Chat
+from shoal.api.embedding.inputs import validate_num_inputs
 from shoal.api.embedding.job import EmbeddingJob
 from shoal.api.kv_events import event_to_dict
 from shoal.api.monitoring.metrics import Metrics
@@ -28,7 +29,7 @@ from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, RequestError, ShoalError, UnknownModelError
-from shoal.request import PoolingParams, SamplingParams
+from shoal.request import PoolingParams, Request, SamplingParams
 from shoal.tracing import start_tracer
 from shoal.training import UpdateParams
 from shoal.worker.loading.checkpoint import Checkpoint
@@ -81,6 +82,7 @@ class Frontend:
         self.metrics = Metrics(self.model_name)
         self.shared_metrics = SharedMetrics(self.metrics, self.shared) if self.shared else None
         self._model, self._deployment = ServedModel(files, state.model), state.deployment
+        cleanup.callback(lambda: self._model.close())
         self._reloading = asyncio.Lock()
         self._long_input_thread = ThreadPoolExecutor(1, "shoal-long-input")
         cleanup.callback(self._long_input_thread.shutdown, wait=False, cancel_futures=True)
@@ -224,8 +226,8 @@ class Frontend:
         prompt, params = normalise_prompt(prompt), resolve_sampling(params, model.files.sampling_defaults)
         params, request_id = self.with_model(params, params.model), request_id or uuid.uuid4().hex
         process = partial(model.inputs.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
-        is_slow = isinstance(prompt, Chat) or bool(params.structured_outputs)
-        choices = await self.process_input(_input_length(prompt), process, is_slow=is_slow)
+        processed = await self.process_input(_input_length(prompt), process, is_slow=isinstance(prompt, Chat))
+        choices = await model.inputs.add_grammar(processed)
         span = self.tracer.start_request(request_id, [each.request for each in choices]) if self.tracer else None
         return RequestStream(self._tracker, self.metrics, choices, span)
 
@@ -238,9 +240,15 @@ class Frontend:
         if (params.dimensions or 0) > (size := self.supervisor.state.model.hidden_size):
             raise RequestError(f"dimensions is {params.dimensions}, but this model's embeddings have {size}")
         self._require_serving()
-        params, request_id = self.with_model(params, params.model), request_id or uuid.uuid4().hex
-        process = partial(processor.process, inputs, params, request_id)
-        requests = await self.process_input(sum(_input_length(each) + 1 for each in inputs), process)
+        params = self.with_model(params, params.model)
+        validate_num_inputs(len(inputs))
+        request_id, requests, length = request_id or uuid.uuid4().hex, list[Request](), 0
+        for end, each in enumerate(inputs, 1):  # in parts, so that it can be cancelled and others take their turns
+            if (length := length + _input_length(each) + 1) > _MAX_CONCURRENT_LENGTH or end == len(inputs):
+                start = len(requests)
+                process = partial(processor.process, inputs[start:end], params, request_id, start)
+                requests += await self.process_input(length, process)
+                length = 0
         span = self.tracer.start_request(request_id, requests) if self.tracer else None
         return EmbeddingJob(self._tracker, self.metrics, requests, processor.config, params, span)
 

@@ -1,21 +1,20 @@
 """Input processing: from a prompt and its sampling parameters to validated requests for the workers."""
 
 import secrets
-from functools import cache
+from functools import lru_cache, partial
+from typing import NamedTuple
 
 from shoal.api.chat import Chat
 from shoal.api.output_plan import OutputPlan, plan_output
 from shoal.api.output_processor import OutputProcessor
 from shoal.api.results import NormalisedPrompt
-from shoal.api.text.argument_grammar import refuse_if_malformed
 from shoal.api.text.detokenizer import Detokenizer
 from shoal.api.text.formats import split_markup
-from shoal.api.text.grammar_checks import refuse_if_unsafe
+from shoal.api.text.grammar_builder import GrammarBuilder, MakeGrammar
 from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer, context_length_error
 from shoal.cache.hashing import digest
 from shoal.errors import RequestError
 from shoal.request import Request, SamplingParams
-from shoal.worker.scheduling.grammar import GrammarCompiler
 
 _NO_SEED = -1  # as in vLLM and llama.cpp
 
@@ -28,24 +27,36 @@ def _refuse_too_many_messages(chat: Chat, limit: int) -> None:
         raise context_length_error(fault, count, 0, limit)
 
 
+def _find_special_tokens(tokenizer: ModelTokenizer, text: str) -> dict[int, str]:
+    return {id_: token for id_, token in tokenizer.special_tokens.items() if token in text} if text else {}
+
+
+class ProcessedInput(NamedTuple):
+    """A request's choices, before `InputProcessor.add_grammar`."""
+
+    choices: list[OutputProcessor]
+    make_grammar: MakeGrammar | None
+
+
 class InputProcessor:
-    """Tokenises prompts, and checks requests against the model. Any thread may use it.
+    """Tokenises prompts, and checks requests against the model. Any thread may call `process`.
 
     `grammars` is None if the model cannot give structured output.
     """
 
     def __init__(
-        self, tokenizer: ModelTokenizer, grammars: GrammarCompiler | None, max_model_len: int, has_encoder: bool
+        self, tokenizer: ModelTokenizer, grammars: GrammarBuilder | None, max_model_len: int, has_encoder: bool
     ) -> None:
         self._tokenizer = tokenizer
         self._grammars = grammars
         self._max_model_len = max_model_len
         self._has_encoder = has_encoder
-        self._grammar_tokens = cache(self._find_grammar_tokens)
+        # It is cached because all the prompts of a request have the same stop strings.
+        self._special_tokens_in = lru_cache(maxsize=128)(partial(_find_special_tokens, tokenizer))
 
     def process(
         self, prompt: NormalisedPrompt, params: SamplingParams, request_id: str, *, clamp_max_tokens: bool = False
-    ) -> list[OutputProcessor]:
+    ) -> ProcessedInput:
         """Make a `Request` for each of the `n` choices, each inside the processor that will read its outputs.
 
         With `clamp_max_tokens`, a `max_tokens` that does not fit after the prompt is lowered, and not refused.
@@ -55,15 +66,13 @@ class InputProcessor:
         max_tokens = self._resolve_max_tokens(len(tokens), params, clamp_max_tokens)
         stop_ids = sorted({*params.stop_token_ids, *(() if params.ignore_eos else tokenizer.eos_ids)})
         self._validate(tokens, params, stop_ids)
-        plan = plan_output(tokenizer, chat, tokens, params.structured_outputs, self._grammar_tokens)
-        if plan.grammar:
-            self._validate_grammar(plan.grammar, chat)
+        plan = plan_output(tokenizer, chat, tokens, params.structured_outputs)
         if not params.detokenize:
             if chat and chat.callable_functions and not chat.parallel_tool_calls:
                 raise RequestError(
                     "parallel_tool_calls=false needs detokenize, since it finds a call's end in the text"
                 )
-            plan = OutputPlan(plan.grammar)
+            plan = OutputPlan(plan.make_grammar)
 
         # An answer is a text of its own, so its first token has no leading space, unless a grammar asks for one.
         is_new_text = self._has_encoder or (chat and not chat.continue_final_message and not params.structured_outputs)
@@ -76,10 +85,22 @@ class InputProcessor:
         for index in range(params.n):
             choice_id = f"{request_id}/{index}" if params.n > 1 else request_id
             choice_seed = int.from_bytes(digest(seed, index.to_bytes(4))[:8])
-            request = Request(choice_id, tokens, params, max_tokens, stop_ids, choice_seed, grammar=plan.grammar)
+            request = Request(choice_id, tokens, params, max_tokens, stop_ids, choice_seed, scores_prompt=not index)
             detokenizer = Detokenizer(backend, preceding_tokens, params.skip_special_tokens, kept, masked)
             choices.append(OutputProcessor(index, request, detokenizer, plan.make_parser(), content_stops))
-        return choices
+        return ProcessedInput(choices, plan.make_grammar)
+
+    async def add_grammar(self, processed: ProcessedInput) -> list[OutputProcessor]:
+        """Build the choices' grammar, if they have one, and return them. Cancelling this stops the work."""
+        if processed.make_grammar:
+            if self._grammars is None:
+                raise RequestError(
+                    "structured output and forced or strict tool calls need a tokenizer and an eos_token_id"
+                )
+            grammar = await self._grammars.build(processed.make_grammar)
+            for choice in processed.choices:
+                choice.request.grammar = grammar
+        return processed.choices
 
     def _tokenize(self, prompt: NormalisedPrompt, params: SamplingParams) -> list[int]:
         """The prompt's tokens, cut from the left if `truncate_prompt_tokens` is set. -1 keeps as many as fit."""
@@ -126,9 +147,6 @@ class InputProcessor:
         if self._has_encoder and params.prompt_logprobs is not None:
             raise RequestError("this model encodes its prompt and does not predict it, so it has no prompt logprobs")
 
-    def _special_tokens_in(self, text: str) -> dict[int, str]:
-        return {id_: token for id_, token in self._tokenizer.special_tokens.items() if token in text} if text else {}
-
     def _content_stops(self, stops: tuple[str, ...], plan: OutputPlan) -> tuple[str, ...]:
         """The stop strings that apply only to content: all but those that name a special token or a tag."""
         if plan.is_plain:
@@ -138,23 +156,3 @@ class InputProcessor:
             return any(unit[0] in "<[" and len(unit) > 1 and unit in plan.markup for unit in split_markup(stop))
 
         return tuple(stop for stop in stops if not (names_tag(stop) or self._special_tokens_in(stop)))
-
-    def _require_grammars(self) -> GrammarCompiler:
-        if self._grammars is None:
-            raise RequestError("structured output and forced or strict tool calls need a tokenizer and an eos_token_id")
-        return self._grammars
-
-    def _find_grammar_tokens(self) -> dict[str, int]:
-        """The id of each token, by its text, that a grammar matches by id and never as text."""
-        is_special, backend = self._require_grammars().tokenizer.is_special_token, self._tokenizer.backend
-        added = backend.get_added_tokens_decoder() if backend else {}
-        in_range = (id_ for id_ in added if id_ < self._tokenizer.vocab_size)
-        return {added[id_].content: id_ for id_ in in_range if is_special(id_)}
-
-    def _validate_grammar(self, grammar: str, chat: Chat | None) -> None:
-        compiler = self._require_grammars()
-        refuse_if_unsafe(grammar)
-        if fault := compiler.find_error(grammar):
-            for function in chat.callable_functions.values() if chat else ():
-                refuse_if_malformed(function)
-            raise RequestError(f"the grammar is not valid: {fault:.500}")

@@ -1,13 +1,16 @@
 """How a request's output is constrained and parsed, which depends on its tools, its format and the model's markup."""
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from shoal.api.chat import Chat
+from shoal.api.text import grammar_makers
 from shoal.api.text.format_parser import FormatParser, Start
 from shoal.api.text.formats import OutputFormat
-from shoal.api.text.grammar import JSON_LIST, json_call_grammar, structured_output_grammar, turn_grammar
+from shoal.api.text.grammar import JSON_LIST
+from shoal.api.text.grammar_builder import MakeGrammar
 from shoal.api.text.parsers import ArgumentsParser, OutputParser, TemplateParser
 from shoal.api.text.tokenizer import ModelTokenizer
 from shoal.request import StructuredOutputs
@@ -21,13 +24,13 @@ class OutputPlan:
     """What all the choices of one request share.
 
     Attributes:
-        grammar: The constraint for the workers, or None if the output is free.
+        make_grammar: Makes the constraint for the workers, or None if the output is free.
         make_parser: Makes a choice's parser.
         markup: A text with every tag that the parser reads. Special tokens among them must reach it.
         is_plain: The output is one text without markup, so stop strings apply to all of it.
     """
 
-    grammar: str | None = None
+    make_grammar: MakeGrammar | None = None
     make_parser: Callable[[], OutputParser] = OutputParser
     markup: str = ""
     is_plain: bool = True
@@ -38,11 +41,10 @@ def plan_output(
     chat: Chat | None,
     prompt: list[int],
     structure: StructuredOutputs | None,
-    special_tokens: Callable[[], Mapping[str, int]],
 ) -> OutputPlan:
-    """Plan one request. `special_tokens` gives the tokens that a grammar matches by id, and is called only for one."""
+    """Plan one request."""
     forces_call = chat is not None and chat.forces_call
-    answer = structured_output_grammar(structure) if structure and not forces_call else None
+    answer = _answer_maker(structure) if structure and not forces_call else None
     if chat is None or tokenizer.chat_template is None:
         return OutputPlan(answer)
     output_format, functions = tokenizer.chat_template.output_format, chat.callable_functions
@@ -70,17 +72,24 @@ def plan_output(
         single_call=not chat.parallel_tool_calls,
         is_continuation=chat.continue_final_message,
     )
-    grammar = turn_grammar(output_format, start, chat, answer, special_tokens()) if needs_grammar else None
+    grammar = None
+    if needs_grammar:
+        tags = {text: id_ for id_, text in tokenizer.added_tokens.items() if text in output_format.markup}
+        grammar = partial(grammar_makers.for_turn, output_format, start, _only_tools(chat), answer, tags)
     return OutputPlan(grammar, make_parser, output_format.markup, is_plain=False)
+
+
+@lru_cache(maxsize=16)  # the builder then knows the function, and need not hash it again for each prompt of a request
+def _answer_maker(structure: StructuredOutputs) -> MakeGrammar:
+    return partial(grammar_makers.for_answer, structure)
 
 
 def _plan_json_call(chat: Chat) -> OutputPlan:
     """The plan for a forced call of a model that has no format for calls."""
+    grammar = partial(grammar_makers.for_json_call, _only_tools(chat))
     if chat.named_tool:
-        return OutputPlan(json_call_grammar(chat), partial(ArgumentsParser, chat.named_tool))
-    return OutputPlan(
-        json_call_grammar(chat), partial(FormatParser, OutputFormat(calls=JSON_LIST), chat.callable_functions)
-    )
+        return OutputPlan(grammar, partial(ArgumentsParser, chat.named_tool))
+    return OutputPlan(grammar, partial(FormatParser, OutputFormat(calls=JSON_LIST), chat.callable_functions))
 
 
 def _find_start(output_format: OutputFormat, chat: Chat, prompt_suffix: str) -> Start:
@@ -92,3 +101,9 @@ def _find_start(output_format: OutputFormat, chat: Chat, prompt_suffix: str) -> 
         return "reasoning"
     is_closed = close and not output_format.content_opens and prompt_suffix.rstrip().endswith(close)
     return "answer" if is_closed else "turn"
+
+
+def _only_tools(chat: Chat) -> Chat:
+    """The part of a chat that its grammar depends on, as plain JSON values. The turns of a conversation share it."""
+    tools, choice = json.loads(json.dumps([chat.tools, chat.tool_choice], default=dict))
+    return Chat([{"role": "user", "content": ""}], tools, choice, chat.parallel_tool_calls)

@@ -30,8 +30,8 @@ class OutputProcessor:
         self._index = index
         self._detokenizer = detokenizer
         keep = request.params.include_stop_str_in_output
-        raw_stops = [stop for stop in request.params.stop if stop not in content_stops]
-        self._raw_stops = StopStrings([*dict.fromkeys(raw_stops + list(map(detokenizer.mask, raw_stops)))], keep=keep)
+        raw_stops = tuple(stop for stop in request.params.stop if stop not in content_stops)
+        self._raw_stops = StopStrings(detokenizer.with_masked_forms(raw_stops), keep=keep)
         self._content_stops = StopStrings(content_stops, keep=keep)
         self._parser = parser
         self._has_tool_calls = False

@@ -7,12 +7,12 @@ from shoal.api.embedding.inputs import EmbeddingInputProcessor
 from shoal.api.embedding.pooling_config import PoolingConfig
 from shoal.api.input_processor import InputProcessor
 from shoal.api.sampling_defaults import read_sampling_defaults
+from shoal.api.text.grammar_builder import GrammarBuilder
 from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
 from shoal.cluster.messages import WorkerInfo
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.scheduling.grammar import GrammarCompiler
 
 
 class ModelFiles:
@@ -49,9 +49,14 @@ class ServedModel:
         self.files = files
         self.tokenizer = ModelTokenizer(files.tokenizer.result(), model.vocab_size, model.eos_ids)
         supports_grammars = model.eos_ids and self.tokenizer.backend is not None
-        grammars = GrammarCompiler(files.folder, model.vocab_size, model.eos_ids) if supports_grammars else None
-        self.inputs = InputProcessor(self.tokenizer, grammars, model.max_model_len, model.has_encoder)
+        self._grammars = GrammarBuilder(files.folder, model.vocab_size, model.eos_ids) if supports_grammars else None
+        self.inputs = InputProcessor(self.tokenizer, self._grammars, model.max_model_len, model.has_encoder)
         self.embedding_inputs = None if model.has_encoder else self._embedding_processor(model)
+
+    def close(self) -> None:
+        """End the processes that build grammars. Those of a model that a roll has replaced end when it is collected."""
+        if self._grammars:
+            self._grammars.close()
 
     def _embedding_processor(self, model: WorkerInfo) -> EmbeddingInputProcessor:
         pooling = self.files.pooling or PoolingConfig.default(is_encoder_only=model.is_encoder_only)

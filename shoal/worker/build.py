@@ -33,7 +33,7 @@ from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.models.transformers_impl.select import implementation_of, read_spec, refuse_unsupported_settings
-from shoal.worker.scheduling.grammar import GrammarCompiler
+from shoal.worker.scheduling.grammar import GrammarMatchers
 from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from shoal.worker.transfer.kv_transfer import KvTransfer
@@ -157,7 +157,7 @@ def build_worker(
         decoder_start_token_id=spec.decoder_start_token_id,
         is_encoder_only=spec.is_encoder_only,
     )
-    grammars = GrammarCompiler(checkpoint.folder(), spec.vocab_size, spec.eos_token_ids)
+    grammars = GrammarMatchers(checkpoint.folder(), spec.vocab_size, spec.eos_token_ids)
     loras = LoraSlots(config.max_loras, model.runner.loras.adapters) if model.runner.loras else None
     core = EngineCore(
         Scheduler(scheduler_config, cache, kv_transfer, grammars, loras),

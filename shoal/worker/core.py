@@ -74,7 +74,7 @@ class EngineCore:
         """`on_isolated` gets a request's id before a step that the request has to itself, and None after that step."""
         self.scheduler = scheduler
         self.num_steps = 0
-        self.is_stalled = False  # the last `step` did nothing: only a new request or a transfer's end can change that
+        self.is_stalled = False  # the last `step` did nothing, and waits for a request, a transfer or a grammar
         self._cache = scheduler.cache
         self._kv_transfer = scheduler.kv_transfer
         self._runner = runner
@@ -111,6 +111,7 @@ class EngineCore:
         for read_id, blocks in self._runner.finished_reads():
             self._kv_transfer.exporter.finish_read(read_id, blocks)
         step = self._postponed or self.scheduler.schedule()
+        outputs = self.scheduler.take_outputs()
         if self._lockstep:
             step = self._vote(self._lockstep, step)
         if step is not None:
@@ -119,12 +120,12 @@ class EngineCore:
                     self._finish_oldest_step()
                 self._on_isolated(step.isolated)
             if step.defers_sampling:
-                return self._launch_with_deferred_sampling(step) + self.scheduler.take_refusals()
+                return outputs + self._launch_with_deferred_sampling(step)
             self._in_flight.append((step, time.monotonic(), self._runner.launch(step)))
         self.is_stalled = not self._in_flight
         if self.is_stalled or (step is not None and len(self._in_flight) < self._max_steps_in_flight):
-            return self.scheduler.take_refusals()
-        return self._finish_oldest_step() + self.scheduler.take_refusals()
+            return outputs
+        return outputs + self._finish_oldest_step()
 
     def _vote(self, lockstep: StepSynchronizer, step: Step | None) -> Step | None:
         """Vote with the other workers, and return the step to launch: a dummy batch, if only they run the model."""

@@ -34,7 +34,9 @@ class EmbeddingInputProcessor:
         self._tokenizer = tokenizer
         self._max_tokens = max_tokens
 
-    def process(self, inputs: Sequence[EmbeddingInput], params: PoolingParams, request_id: str) -> list[Request]:
+    def process(
+        self, inputs: Sequence[EmbeddingInput], params: PoolingParams, request_id: str, first_index: int = 0
+    ) -> list[Request]:
         """Make a `Request` for each input. It generates nothing, and names the positions to pool."""
         validate_num_inputs(len(inputs))
         prompt = self._prompt(params.prompt_name)
@@ -43,7 +45,7 @@ class EmbeddingInputProcessor:
             max_tokens=0, priority=params.priority, cache_salt=params.cache_salt, model=params.model
         )
         requests = []
-        for index, given in enumerate(inputs):
+        for index, given in enumerate(inputs, first_index):
             try:
                 tokens = self._tokenize(given, prompt, params)
             except RequestError as error:

@@ -19,6 +19,14 @@ def _special_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.special)
 
 
+@lru_cache(maxsize=16)  # so that a request's choices share the result
+def _with_masked_forms(texts: tuple[str, ...], masks: tuple[tuple[int, str], ...]) -> tuple[str, ...]:
+    masked = list(texts)
+    for mask, token_text in masks:
+        masked = [text.replace(token_text, chr(mask)) for text in masked]
+    return tuple(dict.fromkeys([*texts, *masked]))
+
+
 class Detokenizer:
     """Turns tokens into text as they come, holding back a character's first bytes until it is whole.
 
@@ -76,11 +84,9 @@ class Detokenizer:
         """Return the pending text, at the output's end."""
         return self._emit(self._decode(self._pending))
 
-    def mask(self, text: str) -> str:
-        """`text` as `add` would give it, if the masked tokens in it were generated as such."""
-        for mask, token_text in self._masked_texts.items():
-            text = text.replace(token_text, chr(mask))
-        return text
+    def with_masked_forms(self, texts: tuple[str, ...]) -> tuple[str, ...]:
+        """These texts, and each as `add` would give it if the masked tokens in it were generated as such."""
+        return _with_masked_forms(texts, tuple(self._masked_texts.items()))
 
     def unmask(self, text: str) -> str:
         return text.translate(self._masked_texts)

@@ -10,13 +10,14 @@ from shoal.api.chat import Chat
 from shoal.api.text.argument_grammar import ArgumentGrammar
 from shoal.api.text.format_parser import Start
 from shoal.api.text.formats import CALL_ID, CALL_INDEX, NAME, CallFormat, OutputFormat, first_unit, to_json
-from shoal.api.text.grammar_checks import dump_schema
+from shoal.api.text.grammar_checks import schema_grammar
 from shoal.api.text.lark import ANY_TEXT, LarkGrammar
 from shoal.api.text.schemas import enforceable
 from shoal.errors import RequestError
-from shoal.request import StructuredOutputs
+from shoal.request import MAX_SCHEMA_CHARACTERS, StructuredOutputs
 
 _FIELD_REGEXES = {CALL_ID: "/[a-zA-Z0-9]{9}/", CALL_INDEX: "/[0-9]{1,4}/"}
+_MAX_GROWTH = 32  # of the rules for calls, over the limit on their tools
 _NEWLINES = r'"\n"? "\n"?'
 
 # The form of a forced call, for a model that has none of its own: a JSON list, or for a named tool only its arguments.
@@ -32,23 +33,25 @@ JSON_LIST = CallFormat(
 
 def structured_output_grammar(spec: StructuredOutputs) -> str:
     try:
-        if spec.choice:
-            return LLMatcher.grammar_from_lark("start: " + " | ".join(map(to_json, spec.choice)))
+        if spec.choice:  # as one lexeme, since the parser would follow each string by itself
+            return LLMatcher.grammar_from_lark("start: CHOICE\nCHOICE: " + " | ".join(map(to_json, spec.choice)))
         if spec.regex or spec.grammar:
             return grammar_from("regex", spec.regex) if spec.regex else grammar_from("grammar", str(spec.grammar))
     except ValueError as error:
         raise RequestError(f"the grammar is not valid: {error!s:.500}") from None
     schema = json.loads(str(spec.json or '{"type": "object"}'))
-    schema = enforceable(schema, strict=spec.strict, subject="the response's schema")
-    try:
-        return LLMatcher.grammar_from_json_schema(dump_schema(schema))
-    except ValueError as error:
-        raise RequestError(f"the grammar is not valid: {error!s:.500}") from None
+    return schema_grammar(enforceable(schema, strict=spec.strict, subject="the response's schema"))
+
+
+def _new_lark(chat: Chat, special_tokens: Mapping[str, int]) -> LarkGrammar:
+    """Rules are longer than their tools, and may also be shorter, so the limit on characters is met by either."""
+    size = sum(len(name) + len(to_json(each.get("parameters") or {})) for name, each in chat.callable_functions.items())
+    return LarkGrammar(special_tokens, MAX_SCHEMA_CHARACTERS * (_MAX_GROWTH if size <= MAX_SCHEMA_CHARACTERS else 1))
 
 
 def json_call_grammar(chat: Chat) -> str:
     """The grammar of a forced call in JSON_LIST's form."""
-    lark = LarkGrammar({})
+    lark = _new_lark(chat, {})
     if chat.named_tool:
         return lark.build(
             ArgumentGrammar(lark, chat.callable_functions[chat.named_tool]).expression(JSON_LIST.arguments)
@@ -64,7 +67,7 @@ def turn_grammar(
     If the chat forces a call there is no answer. Otherwise the answer follows the grammar `answer`, or without one is
     free text, which calls may follow.
     """
-    lark = LarkGrammar({text: id_ for text, id_ in special_tokens.items() if text in output_format.markup})
+    lark = _new_lark(chat, {text: id_ for text, id_ in special_tokens.items() if text in output_format.markup})
     calls = output_format.calls
     after_opening = _calls_after_opening(lark, calls, chat) if calls else ""
     choices = [f"{lark.markup(calls.opening)} {after_opening}"] if calls else []

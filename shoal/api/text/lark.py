@@ -22,9 +22,11 @@ class LarkGrammar:
     """Collects rules. Its methods return expressions, to be joined with spaces or `|`.
 
     `special_tokens` has the id of each token, by its text, that llguidance matches by id and never as text.
+    The rules may have `max_size` characters.
     """
 
-    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+    def __init__(self, special_tokens: Mapping[str, int], max_size: int) -> None:
+        self._max_size = max_size
         self._special_tokens = special_tokens
         longest_first = sorted(special_tokens, key=len, reverse=True)
         self._special = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
@@ -39,7 +41,7 @@ class LarkGrammar:
 
     def define(self, name: str, expression: str) -> str:
         self._size += len(expression)
-        if self._size > MAX_SCHEMA_CHARACTERS:
+        if self._size > self._max_size:
             raise RequestError(
                 f"the tools that a call is forced among may take at most {MAX_SCHEMA_CHARACTERS} characters"
             )

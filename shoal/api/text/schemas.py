@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 from urllib.parse import unquote
 
-from shoal.api.text.grammar_checks import matches_pattern, pattern_allows_others, schema_error
+from shoal.api.text.grammar_checks import can_enforce_on_strings, matches_pattern, pattern_allows_others, schema_error
 from shoal.errors import RequestError
 
 Schema = Mapping[str, Any]
@@ -170,7 +170,7 @@ def _drop_unenforced(schema: _Node) -> Iterator[str]:
             del node[keyword]
             yield f"keyword {keyword}"
         for keyword in ("format", "pattern") if "string" in str(node.get("type", "string")) else ():
-            if isinstance(value := node.get(keyword), str) and schema_error({"type": "string", keyword: value}):
+            if isinstance(value := node.get(keyword), str) and not can_enforce_on_strings(keyword, value):
                 del node[keyword]
                 yield f"{keyword} {value!r}"
     for _ in _MOSTLY_ENFORCED:  # llguidance reports one fault at a time

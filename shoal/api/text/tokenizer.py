@@ -107,6 +107,12 @@ class ModelTokenizer:
         return {id_: token.content for id_, token in added.items() if token.special}
 
     @cached_property
+    def added_tokens(self) -> dict[int, str]:
+        """The text of each token, special or not, that was added to the vocabulary and that the model has, by id."""
+        added = self.backend.get_added_tokens_decoder() if self.backend else {}
+        return {id_: token.content for id_, token in added.items() if id_ < self.vocab_size}
+
+    @cached_property
     def _max_token_length(self) -> int:
         """An upper bound on the characters that one token stands for."""
         return max(map(len, self.backend.get_vocab())) if self.backend else 1

@@ -86,6 +86,7 @@ class Sampler:
         self._top_k = np.zeros(max_num_seqs, np.int32)
         self._seeds = np.zeros(max_num_seqs, np.uint64)
         self._processed: dict[int, Request] = {}  # the requests with a logit bias, min_tokens or a penalty
+        self._biases: dict[int, tuple[npt.NDArray[np.int64], npt.NDArray[np.float32]]] = {}  # theirs: ids and values
 
     def add_request(self, req_index: int, request: Request) -> None:
         params = request.params
@@ -95,7 +96,8 @@ class Sampler:
         self._seeds[req_index] = request.seed
         self._processed.pop(req_index, None)
         if params.logit_bias or params.min_tokens or _has_penalty(params):
-            self._processed[req_index] = request
+            self._processed[req_index], bias = request, params.logit_bias or {}
+            self._biases[req_index] = np.fromiter(bias, np.int64), np.fromiter(bias.values(), np.float32)
 
     def stage(self, scheduled: Sequence[ScheduledRequest], query_ends: Sequence[int]) -> SampledRows | None:
         """Write a step's sampling inputs on the host. Returns None if it samples nothing."""
@@ -183,19 +185,24 @@ class Sampler:
 
     def _process_logits(self, logits: Tensor, rows: list[_Row]) -> None:
         """Apply logit bias and `min_tokens` to those rows, and then the penalties."""
-        biases: dict[int, float] = {}  # by index into the flattened logits
+        biases = []  # indices into the flattened logits, and what to add there
         penalised = []
         for row, req_index, position in rows:
             request, offset = self._processed[req_index], row * self._vocab_size
-            biases |= {offset + token: bias for token, bias in (request.params.logit_bias or {}).items()}
+            if request.params.logit_bias:
+                token_ids, values = self._biases[req_index]
+                biases.append((offset + token_ids, values))
             # With a grammar, its bitmask enforces min_tokens.
             if position - len(request.prompt) < request.params.min_tokens and not request.grammar:
-                biases |= {offset + token: -np.inf for token in request.stop_ids}
+                token_ids = np.array(request.stop_ids, np.int64)
+                biases.append((offset + token_ids, np.full(len(token_ids), -np.inf, np.float32)))
             if _has_penalty(request.params):
                 penalised.append((row, req_index, position))
-        if biases:
-            index = self._runtime.upload(list(biases), np.int64)
-            logits.view(-1).index_add_(0, index, self._runtime.upload(list(biases.values()), np.float32))
+        if biases := [each for each in biases if len(each[0])]:
+            index, added = map(np.concatenate, zip(*biases, strict=True))
+            logits.view(-1).index_add_(
+                0, self._runtime.upload(index, np.int64), self._runtime.upload(added, np.float32)
+            )
         if penalised:
             self._apply_penalties(logits, penalised)
 

@@ -19,7 +19,7 @@ def verify_draft(draft: tuple[int, ...], sampled: list[int], stop_ids: list[int]
 def append_tokens(sequence: Sequence, tokens: list[int], result: StepResult) -> Output:
     """Append sampled tokens to a request, and return them as its output, with a finish reason if it has ended.
 
-    Stop strings need text, so the front end checks those.
+    Stop strings need text, so the front end checks those. `apply_grammar` checks the grammar.
     """
     request, history, logprobs = sequence.request, sequence.tokens, result.logprobs.get(sequence.req_index)
     offset = len(history) - sequence.num_prompt_tokens
@@ -30,16 +30,20 @@ def append_tokens(sequence: Sequence, tokens: list[int], result: StepResult) -> 
         output.prompt_logprobs, output.queue_seconds = sequence.prompt_logprobs, sequence.queue_seconds
         output.moved_tokens = sequence.num_moved_tokens
         output.embedding = sequence.pooled.to_bytes() if sequence.pooled else b""
-    is_stopped = history[-1] in request.stop_ids and sequence.ends_in_stop_token  # the cheap test first
-    if (grammar := sequence.grammar) and tokens and not is_stopped:
-        grammar.advance(tokens)
-        if grammar.error:
-            return grammar_error(sequence)
-        is_stopped = grammar.is_complete
-    if is_stopped:
+    if history[-1] in request.stop_ids and sequence.ends_in_stop_token:  # the cheap test first
         output.finish_reason = "stop"
     elif len(history) >= sequence.max_length:
         output.finish_reason = "length"
+    return output
+
+
+def apply_grammar(sequence: Sequence, output: Output) -> Output:
+    """Return an output as its request's grammar leaves it, once the grammar has consumed its tokens."""
+    assert sequence.grammar and sequence.grammar.is_ready
+    if sequence.grammar.error:
+        return grammar_error(sequence)
+    if sequence.grammar.is_complete:
+        output.finish_reason = "stop"
     return output
 
 

@@ -28,6 +28,13 @@ class RequestQueues:
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_SORT_KEY)
 
+    def promote(self, sequence: Sequence, arrival_order: int) -> None:
+        """Make an extra request an ordinary one. If it is waiting, it queues as if it had just arrived."""
+        queue = self.running if sequence.lease else self.waiting
+        queue.remove(sequence)
+        sequence.set_order(sequence.sort_key[1] if sequence.lease else arrival_order)
+        insort(queue, sequence, key=_SORT_KEY)
+
     def remove(self, sequence: Sequence) -> None:
         """Take a request out of whichever queue it is in, for good."""
         if sequence.lease:
@@ -81,10 +88,11 @@ class RequestQueues:
         return awaited, refused
 
     def _is_ready(self, sequence: Sequence) -> bool:
-        """Return whether a waiting request's grammar is compiled, and no fetch of its prefix is in progress."""
+        """Return whether a waiting request has its grammar's bitmask, and no fetch of its prefix is in progress."""
+        if sequence.grammar and not sequence.grammar.is_ready:
+            sequence.grammar.start()  # only now, so that a long queue does not hold a process for each grammar
+            return False
         if sequence.status is SequenceStatus.WAITING_FOR_GRAMMAR:
-            if sequence.grammar and not sequence.grammar.is_compiled:
-                return False
             sequence.status = SequenceStatus.WAITING
         return not self._kv_transfer.fetcher.is_fetching(sequence)
 

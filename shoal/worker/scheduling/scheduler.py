@@ -15,10 +15,11 @@ from shoal.cache.hashing import HashChain
 from shoal.cache.kv_cache import KvCache
 from shoal.cache.lease import Lease
 from shoal.request import Output, Request
-from shoal.worker.scheduling.grammar import GrammarCompiler, GrammarMatcher
+from shoal.worker.scheduling.fair_share import FairShare
+from shoal.worker.scheduling.grammar import GrammarMatchers
 from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.ngram import NgramProposer
-from shoal.worker.scheduling.outputs import append_tokens, grammar_error, not_finite_error, verify_draft
+from shoal.worker.scheduling.outputs import append_tokens, apply_grammar, grammar_error, not_finite_error, verify_draft
 from shoal.worker.scheduling.quarantine import Quarantine
 from shoal.worker.scheduling.queues import RequestQueues
 from shoal.worker.scheduling.sequence import Sequence, SequenceStatus
@@ -52,7 +53,7 @@ class Scheduler:
         config: SchedulerConfig,
         cache: KvCache,
         kv_transfer: KvTransfer,
-        grammars: GrammarCompiler | None = None,
+        grammars: GrammarMatchers | None = None,
         loras: LoraSlots | None = None,
     ) -> None:
         self.config = config
@@ -65,7 +66,9 @@ class Scheduler:
         self._sequences: dict[str, Sequence] = {}  # by request id: all that have not had their last output
         self._arrival_order = count()
         self._quarantine = Quarantine()
-        self._refusals: list[Output] = []
+        self._fair_share = FairShare(config.max_num_seqs)
+        self._outputs: list[Output] = []  # for `take_outputs`
+        self._held_for_grammar: dict[Sequence, Output] = {}  # only the grammar knows whether each is the last
         # For each step in flight, the request and lease behind each of its `scheduled` entries.
         self._in_flight: deque[list[tuple[Sequence, Lease]]] = deque()
         self._isolated_step_in_flight = False
@@ -75,7 +78,7 @@ class Scheduler:
         assert request.id not in self._sequences
         if (lora := request.lora) and lora.key not in self.loras.loaded:  # its abort is on its way
             error = f"the adapter {lora.name!r} is not loaded"
-            return self._refusals.append(Output(request.id, -1, [], 0, finish_reason="refused", error=error))
+            return self._outputs.append(Output(request.id, -1, [], 0, finish_reason="refused", error=error))
         config, salt, block_size = self.config, request.params.cache_salt, self.cache.config.tokens_per_block
         if config.decoder_start_token_id is None:
             encoder_input = None
@@ -85,11 +88,13 @@ class Scheduler:
             request = replace(request, prompt=[config.decoder_start_token_id])
             encoder_chain = HashChain.for_encoder_input(config.namespace, salt, encoder_input, block_size, lora)
             chain = encoder_chain.for_decoder(array("i", request.prompt + request.generated))
-        grammar = GrammarMatcher(self._grammars, request) if request.grammar and self._grammars else None
+        grammar = self._grammars.new_matcher(request) if request.grammar and self._grammars else None
         speculates = config.num_speculative_tokens and not grammar
         proposer = NgramProposer(config.num_speculative_tokens, encoder_input) if speculates else None
         sequence = Sequence(request, next(self._arrival_order), chain, grammar, proposer)
         self._sequences[request.id] = sequence
+        if self._fair_share.add(sequence):
+            sequence.set_order(next(self._arrival_order), is_extra=True)
         self.queues.add(sequence)
         if sequence.is_quarantined:
             self._quarantine.add(sequence)
@@ -105,6 +110,11 @@ class Scheduler:
     def _forget(self, sequence: Sequence) -> None:
         del self._sequences[sequence.request.id]
         self._quarantine.discard(sequence)
+        if sequence.grammar:
+            sequence.grammar.release()
+            self._held_for_grammar.pop(sequence, None)
+        if promoted := self._fair_share.remove(sequence):
+            self.queues.promote(promoted, next(self._arrival_order))
 
     def request_ids(self) -> list[str]:
         return list(self._sequences)
@@ -112,10 +122,10 @@ class Scheduler:
     def uses_lora(self, key: bytes) -> bool:
         return any(each.request.lora and each.request.lora.key == key for each in self._sequences.values())
 
-    def take_refusals(self) -> list[Output]:
-        """Return the error outputs of the requests that `schedule` has refused since the last call."""
-        refusals, self._refusals = self._refusals, []
-        return refusals
+    def take_outputs(self) -> list[Output]:
+        """Return the outputs that `add` and `schedule` have made: refusals, and those that a slow grammar held up."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
 
     def schedule(self) -> Step | None:
         """Return the next step, or None if nothing can start now. Pass the steps to `update` in the same order."""
@@ -123,8 +133,12 @@ class Scheduler:
             return None
         self.cache.expire_priorities()
         step = Step(writes=self.kv_transfer.take_writes())
+        self._outputs += self._poll_grammars(wait=False)
         awaited = self._admit()
         isolated, candidates = self._quarantine.next_turn(self.queues.running, bool(self._in_flight))
+        if self._grammars and self._grammars.is_in_use:
+            self._grammars.start_jobs()
+            candidates = [sequence for sequence in candidates if not sequence.waits_for_grammar]
         ends, num_tokens = self._assign_tokens(candidates, awaited)
         # Only now is the batch known, since allocating for one request may have preempted another.
         batch = [(sequence, sequence.lease) for sequence in self.queues.running if sequence in ends and sequence.lease]
@@ -154,13 +168,30 @@ class Scheduler:
         return bool(self.config.num_speculative_tokens) and any(sequence.draft for sequence in self.queues.running)
 
     def deferred_grammar_bitmasks(self) -> dict[int, bytes]:
-        """Return the bitmasks for the latest step, which deferred its sampling. All earlier steps must be updated."""
-        [batch] = self._in_flight
-        return {
-            sequence.req_index: sequence.grammar.bitmask
-            for sequence, lease in batch
-            if sequence.grammar and sequence.lease is lease and sequence.status is not _FINISHING
-        }
+        """Return the bitmasks for the latest step, which deferred its sampling. All earlier steps must be updated.
+
+        A request whose bitmask is late goes back to wait, so that the token which this step samples for it is dropped.
+        """
+        [batch], bitmasks = self._in_flight, {}
+        for sequence, lease in batch:
+            if sequence.grammar and sequence.lease is lease and sequence.status is not _FINISHING:
+                if sequence.grammar.is_ready:
+                    bitmasks[sequence.req_index] = sequence.grammar.bitmask
+                else:
+                    self.queues.requeue(sequence)
+        return bitmasks
+
+    def _poll_grammars(self, *, wait: bool) -> list[Output]:
+        """Return the held outputs whose grammars have consumed them, and finish the requests that they end."""
+        if not (self._grammars and self._grammars.is_in_use):
+            return []
+        self._grammars.poll(wait=wait)
+        outputs = []
+        for sequence in [each for each in self._held_for_grammar if each.grammar and each.grammar.is_ready]:
+            outputs.append(apply_grammar(sequence, self._held_for_grammar.pop(sequence)))
+            if outputs[-1].finish_reason:
+                self._finish(sequence)
+        return outputs
 
     @property
     def _max_tokens_with_drafts(self) -> int:
@@ -174,7 +205,7 @@ class Scheduler:
         awaited, refused = queues.admit()
         for sequence in refused:
             self._forget(sequence)
-            self._refusals.append(grammar_error(sequence))
+            self._outputs.append(grammar_error(sequence))
         return awaited
 
     def _assign_tokens(
@@ -294,16 +325,23 @@ class Scheduler:
                     sequence.prompt_logprobs += result.prompt_logprobs[req_index]
                 if sequence.pooled and req_index in result.pooled:
                     sequence.pooled.add(result.pooled[req_index], end)
-                if samples or end == sequence.max_computed_tokens:
-                    outputs.append(self._output(sequence, lease, scheduled, result))
-        return outputs
+                has_output = samples or end == sequence.max_computed_tokens
+                if has_output and (output := self._output(sequence, lease, scheduled, result)):
+                    outputs.append(output)
+        return outputs + self._poll_grammars(wait=True) if self._held_for_grammar else outputs
 
-    def _output(self, sequence: Sequence, lease: Lease, scheduled: ScheduledRequest, result: StepResult) -> Output:
-        """Return a request's output for a step, and then finish the request or propose its next draft."""
+    def _output(
+        self, sequence: Sequence, lease: Lease, scheduled: ScheduledRequest, result: StepResult
+    ) -> Output | None:
+        """Return a request's output unless it is held, and then finish the request or propose its next draft."""
         tokens = result.tokens.get(sequence.req_index) or []
         if scheduled.draft:
             tokens = verify_draft(scheduled.draft, tokens, sequence.request.stop_ids)
         output = append_tokens(sequence, tokens, result)
+        if sequence.grammar and tokens and output.finish_reason != "stop":
+            sequence.grammar.advance(tokens)
+            self._held_for_grammar[sequence] = output
+            return None
         if scheduled.draft:
             self._resolve_draft(sequence, lease, scheduled, num_accepted=len(tokens) - 1)
         if output.finish_reason:
@@ -334,7 +372,7 @@ class Scheduler:
         """
         self._forget(sequence)
         is_in_flight = sequence.num_computed_tokens < sequence.num_scheduled_tokens <= len(sequence.tokens)
-        if self.cache.takes_snapshots and is_in_flight:
+        if self.cache.takes_snapshots and is_in_flight and sequence.lease:
             sequence.status, sequence.max_computed_tokens = _FINISHING, sequence.num_scheduled_tokens
         else:
             self.queues.remove(sequence)

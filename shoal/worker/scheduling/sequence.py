@@ -48,8 +48,7 @@ class Sequence:
         self.grammar = grammar
         self.proposer = proposer
         self.status = SequenceStatus.WAITING_FOR_GRAMMAR if grammar else SequenceStatus.WAITING
-        self.priority = request.params.priority
-        self.sort_key = (self.priority, arrival_order)  # lower is served first, and preempted last
+        self.set_order(arrival_order)
 
         self.num_prompt_tokens = len(request.prompt)
         self.num_tokens = len(self.tokens)
@@ -59,8 +58,8 @@ class Sequence:
         self.max_computed_tokens = max(self.max_length - 1, self.num_tokens)  # the last sampled token is never computed
         self.draft: tuple[int, ...] = ()  # draft tokens that follow `tokens`
 
-        wants_prompt_logprobs = request.params.prompt_logprobs is not None and not request.generated
-        self.num_prompt_logprobs = self.num_prompt_tokens - 1 if wants_prompt_logprobs else 0
+        wants_prompt_logprobs = request.params.prompt_logprobs is not None and request.scores_prompt
+        self.num_prompt_logprobs = self.num_prompt_tokens - 1 if wants_prompt_logprobs and not request.generated else 0
         self.prompt_logprobs: list[Logprob] = []
         self.pooled = PooledMean(*request.pooled) if request.pooled else None
 
@@ -75,6 +74,19 @@ class Sequence:
         self.req_index = self.lora_slot = -1
         self.num_encoder_tokens = 0  # that its first step must encode
         self.snapshot_missed_tokens = 0  # that attention had cached, but that lay past the last state snapshot
+
+    def set_order(self, arrival_order: int, *, is_extra: bool = False) -> None:
+        """Set the request's place in the queues. See `FairShare` for `is_extra`, which costs half a priority."""
+        self.priority = 2 * self.request.params.priority + is_extra
+        self.sort_key = (self.priority, arrival_order)  # lower is served first, and preempted last
+
+    @property
+    def waits_for_grammar(self) -> bool:
+        """Whether the bitmask for its next token would be late: it has not come, or cannot be asked for yet."""
+        grammar = self.grammar
+        return grammar is not None and (
+            not grammar.is_ready or (self.num_tokens > len(self.tokens) and grammar.is_slow)
+        )
 
     @property
     def ends_in_stop_token(self) -> bool:

@@ -91,10 +91,10 @@ def template_frontend(name):
         pytest.skip("the real templates come from `pip install --no-deps trl`")
     tokenizer = byte_tokenizer(TEMPLATES[name])
     vocabulary = {"vocab_size": len(tokenizer), "eos_ids": tokenizer.convert_tokens_to_ids(EOS_TEXTS)}
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        frontend = scripted_frontend(folder, vocabulary)
-        assert frontend._input_processor._grammar_tokens()  # the grammars' tokenizer is read while the files are there
+    folder = tempfile.TemporaryDirectory()
+    tokenizer.save_pretrained(folder.name)
+    frontend = scripted_frontend(folder.name, vocabulary)
+    frontend.folder = folder  # the first grammar reads the tokenizer again
     return frontend
 
 

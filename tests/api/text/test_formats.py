@@ -60,7 +60,7 @@ def as_generated(tokenizer, answer):
 
 def parse(tokenizer, prompt, pieces):
     """(reasoning, content, calls) of the output that comes in these pieces."""
-    parser, choice = plan_output(tokenizer, Chat([QUESTION], TOOLS), prompt, None, dict).make_parser(), Choice(0)
+    parser, choice = plan_output(tokenizer, Chat([QUESTION], TOOLS), prompt, None).make_parser(), Choice(0)
     for piece in pieces:
         parser.add(piece, choice)
     parser.finish(choice)
@@ -130,9 +130,8 @@ def test_reasoning_and_content_parse_back(name):
 def allows(tokenizer, chat, prompt, tokens, structure=None):
     """Whether the request's grammar takes all these tokens, and may end there."""
     vocabulary = LLTokenizer(tokenizer.backend.to_str(), eos_token=tokenizer.eos_ids)
-    special = {text: id_ for id_, text in tokenizer.special_tokens.items() if vocabulary.is_special_token(id_)}
     matcher = LLMatcher(
-        vocabulary, plan_output(tokenizer, chat, prompt, structure, lambda: special).grammar, log_level=0
+        vocabulary, plan_output(tokenizer, chat, prompt, structure).make_grammar(vocabulary), log_level=0
     )
     assert not matcher.is_error(), matcher.get_error()
     return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()

@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from shoal import Chat, ConfigError, RequestError, SamplingParams
 from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
-from shoal.worker.scheduling.grammar import GrammarCompiler
+from shoal.worker.scheduling.grammar_server import load_tokenizer
 from tests.api.examples import HELLO, TOOLS
 from tests.api.scripted import chat_response, scripted_frontend
 from tests.api.text.templates import OWN
@@ -78,7 +78,7 @@ def test_a_tiktoken_vocabulary_serves_text_and_grammars_without_its_code(tiktoke
     call = frontend.tokenizer.encode("<|calls|><|call_begin|>functions.time:0<|arguments|>{}<|call_end|><|calls_end|>")
     assert chat_response(frontend, call, tools=TOOLS)[2] == [("time", "{}")]
     stream = asyncio.run(frontend.prepare(Chat(HELLO, TOOLS, "required"), SamplingParams()))
-    on_worker = GrammarCompiler(tiktoken_folder, 270, [263]).tokenizer
+    on_worker = load_tokenizer(tiktoken_folder, 270, [263])
     assert LLMatcher(on_worker, stream.choices[0].request.grammar).validate_tokens(call) == len(call)
     assert not (tiktoken_folder / "ran").exists()
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from shoal.worker.scheduling import grammar
 from tests.cache.fake_runner import VOCABULARY, undisturbed
 from tests.cache.rig import Rig, span
 from tests.models import save_model
@@ -11,6 +12,13 @@ from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
 
 pytestmark = pytest.mark.sets_speculation
+
+
+@pytest.fixture(autouse=True)
+def no_grammar_is_slow(monkeypatch):
+    """However busy the machine is."""
+    monkeypatch.setattr(grammar, "_MAX_WAIT_SECONDS", 300)
+    monkeypatch.setattr(grammar, "_SLOW_CPU_SECONDS", 300)
 
 
 def requests():
