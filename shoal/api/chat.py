@@ -1,11 +1,12 @@
 """`Chat`: a conversation in OpenAI's format, validated and normalised for chat templates."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from shoal.api.json_limits import check_json_size
 from shoal.errors import RequestError
 from shoal.request import MAX_NESTING, nesting
 
@@ -54,6 +55,7 @@ class Chat:
             raise RequestError("messages must be a list of at least one message")
         for name in ("messages", "tools", "chat_template_kwargs"):
             _validate_json(name, getattr(self, name))
+        check_json_size("the arguments of the tool calls", "".join(_arguments_as_text(self.messages)))
         object.__setattr__(
             self, "messages", [_normalise_message(i, message) for i, message in enumerate(self.messages)]
         )
@@ -123,6 +125,16 @@ def _validate_json(name: str, value: object) -> None:
         json.dumps(value, ensure_ascii=False, allow_nan=False).encode()
     except (TypeError, ValueError):
         raise RequestError(f"{name} must hold only JSON values, and text in valid Unicode") from None
+
+
+def _arguments_as_text(messages: Sequence[Any]) -> Iterator[str]:
+    """The JSON inside messages that are yet to be validated."""
+    for message in messages:
+        calls = message.get("tool_calls") if isinstance(message, Mapping) else None
+        for call in calls if isinstance(calls, list | tuple) else ():
+            match call:
+                case {"function": {"arguments": str(text)}}:
+                    yield text
 
 
 def _read_function(tool: Any, where: str) -> Mapping[str, Any]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.api.output_processor import OutputProcessor
+from shoal.api.prompt_logprobs import SharedPromptLogprobs
 from shoal.api.results import Choice, Usage
 from shoal.cluster.supervision.request_tracker import Tracker
 from shoal.errors import GenerationError, ShoalError
@@ -41,6 +42,9 @@ class RequestStream:
         self._queue: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
         self._unread_tokens = 0  # in the queue, where a delta may hold any number
         self._paused = False
+        self._prompt_logprobs = (
+            SharedPromptLogprobs() if choices[0].request.params.prompt_logprobs is not None else None
+        )
 
     @property
     def usage(self) -> Usage:
@@ -57,7 +61,7 @@ class RequestStream:
         try:
             parent_id = uuid.uuid4().hex if len(self.choices) > 1 else None
             for index, choice in enumerate(self.choices):
-                choice.request.parent_id = parent_id
+                choice.request.parent_id = choice.request.parent_id or parent_id
                 tracked = self._tracker.submit(choice.request, partial(self._on_output, index))
                 self._unfinished[index] = tracked, RequestMetrics(self._metrics, choice.request)
             while True:
@@ -103,6 +107,10 @@ class RequestStream:
             request_metrics.record_finish("stop" if delta.finish_reason == "tool_calls" else delta.finish_reason)
         if not self._unfinished:
             delta.usage = self.usage
+        for ready in self._prompt_logprobs.add(delta) if self._prompt_logprobs else (delta,):
+            self._put(ready)
+
+    def _put(self, delta: Choice) -> None:
         self._queue.put_nowait(delta)
         # This delta is counted afterwards, since the reader has had no chance to read it.
         if self._unread_tokens > _MAX_UNREAD_TOKENS * len(self.choices):

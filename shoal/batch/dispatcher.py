@@ -11,6 +11,7 @@ from shoal.batch.rows import Row
 from shoal.errors import EngineError, RequestError, ShoalError
 
 _MAX_WINDOW_CHARACTERS = 16 << 20  # long rows make a shorter window
+_MAX_WINDOW_CHOICES = 1 << 16  # and so do rows with many choices, each of which takes memory once it is prepared
 _PREPARE_CONCURRENCY = 32
 
 _log = logging.getLogger("shoal")
@@ -42,6 +43,13 @@ class BatchEngine(Protocol):
 
     def error_response(self, error: ShoalError, url: str) -> tuple[int, dict[str, Any]]:
         """The HTTP status and body that the server would send for this error, on the route `url`."""
+
+
+def _num_choices(body: dict[str, Any]) -> int:
+    """About how many sequences a body asks for. It has not been validated yet."""
+    n, prompts = body.get("n"), body.get("prompt") or body.get("input")
+    has_several = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
+    return max(1, n if isinstance(n, int) else 1) * (len(prompts or ()) if has_several else 1)
 
 
 class RowDispatcher:
@@ -89,10 +97,12 @@ class RowDispatcher:
         return deque(sorted(window, key=lambda entry: (entry[0].body.get("cache_salt") or "", entry[1].prompts)))
 
     def _read_window(self, rows: Iterator[Row]) -> list[Row]:
-        taken, size = list[Row](), 0
+        taken, size, num_extra_choices = list[Row](), 0, 0
         while len(taken) < self._window_size and size < _MAX_WINDOW_CHARACTERS and (row := next(rows, None)):
             taken.append(row)
             size += row.size
+            if (num_extra_choices := num_extra_choices + _num_choices(row.body) - 1) >= _MAX_WINDOW_CHOICES:
+                break
         return taken
 
     async def _prepare(self, row: Row) -> PreparedRequest | None:

@@ -22,6 +22,8 @@ class CompletionHandler(ChoicesHandler):
         body = CompletionBody.read(raw_body)
         super().__init__(frontend, body, body.prompts(), body.params())
         self._echo = body.echo
+        self._echoes_prompt |= bool(body.echo)
+        self._echoed_top_logprobs: dict[int, list[Any]] = {}  # by prompt
         self._echoed: list[tuple[str, list[int]]] = []  # with `echo`, each prompt's text and its tokens' offsets
         self._text_offsets: dict[int, TextOffsets] = {}  # by choice
         self._text_lengths = Counter[int]()  # for each choice, the characters sent so far
@@ -54,6 +56,9 @@ class CompletionHandler(ChoicesHandler):
             text, tokens, entries = echoed + text, prompt + tokens, [*self._prompt_logprobs(delta), *entries]
         if self._params.logprobs is None:
             return {"text": text, "logprobs": None}
+        top_logprobs = list(map(self._format_top_logprobs, delta.logprobs))
+        if is_first and self._echo:
+            top_logprobs[:0] = self._format_prompt(delta, self._format_top_logprobs, self._echoed_top_logprobs)
         if is_first and self._has_text:
             context = [] if self._frontend.supervisor.state.model.has_encoder else prompt
             skip_special = self._params.skip_special_tokens
@@ -66,7 +71,7 @@ class CompletionHandler(ChoicesHandler):
         logprobs = {
             "tokens": list(map(self._token_text, tokens)),
             "token_logprobs": [entry and clamp_logprob(entry.logprob) for entry in entries],
-            "top_logprobs": [entry and self._format_top_logprobs(entry) for entry in entries],
+            "top_logprobs": top_logprobs,
             "text_offset": offsets,
         }
         return {"text": text, "logprobs": logprobs}

@@ -4,7 +4,7 @@ import asyncio
 import time
 import uuid
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
 from typing import Any, ClassVar
 
@@ -12,6 +12,8 @@ from shoal.api.frontend import Frontend
 from shoal.api.openai.bodies import GenerationBody
 from shoal.api.openai.errors import error_body
 from shoal.api.openai.logprobs import clamp_logprob
+from shoal.api.openai.response_size import ResponseSize
+from shoal.api.openai.usage import UsageCounter
 from shoal.api.protocol.handler import Event, StreamHandler, resolve_model, version_changes
 from shoal.api.request_stream import RequestStream
 from shoal.api.results import Choice, Prompt
@@ -47,6 +49,9 @@ class ChoicesHandler(StreamHandler):
         self._has_text = params.detokenize and frontend.tokenizer.backend is not None
         self._params = frontend.with_model(params, body.model)
         self._started: set[int] = set()  # the choices whose first delta has been formatted
+        self._size = ResponseSize(self.num_choices, self.is_streaming)
+        self._echoes_prompt = bool(body.return_token_ids) or not self._has_text  # in each choice
+        self._formatted_prompt_logprobs: dict[int, list[Any]] = {}  # by prompt, for all of its choices
         self._header: dict[str, Any] = {"id": self.id, "created": int(time.time()), "model": model}
 
     @abstractmethod
@@ -58,38 +63,57 @@ class ChoicesHandler(StreamHandler):
         return []
 
     async def prepare(self) -> None:
+        params, parent_id = self._params, uuid.uuid4().hex if len(self._prompts) > 1 else None
         for prompt_index, prompt in enumerate(self._prompts):
             request_id = f"{self.id}-{prompt_index}" if len(self._prompts) > 1 else self.id
-            stream = await self._frontend.prepare(prompt, self._params, request_id)
+            stream = await self._frontend.prepare(prompt, params, request_id)
+            self._count_prompt(len(stream.prompt_token_ids))
+            first = (self._streams[0] if self._streams else stream).choices[0].request
+            params = first.params  # with the checkpoint's defaults, so that later prompts need no copy of their own
+            for choice in stream.choices:
+                choice.request.parent_id, choice.request.stop_ids = parent_id, first.stop_ids
             self._streams.append(stream)
             self.prompt_token_ids.append(stream.prompt_token_ids)
             if prompt_index:
                 await asyncio.sleep(0)  # or a long list of prompts would block the event loop
 
+    def _count_prompt(self, length: int) -> None:
+        """Count what the response says of a prompt. A stream holds that once, and a full response for each choice."""
+        top, copies = self._params.prompt_logprobs, 1 if self.is_streaming else self._params.n
+        num_logprobs = 0 if top is None else length * (1 + top)
+        self._size.add(num_logprobs, num_logprobs * (copies - 1), length * copies * self._echoes_prompt)
+
     async def full_response(self) -> dict[str, Any]:
-        choices = [Choice(index) for index in range(self.num_choices)]
+        choices, usage = [Choice(index) for index in range(self.num_choices)], UsageCounter(self._streams)
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
+                self._size.add(len(delta.logprobs) * (self._params.logprobs or 0))
+                usage.add(delta)
                 choices[delta.index].extend(delta)
                 self._header["weight_version"] = delta.weight_version
         if any(choice.logprobs or choice.prompt_logprobs for choice in choices):  # decoding each token is slow
             formatted = await asyncio.to_thread(list, map(self._format_choice, choices))
         else:
             formatted = list(map(self._format_choice, choices))
-        return self._header | {"object": self._OBJECT_TYPES[0], "choices": formatted, "usage": self._usage()}
+        return self._header | {"object": self._OBJECT_TYPES[0], "choices": formatted, "usage": usage.as_json()}
 
     async def stream_chunks(self) -> AsyncGenerator[Event]:
         header, options = self._header | {"object": self._OBJECT_TYPES[1]}, self._body.stream_options
         if options.include_usage:
             header["usage"] = None  # in every chunk but the last
+        usage = UsageCounter(self._streams)
         async with aclosing(self._deltas()) as deltas:
             async for delta in deltas:
                 header["weight_version"] = self._header["weight_version"] = delta.weight_version
-                usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
-                for choice in (*self._opening_choices_before(delta.index), self._format_choice(delta)):
-                    yield header | {"choices": [choice], **usage}
+                usage.add(delta)
+                so_far = {"usage": usage.as_json()} if options.continuous_usage_stats else {}
+                for choice in self._opening_choices_before(delta.index):
+                    yield header | {"choices": [choice], **so_far}
+                is_slow = bool(delta.prompt_logprobs)
+                choice = await asyncio.to_thread(self._format_choice, delta) if is_slow else self._format_choice(delta)
+                yield header | {"choices": [choice], **so_far}
         if options.include_usage:
-            yield header | {"choices": [], "usage": self._usage()}
+            yield header | {"choices": [], "usage": usage.as_json()}
 
     def error_events(self, error: ShoalError) -> list[Event]:
         return [error_body(error)]
@@ -122,28 +146,15 @@ class ChoicesHandler(StreamHandler):
             for task in tasks:
                 task.cancel()
 
-    def _usage(self) -> dict[str, Any]:
-        usages = [stream.usage for stream in self._streams]
-        prompt, completion = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
-        details = {"cached_tokens": sum(usage.cached_tokens for usage in usages)}
-        if moved := sum(usage.moved_tokens for usage in usages):
-            details["moved_tokens"] = moved
-        return {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-            "prompt_tokens_details": details,
-        }
-
     def _format_choice(self, delta: Choice) -> dict[str, Any]:
         is_first = delta.index not in self._started
         self._started.add(delta.index)
         choice = {"index": delta.index, "finish_reason": delta.finish_reason, **self._format_content(delta, is_first)}
         choice |= version_changes(delta.weight_versions, self._header["weight_version"])
         if is_first and "prompt_logprobs" in (self._body.model_extra or {}):
-            choice["prompt_logprobs"] = [
-                each and self._format_prompt_logprob(each) for each in self._prompt_logprobs(delta)
-            ]
+            choice["prompt_logprobs"] = self._format_prompt(
+                delta, self._format_prompt_logprob, self._formatted_prompt_logprobs
+            )
         if self._body.return_token_ids or not self._has_text:
             choice["token_ids"] = delta.token_ids
             if is_first:
@@ -151,10 +162,17 @@ class ChoicesHandler(StreamHandler):
         return choice
 
     def _prompt_logprobs(self, delta: Choice) -> list[Logprob | None]:
-        """An entry for each prompt token. The first has none, nor has any if the choice was aborted before it ran."""
-        is_unscored = delta.finish_reason == "abort" and not delta.prompt_logprobs
-        num_empty = len(self.prompt_token_ids[delta.index // self._params.n]) if is_unscored else 1
+        """An entry for each prompt token. The first has none, nor has any if the prompt was aborted before it ran."""
+        num_empty = 1 if delta.prompt_logprobs else len(self.prompt_token_ids[delta.index // self._params.n])
         return [None] * num_empty + [*delta.prompt_logprobs]
+
+    def _format_prompt(
+        self, delta: Choice, format_entry: Callable[[Logprob], Any], done: dict[int, list[Any]]
+    ) -> list[Any]:
+        """A choice's prompt logprobs in some format. `done` keeps them by prompt, since its choices have the same."""
+        if (prompt_index := delta.index // self._params.n) not in done:
+            done[prompt_index] = [entry and format_entry(entry) for entry in self._prompt_logprobs(delta)]
+        return done[prompt_index]
 
     def _token_text(self, token: int) -> str:
         as_id = self._body.return_tokens_as_token_ids or not self._has_text

@@ -62,8 +62,9 @@ class Admission:
     async def admit_request(self, num_choices: int) -> AsyncIterator[None]:
         """Count a request as open on all front ends, from tokenisation until its response is sent.
 
-        Each choice counts as one.
+        Each choice counts as one. But a request that would fill the queue alone leaves room for others to run.
         """
+        num_choices = min(num_choices, max(self._max_queued, self._frontend.supervisor.state.capacity))
         shared = self._frontend.shared
         with self.admit(num_choices):
             async with shared.reserve(num_choices, self._limit) if shared else nullcontext() as num_open:

@@ -9,6 +9,7 @@ from typing import Any
 
 import grpc
 import msgspec
+from google.protobuf.message import Message
 from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -24,6 +25,7 @@ from shoal.api.server.admission import Admission
 from shoal.api.server.auth import is_authorised
 from shoal.api.server.grpc_health import HealthServicer
 from shoal.api.server.grpc_interceptors import CallIdInterceptor, Context, TracingInterceptor, call_id
+from shoal.api.server.grpc_messages import FLOW_CONTROL_OPTIONS, MessageReader
 from shoal.api.server.grpc_subscriptions import SubscriptionInterceptor
 from shoal.api.server.listeners import trusts_its_admins
 from shoal.api.server.request_names import RequestNames
@@ -87,7 +89,8 @@ class _InferenceServicer:
         async with _errors_as_status(context):
             if len(request_id := request.request_id) > _MAX_REQUEST_ID_LENGTH:
                 raise RequestError(f"request_id may have at most {_MAX_REQUEST_ID_LENGTH} characters")
-            params = protobufs.read_params(request.params)
+            read_params = partial(protobufs.read_params, request.params)
+            params = await self._frontend.process_input(request.params.ByteSize(), read_params)
             async with self._admission.admit_request(params.n):
                 prompt = await self._read_prompt(request)
                 stream = await self._frontend.prepare(prompt, params, request_id or call_id(context))
@@ -199,13 +202,26 @@ class _InferenceServicer:
             return pb.Done()
 
 
-def _rpc_handlers(servicer: _InferenceServicer) -> grpc.GenericRpcHandler:
+async def _read_and_call(reader: MessageReader, rpc: Any, kind: type[Message], _: object, context: Context) -> Any:
+    async with _errors_as_status(context):
+        return await reader.call(rpc, kind, context)
+
+
+def _rpc_handlers(servicer: _InferenceServicer, reader: MessageReader) -> grpc.GenericRpcHandler:
     """Bind each RPC of the service's descriptor to the servicer's method of the same name."""
     handlers = {}
     for method in SERVICE.methods:
-        wrap = getattr(grpc, f"{protobufs.rpc_kind(method)}_rpc_method_handler")
+        wrap = (
+            grpc.stream_stream_rpc_method_handler if method.server_streaming else grpc.stream_unary_rpc_method_handler
+        )
         request, response = GetMessageClass(method.input_type), GetMessageClass(method.output_type)
-        handlers[method.name] = wrap(getattr(servicer, method.name), request.FromString, response.SerializeToString)
+        rpc = getattr(servicer, method.name)
+        if method.client_streaming:
+            handlers[method.name] = wrap(rpc, request.FromString, response.SerializeToString)
+        else:
+            handlers[method.name] = wrap(
+                partial(_read_and_call, reader, rpc, request), None, response.SerializeToString
+            )
     return grpc.method_handlers_generic_handler(SERVICE.full_name, handlers)
 
 
@@ -223,6 +239,7 @@ class GrpcServer:
             # Past these, gRPC cancels calls of a burst before admission can refuse them with a reason.
             "grpc.server.max_pending_requests": 100_000,
             "grpc.server.max_pending_requests_hard_limit": 100_000,
+            **FLOW_CONTROL_OPTIONS,
         }
         self._subscriptions = SubscriptionInterceptor()
         interceptors: list[grpc.aio.ServerInterceptor] = [CallIdInterceptor()]  # the first is the outermost
@@ -231,7 +248,8 @@ class GrpcServer:
         if frontend.tracer:
             interceptors.append(TracingInterceptor(frontend.tracer))
         self._server = grpc.aio.server(options=list(options.items()), interceptors=[*interceptors, self._subscriptions])
-        self._server.add_generic_rpc_handlers([_rpc_handlers(_InferenceServicer(frontend, config, admission))])
+        handlers = _rpc_handlers(_InferenceServicer(frontend, config, admission), MessageReader(frontend, config))
+        self._server.add_generic_rpc_handlers([handlers])
         self._health = HealthServicer(admission)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(

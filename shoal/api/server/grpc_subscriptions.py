@@ -24,7 +24,7 @@ class SubscriptionInterceptor(grpc.aio.ServerInterceptor):
             return handler
 
         async def subscribe(request: object, context: grpc.aio.ServicerContext[Any, Any]) -> None:
-            work = asyncio.ensure_future(handler.unary_stream(request, context))
+            work = asyncio.ensure_future((handler.unary_stream or handler.stream_stream)(request, context))
             stopping = asyncio.ensure_future(self.stopping.wait())
             try:
                 await asyncio.wait((work, stopping), return_when=asyncio.FIRST_COMPLETED)
@@ -36,6 +36,5 @@ class SubscriptionInterceptor(grpc.aio.ServerInterceptor):
                 stopping.cancel()
             await context.abort(grpc.StatusCode.UNAVAILABLE, "this server is shutting down")
 
-        return grpc.unary_stream_rpc_method_handler(
-            subscribe, handler.request_deserializer, handler.response_serializer
-        )
+        wrap = grpc.unary_stream_rpc_method_handler if handler.unary_stream else grpc.stream_stream_rpc_method_handler
+        return wrap(subscribe, handler.request_deserializer, handler.response_serializer)

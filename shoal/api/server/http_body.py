@@ -6,7 +6,10 @@ from fastapi import Request
 from starlette.exceptions import HTTPException
 
 from shoal._fields import format_size
+from shoal.api.json_limits import MAX_VALUES, JsonCounts, check_num_values, count_values
 from shoal.errors import RequestError
+
+_TOKEN_FIELDS = ("prompt", "input", "tokens")
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
@@ -26,9 +29,28 @@ async def read_body(request: Request, limit: int) -> bytearray:
 
 
 def parse_json(body: bytearray) -> object:
+    """A body's value. One with too many objects is refused before it is parsed, and one with too many numbers after."""
+    counts = JsonCounts(0, 0)
+    if len(body) > MAX_VALUES:
+        is_utf8 = (encoding := json.detect_encoding(body)).startswith("utf-8")
+        counts = count_values(body if is_utf8 else body.decode(encoding, "replace"))
+    check_num_values("the body", counts.objects)
     try:
-        return json.loads(body)
+        value = json.loads(body)
     except RecursionError:
         raise RequestError("the body is nested too deeply") from None
     except ValueError as error:
         raise RequestError(f"the body is not valid JSON: {error}") from None
+    if counts.commas > MAX_VALUES:
+        check_num_values("the body", counts.commas - _count_token_ids(value))
+    return value
+
+
+def _count_token_ids(body: object) -> int:
+    """The lengths of the lists that may be token ids."""
+    count = 0
+    for name in _TOKEN_FIELDS:
+        if isinstance(body, dict) and isinstance(items := body.get(name), list) and items:
+            is_nested = isinstance(items[0], list) and len(items) <= MAX_VALUES
+            count += sum(len(each) for each in items if isinstance(each, list)) if is_nested else len(items)
+    return count

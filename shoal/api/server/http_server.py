@@ -18,6 +18,7 @@ from shoal.api.openai.bodies import DetokenizeBody, TokenizeBody
 from shoal.api.protocol.handler import resolve_model
 from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
+from shoal.api.server.body_budget import BodyBudget, BodyBudgetMiddleware
 from shoal.api.server.http_body import parse_json, read_body
 from shoal.api.server.http_middleware import (
     AuthMiddleware,
@@ -49,6 +50,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -> FastAPI:
     # FastAPI's documentation pages are off, since they load scripts from other sites.
     app = FastAPI(title="Shoal", version=version("shoal"), docs_url=None, redoc_url=None)
+    app.add_middleware(BodyBudgetMiddleware, budget=BodyBudget(config))
     if frontend.tracer:
         app.add_middleware(TracingMiddleware, tracer=frontend.tracer)
     app.add_middleware(AuthMiddleware, config=config)
