@@ -5,6 +5,7 @@ as streams, and flow control holds a message at its client until it is read here
 """
 
 import asyncio
+import traceback
 from collections import deque
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -24,10 +25,12 @@ FLOW_CONTROL_OPTIONS = {"grpc.http2.bdp_probe": 0}
 
 _TICK_SECONDS = 0.25  # time is counted in ticks, so a pause of this process does not count against a client
 _MAX_TICKS_WHILE_OTHERS_WAIT = 8
+_SMALL_BYTES = 1 << 20
 _TOKEN_FIELDS = ("ids", "token_ids")
 _JSON_FIELDS = ("tools", "tool_choice", "chat_template_kwargs", "arguments")
 
 _Context = grpc.aio.ServicerContext[Any, Any]
+_Rpc = Callable[[Any, _Context], Awaitable[Any]]
 
 
 def _check_size(request: Message) -> None:
@@ -58,7 +61,8 @@ def _parse_and_check(kind: type[Message], data: bytes) -> Message:
 class MessageReader:
     """Reads a few messages at a time, as many as would fit the budget if all had the largest size.
 
-    While other calls wait for a turn, a message that takes over two seconds to arrive loses its own to the newest.
+    While other calls wait for a turn, a message that takes over two seconds to arrive loses its own. Calls take turns
+    in order, but the newest follows a slow or large message, so that a flood of those does not hold it up.
     """
 
     def __init__(self, frontend: Frontend, config: ServerConfig) -> None:
@@ -68,8 +72,19 @@ class MessageReader:
         self._free_turns = self.budget.limit // config.max_body_size
         self._waiting: deque[asyncio.Future[None]] = deque()
 
-    async def call(self, rpc: Callable[[Any, _Context], Awaitable[Any]], kind: type[Message], context: _Context) -> Any:
+    async def call(self, rpc: _Rpc, kind: type[Message], context: _Context) -> Any:
         """Read a call's message, which is of this kind, and run `rpc` on it. The budget counts it until that ends."""
+        try:
+            return await self._call(rpc, kind, context)
+        except BaseException as error:
+            # gRPC keeps a call's error in a cycle, and its frames would keep the message until the next full collection.
+            cause: BaseException | None = error
+            while cause:
+                traceback.clear_frames(cause.__traceback__)
+                cause = cause.__context__
+            raise
+
+    async def _call(self, rpc: _Rpc, kind: type[Message], context: _Context) -> Any:
         with self.budget.open() as upload:
             data = await self._read_in_turn(context)
             self.budget.add(upload, len(data), is_last=True)
@@ -82,17 +97,19 @@ class MessageReader:
 
     async def _read_in_turn(self, context: _Context) -> bytes:
         await self._take_turn()
-        reading, ticks = asyncio.ensure_future(context.read()), 0
+        reading, ticks, is_small = asyncio.ensure_future(context.read()), 0, False
         try:
             while not (await asyncio.wait([reading], timeout=_TICK_SECONDS))[0]:
                 ticks += 1
                 if ticks >= self._max_ticks or (self._waiting and ticks >= _MAX_TICKS_WHILE_OTHERS_WAIT):
                     raise OverloadedError("this call's message was too slow to arrive: try again later")
+            if not isinstance(data := reading.result(), bytes):
+                raise RequestError("the call has no message")
+            is_small = len(data) <= _SMALL_BYTES
+            return data
         finally:
-            self._pass_turn(to_newest=reading.cancel())
-        if not isinstance(data := reading.result(), bytes):
-            raise RequestError("the call has no message")
-        return data
+            reading.cancel()
+            self._pass_turn(to_newest=not is_small)
 
     async def _take_turn(self) -> None:
         if self._free_turns:
