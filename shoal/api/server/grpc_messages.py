@@ -77,7 +77,7 @@ class MessageReader:
         try:
             return await self._call(rpc, kind, context)
         except BaseException as error:
-            # gRPC keeps a call's error in a cycle, and its frames would keep the message until the next full collection.
+            # gRPC keeps a call's error in a cycle, and its frames would keep the message until a full collection.
             cause: BaseException | None = error
             while cause:
                 traceback.clear_frames(cause.__traceback__)
