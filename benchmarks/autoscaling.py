@@ -73,7 +73,7 @@ def autoscaling_cluster(home: Path) -> Iterator[tuple[str, psutil.Popen]]:
     env |= dict.fromkeys(("RAY_CLOUD_INSTANCE_ID", "RAY_OVERRIDE_NODE_ID_FOR_TESTING"), FAKE_HEAD_NODE_ID)
     flags = f"--port={port} --temp-dir={home}/t --autoscaling-config={home}/autoscaling.json --num-cpus=0 --num-gpus=0"
     flags += " --include-dashboard=false --object-store-memory=100000000 --min-worker-port=0 --max-worker-port=0"
-    command = [Path(sys.executable).with_name("ray"), "start", "--head", "--block", *flags.split()]
+    command = [str(Path(sys.executable).with_name("ray")), "start", "--head", "--block", *flags.split()]
     with (log := home / "head.log").open("w") as output:
         head = psutil.Popen(command, env=env | {"PYTHONPATH": str(home)}, stdout=output, stderr=output)
     try:
