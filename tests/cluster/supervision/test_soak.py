@@ -5,6 +5,6 @@ from benchmarks import soak
 pytestmark = pytest.mark.slow
 
 
-def test_a_short_soak(shared_ray, capsys):
-    soak.main(["--requests", "300", "--kills", "2"])
-    assert "2 kills, 2 restarts" in capsys.readouterr().out
+def test_a_short_soak(real, capsys):
+    soak.main(["--requests", "200", "--rounds", "1", "--heavy-pause", "15"])
+    assert "3 workers and controllers lost" in capsys.readouterr().out
