@@ -24,6 +24,7 @@ from urllib.parse import urlsplit
 
 import httpx
 import psutil
+from tiny_server import serving, write_model
 
 MAX_SMALL_SECONDS = 5
 MAX_EXTRA_BYTES = 1536 << 20  # over the idle server, in all of its processes
@@ -296,8 +297,6 @@ async def _run(url: str, server: psutil.Process, chosen: list[HeavyRequest]) -> 
 
 
 def main(arguments: list[str] | None = None) -> None:
-    from tiny_server import serving, write_model  # here, so that the table can be imported from anywhere
-
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for the names of the requests to send")
     only = parser.parse_args(arguments).only

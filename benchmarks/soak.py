@@ -22,14 +22,13 @@ from typing import Any, TypeVar
 
 import httpx
 import psutil
+from heavy_requests import HEAVY_REQUESTS
+from tiny_server import TinyServer, serving, write_model
 
-from benchmarks.heavy_requests import HEAVY_REQUESTS
-from benchmarks.tiny_server import TinyServer, serving, write_model
 from shoal import Client
 
 T = TypeVar("T")
 
-CLIENTS = 32
 MEMORY_GROWTH = 0.05  # allowed, from the second quarter of the run to the last
 STALL_SECONDS = 300
 # The pools are small, so that blocks are preempted and offloaded. The queue has room for the heavy requests' choices.
@@ -229,11 +228,11 @@ class Soak:
                 self.memory[name].append(process.memory_info().rss)
             await asyncio.sleep(1)
 
-    async def run(self, requests: int, rounds: int, heavy_pause: float) -> None:
+    async def run(self, requests: int, rounds: int, clients: int, heavy_pause: float) -> None:
         began = time.monotonic()
         self.spared_pid = await self.status_where(lambda status: status["front_ends"][0]["pid"])
         background = (self.disturb(requests, rounds), self.heavy_client(heavy_pause), self.watch_memory())
-        await asyncio.gather(*background, *(self.client() for _ in range(CLIENTS)))
+        await asyncio.gather(*background, *(self.client() for _ in range(clients)))
         seconds, counts = time.monotonic() - began, self.counts
         status = await self.status_where(lambda status: status if is_idle(status) else {})
         lost = {line.partition(":")[0] for line in self.server.log.read_text().splitlines() if " failed in " in line}
@@ -262,6 +261,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000, help="the fewest requests to send")
     parser.add_argument("--rounds", type=int, default=4, help="each has five kills, a roll, and a scaling up and down")
+    parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--heavy-pause", type=float, default=2, help="seconds between heavy requests")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
@@ -274,7 +274,7 @@ def main(arguments: list[str] | None = None) -> None:
             expected[VERSIONS[0]] = asyncio.run(undisturbed_answers(server.url, cases))
             assert expected[VERSIONS[0]][0] != expected[VERSIONS[1]][0]
             soak = Soak(server, models, cases, expected, options.seed)
-            asyncio.run(soak.run(options.requests, options.rounds, options.heavy_pause))
+            asyncio.run(soak.run(options.requests, options.rounds, options.clients, options.heavy_pause))
     if options.rounds >= 4:  # in a shorter run, memory is still warming up
         soak.check_memory()
 

@@ -1,10 +1,13 @@
-import pytest
+import subprocess
+import sys
+from pathlib import Path
 
-from benchmarks import soak
+import pytest
 
 pytestmark = pytest.mark.slow
 
 
-def test_a_short_soak(real, capsys):
-    soak.main(["--requests", "200", "--rounds", "1", "--heavy-pause", "15"])
-    assert "3 workers and controllers lost" in capsys.readouterr().out
+def test_a_short_soak(real):
+    soak = [sys.executable, Path(__file__).parents[3] / "benchmarks" / "soak.py"]
+    flags = ["--requests=200", "--rounds=1", "--clients=2", "--heavy-pause=30"]
+    assert "3 workers and controllers lost" in subprocess.check_output([*soak, *flags], text=True)
