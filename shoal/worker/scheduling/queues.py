@@ -30,6 +30,8 @@ class RequestQueues:
 
     def promote(self, sequence: Sequence, arrival_order: int) -> None:
         """Make an extra request an ordinary one. If it is waiting, it queues as if it had just arrived."""
+        if sequence.status is SequenceStatus.FINISHED:  # `admit` has refused it too
+            return
         queue = self.running if sequence.lease else self.waiting
         queue.remove(sequence)
         sequence.set_order(sequence.sort_key[1] if sequence.lease else arrival_order)

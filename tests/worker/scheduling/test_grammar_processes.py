@@ -116,3 +116,9 @@ def test_waiting_requests_start_a_bounded_number_of_processes(tiny, monkeypatch)
     counts = []
     worker.step_until(lambda: counts.append(len(worker.scheduler._grammars._grammars)) or worker.core.is_idle)
     assert 2 <= max(counts) <= 4 and all(len(worker.answers[each.id].tokens) == 5 for each in requests)
+
+
+def test_a_grammar_that_fails_on_the_worker_refuses_all_the_choices_of_a_large_request(tiny):
+    worker = Worker(tiny, max_num_seqs=2)
+    choices = [replace(guided(seed, "start: missing"), parent_id="parent") for seed in range(4)]
+    assert [answer.finish_reason for answer in worker.run(*choices)] == ["refused"] * 4
