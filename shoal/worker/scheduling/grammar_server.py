@@ -118,10 +118,11 @@ class _Child(NamedTuple):
 class _Server:
     """Forks and kills the children. It has one thread, which makes forking safe."""
 
-    def __init__(self, control: socket.socket, tokenizer: "LLTokenizer | Exception") -> None:
+    def __init__(self, control: socket.socket, load: Callable[[], "LLTokenizer | Exception"]) -> None:
         self._control = control
-        self._tokenizer = tokenizer
-        self._size = psutil.Process().memory_info().vms
+        self._load = load
+        self._tokenizer: LLTokenizer | Exception = RuntimeError("the tokenizer is not loaded")
+        self._size = 0
         self._children: dict[int, _Child] = {}  # by both of its file descriptors
         self._poll = select.poll()
         self._poll.register(control, select.POLLIN)
@@ -141,6 +142,10 @@ class _Server:
                     connection.close()
 
     def _fork(self, connection: socket.socket) -> None:
+        if isinstance(self._tokenizer, Exception):  # a load that failed is tried again, since its cause may have passed
+            self._tokenizer = self._load()
+            self._size = psutil.Process().memory_info().vms
+            gc.freeze()  # or a child's collections would copy the server's pages
         exit_pipe, held_by_child = os.pipe()
         try:
             pid = os.fork()
@@ -178,12 +183,14 @@ def serve(folder: str, vocab_size: int, eos_ids: list[int], modules: list[str]) 
     """Run the server, whose standard input is the owner's socket. `modules` are imported once for all the children."""
     _set_limit(resource.RLIMIT_CORE, 0)
     _set_limit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1])  # two for each child
-    tokenizer: LLTokenizer | Exception
-    try:
-        for name in modules:
-            import_module(name)
-        tokenizer = load_tokenizer(Path(folder), vocab_size, eos_ids)
-    except Exception as error:
-        tokenizer = error
-    gc.freeze()  # or a child's collections would copy the server's pages
-    _Server(socket.socket(fileno=sys.stdin.fileno()), tokenizer).run()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the owner ignores it, a child's exit status would be lost
+
+    def load() -> "LLTokenizer | Exception":
+        try:
+            for name in modules:
+                import_module(name)
+            return load_tokenizer(Path(folder), vocab_size, eos_ids)
+        except Exception as error:
+            return error
+
+    _Server(socket.socket(fileno=sys.stdin.fileno()), load).run()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import signal
 import string
 from functools import partial
 
@@ -124,3 +125,22 @@ def test_a_call_may_be_forced_among_the_most_and_largest_tools(frontend, qwen):
 def test_a_regex_that_explodes_never_reaches_a_worker(frontend):
     with pytest.raises(RequestError, match="the grammar cannot be followed"):
         asyncio.run(frontend.prepare("a", SamplingParams(structured_outputs={"regex": "((a{1000}){1000}){1000}"})))
+
+
+def test_a_program_that_ignores_sigchld_still_learns_why_a_grammar_failed(builder):
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # which its child processes inherit
+    try:
+        with pytest.raises(RequestError, match="over 1GiB of memory"):
+            asyncio.run(builder.build(partial(allocate, 2 << 30)))
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
+
+
+def test_a_tokenizer_that_could_not_be_read_is_read_again(qwen, tmp_path):
+    builder, make_grammar = GrammarBuilder(tmp_path, VOCABULARY, [EOS]), partial(note_call, tmp_path / "calls")
+    (tmp_path / "tokenizer.json").mkdir()
+    with pytest.raises(IsADirectoryError):
+        asyncio.run(builder.build(make_grammar))
+    (tmp_path / "tokenizer.json").rmdir()
+    (tmp_path / "tokenizer.json").symlink_to(qwen / "tokenizer.json")
+    assert asyncio.run(builder.build(make_grammar)) == 'start: "a"'
