@@ -14,6 +14,7 @@ from shoal.errors import OverloadedError
 
 _MIN_LIMIT = 256 << 20
 _FREE_BYTES = 1 << 20  # of a complete body, which the limit on open requests bounds
+_RESERVED_FOR_UPLOADS = 1 / 32  # of the limit, since even a small body may arrive in pieces
 
 
 @dataclass(eq=False)
@@ -28,8 +29,8 @@ class Upload:
 class BodyBudget:
     """Counts the bytes of unfinished uploads, and of the large bodies of open requests.
 
-    When they exceed the limit, the oldest unfinished upload is dropped. So stalled uploads cannot keep others out, and
-    a small request, which arrives all at once, is never refused here.
+    When they exceed the limit, the oldest unfinished upload is dropped, and complete bodies may not take quite all of
+    it. So neither stalled uploads nor large bodies can keep a small request out.
     """
 
     def __init__(self, config: ServerConfig) -> None:
@@ -60,7 +61,13 @@ class BodyBudget:
         if upload.is_dropped:
             raise self._error()
         if is_last:
+            if upload.size and self._complete_size() + upload.size > self.limit * (1 - _RESERVED_FOR_UPLOADS):
+                self._drop(upload)
+                raise self._error()
             del self._unfinished[upload]
+
+    def _complete_size(self) -> int:
+        return self.size - sum(upload.size for upload in self._unfinished)
 
     @asynccontextmanager
     async def waiting(self, upload: Upload) -> AsyncIterator[None]:

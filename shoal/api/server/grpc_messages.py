@@ -25,6 +25,7 @@ FLOW_CONTROL_OPTIONS = {"grpc.http2.bdp_probe": 0}
 
 _TICK_SECONDS = 0.25  # time is counted in ticks, so a pause of this process does not count against a client
 _MAX_TICKS_WHILE_OTHERS_WAIT = 8
+_MAX_TICKS_WHILE_OWN_CALLS_WAIT = 80  # a burst's messages share their connection, so they may all arrive at its end
 _SMALL_BYTES = 1 << 20
 _TOKEN_FIELDS = ("ids", "token_ids")
 _JSON_FIELDS = ("tools", "tool_choice", "chat_template_kwargs", "arguments")
@@ -61,8 +62,8 @@ def _parse_and_check(kind: type[Message], data: bytes) -> Message:
 class MessageReader:
     """Reads a few messages at a time, as many as would fit the budget if all had the largest size.
 
-    While other calls wait for a turn, a message that takes over two seconds to arrive loses its own. Calls take turns
-    in order, but the newest follows a slow or large message, so that a flood of those does not hold it up.
+    While other connections wait for a turn, a message that takes over two seconds to arrive loses its own. Calls take
+    turns in order, but the newest follows a slow or large message, so that a flood of those does not hold it up.
     """
 
     def __init__(self, frontend: Frontend, config: ServerConfig) -> None:
@@ -70,7 +71,7 @@ class MessageReader:
         self._frontend = frontend
         self._max_ticks = config.reader_timeout / _TICK_SECONDS
         self._free_turns = self.budget.limit // config.max_body_size
-        self._waiting: deque[asyncio.Future[None]] = deque()
+        self._waiting: deque[tuple[asyncio.Future[None], str]] = deque()  # each with its connection's peer
 
     async def call(self, rpc: _Rpc, kind: type[Message], context: _Context) -> Any:
         """Read a call's message, which is of this kind, and run `rpc` on it. The budget counts it until that ends."""
@@ -96,12 +97,12 @@ class MessageReader:
             return await rpc(request, context)
 
     async def _read_in_turn(self, context: _Context) -> bytes:
-        await self._take_turn()
+        await self._take_turn(peer := context.peer())
         reading, ticks, is_small = asyncio.ensure_future(context.read()), 0, False
         try:
             while not (await asyncio.wait([reading], timeout=_TICK_SECONDS))[0]:
                 ticks += 1
-                if ticks >= self._max_ticks or (self._waiting and ticks >= _MAX_TICKS_WHILE_OTHERS_WAIT):
+                if ticks >= min(self._max_ticks, self._ticks_allowed(peer)):
                     raise OverloadedError("this call's message was too slow to arrive: try again later")
             if not isinstance(data := reading.result(), bytes):
                 raise RequestError("the call has no message")
@@ -111,22 +112,27 @@ class MessageReader:
             reading.cancel()
             self._pass_turn(to_newest=not is_small)
 
-    async def _take_turn(self) -> None:
+    def _ticks_allowed(self, peer: str) -> float:
+        if any(other != peer for _, other in self._waiting):
+            return _MAX_TICKS_WHILE_OTHERS_WAIT
+        return _MAX_TICKS_WHILE_OWN_CALLS_WAIT if self._waiting else self._max_ticks
+
+    async def _take_turn(self, peer: str) -> None:
         if self._free_turns:
             self._free_turns -= 1
             return
-        self._waiting.append(turn := asyncio.get_running_loop().create_future())
+        self._waiting.append((turn := asyncio.get_running_loop().create_future(), peer))
         try:
             await asyncio.shield(turn)
         except asyncio.CancelledError:
             if turn.done():
                 self._pass_turn(to_newest=False)
             else:
-                self._waiting.remove(turn)
+                self._waiting.remove((turn, peer))
             raise
 
     def _pass_turn(self, *, to_newest: bool) -> None:
         if self._waiting:
-            (self._waiting.pop() if to_newest else self._waiting.popleft()).set_result(None)
+            (self._waiting.pop() if to_newest else self._waiting.popleft())[0].set_result(None)
         else:
             self._free_turns += 1

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import grpc
 import pytest
@@ -126,5 +127,44 @@ def test_stalled_and_oversized_grpc_messages_keep_no_other_out(frontend, monkeyp
                 assert error.value.code() == grpc.StatusCode.INVALID_ARGUMENT
         await server.stop(0)
 
-    monkeypatch.setattr(grpc_messages, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(grpc_messages, "_TICK_SECONDS", 0.01)
+    asyncio.run(run())
+
+
+def test_a_small_body_that_arrives_in_pieces_fits_beside_any_large_ones():
+    budget = BodyBudget(ServerConfig())
+    with ExitStack() as open_requests:
+        with pytest.raises(OverloadedError):
+            while True:
+                budget.add(open_requests.enter_context(budget.open()), MIB + MIB // 8, is_last=True)
+        with budget.open() as upload:
+            budget.add(upload, MIB // 2, is_last=False)
+            budget.add(upload, MIB // 2, is_last=True)
+            assert not upload.is_dropped
+
+
+def test_a_late_grpc_message_loses_its_turn_sooner_to_another_connection_than_to_its_own(frontend, monkeypatch):
+    async def run():
+        reader, arrived = grpc_messages.MessageReader(frontend, ServerConfig(max_body_size="64MiB")), asyncio.Event()
+        monkeypatch.setattr(grpc_messages, "_TICK_SECONDS", 0)
+
+        async def read():
+            await arrived.wait()
+            return b""
+
+        def call(peer):
+            context = SimpleNamespace(read=read, peer=lambda: peer)
+            return asyncio.create_task(reader.call(lambda *_: asyncio.sleep(0, "answer"), pb.TokenizeRequest, context))
+
+        burst = [call("one") for _ in range(6)]  # for four turns
+        for _ in range(100):  # a tick takes two rounds of the event loop
+            await asyncio.sleep(0)
+        assert not any(each.done() for each in burst)
+        other = call("another")
+        with pytest.raises(OverloadedError, match="too slow"):
+            await burst[0]
+        arrived.set()
+        assert await other == "answer"
+        await asyncio.gather(*burst, return_exceptions=True)
+
     asyncio.run(run())
