@@ -181,7 +181,7 @@ class Soak:
         await self.until_ready()
 
     async def kill_controller(self) -> None:
-        victim = await self.status_where(lambda status: not status["controller"]["stale"] and status["controller"])
+        victim = await self.status_where(lambda status: {} if status["controller"]["stale"] else status["controller"])
         os.kill(victim["pid"], signal.SIGKILL)
         await self.status_where(lambda status: status["controller"]["pid"] != victim["pid"])
 

@@ -3,7 +3,6 @@
 import json
 import sys
 from concurrent.futures import Future
-from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +12,7 @@ from transformers.models.cohere2 import modeling_cohere2
 
 from shoal import ConfigError
 from shoal.config import EngineConfig
-from shoal.worker.build import WorkerHooks, build_worker, plan_worker
+from shoal.worker.build import WorkerHooks, plan_worker
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models.transformers_impl import trace
 from tests.models import WINDOW, save_model, save_tokenizer, slow_except
@@ -71,7 +70,7 @@ def test_blocks_come_back_from_the_host_tier(cohere):
     assert largest_error(restored, cohere[1], PROMPT) < 1e-3
 
 
-def test_blocks_come_from_the_disk_and_from_a_peer(cohere, tmp_path, monkeypatch):
+def test_blocks_come_from_the_disk_and_from_a_peer(cohere, tmp_path):
     writer = Driver(cohere[0], disk_cache_dir=tmp_path)
     cold = writer.ask(PROMPT)
 
@@ -84,8 +83,7 @@ def test_blocks_come_from_the_disk_and_from_a_peer(cohere, tmp_path, monkeypatch
     peer = SimpleNamespace(contains=writer.core.contains_blocks, load=load)
     restarted = Driver(cohere[0], disk_cache_dir=tmp_path)
     hooks = WorkerHooks(connect_peer=lambda name, hardware: peer)
-    monkeypatch.setattr("tests.worker.driver.build_worker", partial(build_worker, hooks=hooks))
-    neighbour = Driver(cohere[0])
+    neighbour = Driver(cohere[0], hooks=hooks)
     pulling = request(PROMPT)
     pulling.kv_source = "peer"
     for answer in (restarted.ask(PROMPT), *neighbour.run(pulling)):
