@@ -83,7 +83,7 @@ class FakeCluster:
         while time.monotonic() < began + SECONDS:
             batch = dict(zip(request_ids, islice(traffic, ROUTES_PER_CALL), strict=False))
             routes = encode([RoutingRequest(request_id, prompt, None) for request_id, (prompt, _) in batch.items()])
-            for (request_id, (_, blocks)), (rank, _) in zip(
+            for (request_id, (_, blocks)), (rank, *_) in zip(
                 batch.items(), await controller.route.remote(routes, []), strict=True
             ):
                 self._serve(self._workers[rank], request_id, blocks)

@@ -52,7 +52,8 @@ def main() -> None:
         for routing in ("cache-aware", "least-loaded", "round-robin"):
             settings = {"workers": 8, "kv_max_tokens": 1_024_000, "tokens_per_block": TOKENS_PER_HASH}
             simulation = Simulation(
-                EngineConfig.from_dict({"model": "none", "routing": routing} | settings), SimulationConfig()
+                EngineConfig.from_dict({"model": "none", "routing": routing, "eviction_policy": "lru"} | settings),
+                SimulationConfig(),
             )
             simulation.run(sorted(trace, key=lambda request: request.timestamp))
             summary = simulation.summary()

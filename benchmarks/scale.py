@@ -40,7 +40,13 @@ def multiplied(trace: list[TracedRequest], copies: int) -> list[TracedRequest]:
 
 def simulate(path: str, workers: int, setup: str) -> str:
     gc.disable()
-    settings = {"model": "none", "workers": workers, "kv_max_tokens": 1_024_000, "tokens_per_block": TOKENS_PER_HASH}
+    settings = {
+        "model": "none",
+        "eviction_policy": "lru",
+        "workers": workers,
+        "kv_max_tokens": 1_024_000,
+        "tokens_per_block": TOKENS_PER_HASH,
+    }
     simulation = Simulation(EngineConfig.from_dict(settings | SETUPS[setup]), SimulationConfig())
     simulation.run(multiplied(read_trace(path), workers // 8))
     summary = simulation.summary()

@@ -21,6 +21,7 @@ from shoal._fields import (
 )
 from shoal.errors import RequestError
 
+NUM_FREQUENCY_CLASSES = 4  # see `EvictionHint`
 DEFAULT_RETENTION = 35  # the retention priority of a block for which no request has set one
 MAX_LOGPROBS = 20
 MAX_SCHEMA_CHARACTERS = 256 << 10
@@ -306,6 +307,19 @@ class LoraRef(NamedTuple):
     key: bytes  # a hash of its content
 
 
+class EvictionHint(NamedTuple):
+    """Router to worker: which of a request's blocks to keep for longer, and for how much longer.
+
+    A block's frequency class grows with the number of prompts that have had it, on any worker. It is 0 for a new block.
+    """
+
+    class_ends: tuple[int, ...]  # for each class from 1, the number of leading tokens that are in it or a higher one
+    lifetimes: tuple[float, ...]  # for each class from 0, the relative age at which to evict its blocks
+
+    def frequency_class(self, position: int) -> int:
+        return sum(position < end for end in self.class_ends)
+
+
 @dataclass(slots=True)
 class Request:
     """One sequence to generate: a single choice of a caller's request, tokenized and validated against the model.
@@ -323,6 +337,7 @@ class Request:
     grammar: str | None = None  # the structured-output constraint, in llguidance's format
     quarantined_until: int = 0  # suspected of causing a crash, it runs isolated until it has this many output tokens
     kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
+    eviction_hint: EvictionHint | None = None  # None while the order of eviction is LRU
     pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
     lora: LoraRef | None = None  # what `params.model` named when the request was first submitted
     parent_id: str | None = None  # the same for all the choices, prompts or inputs of one caller's request

@@ -145,7 +145,7 @@ ENGINE_FLAGS = """
     --enable-weight-updates --no-enable-weight-updates
     --enable-lora --no-enable-lora --lora-modules --max-loras --max-lora-rank
     --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
-    --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
+    --eviction-policy --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
     --otlp-traces-endpoint
     --min-workers --max-workers --upscale-queue-length --upscale-delay --downscale-delay
 """
@@ -182,6 +182,7 @@ COMMANDS = {
         --attention-dp-events-gather-period-ms --copy-on-partial-reuse --decode-step-ms --enable-block-reuse
         --enable-partial-reuse --host-bytes-per-second --host-cache-size --json --kv-bytes-per-token --kv-max-tokens
         --max-num-seqs --no-copy-on-partial-reuse --no-enable-block-reuse --no-enable-partial-reuse
+        --eviction-policy
         --peer-bytes-per-second --plot --prefill-tokens-per-second --routing --tokens-per-block --workers
         --min-workers --max-workers --upscale-queue-length --upscale-delay --downscale-delay --startup-seconds
     """,

@@ -142,6 +142,10 @@ class BlockTable(ABC):
         self.group.pending_copies.append(BlockCopy(self.group.id, source.ids[DEVICE], destination.ids[DEVICE]))
 
     def _apply_retention(self, lease: Lease, index: int, block: Block) -> None:
+        """Give a referenced block the lease's retention priority and frequency class."""
+        # The router may follow only a sample of the blocks, so a hit here counts too.
+        hint = lease.eviction_hint
+        block.frequency_class = max(hint.frequency_class(index * self._block_size), block.hits > 0) if hint else 0
         if lease.retention and (wanted := lease.retention.at(index * self._block_size, lease.num_prompt_tokens)):
             priority, block.duration_ms = wanted
             self.group.tree.set_priority(block, priority)

@@ -21,13 +21,13 @@ from shoal.cache.group import CacheCounters, CacheGroup, GroupPlan
 from shoal.cache.hashing import HashChain
 from shoal.cache.lease import Lease
 from shoal.cache.match import PrefixMatch, PrefixMatcher
-from shoal.cache.pool import DEVICE, HOST, Block
+from shoal.cache.pool import DEVICE, EQUAL_LIFETIMES, HOST, Block
 from shoal.cache.runs import RunFinder
 from shoal.cache.specs import FullAttention, Recurrent
 from shoal.cache.state_table import RecurrentStateTable
 from shoal.cache.transfer import BlockRef
 from shoal.config import KvCacheConfig
-from shoal.request import KvCacheRetention
+from shoal.request import EvictionHint, KvCacheRetention
 
 # A state snapshot is taken near the position where a prompt diverges from the cache, and near the prompt's end: at the
 # last multiple of the spacing that lies at least the margin earlier. It is early because two questions may begin with
@@ -95,10 +95,18 @@ class KvCache:
         return group.num_available - needed
 
     def acquire(
-        self, chain: HashChain, match: PrefixMatch, num_prompt_tokens: int, retention: KvCacheRetention | None
+        self,
+        chain: HashChain,
+        match: PrefixMatch,
+        num_prompt_tokens: int,
+        retention: KvCacheRetention | None,
+        eviction_hint: EvictionHint | None = None,
     ) -> Lease:
         """Reference the matched blocks for a request that is being admitted, and return its lease."""
-        lease = Lease(chain, num_prompt_tokens, retention, match.tables)
+        lease = Lease(chain, num_prompt_tokens, retention, match.tables, eviction_hint)
+        for group in self.groups:
+            for pool in group.pools:
+                pool.lifetimes = eviction_hint.lifetimes if eviction_hint else EQUAL_LIFETIMES
         for table in lease.tables:
             table.acquire(lease)
         if self.takes_snapshots:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from shoal.cache.hashing import HashChain
 from shoal.cache.pool import DEVICE, NO_BLOCK
 from shoal.cache.runs import TokenRun
-from shoal.request import KvCacheRetention
+from shoal.request import EvictionHint, KvCacheRetention
 
 if TYPE_CHECKING:
     from shoal.cache.block_table import BlockTable
@@ -23,6 +23,7 @@ class Lease:
     num_prompt_tokens: int
     retention: KvCacheRetention | None
     tables: list["BlockTable"]
+    eviction_hint: EvictionHint | None = None
     is_onboarded: bool = False  # every matched block is on the device, so the request can start to compute
     num_allocated_tokens: int = 0  # the request can compute up to this position without more blocks
     next_commit_at: int = 0  # with fewer computed tokens than this, there is nothing new to commit

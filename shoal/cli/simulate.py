@@ -22,7 +22,10 @@ _AUTOSCALING_FIELDS = ("min_workers", "max_workers", "upscale_queue_length", "up
 @click.argument("trace", metavar="TRACE")
 @click.option("--json", "as_json", is_flag=True, help="Print the results as JSON.")
 @click.option("--plot", metavar="FILE", help="Also plot the results, to a .png, .svg or .pdf file.")
-@flags_for(EngineConfig, only=("workers", "routing", "max_num_seqs", "peer_bytes_per_second", *_AUTOSCALING_FIELDS))
+@flags_for(
+    EngineConfig,
+    only=("workers", "routing", "eviction_policy", "max_num_seqs", "peer_bytes_per_second", *_AUTOSCALING_FIELDS),
+)
 @flags_for(KvCacheConfig, only=_SIMULATED_CACHE_FIELDS, tokens_per_block=256)  # a trace's blocks are larger still
 @flags_for(SimulationConfig)
 def simulate(trace: str, as_json: bool, plot: str | None, **options: Any) -> None:

@@ -14,7 +14,7 @@ from shoal._fields import Default
 from shoal.cache.events import EventBatch
 from shoal.cache.specs import CacheSpec, CrossAttention
 from shoal.config import EngineConfig
-from shoal.request import LoraRef, Output, Request
+from shoal.request import EvictionHint, LoraRef, Output, Request
 
 T = TypeVar("T")
 
@@ -85,8 +85,8 @@ class RoutedDeployment:
     reuses_blocks: bool = True  # False for a model that has no prefix cache, whatever the settings say
 
 
-# Controller to front end: (the rank to run a request on, the rank to pull its prefix from, if any).
-RoutingDecision = tuple[int, int | None]
+# Controller to front end: (the rank to run a request on, the rank to pull its prefix from, a hint for eviction).
+RoutingDecision = tuple[int, int | None, EvictionHint | None]
 
 
 @dataclass(frozen=True)

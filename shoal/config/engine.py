@@ -216,6 +216,13 @@ class EngineConfig(Settings):
         choice("cache-aware", "least-loaded", "round-robin"),
         "How a request's worker is chosen. cache-aware weighs cached prefixes against load.",
     )
+    eviction_policy: str = setting(
+        "adaptive",
+        choice("adaptive", "lru"),
+        "The order in which KV blocks of one priority are evicted. adaptive keeps those that several prompts have had "
+        "for longer, when the traffic shows that this gives more hits. It is LRU without cache-aware routing, and for "
+        "hybrid models.",
+    )
     peer_bytes_per_second: int = setting(
         10**9,
         SIZE,

@@ -39,7 +39,7 @@ def audit_block_ids(scheduler):
             here = [block for block in blocks if block.ids[tier] != NO_BLOCK]
             assert sorted(pool.free_block_ids + [block.ids[tier] for block in here]) == list(range(pool.capacity))
             idle = {block for block in here if block.idle}
-            queued = [block for queue in pool._queues.values() for block in queue]
+            queued = [block for queues in pool._queues.values() for queue in queues.values() for block in queue]
             assert idle.issuperset(queued) and all(block in pool for block in queued)
             for block in idle.difference(queued):  # set aside, until a child leaves
                 assert any(tier == HOST or c.ids[DEVICE] != NO_BLOCK for c in group.tree.dependants(block.hash))

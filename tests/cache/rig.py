@@ -87,7 +87,7 @@ class Rig:
         self.budget = budget
         plans = plans or [GroupPlan(FullAttention(WINDOW), blocks, host)]
         self.has_encoder = any(plan.spec == CrossAttention() for plan in plans)
-        self.threads, self.kv_source = Threads(), None
+        self.threads, self.kv_source, self.eviction_hint = Threads(), None, None
         config = KvCacheConfig(tokens_per_block=size, **config)
         self.cache = KvCache(config, plans, lambda: self.now, exports_blocks=bool(connector or connect_peer))
         # Entries are read in this thread, so that a seed decides everything.
@@ -116,7 +116,7 @@ class Rig:
     def add(self, prompt, max_tokens=1, stop_ids=(), seed=0, **params):
         self._submitted += 1
         request = Request(str(self._submitted), prompt, SamplingParams(**params), max_tokens, list(stop_ids), seed)
-        request.kv_source = self.kv_source
+        request.kv_source, request.eviction_hint = self.kv_source, self.eviction_hint
         self.core.add(request)
         self.open[request.id] = Answer(request)
         return self.open[request.id]

@@ -13,7 +13,7 @@ import pytest
 
 from shoal.cache.group import GroupPlan
 from shoal.cache.specs import CrossAttention, FullAttention, Recurrent, SlidingWindow
-from shoal.request import DEFAULT_RETENTION, KvCacheRetention, TokenRange
+from shoal.request import DEFAULT_RETENTION, EvictionHint, KvCacheRetention, TokenRange
 from tests.cache.audit import SALTS, Mirror
 from tests.cache.fake_runner import VOCABULARY, undisturbed
 from tests.cache.rig import WINDOW, Rig
@@ -41,6 +41,7 @@ class World:
         self.random = random = Random(seed)
         pick = random.choice
         self.seen = Counter()
+        self.hints = Random(seed) if seed % 3 else None
         self.size, blocks, reuse = pick((2, 4, 4, 8)), pick((1, 2, 3, 5, 8, 12, 16, 24)), random.random() < 0.92
         if model in ("mixed", "moved runs"):
             blocks = pick((blocks, 24, 40))  # long enough for snapshots on the way, and room for a run and its copy
@@ -148,6 +149,9 @@ class World:
         pick = self.random.choice
         prompt, salt = self.prompt()
         max_tokens = min(pick((0, 1, 2, 5, 12, 30)), self.room - len(prompt))
+        if self.hints and self.hints.random() < 0.3:
+            ends = sorted(self.hints.choices(range(len(prompt) + 1), k=3), reverse=True)
+            self.rig.eviction_hint = self.hints.choice((None, EvictionHint(tuple(ends), (1, 2, 8, 1000))))
         answer = self.rig.add(
             prompt,
             max_tokens,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from shoal.cache.events import Event
 from shoal.cache.hashing import HashChain, short_hash
-from shoal.cache.specs import CacheSpec, CrossAttention, SlidingWindow, TokenCacheSpec
+from shoal.cache.specs import CacheSpec, CrossAttention, FullAttention, SlidingWindow, TokenCacheSpec
 from shoal.cluster.routing.prefix_index import PrefixIndex
 from shoal.cluster.routing.run_index import RunIndex
 from shoal.config import KvCacheConfig
@@ -56,6 +56,7 @@ class CacheMap:
         self.namespace = namespace
         self.block_size = config.tokens_per_block
         self._has_events = config.enable_block_reuse and config.event_buffer_max_size
+        self.has_only_full_attention = all(isinstance(spec, FullAttention) for spec in specs)
         self._has_encoder = CrossAttention() in specs
         self._specs = [
             spec for spec in specs if isinstance(spec, CrossAttention if self._has_encoder else TokenCacheSpec)

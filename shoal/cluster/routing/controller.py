@@ -49,7 +49,12 @@ def _new_router(deployment: RoutedDeployment) -> Router:
     cache = cache if deployment.reuses_blocks else replace(cache, enable_block_reuse=False)
     cache_map = CacheMap(cache, deployment.namespace, deployment.specs)
     return Router(
-        config.routing, 0, cache_map, prefill_min_tokens=config.prefill_min_tokens, max_loras=config.max_loras
+        config.routing,
+        0,
+        cache_map,
+        prefill_min_tokens=config.prefill_min_tokens,
+        max_loras=config.max_loras,
+        eviction_policy=config.eviction_policy,
     )
 
 
@@ -105,7 +110,7 @@ class Controller:
             return None
         prompt = router.map.hash_prompt(request.tokens, request.salt, request.lora)
         rank = router.route(request.id, prompt, has_kv_source=request.has_kv_source)
-        return None if rank is None else (rank, router.kv_source(request.id))
+        return None if rank is None else (rank, router.kv_source(request.id), router.eviction_hint(prompt))
 
     async def read_events(self, cursor: int | None) -> bytes:
         """The encoded `EventSlice` after `cursor`. It is a long poll: with nothing new, it waits for a while."""

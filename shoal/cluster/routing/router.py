@@ -20,6 +20,8 @@ from dataclasses import dataclass, field
 
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
 from shoal.cluster.routing.lora_affinity import RankAdapters
+from shoal.cluster.routing.reuse_history import ReuseHistory
+from shoal.request import EvictionHint
 
 HOST_CREDIT = 0.75  # the part of a token's cost that is saved if it is in the host tier
 MAX_PULL_CREDIT = 0.5  # a pull also takes the source's time, and room for a second copy
@@ -70,6 +72,7 @@ class Router:
         prefill_min_tokens: int = 0,
         pull_cost: float = math.inf,
         max_loras: int = 1,
+        eviction_policy: str = "lru",
     ) -> None:
         """A prompt with at least `prefill_min_tokens` uncached tokens goes to a prefill-only rank, if there is one.
 
@@ -84,6 +87,9 @@ class Router:
         self._max_loras = max_loras
         self._assignments: dict[str, _Assignment] = {}  # by request id
         self._num_routed = 0
+        # Where a hit also needs a window's blocks or a recurrent state, an older prefix alone is not worth keeping.
+        adapts = eviction_policy == "adaptive" and policy == "cache-aware" and cache_map.has_only_full_attention
+        self._history = ReuseHistory() if adapts else None
 
     def route(self, request_id: str, prompt: HashedPrompt, *, has_kv_source: bool = False) -> int | None:
         """Choose a request's rank, and add the request to that rank's load. Returns None if no rank is alive.
@@ -121,6 +127,13 @@ class Router:
     def kv_source(self, request_id: str) -> int | None:
         """The rank from which a routed request should pull its prefix, if any."""
         return self._assignments[request_id].kv_source
+
+    def eviction_hint(self, prompt: HashedPrompt) -> EvictionHint | None:
+        """Add a routed prompt to the history, and return the hint for its worker. There is none while LRU is best."""
+        if not self._history:
+            return None
+        ends, lifetimes = self._history.record(prompt.blocks, len(self.map)), self._history.lifetimes
+        return EvictionHint(tuple(end * self.map.block_size for end in ends), lifetimes) if lifetimes else None
 
     def _costs(self, prompt: HashedPrompt, overlaps: list[int], pull_threshold: int) -> Sequence[float]:
         """Each rank's cost under the policy. The module's docstring has the formula."""

@@ -34,6 +34,7 @@ from shoal.cluster.routing.router import Router
 from shoal.cluster.simulation.trace import TOKENS_PER_HASH, TracedRequest
 from shoal.config import EngineConfig, SimulationConfig
 from shoal.errors import ConfigError
+from shoal.request import EvictionHint
 
 
 @dataclass(slots=True)
@@ -48,6 +49,7 @@ class SimulatedRequest:
     host_tokens: int = 0  # the cached tokens that were onboarded from the host tier
     pulled_tokens: int = 0  # the cached tokens that were pulled from a peer
     first_token: float = 0.0  # the time of its first token
+    eviction_hint: EvictionHint | None = None
 
 
 @dataclass(eq=False)
@@ -87,7 +89,13 @@ class Simulation:
         speed = config.peer_bytes_per_second
         self._pull_cost = timing.kv_bytes_per_token / speed * timing.prefill_tokens_per_second if speed else math.inf
         cache_map = CacheMap(cache, b"", [plan.spec])
-        self._router = Router(config.routing, len(self._workers), cache_map, pull_cost=self._pull_cost)
+        self._router = Router(
+            config.routing,
+            len(self._workers),
+            cache_map,
+            pull_cost=self._pull_cost,
+            eviction_policy=config.eviction_policy,
+        )
         self._token_of: dict[int, int] = {}  # by hash id: the token id that is repeated to stand for its text
         self.served: list[SimulatedRequest] = []
         self.too_long = 0  # the number of requests that were skipped because no KV cache could hold them
@@ -134,7 +142,7 @@ class Simulation:
         prompt = self._router.map.hash_prompt(tokens, None)
         rank = self._router.route(request_id, prompt)
         assert rank is not None
-        request.rank = rank
+        request.rank, request.eviction_hint = rank, self._router.eviction_hint(prompt)
         self._workers[rank].queue.append((request_id, request, prompt.chain))
         self._start_next(self._workers[rank])
 
@@ -147,7 +155,7 @@ class Simulation:
         match = cache.match_prefix(chain, request.prompt_tokens - 1)
         if not cache.can_admit(match, length, ()):
             return
-        lease = cache.acquire(chain, match, request.prompt_tokens, None)
+        lease = cache.acquire(chain, match, request.prompt_tokens, None, request.eviction_hint)
         onboarded = 0
         while cache.allocate(lease, match.num_tokens, length) < length:
             for transfer in cache.take_copies()[1]:

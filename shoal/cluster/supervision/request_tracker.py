@@ -33,7 +33,7 @@ from weakref import WeakValueDictionary
 from shoal.cluster.messages import Failure, RoutingRequest
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
-from shoal.request import LoraRef, Output, Request
+from shoal.request import EvictionHint, LoraRef, Output, Request
 from shoal.training import ABORT, KEEP
 
 if TYPE_CHECKING:
@@ -109,8 +109,8 @@ class Cluster(Protocol):
 
     async def route(
         self, requests: list[RoutingRequest], unsent: list[str]
-    ) -> Sequence[tuple[Worker, Worker | None] | None]:
-        """For each request, (its worker, a worker to pull its prefix from), or None if it must be routed again.
+    ) -> Sequence[tuple[Worker, Worker | None, EvictionHint | None] | None]:
+        """For each request, (its worker, a worker to pull its prefix from, a hint), or None to route it again.
 
         `unsent` has the attempt ids from the previous call that were never submitted to a worker.
         """
@@ -389,11 +389,13 @@ class RequestTracker:
             attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source), request.lora, deployment.number
         )
 
-    def _dispatch(self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None) -> None:
+    def _dispatch(
+        self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None, hint: EvictionHint | None
+    ) -> None:
         """Submit an attempt to its worker. As a KV source, the worker that it has just left beats the router's."""
         tracked = self._unrouted.pop(attempt_id)
         kv_source = tracked.kv_source or routed_kv_source
-        tracked.worker, tracked.kv_source = worker, None
+        tracked.worker, tracked.kv_source, tracked.request.eviction_hint = worker, None, hint
         name = kv_source.name if kv_source and kv_source is not worker else None
         if tracked.spans:
             tracked.spans.record_dispatch(worker.rank, worker.epoch, kv_source.rank if kv_source and name else None)

@@ -26,7 +26,7 @@ from shoal.cluster.supervision.worker_pool import WorkerPool
 from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, RequestError
-from shoal.request import LoadLoraRequest, LoraRef
+from shoal.request import EvictionHint, LoadLoraRequest, LoraRef
 from shoal.tracing import start_tracer
 from shoal.worker.loading.checkpoint import Checkpoint
 
@@ -196,8 +196,8 @@ class Supervisor:
 
     async def route(
         self, requests: list[RoutingRequest], unsent: list[str]
-    ) -> list[tuple[WorkerHandle, WorkerHandle | None] | None]:
-        """For each request, (its worker, a worker to pull its prefix from), or None if it must be routed again.
+    ) -> list[tuple[WorkerHandle, WorkerHandle | None, EvictionHint | None] | None]:
+        """For each request, (its worker, a worker to pull its prefix from, a hint), or None to route it again.
 
         `unsent` has the ids that were routed earlier but never submitted. Make one call at a time, and call it now
         and then with no requests: that is how a lost controller is noticed and replaced.
@@ -209,7 +209,7 @@ class Supervisor:
             rank: worker for rank, worker in zip(ranks, workers, strict=True) if worker.state is not WorkerState.DEAD
         }
         return [
-            (alive[decision[0]], alive.get(decision[1])) if decision and decision[0] in alive else None
+            (alive[decision[0]], alive.get(decision[1]), decision[2]) if decision and decision[0] in alive else None
             for decision in decisions
         ]
 

@@ -134,8 +134,8 @@ class RequestQueues:
 
     def _admit(self, sequence: Sequence, match: PrefixMatch) -> None:
         cache, chain = self._cache, sequence.chain
-        retention = sequence.request.params.kv_cache_retention
-        lease = sequence.lease = cache.acquire(chain, match, sequence.num_prompt_tokens, retention)
+        retention, hint = sequence.request.params.kv_cache_retention, sequence.request.eviction_hint
+        lease = sequence.lease = cache.acquire(chain, match, sequence.num_prompt_tokens, retention, hint)
         # Only the first output reports moved tokens, so a request that has generated any gets no more.
         if cache.config.cache_reuse and len(sequence.tokens) == sequence.num_prompt_tokens:
             span = (match.num_tokens, sequence.max_cached_tokens)

@@ -43,7 +43,7 @@ def test_the_router_for_the_model_has_the_configured_prefill_threshold():
         await controller.attach([RoutedDeployment(0, config, workers, b"model", [FullAttention(4096)])])
         return await controller.route(encode([RoutingRequest(str(n), [n] * n, None) for n in (99, 100)]), [])
 
-    assert asyncio.run(run()) == [(1, None), (0, None)]
+    assert asyncio.run(run()) == [(1, None, None), (0, None, None)]
 
 
 def test_the_buffer_serves_many_readers_and_tells_one_that_fell_behind():

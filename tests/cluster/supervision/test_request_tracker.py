@@ -9,11 +9,12 @@ from dataclasses import dataclass, field, replace
 import pytest
 
 from shoal import EngineError, GenerationError, RequestError, SamplingParams
+from shoal.cluster.commands import decode_commands, encode_commands
 from shoal.cluster.messages import Failure
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.config import EngineConfig
-from shoal.request import Output, Request
+from shoal.request import EvictionHint, Output, Request
 
 KILL, CRASH = Failure("it is gone"), Failure("it crashed", crashed=True)
 FIRST = Deployment(0, EngineConfig(model="m"), None, None)
@@ -39,6 +40,7 @@ class FakeCluster:
     """Sends a request to the first worker, or to the last if the request has a KV source."""
 
     has_encoder = False
+    hint = None
 
     def __init__(self):
         self.workers = [FakeWorker(0, "first"), FakeWorker(1, "second")]
@@ -54,7 +56,7 @@ class FakeCluster:
         self.unsent += unsent
         await asyncio.sleep(0)
         self.while_routing()
-        return [(self.workers[-1 if request.has_kv_source else 0], None) for request in requests]
+        return [(self.workers[-1 if request.has_kv_source else 0], None, self.hint) for request in requests]
 
     def submit(self):
         """Returns the tracked request, and the list that receives its outputs and its error."""
@@ -337,3 +339,11 @@ async def test_a_hold_that_aborts_ends_generation_and_fails_embeddings(cluster):
     await cluster.tracker.hold_all("a", "abort")
     assert (received[1].offset, received[1].finish_reason) == (1, "abort") and isinstance(received[2], EngineError)
     assert not cluster.tracker.stats()["open_requests"]
+
+
+@on_a_fake_cluster
+async def test_the_routers_eviction_hint_reaches_the_worker(cluster):
+    cluster.hint = EvictionHint((64, 32, 0), (1.0, 2.0, 2.0, 4.0))
+    cluster.submit()
+    [attempt] = decode_commands(encode_commands([await cluster.next_attempt()]))
+    assert attempt.eviction_hint == cluster.hint and attempt.eviction_hint.frequency_class(40) == 1

@@ -118,7 +118,7 @@ async def test_choices_share_a_deployment_and_only_those_without_output_leave_it
     cluster.workers[1] = FakeWorker(1, "second", deployment=second)
 
     async def route(requests, unsent):
-        return [(next(w for w in cluster.workers if w.deployment.number == r.deployment), None) for r in requests]
+        return [(next(w for w in cluster.workers if w.deployment.number == r.deployment), None, None) for r in requests]
 
     cluster.route, received = route, {parent: [] for parent in "abc"}
     for parent in "aabc":
