@@ -14,7 +14,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import cycle
 from pathlib import Path
@@ -33,6 +33,7 @@ MEMORY_GROWTH = 0.05  # allowed, from the second quarter of the run to the last
 STALL_SECONDS = 300
 # The pools are small, so that blocks are preempted and offloaded. The queue has room for the heavy requests' choices.
 FLAGS = "--kv-max-tokens 4352 --max-model-len 4096 --host-cache-size 1MiB --max-queued-requests 8192"
+ROUND = "kill_worker,kill_front_end,roll,kill_controller,kill_worker,scale,kill_front_end"  # methods of `Soak`
 VERSIONS = ("default", "other")
 
 Body = dict[str, Any]
@@ -207,18 +208,13 @@ class Soak:
         with Client(self.server.address) as client:
             await client.aroll(model=self.models[index], version=VERSIONS[index])
 
-    async def disturb(self, requests: int, rounds: int) -> None:
-        """Spread the rounds of disturbances over so many requests. The clients go on until both are done."""
-        one_round: list[Callable[[], Awaitable[None]]] = [
-            *(self.kill_worker, self.kill_front_end, self.roll, self.kill_controller),
-            *(self.kill_worker, self.scale, self.kill_front_end),
-        ]
-        schedule = one_round * rounds
+    async def disturb(self, requests: int, schedule: list[str]) -> None:
+        """Spread the disturbances over so many requests. The clients go on until both are done."""
         for number, disturbance in enumerate(schedule, 1):
             while self.counts["requests"] < requests * number / len(schedule):
                 await asyncio.sleep(0.05)
-            await disturbance()
-            self.counts[disturbance.__name__] += 1
+            await getattr(self, disturbance)()
+            self.counts[disturbance] += 1
         self.is_ending = True
 
     async def watch_memory(self) -> None:
@@ -228,10 +224,10 @@ class Soak:
                 self.memory[name].append(process.memory_info().rss)
             await asyncio.sleep(1)
 
-    async def run(self, requests: int, rounds: int, clients: int, heavy_pause: float) -> None:
+    async def run(self, requests: int, schedule: list[str], clients: int, heavy_pause: float) -> None:
         began = time.monotonic()
         self.spared_pid = await self.status_where(lambda status: status["front_ends"][0]["pid"])
-        background = (self.disturb(requests, rounds), self.heavy_client(heavy_pause), self.watch_memory())
+        background = (self.disturb(requests, schedule), self.heavy_client(heavy_pause), self.watch_memory())
         await asyncio.gather(*background, *(self.client() for _ in range(clients)))
         seconds, counts = time.monotonic() - began, self.counts
         status = await self.status_where(lambda status: status if is_idle(status) else {})
@@ -239,7 +235,7 @@ class Soak:
         print(f"{counts['requests']:,} requests in {seconds:.0f} s: {dict(counts)}")
         print(f"{status['failovers']:,} failovers; {len(lost)} workers and controllers lost; no block held")
         assert len(lost) == counts["kill_worker"] + counts["kill_controller"], lost
-        assert all(counts[name] for name in ("cancelled", "heavy", *VERSIONS)) and status["failovers"]
+        assert all(counts[name] for name in ("cancelled", "heavy", *self.expected)) and status["failovers"]
 
     def check_memory(self) -> None:
         for name, samples in self.memory.items():
@@ -260,21 +256,24 @@ def is_idle(status: Body) -> bool:
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--requests", type=int, default=10_000, help="the fewest requests to send")
-    parser.add_argument("--rounds", type=int, default=4, help="each has five kills, a roll, and a scaling up and down")
+    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--round", default=ROUND, help="the disturbances of each round")
     parser.add_argument("--clients", type=int, default=32)
     parser.add_argument("--heavy-pause", type=float, default=2, help="seconds between heavy requests")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     cases = draw_cases(random.Random(options.seed), min(300, options.requests // 4))
+    schedule, expected = options.round.split(",") * options.rounds, {}
     with tempfile.TemporaryDirectory() as root:
         models = [write_model(Path(root, "first")), write_model(Path(root, "second"), intermediate_size=192)]
-        with serving(models[1], FLAGS) as server:
-            expected = {VERSIONS[1]: asyncio.run(undisturbed_answers(server.url, cases))}
+        if "roll" in schedule:
+            with serving(models[1], FLAGS) as server:
+                expected[VERSIONS[1]] = asyncio.run(undisturbed_answers(server.url, cases))
         with serving(models[0], f"{FLAGS} --workers 2 --api-server-count 2") as server:
             expected[VERSIONS[0]] = asyncio.run(undisturbed_answers(server.url, cases))
-            assert expected[VERSIONS[0]][0] != expected[VERSIONS[1]][0]
+            assert expected[VERSIONS[0]] != expected.get(VERSIONS[1])
             soak = Soak(server, models, cases, expected, options.seed)
-            asyncio.run(soak.run(options.requests, options.rounds, options.clients, options.heavy_pause))
+            asyncio.run(soak.run(options.requests, schedule, options.clients, options.heavy_pause))
     if options.rounds >= 4:  # in a shorter run, memory is still warming up
         soak.check_memory()
 
