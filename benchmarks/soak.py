@@ -182,7 +182,9 @@ class Soak:
         await self.until_ready()
 
     async def kill_controller(self) -> None:
-        victim = await self.status_where(lambda status: {} if status["controller"]["stale"] else status["controller"])
+        victim: Body = await self.status_where(
+            lambda status: {} if status["controller"]["stale"] else status["controller"]
+        )
         os.kill(victim["pid"], signal.SIGKILL)
         await self.status_where(lambda status: status["controller"]["pid"] != victim["pid"])
 
