@@ -23,9 +23,10 @@ from shoal.api.served_model import ModelFiles, ServedModel
 from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer
 from shoal.cluster.remote.client import SupervisorClient
 from shoal.cluster.remote.training import RemoteTraining
-from shoal.cluster.supervision.request_tracker import RequestTracker, Tracker
+from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.rolling_upgrade import RollRequest, rolled_config
 from shoal.cluster.supervision.supervisor import Supervisor
+from shoal.cluster.supervision.tracker_protocols import Tracker
 from shoal.cluster.training.control import TrainingControl
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError, RequestError, ShoalError, UnknownModelError

@@ -11,7 +11,7 @@ from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.api.output_processor import OutputProcessor
 from shoal.api.prompt_logprobs import SharedPromptLogprobs
 from shoal.api.results import Choice, Usage
-from shoal.cluster.supervision.request_tracker import Tracker
+from shoal.cluster.supervision.tracker_protocols import Tracker
 from shoal.errors import GenerationError, ShoalError
 from shoal.request import Output
 

@@ -12,7 +12,7 @@ import numpy.typing as npt
 from shoal.api.embedding.pooling_config import PoolingConfig
 from shoal.api.monitoring.metrics import Metrics, RequestMetrics
 from shoal.api.results import Embeddings, Usage, version_runs
-from shoal.cluster.supervision.request_tracker import Tracker
+from shoal.cluster.supervision.tracker_protocols import Tracker
 from shoal.errors import ShoalError
 from shoal.request import Output, PoolingParams, Request
 

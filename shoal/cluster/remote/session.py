@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shoal.cluster.messages import GatheredEvents, encode
 from shoal.cluster.remote.connection import Connection
 from shoal.cluster.remote.messages import Hello
-from shoal.cluster.supervision.request_tracker import TrackedRequest
+from shoal.cluster.supervision.tracked_request import TrackedRequest
 from shoal.cluster.training.control import Upload
 from shoal.errors import ShoalError
 from shoal.request import Output, Request

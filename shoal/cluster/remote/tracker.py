@@ -6,8 +6,8 @@ from itertools import count
 
 from shoal.cluster.messages import merge_outputs
 from shoal.cluster.remote.connection import Connection
-from shoal.cluster.supervision.request_tracker import Receiver
 from shoal.cluster.supervision.state import ClusterState
+from shoal.cluster.supervision.tracker_protocols import Receiver
 from shoal.errors import EngineError, ShoalError
 from shoal.request import Output, Request
 

@@ -22,137 +22,26 @@ The tracker reaches the cluster only through the `Cluster` and `Worker` protocol
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import count, islice
-from typing import TYPE_CHECKING, Any, Protocol
 from weakref import WeakValueDictionary
 
 from shoal.cluster.messages import Failure, RoutingRequest
 from shoal.cluster.supervision.deployment import Deployment
+from shoal.cluster.supervision.tracked_request import QUARANTINE_TOKENS, Interrupted, Pin, TrackedRequest, note_hang
+from shoal.cluster.supervision.tracker_protocols import Cluster, Receiver, Worker
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
-from shoal.request import EvictionHint, LoraRef, Output, Request
+from shoal.request import EvictionHint, Output, Request
 from shoal.training import ABORT, KEEP
-
-if TYPE_CHECKING:
-    from shoal.tracing.spans import AttemptSpans
-    from shoal.tracing.tracer import Tracer
 
 _log = logging.getLogger("shoal")
 _MAX_REQUESTS_PER_ROUTING_CALL = 128
 _MAX_TOKENS_PER_ROUTING_CALL = 1 << 20  # or 128 choices of a long prompt would hold up the controller
 _PING_SECONDS = 1.0  # an idle tracker still calls `Cluster.route` this often
-# A quarantine lasts for this many tokens past those delivered: the worker may have been some steps ahead.
-_QUARANTINE_TOKENS = 8
 # A crash outside any step identifies no request, so a request that sees this many in a row fails regardless.
 _MAX_CRASHES = 5
-
-Receiver = Callable[[Output | ShoalError], None]  # takes a request's outputs, or the error that ends it
-
-
-class Tracker(Protocol):
-    """What a front end needs of a `RequestTracker`, or of the `RemoteTracker` that stands in for one."""
-
-    failure: str | None
-
-    @property
-    def weight_version(self) -> str: ...
-
-    def submit(self, request: Request, receiver: Receiver) -> Any:
-        """Returns the handle that the next three take."""
-
-    def abort(self, tracked: Any) -> None: ...
-
-    def pause(self, tracked: Any) -> None: ...
-
-    def resume(self, tracked: Any) -> None: ...
-
-    def stats(self) -> dict[str, int]: ...
-
-
-class Worker(Protocol):
-    """What the tracker needs of one worker. A restarted worker is a new object."""
-
-    rank: int
-    epoch: int
-    name: str  # the name by which peers pull blocks from it
-    prefill_only: bool
-    deployment: Deployment
-
-    def submit(self, request: Request) -> None: ...
-
-    def abort(self, request_id: str) -> None: ...
-
-
-class Cluster(Protocol):
-    """What the tracker needs of the cluster. `Supervisor` implements it."""
-
-    tracer: "Tracer | None"
-
-    @property
-    def has_encoder(self) -> bool:
-        """Whether the model is an encoder-decoder."""
-
-    @property
-    def weight_version(self) -> str:
-        """That of the current deployment."""
-
-    def ready_workers(self) -> Sequence[Worker]:
-        """The workers that take requests."""
-
-    def acquire_lora(self, name: str) -> LoraRef:
-        """The adapter that has this name now, which the workers keep until `release_lora`."""
-
-    def release_lora(self, lora: LoraRef) -> None: ...
-
-    async def route(
-        self, requests: list[RoutingRequest], unsent: list[str]
-    ) -> Sequence[tuple[Worker, Worker | None, EvictionHint | None] | None]:
-        """For each request, (its worker, a worker to pull its prefix from, a hint), or None to route it again.
-
-        `unsent` has the attempt ids from the previous call that were never submitted to a worker.
-        """
-
-
-@dataclass(eq=False)
-class _Pin:
-    """The deployment that runs all the requests with one `parent_id`."""
-
-    deployment: Deployment | None = None  # None until the first of them is routed
-    has_output: bool = False
-
-
-@dataclass(eq=False)
-class TrackedRequest:
-    """One request's state in the tracker. To the tracker's callers it is only a handle."""
-
-    request: Request  # its `generated` grows as outputs arrive
-    receiver: Receiver
-    pin: _Pin
-    attempt_id: str | None = None  # None while it is paused or held, or waits for a crash diagnosis
-    worker: Worker | None = None  # None until the attempt is routed
-    kv_source: Worker | None = None  # a live worker that it has just left, and that still has its blocks
-    spans: "AttemptSpans | None" = None  # of its current attempt, if it is traced
-    paused: bool = False
-    is_held: bool = False  # it would have an attempt, but for `hold_all`
-    num_crashes: int = 0  # crashes of its workers since its last output
-    hang_repeats_until: int = 0  # a GPU that hangs before it has generated so many tokens repeats an earlier hang
-
-    @property
-    def is_quarantined(self) -> bool:
-        return len(self.request.generated) < self.request.quarantined_until
-
-
-@dataclass(frozen=True)
-class _Interrupted:
-    """A request as it was when its worker failed, kept until the failure has been diagnosed."""
-
-    tracked: TrackedRequest
-    attempt_id: str | None  # the attempt that ran on the failed worker
-    quarantine_until: int  # where its quarantine ends, if the failure was a crash
-    awaits_diagnosis: bool  # it was already quarantined, so it is not resubmitted before the diagnosis
 
 
 class RequestTracker:
@@ -166,7 +55,7 @@ class RequestTracker:
         self.failure: str | None = None  # once set, the reason why no request is accepted
         self.num_computed_tokens = 0  # uncached prompt tokens and output tokens, of all but prefill workers
         self._cluster = cluster
-        self._pins = WeakValueDictionary[str, _Pin]()  # by parent id
+        self._pins = WeakValueDictionary[str, Pin]()  # by parent id
         self._open: dict[TrackedRequest, None] = {}  # an ordered set, by arrival
         self._attempts: dict[str, TrackedRequest] = {}  # current attempts, by attempt id
         self._unrouted: dict[str, TrackedRequest] = {}  # those of them that have no worker yet
@@ -201,7 +90,7 @@ class RequestTracker:
             raise EngineError(self.failure)
         if request.params.model:
             request.lora = self._cluster.acquire_lora(request.params.model)
-        pin = self._pins.setdefault(request.parent_id, _Pin()) if request.parent_id else _Pin()
+        pin = self._pins.setdefault(request.parent_id, Pin()) if request.parent_id else Pin()
         tracked = TrackedRequest(request, receiver, pin)
         self._open[tracked] = None
         self._start_attempt(tracked)
@@ -367,7 +256,7 @@ class RequestTracker:
         choices = [deployment for deployment in num_workers if deployment.takes_requests]
         loads = Counter(tracked.pin.deployment for tracked in self._open) if len(choices) > 1 else Counter()
         batch, num_tokens = dict[str, TrackedRequest](), 0
-        new_pins: set[_Pin] = set()  # their requests are not yet in `loads`
+        new_pins: set[Pin] = set()  # their requests are not yet in `loads`
         for attempt_id, tracked in self._unrouted.items() if num_workers else ():
             if (pin := tracked.pin).deployment is None and choices:
                 pin.deployment = min(choices, key=lambda each: (loads[each] / num_workers[each], -each.number))
@@ -468,8 +357,8 @@ class RequestTracker:
         self._num_failovers += len(requests)
         interrupted = []
         for tracked in requests:
-            until = len(tracked.request.generated) + _QUARANTINE_TOKENS
-            interrupted.append(_Interrupted(tracked, tracked.attempt_id, until, tracked.is_quarantined))
+            until = len(tracked.request.generated) + QUARANTINE_TOKENS
+            interrupted.append(Interrupted(tracked, tracked.attempt_id, until, tracked.is_quarantined))
             if tracked.spans:
                 tracked.spans.record_lost_worker()
             self._withdraw(tracked)
@@ -479,13 +368,13 @@ class RequestTracker:
 
     # Quarantine
 
-    def _on_diagnosis(self, interrupted: list[_Interrupted], diagnosis: asyncio.Future[Failure]) -> None:
+    def _on_diagnosis(self, interrupted: list[Interrupted], diagnosis: asyncio.Future[Failure]) -> None:
         """Fail the request that caused a crash; or, if the crash identifies none, quarantine all that were there."""
         if diagnosis.cancelled():
             return
         failure = diagnosis.result()
         for each in interrupted:
-            if (failure.gpu_hung or failure.froze) and not _note_hang(each):
+            if (failure.gpu_hung or failure.froze) and not note_hang(each):
                 continue
             if each.attempt_id == failure.isolated_id:
                 _log.error("Request %r crashed a worker while it ran in isolation", each.tracked.request.id)
@@ -508,11 +397,3 @@ class RequestTracker:
             # It was resubmitted before the diagnosis, so its new worker does not know of the quarantine.
             self._withdraw(tracked)
             self._start_attempt(tracked)
-
-
-def _note_hang(interrupted: _Interrupted) -> bool:
-    """Note that a GPU hung or a worker froze with a request. Returns whether one did at about the same token before."""
-    tracked, until = interrupted.tracked, interrupted.quarantine_until
-    is_repeat = until - _QUARANTINE_TOKENS < tracked.hang_repeats_until
-    tracked.hang_repeats_until = until
-    return is_repeat
