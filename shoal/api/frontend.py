@@ -106,9 +106,10 @@ class Frontend:
         async with self._reloading:
             if (state := self.supervisor.state).deployment == self._deployment:
                 return
+            old = self._model
             try:
                 self._model = await asyncio.to_thread(
-                    lambda: ServedModel(ModelFiles(state.config, state.checkpoint), state.model)
+                    lambda: ServedModel(ModelFiles(state.config, state.checkpoint, old.files), state.model, old)
                 )
             except (ShoalError, OSError) as error:  # the vocabulary is the same, so the old files still serve
                 _log.error("This front end keeps the old model's templates and limits: %s", error)
@@ -123,7 +124,7 @@ class Frontend:
             config = rolled_config(current.config, changes)
             keeps_commit = current.checkpoint.commit and changes.keys().isdisjoint(("model", "revision"))
             checkpoint = current.checkpoint if keeps_commit else Checkpoint.pin(config.model, config.revision)
-            ModelFiles(config, checkpoint).require_same_inputs(served)
+            ModelFiles(config, checkpoint, served).require_same_inputs(served)
             return RollRequest(current.deployment, config, checkpoint, version, drain_first)
 
         try:

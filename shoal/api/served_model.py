@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 from shoal.api.embedding.inputs import EmbeddingInputProcessor
 from shoal.api.embedding.pooling_config import PoolingConfig
@@ -9,32 +10,55 @@ from shoal.api.input_processor import InputProcessor
 from shoal.api.sampling_defaults import read_sampling_defaults
 from shoal.api.text.grammar_builder import GrammarBuilder
 from shoal.api.text.tokenizer import ModelTokenizer, TokenizerFiles
+from shoal.cache.hashing import digest
 from shoal.cluster.messages import WorkerInfo
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
-from shoal.worker.loading.checkpoint import Checkpoint
+from shoal.worker.loading.checkpoint import Checkpoint, read_json
+from shoal.worker.loading.file_hash import file_sha256
+
+_TOKENIZER_FILES = (
+    *("token*", "vocab*", "merges.txt", "added_tokens.json", "special_tokens_map.json", "*.model", "*.tiktoken"),
+    *("chat_template.*", "additional_chat_templates/*"),
+)
+
+
+def _hash_tokenizer_files(folder: Path, config: EngineConfig) -> bytes:
+    """A hash of all that `TokenizerFiles.read` depends on."""
+    settings = [config.chat_template or "", config.response_template or ""]
+    named = [Path(each).expanduser() for each in settings]
+    files = sorted({file for pattern in _TOKENIZER_FILES for file in folder.glob(pattern)}) + named
+    kind = [read_json(folder / "config.json").get(key) for key in ("model_type", "tokenizer_class")]
+    contents = [part for file in files if file.is_file() for part in (file.name.encode(), file_sha256(file))]
+    return digest(repr((settings, kind)).encode(), *contents)
 
 
 class ModelFiles:
-    """What the front end reads of a checkpoint. The tokenizer is slow to load, so it loads in the background."""
+    """What the front end reads of a checkpoint. The tokenizer is slow to load, so it loads in the background.
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    It is also large, so that of the `earlier` files is shared if it would be the same.
+    """
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, earlier: "ModelFiles | None" = None) -> None:
         self.config = config
         self.checkpoint = checkpoint
         self.folder = folder = checkpoint.folder()
         self.sampling_defaults = read_sampling_defaults(folder) if config.generation_config == "auto" else {}
         self.pooling = PoolingConfig.read(folder)
+        self._tokenizer_hash: bytes = _hash_tokenizer_files(folder, config)
+        self.tokenizer: Future[TokenizerFiles]
+        if earlier and earlier._tokenizer_hash == self._tokenizer_hash:
+            self.tokenizer = earlier.tokenizer
+            return
         read = partial(TokenizerFiles.read, folder, config.chat_template, config.response_template)
         thread = ThreadPoolExecutor(1)
-        self.tokenizer: Future[TokenizerFiles] = thread.submit(
-            partial(TokenizerFiles, None) if config.skip_tokenizer_init else read
-        )
+        self.tokenizer = thread.submit(partial(TokenizerFiles, None) if config.skip_tokenizer_init else read)
         thread.shutdown(wait=False)
 
     def require_same_inputs(self, served: "ModelFiles") -> None:
         """Raise ConfigError unless requests that were prepared for the `served` model mean the same to this one."""
         ours, theirs = (each.tokenizer.result().tokenizer for each in (self, served))
-        if (ours and ours.get_vocab()) != (theirs and theirs.get_vocab()):
+        if ours is not theirs and (ours and ours.get_vocab()) != (theirs and theirs.get_vocab()):
             raise ConfigError(
                 "its tokenizer has another vocabulary than the served model's: start a new cluster for it"
             )
@@ -45,9 +69,14 @@ class ModelFiles:
 class ServedModel:
     """The tokenizer and the input processors for a model that the workers have loaded."""
 
-    def __init__(self, files: ModelFiles, model: WorkerInfo) -> None:
+    def __init__(self, files: ModelFiles, model: WorkerInfo, earlier: "ServedModel | None" = None) -> None:
         self.files = files
-        self.tokenizer = ModelTokenizer(files.tokenizer.result(), model.vocab_size, model.eos_ids)
+        self._eos_ids: list[int] = model.eos_ids
+        self.tokenizer: ModelTokenizer
+        if earlier and earlier.files.tokenizer is files.tokenizer and earlier._eos_ids == model.eos_ids:
+            self.tokenizer = earlier.tokenizer
+        else:
+            self.tokenizer = ModelTokenizer(files.tokenizer.result(), model.vocab_size, model.eos_ids)
         supports_grammars = model.eos_ids and self.tokenizer.backend is not None
         self._grammars = GrammarBuilder(files.folder, model.vocab_size, model.eos_ids) if supports_grammars else None
         self.inputs = InputProcessor(self.tokenizer, self._grammars, model.max_model_len, model.has_encoder)

@@ -1,6 +1,7 @@
 """The front end's input processing, with scripted workers."""
 
 import asyncio
+import shutil
 from unittest.mock import Mock
 
 from shoal.config import EngineConfig
@@ -37,3 +38,14 @@ def test_a_roll_starts_from_the_supervisors_model_and_not_from_the_one_that_the_
     cluster.config, cluster.checkpoint, cluster.roll = EngineConfig(model="a/b"), Mock(folder=lambda: qwen), roll
     asyncio.run(frontend.roll({"max_num_seqs": 3}))
     assert (rolls[0].checkpoint, rolls[0].config.max_num_seqs) == (cluster.checkpoint, 3)
+
+
+def test_after_a_roll_the_tokenizer_is_loaded_again_only_if_its_files_differ(qwen, tmp_path):
+    frontend, folder = scripted_frontend(qwen), shutil.copytree(qwen, tmp_path / "copy")
+    cluster, first = frontend.supervisor, frontend.tokenizer
+    cluster.config, cluster.checkpoint, cluster.deployment = EngineConfig(model="m"), Mock(folder=lambda: folder), 1
+    asyncio.run(frontend.tokenize("Hi"))
+    assert frontend.tokenizer is first
+    (folder / "chat_template.jinja").write_text("new")
+    cluster.deployment = 2
+    assert asyncio.run(frontend.tokenize([{"role": "user", "content": "Hi"}])) == list(b"new")

@@ -16,6 +16,7 @@ from shoal.api.server import listeners
 from shoal.api.server.admission import Admission
 from shoal.api.server.delivery import deliver_answers
 from shoal.api.server.grpc_server import GrpcServer
+from shoal.api.server.heap import trim_heap_periodically
 from shoal.api.server.http_server import create_app
 from shoal.api.server.shutdown import Shutdown
 from shoal.api.server.zmq_events import ZmqPublisher
@@ -92,7 +93,7 @@ async def run_servers(
     )
     http_server = _HttpServer(http_config)
     async with asyncio.TaskGroup() as group:
-        engine_tasks = [group.create_task(frontend.run())]
+        engine_tasks = [group.create_task(frontend.run()), group.create_task(trim_heap_periodically())]
         if publisher:
             engine_tasks.append(group.create_task(_publish(publisher, frontend)))
         group.create_task(http_server.serve([listener]))
