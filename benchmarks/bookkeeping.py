@@ -58,11 +58,11 @@ def routing(rng: random.Random) -> None:
         print(f"hash, route and book {name} of {PROMPT:,} tokens: median {median:.2f} ms, p99 {slow:.2f} ms")
 
 
-def allocation(rng: random.Random, blocks: int) -> None:
+def allocation(rng: random.Random, capacity: int) -> None:
     """In a full pool, so that every block which is allocated and committed also evicts one."""
-    cache = KvCache(CONFIG, [GroupPlan(KIND, blocks, 0)])
+    cache = KvCache(CONFIG, [GroupPlan(KIND, capacity, 0)])
     blocks, times = 64, []
-    for _ in range(blocks // blocks + 2000):
+    for _ in range(capacity // blocks + 2000):
         tokens = chain(random_tokens(rng, blocks * SIZE))
         tokens.hashes()
         began = time.perf_counter()
@@ -73,7 +73,7 @@ def allocation(rng: random.Random, blocks: int) -> None:
         times.append((time.perf_counter() - began) / blocks)
         cache.log.take()
     each = 1e6 * statistics.median(times[-2000:])
-    print(f"evict, allocate, commit and release in {blocks:,} blocks: {each:.1f} us each")
+    print(f"evict, allocate, commit and release in {capacity:,} blocks: {each:.1f} us each")
 
 
 if __name__ == "__main__":
