@@ -187,11 +187,19 @@ def _quantized_checks(ops: Ops, toy: bool) -> list[partial[None]]:
 
 
 def _run(checks: list[partial[None]]) -> None:
-    """Print a line for each check. The first mismatch raises AssertionError."""
+    """Print a line for each check. A failure hides no later one: the first is raised after the last check."""
+    errors = []
     for check in checks:
         print(check.func.__name__.removeprefix("check_"), *check.args[1:], end=": ", flush=True)
-        check()
-        print("ok")
+        try:
+            check()
+        except Exception as error:
+            errors.append(error)
+            print(f"FAILED: {error}")
+        else:
+            print("ok")
+    if errors:
+        raise errors[0]
 
 
 def check_kernels(ops: Ops, toy: bool) -> None:
