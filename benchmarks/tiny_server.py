@@ -39,9 +39,9 @@ class TinyServer:
 
 
 @contextmanager
-def serving(model: Path, flags: str) -> Iterator[TinyServer]:
-    """Run `shoal serve` on free ports, for a folder from `write_model`."""
-    flags = f"--load-format dummy --device cpu --port 0 --grpc-port 0 {flags}"
+def serving(model: Path, flags: str, device: str = "cpu") -> Iterator[TinyServer]:
+    """Run `shoal serve` on free ports, with dummy weights."""
+    flags = f"--load-format dummy --device {device} --port 0 --grpc-port 0 {flags}"
     with tempfile.NamedTemporaryFile() as output:
         log = Path(output.name)
         process = psutil.Popen([sys.executable, "-m", "shoal", "serve", model, *flags.split()], stderr=output)

@@ -224,6 +224,9 @@ def nvidia_report(kernel):
         binary.flush()
         listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, *dumps, binary.name], text=True)
     return {
+        "async_copies": len(re.findall(r"cp\.async\.cg", ptx)),
+        "overlaps": kernel.metadata.launch_pdl,
+        "waits_first": re.search(r"griddepcontrol\.wait|\b(ld|st|atom|red)\S*\.global|cp\.async", ptx)[0][:4] == "grid",
         "registers": int(re.search(r"REG:(\d+)", listing)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", listing)[1]),
         "matrix_instructions": sorted(set(re.findall(r"\b(?:wgmma\.mma_async|mma\.sync|tcgen05\.mma)[\w.]+", ptx))),

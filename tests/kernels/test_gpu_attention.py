@@ -83,6 +83,53 @@ def test_long_and_short_contexts_share_the_splits_outside_exact_mode(scratch_byt
     checks.check_attention(triton_ops(exact=False, scratch_bytes=scratch_bytes), SMALL, [(1200, 1), (1, 1)])
 
 
+@pytest.fixture
+def groups(monkeypatch):
+    """For each planned decode step, its groups: the sorted (sequences, begin, end) of each."""
+    from shoal.kernels.gpu import decode
+
+    found, group_splits = [], decode.group_splits
+
+    def record(table, *arguments, **mode):
+        count, members = result = group_splits(table, *arguments, **mode)
+        fields = [table.splits[group[group >= 0]].T.tolist() for group in members[: int(count)]]
+        found.append(sorted((rows, *set(begins), *set(ends)) for rows, _, begins, ends, _ in fields))
+        return result
+
+    monkeypatch.setattr(decode, "group_splits", record)
+    return found
+
+
+def test_sequences_that_share_blocks_are_computed_together_with_the_same_bits(groups):
+    """In the interpreter, the matrix products are float64: see gpu_backend.py."""
+    heads = AttentionCase(16, 5, 1)  # a float32 tile has room for three sequences, and a row to spare
+    checks.check_shared_prefix(triton_ops(torch.float32), heads, [SEGMENT, SEGMENT, 200, SEGMENT, SEGMENT, SEGMENT])
+    assert groups == [[], [([0, 1, 3], 0, SEGMENT), ([4, 5], 0, SEGMENT)]]
+
+
+def test_in_exact_mode_a_split_of_several_segments_stays_alone(groups):
+    ops = triton_ops(torch.float32, scratch_bytes=8 * SPLIT_BYTES)  # two splits for each row, and the padding row
+    checks.check_shared_prefix(ops, SMALL, [2 * SEGMENT] * 3)
+    assert groups == [[], []]
+
+
+def test_a_shared_prefix_is_grouped_outside_exact_mode_but_not_under_a_window(groups):
+    ops, prefixes = triton_ops(exact=False), [600, 600, 0, 600]
+    checks.check_shared_prefix(ops, SMALL, prefixes)
+    assert groups[0] == [] and {tuple(rows) for rows, _, _ in groups[1]} == {(0, 1, 3)}
+    checks.check_shared_prefix(ops, dataclasses.replace(SMALL, window=40), prefixes)
+    assert len(groups) == 2
+
+
+def test_splits_that_share_only_their_last_block_are_not_grouped(groups):
+    layer = AttentionLayer(triton_ops(), SMALL, [33] * 4)
+    layer.store([(req_index, 0, 32) for req_index in range(4)])
+    layer.kv_cache.block_table[1:, 1] = layer.kv_cache.block_table[0, 1]
+    layer.kv_cache.block_table[3, 0] = layer.kv_cache.block_table[2, 0]
+    layer.step([(req_index, 31, 32) for req_index in range(4)])
+    assert groups == [[([2, 3], 0, 32)]]
+
+
 def test_offsets_pass_two_to_the_31():
     # Only the pool's last few blocks are ever touched, so the rest takes no memory on a CPU.
     checks.check_attention(triton_ops(), SMALL, [(20, 5), (9, 1)], offset=2**31)
@@ -123,11 +170,11 @@ def test_a_large_decode_step_plans_once_reads_no_values_on_the_host_and_allocate
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as layers:
         for _ in range(3):
             ops.attention_backend.run(plan, qkv, kv_cache, out, scale=0.1)
-    assert launches == ["_plan", *["_attend_splits", "_merge_splits"] * 3]
+    assert launches == ["_plan", "_group_splits", *["_attend_splits", "_attend_splits", "_merge_splits"] * 3]
     views = {"aten::slice", "aten::as_strided", "aten::alias"}
     assert {event.name for event in layers.events()} <= views
     calls = [event.name for event in planning.events() if event.cpu_parent is None and event.name not in views]
-    assert calls == ["aten::new_empty"] * 2  # the two arrays of a split table
+    assert calls == ["aten::new_empty"] * 2 + ["aten::new_zeros", "aten::new_empty"]  # a split table, and its groups
 
 
 def test_a_head_too_wide_is_refused_by_name():

@@ -63,6 +63,7 @@ CASES = {
 }
 MATRIX_KERNELS = {"_prefill", "_attend_splits", "prepare_chunks", "scan_chunks", "_matmul", "_grouped_matmul"}
 MATRIX_KERNELS |= {"_lora_shrink", "_lora_expand"}
+_PIPELINED = {"_prefill", "_attend_splits", "_matmul", "_grouped_matmul"}
 
 
 @pytest.fixture(scope="module", params=SHARED_BYTES)
@@ -101,6 +102,11 @@ def test_shared_memory_fits(target, kernels):
     assert [kernel for kernel in kernels if kernel["shared_bytes"] > SHARED_BYTES[target]] == []
 
 
+def test_only_on_hopper_do_launches_overlap_and_each_kernel_waits_before_it_touches_memory(target, kernels):
+    found = {(kernel.get("overlaps", False), kernel.get("waits_first", False)) for kernel in kernels}
+    assert found == {(target == "sm_90",) * 2}
+
+
 def test_nothing_spills_with_unquantised_blocks(target, kernels):
     assert [kernel for kernel in kernels if kernel["spilled_bytes"] and kernel["case"] != _QUANTISED[target]] == []
 
@@ -112,6 +118,12 @@ def test_quantised_blocks_spill_no_more_than_the_manual_says(target, kernels):
 def test_weights_blocks_and_logits_are_read_16_bytes_at_a_time(kernels):
     streaming = select(kernels, "", MATRIX_KERNELS | {"_add_rms_norm", "_add_layer_norm", "_sample", "_logsumexp"})
     assert [kernel for kernel in streaming if not kernel["wide_loads"]] == []
+
+
+@pytest.mark.parametrize("target", ["sm_80", "sm_90"])
+def test_the_loads_of_unquantised_blocks_and_of_weights_are_pipelined(target, kernels):
+    blocking = (kernel for kernel in select(kernels, "bfloat16", _PIPELINED) if not kernel["async_copies"])
+    assert [kernel for kernel in blocking if kernel["case"] != _QUANTISED[target]] == []
 
 
 def test_bfloat16_runs_on_matrix_units_without_stalls(target, kernels):
@@ -131,9 +143,11 @@ def test_float32_is_never_rounded_for_a_matrix_unit(kernels):
 
 def test_exact_prefill_and_decode_compile_to_the_same_arithmetic(target, kernels):
     for case in (case for case in CASES[target] if "exact:attention" in case or "exact:latent" in case):
-        prefill, decode = (kernel for kernel in select(kernels, case) if kernel["case"] == case)
-        assert prefill["sums"] == decode["sums"] != []
-        assert prefill["matrix_instructions"] == decode["matrix_instructions"]
+        prefill, *decodes = (kernel for kernel in select(kernels, case) if kernel["case"] == case)
+        assert decodes
+        for decode in decodes:  # of splits alone, and of groups
+            assert prefill["sums"] == decode["sums"] != []
+            assert prefill["matrix_instructions"] == decode["matrix_instructions"]
 
 
 def test_fp8_weights_are_multiplied_in_fp8_where_the_gpu_can_but_never_in_exact_mode(target, kernels):
@@ -153,6 +167,7 @@ def test_row_counts_and_table_sizes_cause_no_recompiles(kernels):
     for (case, name), count in variants.items():
         most = {"_matmul": 4, "_grouped_matmul": 2}  # three tiles gated and one not; one of each
         most["_lora_expand"] = 2  # onto activations, and onto float32 sums
+        most["_attend_splits"] = 2  # splits alone, and groups
         most["_gather"] = 2  # keys and values; and latents
         most["_update_rows"] = 4  # one for each of its uses: two ways to scale, to add, and to cap
         assert count <= most.get(name, 1), (case, name)

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from shoal.kernels import checks
-from shoal.kernels.reference import exponential_noise
+from shoal.kernels.ops import SamplingBatch
+from shoal.kernels.reference import ReferenceOps, exponential_noise
 from tests.kernels import sampling_cases
 from tests.kernels.gpu_backend import DEVICE, triton_ops
 from tests.kernels.sampling_cases import sample
@@ -27,6 +28,24 @@ def test_logsumexp_of_nothing_is_minus_infinity():
 
 def test_sampling_over_several_tiles():
     checks.check_sample(triton_ops(), rows=7, vocab_size=9001)
+
+
+@pytest.mark.parametrize("stride", [401, 4096], ids=["the best fit a shortlist", "the best are all in one lane"])
+def test_top_k_and_top_p_over_a_large_vocabulary(stride):
+    logits = checks.noise(triton_ops(), 1, 6 * 4096, seed=0)
+    logits[0, ::stride][:6] = 9 - torch.arange(6, device=DEVICE) / 2
+    results = []
+    for ops in (triton_ops(), ReferenceOps(DEVICE, torch.float32)):
+        for top_k, top_p in ((5, 1.0), (7, 0.8)):
+            fields = (torch.tensor([value], device=DEVICE) for value in (1.0, top_p, 0.0, 12345))
+            temperature, top_ps, min_ps, keys = fields
+            token, cutoff = checks.integers(ops, [-1]), torch.zeros(1, device=DEVICE)
+            ops.sample(
+                logits, SamplingBatch(temperature, checks.integers(ops, [top_k]), top_ps, min_ps, keys), token, cutoff
+            )
+            results.append((int(token), int((logits >= cutoff).sum())))
+    assert results[:2] == results[2:]
+    assert [kept for _, kept in results[:2]] == [5, 3]
 
 
 def test_greedy_takes_the_first_of_equal_logits_in_any_tile():

@@ -46,8 +46,8 @@ def timed(monkeypatch):
 class Layer:
     """A backend with one linear layer, tuned for up to 24 rows: two buckets."""
 
-    def __init__(self, seconds=1000, *, use_graphs=True, outputs=32, around=lambda ops: nullcontext()):
-        self.ops = ops = triton_ops(tuning_seconds=seconds, scratch_bytes=1 << 16)
+    def __init__(self, seconds=1000, *, use_graphs=True, outputs=32, exact=True, around=lambda ops: nullcontext()):
+        self.ops = ops = triton_ops(exact=exact, tuning_seconds=seconds, scratch_bytes=1 << 16)
         self._matrix = ops.pack(checks.weights(ops, outputs, 64, seed=0))
         with around(ops), ops.tuning(use_graphs=use_graphs):
             self(3), self(24)
@@ -81,6 +81,19 @@ def test_serving_uses_the_fastest_tile_of_its_bucket_and_never_measures(timed, m
         layer(rows)
     assert used == [FAST, FAST, DEFAULT, DEFAULT]
     assert len(timed) == 5
+
+
+def test_outside_exact_mode_torchs_matmul_serves_unless_a_tile_is_faster(monkeypatch):
+    vendor, used = matmul_tiles.VENDOR, []
+    monkeypatch.setattr(matmul_tiles.TileTable, "_tiles", lambda *_: matmul_tiles._Tiles((SMALLEST,), (FAST,)))
+    monkeypatch.setattr(tuning._Trial, "seconds", lambda self, tile, rows: SECONDS.get(tile, 20 / rows))
+    assert Layer(exact=False, use_graphs=False).tiles == [vendor, vendor]
+    layer = Layer(exact=False)
+    assert layer.tiles == Layer(exact=False, use_graphs=False).tiles == [FAST, vendor]
+    after_each_matmul(monkeypatch, lambda tile, out: used.append((tile, len(out))))
+    layer(16), layer(17)
+    assert used == [(FAST, 16)]
+    assert Layer().tiles == [FAST, FAST]
 
 
 def test_a_later_start_loads_the_tiles_but_another_shape_does_not(timed):

@@ -85,9 +85,9 @@ def test_a_decode_step_reads_no_values_on_the_host_and_allocates_only_attention_
     with TorchCalls() as calls:
         step()
     matmuls = set() if exact else {torch.ops.aten.mm.out, torch.ops.aten.addmm.out}
-    assert calls.seen.pop(torch.ops.aten.new_empty.default) == 2 * launches.count(
-        "_plan"
-    )  # a split table has two arrays
+    tables, groups = launches.count("_plan"), launches.count("_group_splits")  # each has two arrays
+    assert calls.seen.pop(torch.ops.aten.new_empty.default) == 2 * tables + groups
+    assert calls.seen.pop(torch.ops.aten.new_zeros.default, 0) == groups
     assert {function for function in calls.seen if not function.is_view} <= matmuls
 
 

@@ -15,6 +15,7 @@ from shoal.kernels.checks.attention import (
     check_mla_replay,
     check_plans,
     check_replay,
+    check_shared_prefix,
     check_shift,
 )
 from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer, check_delta_net
@@ -61,6 +62,7 @@ __all__ = [
     "check_kernels",
     "check_layer_kinds",
     "check_quantized",
+    "check_shared_prefix",
     "integers",
     "noise",
     "time_kernels",
@@ -106,6 +108,7 @@ def _full_checks(ops: Ops) -> list[partial[None]]:
         *[partial(check_attention, ops, llama, chunks, 2**31)] * (ops.device.type == "cuda"),
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
         *[partial(check_fused_prefill, ops, heads, chunks) for heads in shapes[:2] if _can_fuse(ops)],
+        *[partial(check_shared_prefix, ops, heads, [1500] * 19 + [700, 0, SEGMENT]) for heads in shapes],
         partial(check_replay, ops, llama, [5000, 3, SEGMENT + 1]),
         partial(check_load_matrix, ops, 1001, 584, True),
         partial(check_logsumexp, ops, 9, 128256),
@@ -159,6 +162,7 @@ def _full_layer_kind_checks(ops: Ops) -> list[partial[None]]:
         *[partial(check_exact_attention, ops, heads, 5 * SEGMENT + 77) for heads in shapes if ops.exact],
         *[partial(check_fused_prefill, ops, heads, chunks) for heads in (FP8, NVFP4) if _can_fuse(ops)],
         *[partial(check_unabsorbed_prefill, ops, *sizes, chunks) for sizes in unabsorbed if _can_fuse(ops)],
+        *[partial(check_shared_prefix, ops, heads, [1500] * 4 + [0]) for heads in (FP8, LEARNED_SINKS, WINDOWED)],
         partial(check_plans, ops, [WINDOWED, FP8, LATENT, t5], chunks),
         *[partial(check_shift, ops, heads, 100) for heads in (WINDOWED, NVFP4, LATENT)],
         *[partial(check_mla_decode, ops, heads, [5000, 3, 0, SEGMENT + 1]) for heads in (16, 128)],

@@ -172,6 +172,31 @@ def check_exact_attention(ops: Ops, heads: AttentionCase, length: int) -> None:
         assert_equal(f"positions {first} to {end}", out[1:], whole[first:end])
 
 
+def shared_prefix_step(ops: Ops, heads: AttentionCase, prefixes: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """A decode step's output when each sequence has its own copy of a prefix of the first, and when they share it.
+
+    Sequence i shares prefixes[i] tokens, rounded down to whole blocks, and has i + 1 more.
+    """
+    lengths = [prefix + req_index + 1 for req_index, prefix in enumerate(prefixes)]
+    layer = AttentionLayer(ops, heads, lengths)
+    for inputs, prefix in zip(layer.inputs[1:], prefixes[1:], strict=True):
+        inputs[:prefix] = layer.inputs[0][:prefix]
+    layer.store([(req_index, 0, length) for req_index, length in enumerate(lengths)])
+    spans = [(req_index, length - 1, length) for req_index, length in enumerate(lengths)]
+    apart, table = layer.step(spans, padding=1)[:, 1], layer.kv_cache.block_table
+    for req_index, prefix in enumerate(prefixes):
+        table[req_index, : prefix // heads.tokens_per_block] = table[0, : prefix // heads.tokens_per_block].clone()
+    return apart, layer.step(spans, padding=1)[:, 1]
+
+
+def check_shared_prefix(ops: Ops, heads: AttentionCase, prefixes: Sequence[int]) -> None:
+    """Sequences that share blocks get the results of sequences that have copies, in exact mode bit for bit."""
+    apart, shared = shared_prefix_step(ops, heads, prefixes)
+    assert_close("shared prefix", shared, apart, ops.dtype)
+    if ops.exact:
+        assert_equal("shared prefix", shared, apart)
+
+
 def check_replay(ops: Ops, heads: AttentionCase, lengths: Sequence[int]) -> None:
     """A decode step that is captured on padding rows follows its inputs, and gives the bits of direct calls."""
     layer, rows = AttentionLayer(ops, heads, lengths), len(lengths)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.attention import AttentionBackend, AttentionPlan, LatentProjections, LongPrefill, PlanKey, plan_key
 from shoal.kernels.device import DeviceRuntime
-from shoal.kernels.gpu.decode import DecodeAttention, SplitTable
+from shoal.kernels.gpu.decode import DecodeAttention, DecodePlan
 from shoal.kernels.gpu.fused import FusedPrefill
 from shoal.kernels.gpu.prefill import prefill
 from shoal.kernels.gpu.softmax import AttentionCall, AttentionShape
@@ -34,7 +34,7 @@ class TritonAttentionPlan(AttentionPlan):
     """An attention plan that says where the contexts of the decoding sequences are split."""
 
     shape: AttentionShape
-    split_tables: tuple[SplitTable, ...]  # none if every sequence is known to have several rows
+    decode_plans: tuple[DecodePlan, ...]  # none if every sequence is known to have several rows
 
 
 class TritonAttention(AttentionBackend[TritonAttentionPlan]):
@@ -118,8 +118,8 @@ class TritonAttention(AttentionBackend[TritonAttentionPlan]):
         with torch.cuda.device(kv_cache.data.get_device()):
             if batch.max_query_len > 1:
                 prefill(self._gpu, call, batch, long_prefills, exact=self._exact)
-            for split_table in plan.split_tables:
-                self._decode.run(call, batch.positions, split_table)
+            for decode_plan in plan.decode_plans:
+                self._decode.run(call, batch.positions, decode_plan)
             if not kv_cache.is_latent:
                 for each in long_prefills:
                     self._fused.run(each, batch, queries, kv_cache, out, scale)

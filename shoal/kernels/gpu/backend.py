@@ -198,4 +198,4 @@ class TritonOps(Ops):
 
     def sample(self, logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
         with self._on_device():
-            sampling.sample(logits, params, out, cutoffs)
+            sampling.sample(logits, params, out, cutoffs, self._scratch)

@@ -29,6 +29,7 @@ import triton.language as tl
 
 from shoal.kernels.gpu.dot import dot
 from shoal.kernels.gpu.kv_cache import padded
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.ragged import first_tile, sequence_of_tile
 
 _LEVELS = tl.constexpr(5)
@@ -109,6 +110,7 @@ def prepare_chunks(
     OPERANDS: tl.constexpr,
 ) -> None:
     """One program computes the operands of one chunk and value head."""
+    wait_for_inputs()
     chunk, head = tl.program_id(0) // SIZES.value_heads, tl.program_id(0) % SIZES.value_heads
     sequence = sequence_of_tile(chunk, query_start_loc, sequences, first_row, 1, CHUNK)
     begin, end, req_index = _chunked_rows(query_start_loc, sequence, req_indices, first_row, end_row)
@@ -174,6 +176,7 @@ def scan_chunks(
 
     It computes the transposes of U, O and S, so that each product's result is the left side of the next.
     """
+    wait_for_inputs()
     begin, end, req_index = _chunked_rows(query_start_loc, tl.program_id(1), req_indices, first_row, end_row)
     if req_index < 0:
         return

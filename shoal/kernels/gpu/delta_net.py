@@ -18,6 +18,7 @@ from torch import Tensor
 
 from shoal.kernels.gpu.delta_chunks import CHUNK, MAX_KEY_DIM, MIN_ROWS, OperandLayout, prepare_chunks, scan_chunks
 from shoal.kernels.gpu.matmul import activate
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.scratch import split_scratch
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
 from shoal.kernels.ops import DeltaNetWeights, ForwardBatch, RecurrentStateCache
@@ -64,6 +65,7 @@ def _convolve(
     ROWS: tl.constexpr,
 ) -> None:
     """One program convolves some rows of one query, key or value head."""
+    wait_for_inputs()
     own_row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)  # within the slice
     row, value_head = first_row + own_row, tl.program_id(1) - 2 * SIZES.key_heads
     req_index = tl.load(req_indices + row, mask=row < end_row, other=-1)
@@ -160,6 +162,7 @@ def _recurrence(
     STATE_ROWS: tl.constexpr,
 ) -> None:
     """One program keeps some values of one head of one sequence in registers, from its first row to its last."""
+    wait_for_inputs()
     begin = tl.maximum(tl.load(query_start_loc + tl.program_id(0)), first_row)
     end = tl.minimum(tl.load(query_start_loc + tl.program_id(0) + 1), end_row)
     req_index = tl.load(req_indices + begin, mask=begin < end, other=-1)
@@ -208,6 +211,7 @@ def _gated_norm(
     ROWS: tl.constexpr,
 ) -> None:
     """One program applies the output's RMS norm and SiLU gate to some rows of one value head."""
+    wait_for_inputs()
     own_row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     row, dims = first_row + own_row, tl.arange(0, SIZES.dims)[None, :]
     valid = (tl.load(req_indices + row, mask=row < end_row, other=-1) >= 0) & (dims < SIZES.value_dim)

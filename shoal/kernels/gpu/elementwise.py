@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
 
 _TILE = 1024
@@ -14,6 +15,7 @@ def _group_rms_norm(
     x: tl.tensor, stride: tl.tensor, weight: tl.tensor, eps: tl.tensor, size: tl.tensor, SIZE: tl.constexpr
 ) -> None:
     """One program normalises one group of one row."""
+    wait_for_inputs()
     column = tl.arange(0, SIZE)
     own, valid = x + tl.program_id(0).to(tl.int64) * stride + tl.program_id(1) * size + column, column < size
     values = tl.load(own, mask=valid, other=0.0).to(tl.float32)
@@ -39,6 +41,7 @@ def _update_rows(
     TILE: tl.constexpr,
 ) -> None:
     """One program adds to, scales or caps some columns of one row: whichever of those has its argument."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
     own, valid = x + row * stride + column, column < width

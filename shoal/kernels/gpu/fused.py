@@ -15,6 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shoal.kernels.attention import MAX_UNABSORBED_DIM, LatentProjections, LongPrefill
 from shoal.kernels.gpu.kv_cache import BlockLayout, kv_scales, read
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.rope import rotate_head_ends
 from shoal.kernels.gpu.tiles import ceil_div, options
 from shoal.kernels.ops import ForwardBatch, PagedKvCache
@@ -40,6 +41,7 @@ def _gather(
     ROWS: tl.constexpr,
 ) -> None:
     """One program dequantises and copies some tokens of one key head or value head."""
+    wait_for_inputs()
     HEADS: tl.constexpr = 1 if LAYOUT.latent else 2 * LAYOUT.kv_heads
     token, head = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.program_id(1)
     valid, dims = token < tokens, tl.arange(0, LAYOUT.dims)[None, :]

@@ -36,8 +36,8 @@ def decode_latents(
     decode = DecodeAttention(gpu, partials, exact=splits is None, max_splits=max_splits)
     with torch.cuda.device(queries.get_device()):
         if splits is None:
-            tables = decode.plan(shape, batch, kv_cache)
+            plans = decode.plan(shape, batch, kv_cache)
         else:
-            tables = (decode.plan_evenly(batch, splits[1].contiguous()),)
-        for table in tables:
-            decode.run(call, batch.positions, table)
+            plans = (decode.plan_evenly(batch, splits[1].contiguous()),)
+        for plan in plans:
+            decode.run(call, batch.positions, plan)

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.tiles import options, power_of_two
 
 
@@ -18,6 +19,7 @@ def _add_layer_norm(
     width: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     column = tl.arange(0, WIDTH)
     offsets, valid = tl.program_id(0).to(tl.int64) * width + column, column < width
     x = tl.load(residual + offsets, mask=valid, other=0.0)

@@ -1,7 +1,7 @@
 """Linear layers: which matmul serves each, and how it uses the scratch memory.
 
     weights           in exact mode              otherwise
-    unquantised       Triton                     torch's matmul
+    unquantised       Triton                     torch's matmul, or Triton where tuning finds that faster
     FP8               Triton, dequantising       FP8 activations: torch's scaled matmul, or Triton for block scales
     group-quantised   Triton, dequantising       the same, with the inputs split among programs for a few rows
 
@@ -16,9 +16,9 @@ from torch import Tensor
 
 from shoal.kernels.gpu.matmul import finish_rows, ordered_matmul
 from shoal.kernels.gpu.matmul_inputs import MatmulInputs, input_buffers, prepare_inputs
-from shoal.kernels.gpu.matmul_tiles import MIN_FP8_DEPTH, Loop, MatmulShape, TileTable
+from shoal.kernels.gpu.matmul_tiles import MIN_FP8_DEPTH, VENDOR, Loop, MatmulShape, TileTable
 from shoal.kernels.gpu.scratch import row_chunks
-from shoal.kernels.gpu.tiles import GpuInfo, ceil_div
+from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div
 from shoal.kernels.ops import Matrix
 
 _SCALED_MM_ALIGNMENT = 16  # of both of the matrix's sizes
@@ -59,11 +59,16 @@ class Matmuls:
         # Only some builds of torch can write float32 logits from 16-bit inputs.
         fast = self._may_round and out.dtype != torch.float32 and matrix.count is None
         loop = self.loop(matrix, fast=fast)
-        if (fast and matrix.scales is None) or (loop == "fp8" and self._suits_scaled_mm(matrix)):
+        if loop == "fp8" and self._suits_scaled_mm(matrix):
+            tile = VENDOR
+        else:
+            shape = MatmulShape.of(matrix, loop, x, out, may_use_vendor=fast and matrix.scales is None)
+            tile = self.tiles.choose(shape, len(x), (matrix,))
+        if tile == VENDOR:
             self._by_torch(x, matrix, loop, out, add_terms)
         else:
             splits = self._splits(len(x), matrix) if fast and loop == "groups" else 1
-            self._by_triton(x, matrix, loop, out, splits, add_terms)
+            self._by_triton(x, matrix, loop, tile, out, splits, add_terms)
 
     def _suits_scaled_mm(self, matrix: Matrix) -> bool:
         is_aligned = matrix.rows % _SCALED_MM_ALIGNMENT == matrix.inputs % _SCALED_MM_ALIGNMENT == 0
@@ -87,9 +92,8 @@ class Matmuls:
                 finish_rows(sums, matrix, None, out[rows])
 
     def _by_triton(
-        self, x: Tensor, matrix: Matrix, loop: Loop, out: Tensor, splits: int, add_terms: AddTerms | None
+        self, x: Tensor, matrix: Matrix, loop: Loop, tile: Tile, out: Tensor, splits: int, add_terms: AddTerms | None
     ) -> None:
-        tile = self.tiles.choose(MatmulShape.of(matrix, loop, x, out), len(x), (matrix,))
         is_direct = splits == 1 and (add_terms is None or matrix.activation is None)
         needs = input_buffers(matrix, loop, x.dtype) + [(splits * matrix.rows, torch.float32)] * (not is_direct)
         for rows, buffers in row_chunks(self.scratch, len(x), *needs):

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.gpu.dot import dot
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div
 from shoal.kernels.ops import RANK_STEP, Lora, LoraBatch
 
@@ -44,6 +45,7 @@ def _lora_shrink(
     DEPTH: tl.constexpr,
 ) -> None:
     """One program multiplies its rows of x by RANK_STEP rows of its slot's A."""
+    wait_for_inputs()
     slot, first = tl.program_id(2), tl.program_id(1) * _RANK_STEP
     row, own = _rows_in_slot(req_indices, request_slots, rows, ROWS)
     if (first % max_rank >= tl.load(ranks + slot)) | (tl.max(own.to(tl.int32)) == 0):
@@ -76,6 +78,7 @@ def _lora_expand(
     COLUMNS: tl.constexpr,
 ) -> None:
     """One program adds its slot's terms to some columns of its rows, for each projection that those columns span."""
+    wait_for_inputs()
     slot, first = tl.program_id(2), tl.program_id(1) * COLUMNS
     row, own = _rows_in_slot(req_indices, request_slots, rows, ROWS)
     rank = tl.load(ranks + slot)

@@ -11,10 +11,12 @@ from torch import Tensor
 from shoal.kernels.gpu.matmul_inputs import MatmulInputs
 from shoal.kernels.gpu.matmul_loops import sum_fp8, sum_groups, sum_plain
 from shoal.kernels.gpu.matmul_tiles import Loop, matmul_depth
+from shoal.kernels.gpu.pdl import prefetch_rows, wait_for_inputs
 from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div, options, power_of_two
 from shoal.kernels.ops import Matrix
 
 _BAND = tl.constexpr(8)  # row tiles that run side by side, so that they find the same weights in L2
+_MAX_PREFETCHING_ROWS = tl.constexpr(64)  # of a tile. A larger one is not bound by reading its weights
 _ACTIVATE_TILE = tl.constexpr(1024)
 _GELU_SLOPE = tl.constexpr(1.5957691216057308)  # 2 * sqrt(2 / pi), since 1 + tanh(x) = 2 * sigmoid(2 * x)
 _SWIGLU_ALPHA, _SWIGLU_LIMIT = tl.constexpr(1.702), tl.constexpr(7.0)  # as in kernels/types.py
@@ -41,7 +43,7 @@ class MatmulConfig:
 
     @staticmethod
     def of(gpu: GpuInfo, matrix: Matrix, loop: Loop, tile: Tile, dtype: torch.dtype) -> "MatmulConfig":
-        depth, groups = matmul_depth(matrix, loop, dtype), matrix.group_format
+        depth, groups = tile.depth or matmul_depth(matrix, loop, dtype), matrix.group_format
         block = matrix.scale_block if groups is None else groups.group_size
         run = depth if block >= matrix.inputs else math.gcd(block, depth)
         if groups is not None:
@@ -190,6 +192,13 @@ def _matmul(
     own_out = out + row * out_stride + (head + tl.program_id(2)) * (outputs + EXTRA)  # heads, or splits
     own_scales = None if x_scales is None else x_scales + row * num_scales
 
+    if HEADS == 1 and CONFIG.rows <= _MAX_PREFETCHING_ROWS:
+        column = tl.arange(0, CONFIG.columns)
+        weight_row = (
+            tl.minimum(first_output + column % CONFIG.outputs, outputs - 1) + column // CONFIG.outputs * outputs
+        )
+        prefetch_rows(weight + weight_row.to(tl.int64) * row_length, row_length)
+    wait_for_inputs()
     if EXTRA > 0 and first_output == 0:
         extra = tl.arange(0, EXTRA_DIMS)[None, :]
         passed = (row < rows) & (extra < EXTRA)
@@ -246,6 +255,7 @@ def _finish_rows(
     GATED: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row, width = tl.program_id(0).to(tl.int64), 2 * outputs if GATED else outputs
     column = tl.program_id(1) * _ACTIVATE_TILE + tl.arange(0, _ACTIVATE_TILE)
     valid, own = column < outputs, sums + row * SPLITS * width

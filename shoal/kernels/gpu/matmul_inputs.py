@@ -16,6 +16,7 @@ from triton.language.target_info import cuda_capability_geq
 from shoal.kernels.gpu.dot import INTERPRETED
 from shoal.kernels.gpu.encoding import encode_fp8
 from shoal.kernels.gpu.matmul_tiles import Loop
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.tiles import GpuInfo, ceil_div, options, power_of_two
 from shoal.kernels.ops import Matrix
 
@@ -54,6 +55,7 @@ def _quantize_rows(
     FNUZ: tl.constexpr,
 ) -> None:
     """One program quantises some scale blocks of one row. A NaN or an infinity makes its block's scale one too."""
+    wait_for_inputs()
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)[None, :]
     block = tl.program_id(1) * (_TILE // LANES) + tl.arange(0, _TILE // LANES)
     column = block[:, None] * BLOCK + lane
@@ -83,6 +85,7 @@ def _reorder_rows(
     inputs: tl.tensor,
     COPIES: tl.constexpr,  # the rows of `out` that come from one row of x
 ) -> None:
+    wait_for_inputs()
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     if experts is not None:
         input_order += tl.maximum(tl.load(experts + row), 0) * inputs  # a pair that is skipped has -1

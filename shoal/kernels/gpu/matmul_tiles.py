@@ -1,7 +1,8 @@
 """The tiles of the Triton matmuls: the defaults for each GPU architecture, and the table that tuning fills.
 
-A matmul's *depth*, the inputs that one step of its loop sums, fixes its order of summation, and depends only on the
-matrix. A tile's rows, columns, warps and stages change no bits, and follow the number of rows in the batch.
+A tile's rows, columns, warps and stages change no bits, and follow the number of rows in the batch. A matmul's *depth*,
+the inputs that one step of its loop sums, depends only on the matrix. But Hopper's matrix units add 16 inputs at a time
+to one accumulator whatever the depth is, so there tuning also tries deeper tiles, and tests that the bits are the same.
 """
 
 import math
@@ -20,6 +21,7 @@ Loop = Literal["plain", "fp8", "groups"]
 
 MIN_FP8_DEPTH = 32  # of the matrix units' FP8 instructions
 _FIRST_BUCKET_ROWS = 16
+VENDOR = Tile(0, 0, 0, 0)  # stands for torch's matmul, with which the tiles compete outside exact mode
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,11 @@ class _Tiles:
 _TILES: dict[tuple[GpuArch, Loop], _Tiles] = {
     (GpuArch.HOPPER, "plain"): _Tiles(
         (Tile(128, 256, 8, 4), Tile(64, 128, 4, 4), Tile(64, 32, 4, 8)),
-        (Tile(128, 128, 8, 4), Tile(128, 64, 4, 5), Tile(64, 64, 4, 6), Tile(64, 16, 4, 8)),
+        (
+            *(Tile(128, 128, 8, 4), Tile(128, 128, 4, 3), Tile(128, 64, 4, 5), Tile(64, 64, 4, 4, depth=128)),
+            *(Tile(64, 32, 4, 6, depth=128), Tile(32, 64, 4, 4, depth=128), Tile(16, 64, 4, 4, depth=128)),
+            *(Tile(16, 32, 4, 4, depth=256), Tile(16, 16, 2, 5, depth=256)),
+        ),
     ),
     (GpuArch.AMPERE, "plain"): _Tiles(
         (Tile(128, 128, 8, 4), Tile(64, 128, 4, 4), Tile(16, 32, 2, 8)),
@@ -92,12 +98,16 @@ class MatmulShape:
     width: int  # of a row of the op's input
     quantization: GroupFormat | int  # for FP8 weights, the scale block
     epilogue: tuple[bool, bool, str | None]  # gated, bias and activation
+    may_use_vendor: bool
 
     @staticmethod
-    def of(matrix: Matrix, loop: Loop, x: Tensor, out: Tensor, top_k: int = 0) -> "MatmulShape":
+    def of(
+        matrix: Matrix, loop: Loop, x: Tensor, out: Tensor, top_k: int = 0, *, may_use_vendor: bool = False
+    ) -> "MatmulShape":
         sizes = matrix.rows, matrix.inputs, matrix.count or 1, top_k, x.shape[1]
         epilogue = matrix.gated, matrix.bias is not None, matrix.activation
-        return MatmulShape(loop, x.dtype, out.dtype, *sizes, matrix.group_format or matrix.scale_block, epilogue)
+        quantization = matrix.group_format or matrix.scale_block
+        return MatmulShape(loop, x.dtype, out.dtype, *sizes, quantization, epilogue, may_use_vendor)
 
     def spread(self, rows: int) -> tuple[int, int]:
         """How many matrices a batch of so many rows keeps busy, and how many rows each of them gets on average."""
@@ -106,15 +116,18 @@ class MatmulShape:
         busy = min(rows * self.top_k, self.count)
         return busy, ceil_div(rows * self.top_k, busy)
 
+    @property
+    def _first_bucket_rows(self) -> int:
+        """Fewer for experts, since each further row keeps more of them busy."""
+        return max(_FIRST_BUCKET_ROWS // power_of_two(self.top_k or 1), 1)
 
-def bucket_of(rows: int) -> int:
-    """The index of a row count's bucket: up to 16 rows, up to 32, up to 64, and so on."""
-    return ((rows - 1) // _FIRST_BUCKET_ROWS).bit_length()
+    def bucket_of(self, rows: int) -> int:
+        """The index of a row count's bucket. Each bucket takes up to twice the rows of the last."""
+        return ((rows - 1) // self._first_bucket_rows).bit_length()
 
-
-def bucket_sizes(max_rows: int) -> list[int]:
-    """The most rows of each bucket, up to `max_rows`."""
-    return [min(_FIRST_BUCKET_ROWS << bucket, max_rows) for bucket in range(bucket_of(max_rows) + 1)]
+    def bucket_sizes(self, max_rows: int) -> list[int]:
+        """The most rows of each bucket, up to `max_rows`."""
+        return [min(self._first_bucket_rows << bucket, max_rows) for bucket in range(self.bucket_of(max_rows) + 1)]
 
 
 @dataclass
@@ -138,7 +151,7 @@ class TileTable:
             use = self.uses.setdefault(shape, MatmulUse(rows, {}))
             use.max_rows, use.layers[id(matrices[0])] = max(use.max_rows, rows), matrices
         if tuned := self.tuned.get(shape):
-            return tuned[min(bucket_of(rows), len(tuned) - 1)]
+            return tuned[min(shape.bucket_of(rows), len(tuned) - 1)]
         return self.default(shape, rows)
 
     def _tiles(self, shape: MatmulShape) -> _Tiles:
@@ -149,6 +162,8 @@ class TileTable:
 
     def default(self, shape: MatmulShape, rows: int) -> Tile:
         """The largest default tile that is not mostly padding and still gives most SMs some work."""
+        if shape.may_use_vendor:
+            return VENDOR
         (matrices, rows), (*larger, smallest) = shape.spread(rows), self._tiles(shape).defaults
         for tile in larger:
             programs = matrices * ceil_div(rows, tile.rows) * ceil_div(shape.columns, tile.columns)

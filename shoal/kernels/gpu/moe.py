@@ -14,6 +14,7 @@ from shoal.kernels.gpu.linear import Matmuls
 from shoal.kernels.gpu.matmul import MatmulConfig, matrix_arguments, multiply
 from shoal.kernels.gpu.matmul_inputs import MatmulInputs, input_buffers, prepare_inputs
 from shoal.kernels.gpu.matmul_tiles import Loop, MatmulShape
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.scratch import row_chunks
 from shoal.kernels.gpu.tiles import GpuInfo, Tile, ceil_div, options, power_of_two
 from shoal.kernels.ops import Matrix, Routing
@@ -51,6 +52,7 @@ def _route(
     GROUP_BEST: tl.constexpr,
 ) -> None:
     """One program routes one row: see `Routing`."""
+    wait_for_inputs()
     row, ids = tl.program_id(0).to(tl.int64), tl.arange(0, LANES)
     valid = ids < EXPERTS
     x = tl.load(logits + row * EXPERTS + ids, mask=valid, other=-_INFINITY)
@@ -105,6 +107,7 @@ def route(logits: Tensor, routing: Routing, topk_ids: Tensor, topk_weights: Tens
 @triton.jit(do_not_specialize=["topk_ids", "pairs"])
 def _sort_pairs(topk_ids: tl.tensor, pairs: tl.tensor, order: tl.tensor, spans: tl.tensor) -> None:
     """Each program lists one expert's pairs in `order`, and notes in `spans` where they start and how many they are."""
+    wait_for_inputs()
     expert, lanes = tl.program_id(0), tl.arange(0, _TILE)
     earlier = tl.full((_TILE,), 0, tl.int32)
     for first in range(0, pairs, _TILE):
@@ -142,6 +145,7 @@ def _grouped_matmul(
     LANES: tl.constexpr,
 ) -> None:
     """One program computes one tile of one expert's pairs. Programs beyond the last tile do nothing."""
+    wait_for_inputs()
     column_tiles = tl.cdiv(outputs, CONFIG.outputs)
     tile, first_output = tl.program_id(0) // column_tiles, tl.program_id(0) % column_tiles * CONFIG.outputs
     ids = tl.arange(0, LANES)
@@ -173,6 +177,7 @@ def _sum_pairs(
     ADD: tl.constexpr,
 ) -> None:
     """One program sums some columns of one row's pairs, by their routing weights."""
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     valid, total = column < width, tl.full((_TILE,), 0, tl.float32)

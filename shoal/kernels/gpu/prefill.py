@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from shoal.kernels.attention import LongPrefill
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.ragged import first_tile, sequence_of_tile
 from shoal.kernels.gpu.softmax import UNSPECIALISED, AttentionCall, attend, normalise
 from shoal.kernels.gpu.tiles import GpuInfo
@@ -48,6 +49,7 @@ def _prefill(
     EXACT: tl.constexpr,
 ) -> None:
     """One program computes one tile for one KV head."""
+    wait_for_inputs()
     GROUP: tl.constexpr = HEADS.group
     # Late tiles see the most keys, so they start first.
     program = tl.num_programs(0) - 1 - tl.program_id(0)

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shoal.kernels.gpu.kv_cache import BlockLayout, copy, gather, kv_scales, write
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
 from shoal.kernels.ops import ForwardBatch, PagedKvCache, QkNorm
 
@@ -90,6 +91,7 @@ def _rotate_and_store(
     ROWS: tl.constexpr,
 ) -> None:
     """One program takes some rows of one query head, or of one key head and its values."""
+    wait_for_inputs()
     KV_HEADS: tl.constexpr = LAYOUT.kv_heads
     HEAD_DIM: tl.constexpr = LAYOUT.head_dim
     head = tl.program_id(0) % (HEADS + KV_HEADS)
@@ -165,6 +167,7 @@ def _rotate_and_store_latent(
     END_DIMS: tl.constexpr,
 ) -> None:
     """A row's first program takes its latent, and each of the others some of its query heads."""
+    wait_for_inputs()
     ROTARY_DIM: tl.constexpr = LAYOUT.head_dim - LATENT_DIM
     row = tl.program_id(0).to(tl.int64)
     req_index, position = tl.load(req_indices + row).to(tl.int64), tl.load(positions + row).to(tl.int64)
@@ -241,6 +244,7 @@ def _rotate_head_ends(
     END_DIMS: tl.constexpr,
 ) -> None:
     """One program takes some heads of one row."""
+    wait_for_inputs()
     row, heads = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEAD_ROWS + tl.arange(0, HEAD_ROWS)[:, None]
     ends, valid = queries + (row * HEADS + heads + 1) * HEAD_DIM - ROTARY_DIM, heads < HEADS
     position = tl.load(positions + row).to(tl.int64) + 0 * heads
@@ -279,6 +283,7 @@ def _shift(
     ROWS: tl.constexpr,
 ) -> None:
     """One program copies some tokens of one KV head: see `Ops.shift`."""
+    wait_for_inputs()
     START: tl.constexpr = LAYOUT.head_dim - ROTARY_DIM if LAYOUT.latent else 0
     token = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     valid, head = token < tokens, pool + tl.program_id(1) * LAYOUT.head_tile_size

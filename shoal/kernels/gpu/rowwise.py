@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.gpu.pdl import wait_for_inputs
 from shoal.kernels.gpu.tiles import ceil_div, options, power_of_two
 from shoal.kernels.gpu.weights import dequantize
 from shoal.kernels.ops import Matrix
@@ -22,6 +23,7 @@ def _embed(
     width: tl.tensor,
     SCALE_BLOCK: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     token, valid = tl.load(tokens + row).to(tl.int64), column < width
@@ -57,6 +59,7 @@ def _add_rms_norm(
     width: tl.tensor,
     WIDTH: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     column = tl.arange(0, WIDTH)
     offsets, valid = tl.program_id(0).to(tl.int64) * width + column, column < width
     x = tl.load(residual + offsets, mask=valid, other=0.0).to(tl.float32)
@@ -77,6 +80,7 @@ def add_rms_norm(residual: Tensor, delta: Tensor | None, weight: Tensor, eps: fl
 
 @triton.jit
 def _sigmoid_gate(x: tl.tensor, gate: tl.tensor, width: tl.tensor, SHARED: tl.constexpr) -> None:
+    wait_for_inputs()
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     offsets, valid = row * width + column, column < width

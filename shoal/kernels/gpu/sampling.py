@@ -3,15 +3,20 @@
 Each pass keeps one running result for every lane of the tile, and reduces across lanes only at its end.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from shoal.kernels.gpu.pdl import wait_for_inputs
+from shoal.kernels.gpu.scratch import row_chunks
 from shoal.kernels.gpu.tiles import options
 from shoal.kernels.ops import SamplingBatch
 
 _TILE = tl.constexpr(4096)
-_WARPS = 16
+_WARPS = 8
+_SHORTLIST = tl.constexpr(4 * _TILE.value)  # the floats of scratch memory that a row gets for top-k
+_MAX_SHORTLISTED = tl.constexpr(_TILE.value // 8)  # a larger k would seldom fit
 _INFINITY = tl.constexpr(float("inf"))
 
 
@@ -29,15 +34,15 @@ def _winner(scores: tl.tensor, starts: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def _largest(row: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The largest logit and its first token. A NaN never wins, and token 0 does if nothing else can."""
+def _largest(row: tl.tensor, vocab_size: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The largest logit, its first token, and each lane's largest. A NaN never wins; token 0 does if nothing can."""
     peaks, starts = tl.full((_TILE,), -_INFINITY, tl.float32), tl.full((_TILE,), 0, tl.int32)
     for start in range(0, vocab_size, _TILE):
         logits = _load_tile(row, start, vocab_size)
         starts = tl.where(logits > peaks, start, starts)
         peaks = tl.where(logits > peaks, logits, peaks)
     peak, token = _winner(peaks, starts)
-    return peak, token
+    return peak, token, peaks
 
 
 @triton.jit
@@ -104,6 +109,36 @@ def _raise_threshold(
 
 
 @triton.jit
+def _shortlist(
+    top_k: tl.tensor, row: tl.tensor, vocab_size: tl.tensor, peak: tl.tensor, peaks: tl.tensor, scratch: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """A short row that has the top k logits and few others, and its length; or the row itself, if they do not fit.
+
+    The k-th largest of the lanes' peaks is at most the k-th largest logit. The logits from there up keep their lanes
+    and their order, so any sum over them has the bits that it has over the row.
+    """
+    lanes = tl.arange(0, _TILE)
+    tl.store(scratch + lanes, peaks)
+    tl.debug_barrier()
+    least = _raise_threshold(tl.full((), -_INFINITY, tl.float32), top_k, scratch, _TILE, peak, 1.0, False)
+    tl.debug_barrier()
+    ends = tl.full((_TILE,), 0, tl.int32)
+    for start in range(0, vocab_size, _TILE):
+        logits = _load_tile(row, start, vocab_size)
+        is_kept = (logits >= least) & (logits > -_INFINITY)
+        for end in tl.static_range(0, _SHORTLIST, _TILE):  # one scattered store would change the tiles' layout
+            tl.store(scratch + end + lanes, logits, mask=is_kept & (ends == end))
+        ends += tl.where(is_kept, _TILE, 0)
+    for end in tl.static_range(0, _SHORTLIST, _TILE):
+        tl.store(scratch + end + lanes, -_INFINITY, mask=ends <= end)
+    tl.debug_barrier()
+    length = tl.max(ends) // _TILE * _TILE  # which tells the compiler that it may load wide
+    if length <= _SHORTLIST:
+        row, vocab_size = scratch, length
+    return row, vocab_size
+
+
+@triton.jit
 def _mix(x: tl.tensor) -> tl.tensor:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * 0x85EBCA6B
@@ -132,20 +167,25 @@ def _sample(
     noise_keys: tl.tensor,
     out: tl.tensor,
     cutoffs: tl.tensor,
+    scratch: tl.tensor,  # [rows, _SHORTLIST]
 ) -> None:
     """One program samples one row: of the tokens that pass the filters, the largest weight / noise wins."""
+    wait_for_inputs()
     index = tl.program_id(0)
     row = all_logits + index.to(tl.int64) * vocab_size
     temperature = tl.load(temperatures + index)
-    peak, token = _largest(row, vocab_size)
+    peak, token, peaks = _largest(row, vocab_size)
     threshold = tl.full((), -_INFINITY, tl.float32)
     if temperature > 0:
         top_k, top_p = tl.load(top_ks + index), tl.load(top_ps + index)
+        kept, count = row, tl.cast(vocab_size, tl.int32)  # the logits over which the thresholds are searched
         if top_k < vocab_size:
-            threshold = _raise_threshold(threshold, top_k.to(tl.float32), row, vocab_size, peak, temperature, False)
+            if (top_k <= _MAX_SHORTLISTED) & (count > _SHORTLIST):
+                kept, count = _shortlist(top_k.to(tl.float32), row, count, peak, peaks, scratch + index * _SHORTLIST)
+            threshold = _raise_threshold(threshold, top_k.to(tl.float32), kept, count, peak, temperature, False)
         if top_p < 1:
-            needed = top_p * _mass_from(threshold, row, vocab_size, peak, temperature)
-            threshold = _raise_threshold(threshold, needed, row, vocab_size, peak, temperature, True)
+            needed = top_p * _mass_from(threshold, kept, count, peak, temperature)
+            threshold = _raise_threshold(threshold, needed, kept, count, peak, temperature, True)
         min_p = tl.load(min_ps + index)
         if min_p > 0:
             threshold = tl.maximum(threshold, _least_with_weight(min_p, row, vocab_size, peak, temperature))
@@ -164,16 +204,20 @@ def _sample(
     tl.store(cutoffs + index, threshold)
 
 
-def sample(logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor) -> None:
-    rows, vocab_size = logits.shape
-    settings = params.temperature, params.top_k, params.top_p, params.min_p, params.noise_key
-    _sample[(rows,)](logits, vocab_size, *settings, out, cutoffs, **options(_WARPS))
+def sample(logits: Tensor, params: SamplingBatch, out: Tensor, cutoffs: Tensor, scratch: Tensor) -> None:
+    by_row = params.temperature, params.top_k, params.top_p, params.min_p, params.noise_key, out, cutoffs
+    vocab_size = logits.shape[1]
+    needs = _SHORTLIST.value if vocab_size > _SHORTLIST.value else 1
+    for rows, (shortlists,) in row_chunks(scratch, len(logits), (needs, torch.float32)):
+        own = (each[rows] for each in by_row)
+        _sample[(len(shortlists),)](logits[rows], vocab_size, *own, shortlists, **options(_WARPS))
 
 
 @triton.jit(do_not_specialize=["out"])
 def _logsumexp(all_logits: tl.tensor, vocab_size: tl.tensor, out: tl.tensor) -> None:
+    wait_for_inputs()
     row = all_logits + tl.program_id(0).to(tl.int64) * vocab_size
-    peak, _ = _largest(row, vocab_size)
+    peak, _, _ = _largest(row, vocab_size)
     peak = tl.where(tl.abs(peak) == _INFINITY, 0.0, peak)
     tl.store(out + tl.program_id(0), peak + tl.log(_mass_from(-_INFINITY, row, vocab_size, peak, 1.0)))
 

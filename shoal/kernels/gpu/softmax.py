@@ -31,6 +31,7 @@ from shoal.kernels.gpu.tiles import GpuArch, Tile
 SEGMENT = tl.constexpr(ops.SEGMENT)
 EMPTY_PEAK = tl.constexpr(-1e30)  # finite, because the difference of two infinite peaks is NaN
 _LOG2_E = tl.constexpr(math.log2(math.e))
+_MAX_SCALAR_BLOCKS = tl.constexpr(4)  # in a tile of keys, for their ids to be loaded one by one
 # Arguments that vary from call to call, and whose alignment is of no use.
 UNSPECIALISED = (
     "positions",
@@ -157,11 +158,31 @@ def _load_queries(
 
 
 @triton.jit
+def _block_offsets(
+    block_table: tl.tensor,
+    block_stride: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    BLOCK_TOKENS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tensor:
+    """[KEYS]: where in the pool the block of each token from `start` on lies. It multiplies once for each block."""
+    own_table, blocks = block_table + start // BLOCK_TOKENS, tl.arange(0, KEYS) // BLOCK_TOKENS
+    first_id = tl.load(own_table)
+    offsets = tl.full((KEYS,), 0, tl.int64) + first_id.to(tl.int64) * block_stride
+    for block in tl.static_range(1, KEYS // BLOCK_TOKENS):
+        block_id = tl.load(own_table + block, mask=start + block * BLOCK_TOKENS < end, other=0)
+        # Given `tl.where`, Triton 3.9 would not pipeline the loads of the keys.
+        offsets += (blocks == block).to(tl.int64) * ((block_id - first_id).to(tl.int64) * block_stride)
+    return offsets
+
+
+@triton.jit
 def attend(
     queries: tl.tensor,  # [ROWS, 1]: points to each one's row
     heads: tl.tensor,  # [ROWS, 1]
     valid: tl.tensor,  # [ROWS, 1]
-    positions: tl.tensor,  # [ROWS, 1], rising by at most 1 from row to row
+    positions: tl.tensor,  # [ROWS, 1], none before `first_position`. With a window, rising by at most 1 a row
     first_position: tl.tensor,
     begin: tl.tensor,  # a multiple of KEYS, and of SEGMENT if EXACT
     end: tl.tensor,  # nothing is read for keys from here on, not even their block ids
@@ -182,6 +203,7 @@ def attend(
     """The partial of keys `begin` to `end`, as [ROWS, 1], [ROWS, 1] and [ROWS, HEADS.dims]. Values lack their scale."""
     tl.static_assert(SEGMENT % KEYS == 0)
     ROWS: tl.constexpr = heads.shape[0]
+    HAS_FEW_BLOCKS: tl.constexpr = KEYS % LAYOUT.block_tokens == 0 and _MAX_SCALAR_BLOCKS * LAYOUT.block_tokens >= KEYS
     query_tile = _load_queries(queries + heads * LAYOUT.head_dim, valid, 0, HEADS.dims, LAYOUT.head_dim)
     if HEADS.tail > 0:
         query_tails = _load_queries(queries + heads * LAYOUT.head_dim, valid, HEADS.dims, HEADS.tail, LAYOUT.head_dim)
@@ -208,11 +230,14 @@ def attend(
         if window is not None:
             written &= (tokens >= window_start) | (tokens < sinks)
             partly_seen |= start < first_position + ROWS - window
-        block_ids = tl.load(block_table + tokens // LAYOUT.block_tokens, mask=written, other=0)
-        head_tiles, offsets = (
-            (pool + block_ids.to(tl.int64) * block_stride)[:, None],
-            (tokens % LAYOUT.block_tokens)[:, None],
-        )
+        if HAS_FEW_BLOCKS and LAYOUT.encoding == "auto":  # quantised blocks would spill
+            blocks = _block_offsets(block_table, block_stride, start, end, LAYOUT.block_tokens, KEYS)
+            offsets = tl.arange(0, KEYS) % LAYOUT.block_tokens
+        else:
+            block_ids = tl.load(block_table + tokens // LAYOUT.block_tokens, mask=written, other=0)
+            blocks = block_ids.to(tl.int64) * block_stride
+            offsets = tokens % LAYOUT.block_tokens
+        head_tiles, offsets = (pool + blocks)[:, None], offsets[:, None]
         keys = read(head_tiles, offsets, written[:, None], 0, HEADS.dims, LAYOUT).to(query_tile.dtype)
         if LAYOUT.latent:
             values = keys

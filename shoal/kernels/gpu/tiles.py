@@ -8,6 +8,7 @@ import torch
 import triton
 
 from shoal.errors import ConfigError
+from shoal.kernels.gpu import pdl
 
 
 class GpuArch(Enum):
@@ -53,7 +54,7 @@ class GpuInfo:
 def options(warps: int) -> dict[str, int]:
     """The compiler options that every launch has."""
     # Left free, the compiler would choose for each kernel which multiplies to fuse with an add.
-    return {"num_warps": warps, "enable_fp_fusion": False}
+    return {"num_warps": warps, "enable_fp_fusion": False, **pdl.launch_options()}
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ class Tile:
     warps: int
     stages: int
     registers: int = 0  # that a thread may use. Left to itself, NVIDIA's assembler spills a few to fit one more program
+    depth: int = 0  # the inputs in one step of a matmul's loop, if not those of `matmul_depth`
 
     def options(self, arch: GpuArch) -> dict[str, int]:
         # AMD's compiler would pick a matrix instruction to suit the tile, and each sums in its own order.

@@ -3,6 +3,7 @@
 For each shape and each bucket of row counts, the candidate tiles are timed and the fastest is saved in Triton's cache.
 A tile is used only if it gives the bits of the shape's smallest default tile on this GPU. That is tested at every
 start, for saved tiles too, so workers agree on every bit whatever each of them has measured, loaded or had time for.
+Outside exact mode torch's matmul is a candidate too, and its bits are its own.
 """
 
 import logging
@@ -17,7 +18,7 @@ from torch import Tensor
 
 from shoal.errors import ConfigError
 from shoal.kernels.gpu.kernel_cache import load_tiles, save_tiles
-from shoal.kernels.gpu.matmul_tiles import MatmulShape, MatmulUse, TileTable, bucket_sizes
+from shoal.kernels.gpu.matmul_tiles import VENDOR, MatmulShape, MatmulUse, TileTable
 from shoal.kernels.gpu.tiles import Tile
 from shoal.kernels.ops import Matrix, Ops
 
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 TUNING_SECONDS = 60.0  # for one start, compiling included. The next start goes on where this one stopped
 _MIN_GAIN = 1.03  # that a tile must have over the default, which is more than the noise of a timing
 _CALLS = 8  # in one timed graph, each on another layer's weights, so that they come from memory and not from L2
+_MEMORY_BOUND_ROWS = 1024  # with more, one call is enough
 _TIMED_SECONDS = 0.004  # the replays of one round take about this long, which hides the wait for the event
 _ROUNDS = 3
 
@@ -47,7 +49,7 @@ class _Trial:
             width = shape.width + shape.count * (last.outputs - last.inputs)
         self._out = ops.empty((use.max_rows, width), shape.out_dtype)
         self._expected = self.run(self.smallest, use.max_rows).clone()
-        self._verdicts = {self.smallest: True}
+        self._verdicts = {self.smallest: True, VENDOR: True}
 
     def _call(self, matrices: tuple[Matrix, ...], rows: int) -> None:
         ops, x, out, matrix = self._ops, self._x[:rows], self._out[:rows], matrices[0]
@@ -82,7 +84,7 @@ class _Trial:
         """The time of some calls. They are replayed, because launching a small matmul takes longer than it runs."""
 
         def calls() -> None:
-            for matrices in islice(cycle(self._layers), _CALLS):
+            for matrices in islice(cycle(self._layers), _CALLS if rows <= _MEMORY_BOUND_ROWS else 1):
                 self._call(matrices, rows)
 
         self._table.tuned[self._shape] = [tile]
@@ -114,7 +116,7 @@ def _tune_shape(ops: Ops, table: TileTable, shape: MatmulShape, use: MatmulUse, 
     trial, key = _Trial(ops, table, shape, use), f"{ops.build} {ops.exact} {table.gpu} {shape}"
     saved = load_tiles(key)
     measured, chosen = list(saved), []
-    for bucket, rows in enumerate(bucket_sizes(use.max_rows)):
+    for bucket, rows in enumerate(shape.bucket_sizes(use.max_rows)):
         candidates = table.candidates(shape, rows)
         tile = saved[bucket] if bucket < len(saved) else None
         if tile is None or tile not in (*candidates, trial.smallest) or not trial.accepts(tile):
@@ -142,5 +144,5 @@ def tuning(ops: Ops, table: TileTable, seconds: float) -> Iterator[None]:
     finally:
         table.uses = None
     deadline = monotonic() + seconds
-    for shape, use in uses.items():
-        _tune_shape(ops, table, shape, use, deadline)
+    for shape in sorted(uses, key=lambda shape: shape.may_use_vendor):  # those have a good default, and come last
+        _tune_shape(ops, table, shape, uses[shape], deadline)

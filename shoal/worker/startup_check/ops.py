@@ -10,7 +10,7 @@ from itertools import cycle, islice
 import torch
 from torch import Tensor
 
-from shoal.kernels.checks.attention import AttentionCase, AttentionLayer, step_after_shift
+from shoal.kernels.checks.attention import AttentionCase, AttentionLayer, shared_prefix_step, step_after_shift
 from shoal.kernels.checks.delta_net import DeltaNetCase, DeltaNetLayer
 from shoal.kernels.checks.prefill import fused_step, unabsorbed_step
 from shoal.kernels.checks.tools import integers, nans, noise, round_to_fp8
@@ -283,7 +283,7 @@ def check_rotation(ops: Ops, reference: Ops, case: AttentionCase) -> None:
 
 
 def check_attention(ops: Ops, reference: Ops, case: AttentionCase) -> None:
-    """Check a mixed step and a decode step, both with a padding row, on a small KV cache of their own."""
+    """Check a mixed step, a decode step and a decode step on a shared prefix, on small KV caches of their own."""
     layer, reference_layer = (AttentionLayer(backend, case, _LENGTHS) for backend in (ops, reference))
     for each in (layer, reference_layer):
         each.store([(req_index, 0, first) for req_index, first, _ in _SPANS if first])
@@ -293,6 +293,11 @@ def check_attention(ops: Ops, reference: Ops, case: AttentionCase) -> None:
         if ops.exact:
             _, first, end = spans[0]
             require_same_bits(layer.step([(0, end - 1, end)])[0, 1], together[end - 1 - first])
+    if not case.cross:
+        apart, shared = shared_prefix_step(ops, case, [SEGMENT, SEGMENT, 0])
+        require_close(shared, apart, ops.dtype)
+        if ops.exact:
+            require_same_bits(shared, apart)
 
 
 # Both a later chunk and a first one: torch takes them by different calls.
