@@ -22,7 +22,7 @@ from gpu_shapes import SHAPES, WORKLOADS, Workload, write_checkpoint
 
 ENGINES = ("shoal", "shoal-exact", "vllm", "vllm-exact")
 KV_TOKENS = 96_000
-# The same KV cache for vLLM, which takes it in bytes. The hybrid's also has 256 recurrent states, and their snapshots.
+# The same KV cache for vLLM, which takes it in bytes. For the hybrid it gets more than Shoal, since it pads states.
 KV_BYTES = {
     "llama-8b": KV_TOKENS * 131_072,
     "qwen3-30b-24l": KV_TOKENS * 49_152,
@@ -41,11 +41,13 @@ def launch(engine: str, model: Path, port: int, args: argparse.Namespace) -> sub
     is_exact, environment = engine.endswith("-exact"), os.environ | {"HF_HUB_OFFLINE": "1"}
     command: list[object] = [sys.executable, "-m"]
     if engine.startswith("shoal"):
-        command += ["shoal", "serve", model, "--grpc-port=0", f"--kv-max-tokens={KV_TOKENS}", *["--exact"] * is_exact]
+        command += ["shoal", "serve", model, "--grpc-port=0", f"--kv-max-tokens={KV_TOKENS}", "--device=cuda"]
+        command += ["--drain-timeout=1", *["--exact"] * is_exact]
     else:
         command += ["vllm.entrypoints.openai.api_server", "--model", model, "--disable-uvicorn-access-log"]
         command += [f"--kv-cache-memory-bytes={KV_BYTES[args.shape]}", "--gpu-memory-utilization=0.2"]
         command += ["--enable-prefix-caching", "--gdn-prefill-backend=triton"]
+        command += ["--mamba-ssm-cache-dtype=float32"]  # as Shoal keeps a recurrent state
         environment |= _VLLM_ENVIRONMENT | {"PYTHONPATH": args.vllm_path, "VLLM_BATCH_INVARIANT": str(int(is_exact))}
     command += ["--served-model-name=m", "--load-format=dummy", "--max-model-len=32768", "--max-num-seqs=256"]
     command += ["--max-num-batched-tokens=8192", "--host=127.0.0.1", f"--port={port}"]
@@ -53,9 +55,9 @@ def launch(engine: str, model: Path, port: int, args: argparse.Namespace) -> sub
         return subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
 
 
-def becomes_ready(server: subprocess.Popen[bytes], url: str) -> bool:
-    while server.poll() is None:
-        with suppress(OSError), urlopen(url):
+def becomes_ready(server: subprocess.Popen[bytes], url: str, deadline: float) -> bool:
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), urlopen(url, timeout=5):
             return True
         time.sleep(0.5)
     return False
@@ -77,11 +79,20 @@ async def measure(port: int, workload: Workload, seed: str) -> float:
             if not usage or usage["completion_tokens"] != workload.output:
                 raise RuntimeError(f"port {port} did not give {workload.output} tokens: {text[-300:]}")
 
-    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=90)
+    connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(total=40)
     async with aiohttp.ClientSession(f"http://127.0.0.1:{port}", connector=connector, timeout=timeout) as http:
         start = time.perf_counter()
         await asyncio.gather(*map(converse, conversations))
         return workload.counted_tokens / (time.perf_counter() - start)
+
+
+def table_cell(port: int, workload: str) -> str:
+    """One server's figure and its three runs; or its failure, which must not cost the other servers theirs."""
+    try:
+        runs = [asyncio.run(measure(port, WORKLOADS[workload], f"{workload} {run}")) for run in range(3)]
+    except (aiohttp.ClientError, RuntimeError, TimeoutError, ValueError) as error:
+        return f"failed: {error!r}"
+    return f"{max(runs[1:]):,.0f} ({' '.join(f'{speed:.0f}' for speed in runs)})"
 
 
 def main() -> None:
@@ -91,7 +102,10 @@ def main() -> None:
     parser.add_argument("--vllm-path", default="", help="the folder that has vLLM's packages, if Python's has not")
     parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--logs", type=Path, default=Path(), help="the folder for the servers' output")
+    parser.add_argument("--start-timeout", type=float, default=900, help="in seconds")
     args = parser.parse_args()
+    if args.shape == "qwen3-next-16l" and "vllm-exact" in args.engines:
+        parser.error("vLLM has no batch-invariant mode for linear attention")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         write_checkpoint(Path(folder), args.shape)
         ports, servers, began = dict(zip(args.engines, range(_FIRST_PORT, 1 << 16), strict=False)), {}, time.monotonic()
@@ -99,18 +113,15 @@ def main() -> None:
             servers[engine] = stack.enter_context(launch(engine, Path(folder), port, args))
             stack.callback(servers[engine].terminate)
         for engine, server in servers.items():
-            if becomes_ready(server, f"http://127.0.0.1:{ports[engine]}/{'ready' if 'shoal' in engine else 'health'}"):
+            url = f"http://127.0.0.1:{ports[engine]}/{'ready' if 'shoal' in engine else 'health'}"
+            if becomes_ready(server, url, began + args.start_timeout):
                 print(f"{engine} is ready within {time.monotonic() - began:.0f} s", flush=True)
             else:
                 print(f"{engine} did not start: see its log in {args.logs}", flush=True)
                 del ports[engine]
         print(f"| {args.shape} |", " | ".join(f"{engine} (runs)" for engine in ports), "|")
         for name in args.only:
-            cells = []
-            for port in ports.values():
-                runs = [asyncio.run(measure(port, WORKLOADS[name], f"{name} {run}")) for run in range(3)]
-                cells.append(f"{max(runs[1:]):,.0f} ({' '.join(f'{speed:.0f}' for speed in runs)})")
-            print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
+            print(f"| `{name}` |", " | ".join(table_cell(port, name) for port in ports.values()), "|", flush=True)
 
 
 if __name__ == "__main__":

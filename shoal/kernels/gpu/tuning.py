@@ -89,7 +89,8 @@ class _Trial:
 
         self._table.tuned[self._shape] = [tile]
         replay = self._ops.capture(calls)
-        replays = min(int(_TIMED_SECONDS / self._time(replay, 1)) + 1, 32)
+        self._time(replay, 1)  # the first replay also uploads the graph
+        replays = int(_TIMED_SECONDS / self._time(replay, 2)) + 1
         return min(self._time(replay, replays) for _ in range(_ROUNDS))
 
     def _time(self, replay: Callable[[], None], replays: int) -> float:
