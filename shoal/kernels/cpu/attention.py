@@ -1,5 +1,8 @@
 """The CPU attention backend, over src/attention.h."""
 
+import math
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,20 +11,39 @@ from shoal.kernels.cpu.core import Opcode
 from shoal.kernels.cpu.launcher import Launcher, batch_fields, kv_cache_fields, row_bytes
 from shoal.kernels.ops import SEGMENT, ForwardBatch, PagedKvCache
 
+_RUN_FIELDS = 6  # of `Run` in attention_plan.h
 
-class CpuAttention(AttentionBackend[AttentionPlan]):
-    """Attention by the C core. It has nothing to plan: the core's threads divide the rows among them as they run."""
+
+@dataclass(frozen=True)
+class CpuAttentionPlan(AttentionPlan):
+    """The rows of a step, sorted and grouped by the prefixes that they share: see attention_plan.h."""
+
+    runs: Tensor  # [rows + 1, _RUN_FIELDS] int64
+
+
+class CpuAttention(AttentionBackend[CpuAttentionPlan]):
+    """Attention by the C core, which reads a prefix once for several of the requests that have its blocks."""
 
     def __init__(self, launcher: Launcher, dtype: torch.dtype) -> None:
         self._launcher = launcher
         self._dtype = dtype
 
-    def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> AttentionPlan:
-        return AttentionPlan(batch, key)
+    def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> CpuAttentionPlan:
+        rows, threads, kv_heads = len(batch.positions), self._launcher.threads, kv_cache.data.shape[2]
+        runs = torch.empty(rows + 1, _RUN_FIELDS, dtype=torch.int64, device="cpu")
+        # Even if all rows share a prefix, each KV head needs so many tasks for the threads to get equally many.
+        min_tasks = threads // math.gcd(threads, kv_heads)
+        self._launcher.launch(
+            Opcode.PLAN_ATTENTION,
+            *batch_fields(batch, rows),
+            *kv_cache_fields(kv_cache, self._dtype),
+            *(kv_cache.lengths, runs, key.num_heads // kv_heads, kv_cache.window, -(-rows // min_tasks)),
+        )
+        return CpuAttentionPlan(batch, key, runs)
 
     def _run(
         self,
-        plan: AttentionPlan,
+        plan: CpuAttentionPlan,
         queries: Tensor,
         kv_cache: PagedKvCache,
         out: Tensor,
@@ -42,7 +64,7 @@ class CpuAttention(AttentionBackend[AttentionPlan]):
             Opcode.ATTENTION,
             *batch_fields(plan.batch, rows),
             *kv_cache_fields(kv_cache, self._dtype),
-            *(queries, out, staging, kv_cache.lengths, bias, sink_logits),
+            *(plan.runs, queries, out, staging, kv_cache.lengths, bias, sink_logits),
             *(row_bytes(queries), num_heads, plan.key.value_dim, max_distance, kv_cache.window, kv_cache.sinks, parts),
             float(scale),
         )

@@ -3,13 +3,12 @@
 // A key's score is kept at the key's offset in its segment, so it meets the same lane and the same order of sums
 // whichever queries are in the tile. A key that only the tile's other queries see adds exact zeros.
 #pragma once
-#include "segment.h"
-
-#define QUERIES_PER_TASK 96  // (token, head) pairs that share one pass over a context
+#include "attention_plan.h"
 
 typedef struct {
     Batch batch;
     KvCache cache;
+    const Run *runs;           // from `plan_attention`
     const char *queries;
     char *out, *scratch;       // scratch is [threads, staging_bytes], for a cache that is staged
     const int32_t *lengths;    // each request's number of keys, or null for causal attention
@@ -24,12 +23,14 @@ typedef struct {
 // One head of one token, and its softmax over the segments merged so far.
 typedef struct {
     const char *vector;
+    char *out;
     const float *bias;             // its head's entry for a distance of 0, or null
     i64 position, first, end;      // it sees the keys below `end` that are sinks, or from `first` on
     float peak, total, *weighted;  // the largest score, the sum of exp(score - peak), and the values weighted by those
 } Query;
 
 typedef float Scores[SEGMENT + PANEL];
+typedef float Weights[SEGMENT];  // as activations
 
 // scores[r][t] = query r . key t, for at least the tokens of the spans. Where a block is narrower than a vector,
 // the next store overwrites the surplus lanes.
@@ -102,37 +103,26 @@ OUTLINE void softmax_segment(const Attention *op, Query *query, i64 start, const
     query->peak = merged;
 }
 
-// sums = the weights times the spans' values, in the PANEL columns from `column` on.
-INLINE void weigh_values(int rows, Type type, const Segment *at, const Spans *spans, const char *const weights[],
-                         i64 column, Tile sums) {
+// weighted = weighted * factors[0] + (weights . the spans' values) * factors[1], for each query.
+INLINE void weigh_values(int rows, Type type, i64 dim, const Segment *at, const Spans *spans, const Query *queries,
+                         const Weights weights[], const float factors[][2]) {
     const i64 width = at->value_width;
-    const char *right[TILE_VECS];
-    clear_tile(rows, sums);
-    ROLLED (int span = 0; span < 2; span++)
-        for (i64 t = spans->from[span], end = spans->to[span], next; t < end; t = next) {
-            const i64 token = offset_in_block(at, t);
-            const char *first = head_tile_at(at, VALUES, t) + element_at(type, token, column, width) * size_of(type);
-            UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = first + c * LANES * column_bytes(type);
-            next = MIN(t + at->block_tokens - token, end);
-            Prefetch ahead = {first, at->fetched_bytes};
-            if (ahead.bytes) ahead.next = upcoming_keys(at, t) + column * at->block_tokens * size_of(type);
-            multiply(rows, type, sums, weights, t, next, right, width * column_bytes(type), &ahead);
-        }
-}
-
-INLINE void attend_tile(int rows, Type type, const Attention *op, const Segment *at, i64 start, const Spans *spans,
-                        Query *queries) {
-    Scores scores[TILE_ROWS] __attribute__((aligned(CACHE_LINE)));
-    float weights[TILE_ROWS][SEGMENT] __attribute__((aligned(CACHE_LINE))), factors[TILE_ROWS][2];
-    score_keys(rows, type, op->cache.head_dim, at, spans, queries, scores);
-    const char *left[TILE_ROWS];
-    UNROLLED (int r = 0; r < rows; r++) {
-        softmax_segment(op, queries + r, start, spans, scores[r], (char *)weights[r], factors[r]);
-        left[r] = (const char *)weights[r];
-    }
-    for (i64 column = 0; column < op->value_dim; column += PANEL) {
+    const char *left[TILE_ROWS], *right[TILE_VECS];
+    UNROLLED (int r = 0; r < rows; r++) left[r] = (const char *)weights[r];
+    for (i64 column = 0; column < dim; column += PANEL) {
         Tile sums;
-        weigh_values(rows, type, at, spans, left, column, sums);
+        clear_tile(rows, sums);
+        ROLLED (int span = 0; span < 2; span++)
+            for (i64 t = spans->from[span], end = spans->to[span], next; t < end; t = next) {
+                const i64 token = offset_in_block(at, t);
+                const char *first = head_tile_at(at, VALUES, t);
+                first += element_at(type, token, column, width) * size_of(type);
+                UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = first + c * LANES * column_bytes(type);
+                next = MIN(t + at->block_tokens - token, end);
+                Prefetch ahead = {first, at->fetched_bytes};
+                if (ahead.bytes) ahead.next = upcoming_keys(at, t) + column * at->block_tokens * size_of(type);
+                multiply(rows, type, sums, left, t, next, right, width * column_bytes(type), &ahead);
+            }
         UNROLLED (int r = 0; r < rows; r++)
             UNROLLED (int c = 0; c < TILE_VECS; c++) {
                 float *weighted = queries[r].weighted + column + c * LANES;
@@ -141,79 +131,97 @@ INLINE void attend_tile(int rows, Type type, const Attention *op, const Segment 
     }
 }
 
-INLINE void attend_typed(Type type, const Attention *op, const Segment *at, i64 start, Query *queries, i64 rows) {
-    const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[rows - 1].end);
-    if (is_empty(&spans)) return;
-    WITH_ROWS(rows, attend_tile, type, op, at, start, &spans, queries);
+// The two products are functions of their own. Inlined into one, their loops run out of registers.
+OUTLINE void score_tile(Type type, i64 rows, i64 dim, const Segment *at, const Spans *spans, const Query *queries,
+                        Scores scores[]) {
+    WITH_TYPE_AND_ROWS(type, rows, score_keys, dim, at, spans, queries, scores);
 }
 
-// Attention by some queries of one request and KV head, given in the order of their positions. This thread will
-// probably go on to `next_req_index`, whose first keys it prefetches.
-OUTLINE void attend(const Attention *op, i64 req_index, i64 next_req_index, i64 kv_head, Query *queries, i64 count,
-                    i64 thread) {
+OUTLINE void weigh_tile(Type type, i64 rows, i64 dim, const Segment *at, const Spans *spans, const Query *queries,
+                        const Weights weights[], const float factors[][2]) {
+    WITH_TYPE_AND_ROWS(type, rows, weigh_values, dim, at, spans, queries, weights, factors);
+}
+
+INLINE void attend_tile(const Attention *op, const Segment *at, i64 start, Query *queries, i64 rows) {
+    const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[rows - 1].end);
+    if (is_empty(&spans)) return;
+    const Type type = segment_type(&op->cache);
+    Scores scores[TILE_ROWS] __attribute__((aligned(CACHE_LINE)));
+    Weights weights[TILE_ROWS] __attribute__((aligned(CACHE_LINE)));
+    float factors[TILE_ROWS][2];
+    score_tile(type, rows, op->cache.head_dim, at, &spans, queries, scores);
+    for (i64 r = 0; r < rows; r++)
+        softmax_segment(op, queries + r, start, &spans, scores[r], (char *)weights[r], factors[r]);
+    weigh_tile(type, rows, op->value_dim, at, &spans, queries, weights, factors);
+}
+
+// Attention over the segments that a run reads: those from `run->shared` on. `queries` has `heads` queries for each
+// row of the run, followed by those of the task's later runs.
+OUTLINE void attend(const Attention *op, const Run *run, i64 kv_head, Query *queries, i64 heads, i64 thread) {
     const KvCache *cache = &op->cache;
-    for (i64 start = 0; start < queries[count - 1].end; start += SEGMENT) {
-        const Spans spans = spans_of(start, op->sinks, queries[0].first, queries[count - 1].end);
+    const Run *next = run[1].tokens ? run + 1 : run;  // which this thread probably goes on to
+    const i64 req_index = op->batch.req_indices[run->row], end = queries[run->tokens * heads - 1].end;
+    for (i64 start = run->shared; start < end; start += SEGMENT) {
+        const Spans spans = spans_of(start, op->sinks, queries[0].first, end);
         if (is_empty(&spans)) continue;
         Segment at = is_staged(cache) ? staged_segment(cache, req_index, kv_head, start, &spans,
                                                        op->scratch + thread * staging_bytes(cache))
                                       : plain_segment(cache, req_index, kv_head, start);
         int32_t upcoming[SEGMENT / 2];
         if (!is_staged(cache)) {
-            list_upcoming(cache, req_index, next_req_index, start, queries[count - 1].end, upcoming);
+            list_upcoming(cache, req_index, start, end, op->batch.req_indices[next->row], next->shared, upcoming);
             at.upcoming = upcoming, at.fetched_bytes = PANEL * column_bytes(cache->type);
         }
+        i64 count = run->tokens * heads;
+        for (const Run *later = run + 1; later->shared > start; later++) count += later->tokens * heads;
         for (i64 q = 0; q < count; q += TILE_ROWS, at.fetched_bytes = 0)
-            WITH_TYPE(segment_type(cache), attend_typed, op, &at, start, queries + q, MIN(TILE_ROWS, count - q));
+            attend_tile(op, &at, start, queries + q, MIN(TILE_ROWS, count - q));
     }
 }
 
-// The length of the run of tokens that starts at this row, or 0 if none does. A run is one request's consecutive
-// rows. Runs end at multiples of a power of two, so that none crosses a segment's edge.
-INLINE i64 run_length(const Batch *batch, i64 row, i64 group) {
-    i64 longest = 1, tokens = 1;
-    while (2 * longest * group <= QUERIES_PER_TASK) longest *= 2;
-#define CONTINUES(r) (batch->req_indices[r] == batch->req_indices[(r) - 1] && batch->positions[r] & (longest - 1))
-    if (batch->req_indices[row] < 0 || (row && CONTINUES(row))) return 0;
-    while (row + tokens < batch->rows && CONTINUES(row + tokens)) tokens++;
-    return tokens;
+INLINE Query new_query(const Attention *op, i64 row, i64 head, float *weighted) {
+    const i64 position = op->batch.positions[row], size = size_of(activation_type(op->cache.type));
+    return (Query){
+        .vector = op->queries + row * op->query_stride + head * op->cache.head_dim * size,
+        .out = op->out + (row * op->heads + head) * op->value_dim * size,
+        .bias = op->bias ? op->bias + head * (2 * op->max_distance + 1) + op->max_distance : NULL,
+        .position = position,
+        .first = op->window ? position + 1 - op->window : 0,
+        .end = op->lengths ? op->lengths[op->batch.req_indices[row]] : position + 1,
+        .peak = op->sink_logits ? op->sink_logits[head] : -INFINITY,
+        .total = op->sink_logits ? 1 : 0,
+        .weighted = weighted,
+    };
+}
+
+INLINE void store_output(const Attention *op, const Query *query) {
+    const Type type = activation_type(op->cache.type);
+    const float scale = op->cache.scales[op->cache.halves - 1];
+    const float total = query->total ? query->total : 1;  // a query that sees no key gives zeros
+    for (i64 i = 0, dim = op->value_dim; i < dim; i += LANES)
+        store_activations(type, query->out + i * size_of(type), load(query->weighted + i) / total * scale, dim - i);
 }
 
 static i64 attention_tasks(const Attention *op) { return op->batch.rows * op->cache.kv_heads * op->parts; }
 
-// A task is a row and some of one KV head's query heads. The task of a run's first row computes the whole run; those
-// of its other rows have nothing to do.
+// There is a task for each entry of the plan and each part of a KV head's query heads, since their number must not
+// depend on the plan. Those whose entry starts no task have nothing to do.
 OUTLINE void attention(const Attention *op, i64 task, i64 thread) {
-    const i64 row = task % op->batch.rows, part = task / op->batch.rows, group = op->heads / op->cache.kv_heads;
-    const i64 tokens = run_length(&op->batch, row, group), req_index = op->batch.req_indices[row];
-    if (!tokens) return;
-    const Type activations = activation_type(op->cache.type);
+    const Run *first = op->runs + task % op->batch.rows, *end = first + 1;
+    if (!first->tokens || first->shared) return;
+    const i64 part = task / op->batch.rows, group = op->heads / op->cache.kv_heads;
     const i64 first_head = part * group / op->parts, heads = (part + 1) * group / op->parts - first_head;
-    const i64 count = tokens * heads, dim = op->value_dim, size = size_of(activations);
+    i64 count = first->tokens * heads, q = 0;
+    for (; end->shared; end++) count += end->tokens * heads;
     Query queries[count];
-    float sums[count][CEIL_DIV(dim, PANEL) * PANEL] __attribute__((aligned(CACHE_LINE)));
+    float sums[count][CEIL_DIV(op->value_dim, PANEL) * PANEL] __attribute__((aligned(CACHE_LINE)));
     memset(sums, 0, sizeof sums);
-    for (i64 q = 0; q < count; q++) {
-        const i64 head = first_head + q % heads, position = op->batch.positions[row + q / heads];
-        queries[q] = (Query){
-            .vector = op->queries + (row + q / heads) * op->query_stride + head * op->cache.head_dim * size,
-            .bias = op->bias ? op->bias + head * (2 * op->max_distance + 1) + op->max_distance : NULL,
-            .position = position,
-            .first = op->window ? position + 1 - op->window : 0,
-            .end = op->lengths ? op->lengths[req_index] : position + 1,
-            .peak = op->sink_logits ? op->sink_logits[head] : -INFINITY,
-            .total = op->sink_logits ? 1 : 0,
-            .weighted = sums[q],
-        };
-    }
-    const i64 next_req_index = row + tokens < op->batch.rows ? MAX(op->batch.req_indices[row + tokens], 0) : req_index;
-    attend(op, req_index, next_req_index, part / op->parts, queries, count, thread);
-
-    const float scale = op->cache.scales[op->cache.halves - 1];
-    for (i64 q = 0; q < count; q++) {
-        char *out = op->out + ((row + q / heads) * op->heads + first_head + q % heads) * dim * size;
-        const float total = queries[q].total ? queries[q].total : 1;  // a query that sees no key gives zeros
-        for (i64 i = 0; i < dim; i += LANES)
-            store_activations(activations, out + i * size, load(sums[q] + i) / total * scale, dim - i);
-    }
+    for (const Run *run = first; run < end; run++)
+        for (i64 row = run->row; row < run->row + run->tokens; row++)
+            for (i64 head = first_head; head < first_head + heads; head++, q++)
+                queries[q] = new_query(op, row, head, sums[q]);
+    q = 0;
+    for (const Run *run = first; run < end; q += run++->tokens * heads)
+        attend(op, run, part / op->parts, queries + q, heads, thread);
+    for (q = 0; q < count; q++) store_output(op, queries + q);
 }

@@ -50,7 +50,8 @@
     OP(soft_cap, SoftCap, x->own.rows)                               \
     OP(add_layer_norm, AddLayerNorm, x->rows)                        \
     OP(lora_shrink, LoraShrink, shrink_tasks(x))                     \
-    OP(lora_linear, LoraLinear, lora_linear_tasks(x))
+    OP(lora_linear, LoraLinear, lora_linear_tasks(x))                \
+    OP(plan_attention, PlanAttention, 1)
 // The last opcodes. These ops have scratch memory for each thread, so their functions also take the thread's index.
 #define OPS_WITH_SCRATCH(OP)                     \
     OP(attention, Attention, attention_tasks(x)) \

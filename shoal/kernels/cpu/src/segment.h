@@ -49,14 +49,15 @@ INLINE Segment plain_segment(const KvCache *cache, i64 req_index, i64 kv_head, i
 }
 
 // For each block of the segment at `start`, list the id of the block that is read a segment later. Past `end`, the
-// next request's blocks follow.
-INLINE void list_upcoming(const KvCache *cache, i64 req_index, i64 next_req_index, i64 start, i64 end,
+// next request's blocks follow, from the position `next_start` on.
+INLINE void list_upcoming(const KvCache *cache, i64 req_index, i64 start, i64 end, i64 next_req_index, i64 next_start,
                           int32_t block_ids[]) {
     const int shift = __builtin_ctzll(cache->block_tokens);
-    const i64 own = ((end - 1) >> shift) + 1, lead = MIN(own, ((SEGMENT - 1) >> shift) + 1);
-    for (i64 i = 0, index = (start >> shift) + lead; i < lead; i++, index++)
-        block_ids[i] = index < own ? cache->table[req_index * cache->table_stride + index]
-                                   : cache->table[next_req_index * cache->table_stride + MIN(index - own, lead - 1)];
+    const i64 first = start >> shift, own = ((end - 1) >> shift) + 1, stride = cache->table_stride;
+    const int32_t *table = cache->table + req_index * stride, *next_table = cache->table + next_req_index * stride;
+    const i64 lead = MIN(own - first, ((SEGMENT - 1) >> shift) + 1);
+    for (i64 i = 0, index = first + lead; i < lead; i++, index++)
+        block_ids[i] = index < own ? table[index] : next_table[MIN((next_start >> shift) + index - own, stride - 1)];
 }
 
 INLINE const char *upcoming_keys(const Segment *at, i64 t) {

@@ -112,6 +112,17 @@ INLINE ivec add_pairs(ivec sums, uvec pairs, const int16_t *x) {
 #define IN_REGISTER(v)  // the tests' emulation of AVX-512 has no such registers
 #endif
 
+// `fused`, with the result in the register of `sum`. A tile needs all 16 registers of AVX2, and the compiler, left to
+// choose among the instruction's forms, moves sums around and spills some in the innermost loop.
+INLINE vec accumulate(vec a, vec b, vec sum) {
+#if LANES == 8
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+    return sum;
+#else
+    return fused(a, b, sum);
+#endif
+}
+
 INLINE i64 size_of(Type type) { return type == F32 ? 4 : 2; }
 
 // Activations are float32, unless the processor multiplies the weights' own type.
@@ -274,3 +285,7 @@ OUTLINE void write_activations(Type type, char *out, i64 count, const float *x) 
     case 5: body(5, __VA_ARGS__); break;          \
     default: body(TILE_ROWS, __VA_ARGS__); break; \
     }
+#define WITH_TYPE_AND_ROWS(type, rows, body, ...)                   \
+    if ((type) == BF16) WITH_ROWS(rows, body, BF16, __VA_ARGS__)    \
+    else if ((type) == F16) WITH_ROWS(rows, body, F16, __VA_ARGS__) \
+    else WITH_ROWS(rows, body, F32, __VA_ARGS__)

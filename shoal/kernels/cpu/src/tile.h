@@ -41,7 +41,7 @@ INLINE void clear_tile(int rows, Tile sums) {
 INLINE void add_outer(int rows, Tile sums, const char *const left[], i64 k, const vec right[]) {
     UNROLLED (int r = 0; r < rows; r++) {
         vec x = splat(((const float *)left[r])[k]);
-        UNROLLED (int c = 0; c < TILE_VECS; c++) sums[r][c] = fused(x, right[c], sums[r][c]);
+        UNROLLED (int c = 0; c < TILE_VECS; c++) sums[r][c] = accumulate(x, right[c], sums[r][c]);
     }
 }
 
