@@ -64,6 +64,23 @@ EMULATED __m512i emulated_shuffle(__m512i table, __m512i indices) {
     return (__m512i)result;
 }
 
+// These three work within each 16 bytes.
+#define _mm512_unpacklo_epi8(a, b) emulated_interleave(a, b, 0)
+#define _mm512_unpackhi_epi8(a, b) emulated_interleave(a, b, 8)
+EMULATED __m512i emulated_interleave(__m512i a, __m512i b, int first) {
+    __v64qi result;
+    for (int i = 0; i < 64; i++) result[i] = ((__v64qi)(i & 1 ? b : a))[(i & 48) + first + (i & 15) / 2];
+    return (__m512i)result;
+}
+
+// Only as it is called: every value fits in a byte.
+#define _mm512_packus_epi16 emulated_narrow
+EMULATED __m512i emulated_narrow(__m512i a, __m512i b) {
+    __v64qi result;
+    for (int i = 0; i < 64; i++) result[i] = ((__v32hi)(i & 8 ? b : a))[(i & 48) / 2 + (i & 7)];
+    return (__m512i)result;
+}
+
 #define _mm512_set1_epi32 emulated_splat
 EMULATED __m512i emulated_splat(int x) {
     EACH_LANE(Words, x);

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from shoal.kernels.cpu.attention import CpuAttention
 from shoal.kernels.cpu.core import Argument, Core, Opcode
 from shoal.kernels.cpu.launcher import TYPES, Launcher, batch_fields, kv_cache_fields, row_bytes
 from shoal.kernels.cpu.memory import HugePageAllocator
+from shoal.kernels.cpu.packed import PackedMatrix, can_pack, packed_panel_bytes
 from shoal.kernels.cpu.panels import PanelStorage
 from shoal.kernels.cpu.quantized import quantization_fields, quantize_fields, span_bytes, span_rows
 from shoal.kernels.ops import (
@@ -29,7 +30,7 @@ from shoal.kernels.ops import (
 
 _ACTIVATIONS = (None, "silu", "gelu", "relu", "clamped_swiglu", "gelu_erf")  # `Activation` in activation.h
 _MAX_LANES = 16  # in a vector of any build
-_FEW_ROWS, _MAX_STREAMS = 3, 4  # as in matrix.h and linear.h
+_FEW_ROWS, _MAX_STREAMS, _MAX_PACKED_STREAMS = 3, 4, 3  # as in matrix.h, linear.h and packed_gemv.h
 
 
 def _row_fields(x: Tensor) -> tuple[Argument, ...]:
@@ -48,6 +49,7 @@ class CpuOps(PanelStorage, Ops):
     keeps_fp8 = True
     keeps_groups = True
     captures_cheaply = True
+    packs_weights = False  # matrices that are allocated from now on get a packed copy: see packed.py
 
     def __init__(
         self,
@@ -75,7 +77,23 @@ class CpuOps(PanelStorage, Ops):
     def on_host(self) -> Self:
         host = super().on_host()
         host._allocate = HugePageAllocator()  # arenas of its own, which are freed with its tensors
+        host._launcher = Launcher(self._launcher.core, 1, host._allocate)  # so that packing delays no step
+        host._launch = host._launcher.launch
         return host
+
+    def allocate_matrix(self, rows: int, inputs: int, **options: Any) -> Matrix:
+        matrix = super().allocate_matrix(rows, inputs, **options)
+        if not (self.packs_weights and can_pack(matrix)):
+            return matrix
+        packed = self.empty((len(matrix.data), packed_panel_bytes(inputs, self.panel)), torch.uint8)
+        return PackedMatrix(**vars(matrix), packed=packed)
+
+    def _write_weight(self, matrix: Matrix, destination: Tensor, weight: Tensor, first_row: int) -> None:
+        super()._write_weight(matrix, destination, weight, first_row)
+        if isinstance(matrix, PackedMatrix):
+            written = slice(first_row // self.panel, -(-(first_row + len(weight)) // self.panel))
+            plain, packed = (x if matrix.gated else x[written] for x in (matrix.data, matrix.packed))
+            self._launch(Opcode.PACK_WEIGHTS, plain, packed, len(plain), matrix.inputs)
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         return range(1, max_rows + 1)
@@ -140,12 +158,13 @@ class CpuOps(PanelStorage, Ops):
         self._launch(Opcode.LORA_SHRINK, *rows, x, lora.a.data, self._type, *sizes)
         base = self._linear_fields(self._as_inputs(x, matrix), matrix, out, matrix.gated)
         expand = (*rows, lora.b.data, lora.offsets, row_bytes(lora.b.data))
-        self._launch(Opcode.LORA_LINEAR, *base, self._streams(len(out), matrix), *expand)
+        self._launch(Opcode.LORA_LINEAR, *base, *self._gemv_fields(len(out), matrix), *expand)
 
     def _multiply(self, x: Tensor, matrix: Matrix, out: Tensor, *, gated: bool) -> None:
         fields = self._linear_fields(self._as_inputs(x, matrix), matrix, out, gated)
-        if streams := self._streams(len(out), matrix):
-            return self._launch(Opcode.INTERLEAVED_GEMV, *fields, streams)
+        streams, packed = self._gemv_fields(len(out), matrix)
+        if streams:
+            return self._launch(Opcode.INTERLEAVED_GEMV, *fields, streams, packed)
         self._launch(Opcode.LINEAR, *fields)
 
     def _as_inputs(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -157,14 +176,20 @@ class CpuOps(PanelStorage, Ops):
         self._launch(Opcode.QUANTIZE_INPUTS, *quantize_fields(x, matrix, spans))
         return spans
 
-    def _streams(self, rows: int, matrix: Matrix) -> int:
-        """The streams of the interleaved GEMV for so many rows; or 0 if the plain kernel is faster."""
-        # The interleaved GEMV gains 10% on an EPYC with only AVX2, and loses as much on one with AVX-512.
-        if rows > _FEW_ROWS or self.build.startswith("avx512") or matrix.scales is not None:
-            return 0
+    def _gemv_fields(self, rows: int, matrix: Matrix) -> tuple[int, Tensor | None]:
+        """The last fields of `InterleavedGemv` in linear.h. There are no streams if the plain kernel is faster."""
+        # Several streams gain 10% on an EPYC with only AVX2, and lose as much on one with AVX-512.
+        is_wide = self.build.startswith("avx512")
+        if rows == 1 and isinstance(matrix, PackedMatrix):
+            return self._streams(matrix, 1 if is_wide else _MAX_PACKED_STREAMS), matrix.packed
+        if rows > _FEW_ROWS or is_wide or matrix.scales is not None:
+            return 0, None
+        return self._streams(matrix, _MAX_STREAMS), None
+
+    def _streams(self, matrix: Matrix, limit: int) -> int:
+        """The most streams, up to the limit, that leave the threads with nearly even work."""
         panels = -(-len(matrix.data) // self._launcher.threads)  # for each thread
-        # Take the most streams that leave the threads with nearly even work.
-        return next(count for count in range(_MAX_STREAMS, 0, -1) if -panels % count <= panels // 16)
+        return next(count for count in range(limit, 0, -1) if -panels % count <= panels // 16)
 
     def head_linear(self, x: Tensor, stack: Matrix, out: Tensor) -> None:
         heads = len(stack.data)

@@ -40,6 +40,7 @@ class Opcode(IntEnum):
     ADD_LAYER_NORM = auto()
     LORA_SHRINK = auto()
     LORA_LINEAR = auto()
+    PACK_WEIGHTS = auto()
     PLAN_ATTENTION = auto()
     ATTENTION = auto()
     SAMPLE = auto()

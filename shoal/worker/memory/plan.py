@@ -31,6 +31,14 @@ class MemoryPlan:
     def host_bytes(self) -> int:
         return sum(group.num_host_blocks * size for group, size in zip(self.groups, self.block_bytes, strict=True))
 
+    @property
+    def has_room_for_packed_weights(self) -> bool:
+        """Whether a CPU worker keeps a packed copy of its weights, which takes up to three quarters of their size.
+
+        It may use a quarter of the memory that the KV pool leaves. The rest then still holds a staged weight update.
+        """
+        return 3 * self.weight_bytes <= self.free_bytes - self.device_bytes
+
     def _describe_pools(self, num_blocks: Sequence[int]) -> str:
         parts = []
         for group, count, size in zip(self.groups, num_blocks, self.block_bytes, strict=True):

@@ -275,7 +275,11 @@ class _QueuedAttention(AttentionBackend):
         return AttentionPlan(batch, key)
 
     def _run(self, *arguments):
-        self._gpu.queue(partial(self._backend._run, *arguments), tensors_in(arguments))
+        self._gpu.queue(partial(self._plan_and_run, *arguments), tensors_in(arguments))
+
+    def _plan_and_run(self, plan, queries, kv_cache, *arguments):
+        """The CPU's plan reads the batch and the block table, which hold this step's values only once it runs."""
+        self._backend._run(self._backend._plan(plan.batch, kv_cache, plan.key), queries, kv_cache, *arguments)
 
 
 def _queued(name):

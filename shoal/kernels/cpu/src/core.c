@@ -51,6 +51,7 @@
     OP(add_layer_norm, AddLayerNorm, x->rows)                        \
     OP(lora_shrink, LoraShrink, shrink_tasks(x))                     \
     OP(lora_linear, LoraLinear, lora_linear_tasks(x))                \
+    OP(pack_weights, PackWeights, x->panels)                         \
     OP(plan_attention, PlanAttention, 1)
 // The last opcodes. These ops have scratch memory for each thread, so their functions also take the thread's index.
 #define OPS_WITH_SCRATCH(OP)                     \
@@ -150,6 +151,11 @@ static void *background_loop(void *thread) {
 
 // Runs a program. Returns 0, or -1 when out of memory. If a thread cannot be started, the others steal its tasks.
 int shoal_run(const Op *ops, i64 op_count, i64 threads) {
+    if (threads == 1) {  // without the pool, and so without waiting for another caller's program
+        for (const Op *op = ops; op < ops + op_count; op++)
+            for (i64 task = 0, tasks = count_tasks(op); task < tasks; task++) run_task(op, task, 0);
+        return 0;
+    }
     const size_t bytes = op_count * (threads + 1) * sizeof(Counter);
     Counter *counters = aligned_alloc(CACHE_LINE, bytes);
     if (!counters) return -1;

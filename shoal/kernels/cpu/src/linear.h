@@ -2,6 +2,7 @@
 #pragma once
 #include "fp8_linear.h"
 #include "group_linear.h"
+#include "packed_gemv.h"
 
 INLINE void linear_tile(int rows, Type type, const Linear *op, i64 row, i64 panel, Prefetch *ahead, Tile results) {
     const char *left[TILE_ROWS], *right[TILE_VECS];
@@ -55,6 +56,7 @@ static void linear(const Linear *op, i64 task) {
 typedef struct {
     Linear linear;
     i64 streams;
+    char *packed;  // the weights' packed copy, if there is one row and that is to be read; or null
 } InterleavedGemv;
 
 static i64 interleaved_tasks(const InterleavedGemv *op) {
@@ -95,7 +97,8 @@ INLINE void interleaved_typed(Type type, const InterleavedGemv *op, i64 task) {
 }
 
 OUTLINE void interleaved_gemv(const InterleavedGemv *op, i64 task) {
-    WITH_TYPE(op->linear.type, interleaved_typed, op, task);
+    if (op->packed) packed_gemv(&op->linear, op->packed, op->streams, task, interleaved_tasks(op));
+    else WITH_TYPE(op->linear.type, interleaved_typed, op, task);
 }
 
 // A linear layer with LoRA adapters, after `lora_shrink`. It is an interleaved GEMV unless `streams` is 0.

@@ -103,6 +103,28 @@ INLINE ivec add_pairs(ivec sums, uvec pairs, const int16_t *x) {
 }
 #endif
 
+// zip_bytes makes two vectors of 16-bit values from their low and their high bytes, and unzip_bytes is its inverse.
+// The order of the bytes within a vector is whichever the instruction set does fastest.
+#ifdef __aarch64__
+INLINE void zip_bytes(uvec low, uvec high, uvec out[2]) {
+    const uint8x16x2_t both = vzipq_u8((uint8x16_t)low, (uint8x16_t)high);
+    out[0] = (uvec)both.val[0], out[1] = (uvec)both.val[1];
+}
+INLINE void unzip_bytes(const uvec values[2], uvec *low, uvec *high) {
+    const uint8x16x2_t both = vuzpq_u8((uint8x16_t)values[0], (uint8x16_t)values[1]);
+    *low = (uvec)both.val[0], *high = (uvec)both.val[1];
+}
+#else
+INLINE void zip_bytes(uvec low, uvec high, uvec out[2]) {
+    out[0] = (uvec)WIDE(unpacklo_epi8)((wide)low, (wide)high);
+    out[1] = (uvec)WIDE(unpackhi_epi8)((wide)low, (wide)high);
+}
+INLINE void unzip_bytes(const uvec values[2], uvec *low, uvec *high) {
+    *low = (uvec)WIDE(packus_epi16)((wide)(values[0] & 0x00ff00ff), (wide)(values[1] & 0x00ff00ff));
+    *high = (uvec)WIDE(packus_epi16)((wide)(values[0] >> 8 & 0x00ff00ff), (wide)(values[1] >> 8 & 0x00ff00ff));
+}
+#endif
+
 // Keeps a sum of integers in its order. Otherwise the compiler regroups its terms, and runs out of registers.
 #ifdef __aarch64__
 #define IN_REGISTER(v) __asm__("" : "+w"(v))
