@@ -1,7 +1,7 @@
 """A second copy of a bfloat16 matrix, packed without loss into 12 bits a weight, for steps of one row.
 
 Such a step is bound by reading the weights. Larger steps are bound by arithmetic, to which unpacking would add, so they
-read the plain panels. src/packed_gemv.h has the format.
+read the plain panels. src/packed.h has the format.
 """
 
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ from shoal.kernels.cpu.memory import ALIGNMENT
 from shoal.kernels.types import Matrix
 
 _MAX_GROUP_DEPTH = 4  # the inputs that a group covers, in any build
+_MAX_INPUTS = 1 << 17  # an exception has 24 bits for a weight's index in its panel
+_WEIGHTS_PER_EXCEPTION = 512  # as in packed.h
 
 
 @dataclass(frozen=True)
@@ -24,10 +26,12 @@ class PackedMatrix(Matrix):
 
 def can_pack(matrix: Matrix) -> bool:
     """Whether the packed GEMV takes this matrix. A stack's matrices have other kernels."""
-    return matrix.data.dtype == torch.bfloat16 and matrix.count is None and matrix.inputs % _MAX_GROUP_DEPTH == 0
+    fits = matrix.inputs % _MAX_GROUP_DEPTH == 0 and matrix.inputs <= _MAX_INPUTS
+    return fits and matrix.data.dtype == torch.bfloat16 and matrix.count is None
 
 
 def packed_panel_bytes(inputs: int, width: int) -> int:
-    """The size of a packed panel: a table, a flag for each pair of inputs at most, and the weights."""
-    flags, weights = -(-inputs // (2 * 8)), inputs * width * 3 // 2
-    return sum(size + -size % ALIGNMENT for size in (ALIGNMENT, flags, weights))
+    """The size of a packed panel: its table, its list of exceptions and its weights."""
+    weights = inputs * width
+    sizes = (ALIGNMENT, 4 * (weights // _WEIGHTS_PER_EXCEPTION + 1), weights * 3 // 2)
+    return sum(size + -size % ALIGNMENT for size in sizes)

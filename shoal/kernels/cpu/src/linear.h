@@ -97,8 +97,8 @@ INLINE void interleaved_typed(Type type, const InterleavedGemv *op, i64 task) {
 }
 
 OUTLINE void interleaved_gemv(const InterleavedGemv *op, i64 task) {
-    if (op->packed) packed_gemv(&op->linear, op->packed, op->streams, task, interleaved_tasks(op));
-    else WITH_TYPE(op->linear.type, interleaved_typed, op, task);
+    if (op->packed && packed_gemv(&op->linear, op->packed, op->streams, task, interleaved_tasks(op))) return;
+    WITH_TYPE(op->linear.type, interleaved_typed, op, task);
 }
 
 // A linear layer with LoRA adapters, after `lora_shrink`. It is an interleaved GEMV unless `streams` is 0.

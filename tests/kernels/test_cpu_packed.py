@@ -1,0 +1,82 @@
+"""A step of one row reads the packed copy of bfloat16 weights, and gets the bits that the plain weights give."""
+
+import math
+
+import pytest
+import torch
+
+from shoal.kernels import checks
+from shoal.kernels.checks.tools import nans, noise
+
+
+@pytest.fixture
+def ops(make_ops, threads):
+    ops = make_ops(torch.bfloat16, threads)
+    ops.packs_weights = True
+    return ops
+
+
+def multiply(ops, x, matrix):
+    out = nans(ops, len(x), matrix.outputs, dtype=ops.activation_dtype)
+    (ops.gated_linear if matrix.gated else ops.linear)(x.to(ops.activation_dtype), matrix, out)
+    return out
+
+
+def from_the_copy_alone(ops, x, matrix):
+    """Multiply one row while the plain weights are NaN."""
+    plain = matrix.data.clone()
+    matrix.data.fill_(math.nan)
+    out = multiply(ops, x, matrix)
+    matrix.data.copy_(plain)
+    return out
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_one_row_reads_only_the_copy(ops, gated):
+    for panels in (1, 2, 6, 9, 100):  # every number of streams, and a last task that lacks some
+        weight = noise(ops, panels * ops.panel, 132, seed=panels, dtype=ops.dtype)
+        weight[0, :2], weight[1, 1], weight[-1, -1], weight[5, 77] = 0, -1e-30, 1e-9, -300  # exceptions
+        matrix, x = ops.pack(weight, weight[:, 9], gated=gated), noise(ops, 2, 132, seed=0)
+        assert torch.equal(from_the_copy_alone(ops, x[:1], matrix), multiply(ops, x, matrix)[:1]), panels
+
+
+def test_an_exception_is_restored_wherever_it_lies(ops):
+    """Panel i has an exception at the ith of its first weights, and one-hot rows read the weights back."""
+    count = 4 * ops.panel
+    weight = (1 + noise(ops, count, ops.panel, 4, seed=0).abs()).to(ops.dtype)
+    values = torch.tensor([0, 2.0**-120, -(2.0**-40), 2.0**100, -3e38]).repeat(count)[:count]
+    weight.view(count, count).diagonal().copy_(values.where(values.abs() < 1, 1 / values))
+    matrix = ops.pack(weight := weight.flatten(0, 1))
+    for x, expected in zip(torch.eye(4), weight.T, strict=True):
+        expected = multiply(ops, x.repeat(2, 1), matrix)[:1]
+        assert torch.equal(from_the_copy_alone(ops, x[None], matrix), expected)
+
+
+@pytest.mark.parametrize("scale", [1e-36, 1e-3, 1e30])
+def test_weights_of_any_size_are_packed(ops, scale):
+    matrix, x = ops.pack(scale * noise(ops, ops.panel, 64, seed=1)), noise(ops, 2, 64, seed=0)
+    assert torch.equal(from_the_copy_alone(ops, x[:1], matrix), multiply(ops, x, matrix)[:1])
+
+
+@pytest.mark.parametrize("kind", ["sparse", "infinite", "nan"])
+def test_a_panel_with_too_many_exceptions_is_read_from_the_plain_weights(ops, kind):
+    weight, x = noise(ops, 2 * ops.panel, 64, seed=1), noise(ops, 2, 64, seed=0)
+    weight[: ops.panel // 2, ::2] = {"sparse": 0, "infinite": math.inf, "nan": math.nan}[kind]
+    matrix = ops.pack(weight)
+    expected = multiply(ops, x, matrix)[:1]
+    torch.testing.assert_close(multiply(ops, x[:1], matrix), expected, rtol=0, atol=0, equal_nan=True)
+    assert from_the_copy_alone(ops, x[:1], matrix)[0, : ops.panel].isnan().all()
+
+
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_copy_follows_weights_that_load_in_parts(ops, gated):
+    rows, x = 6 * ops.panel, noise(ops, 2, 32, seed=0)
+    matrix = ops.pack(noise(ops, rows, 32, seed=1), gated=gated)
+    for first, end in ((ops.panel - 1, ops.panel + 1), (3, rows - 5), (rows - 1, rows)):
+        ops.load_matrix(matrix, 50 * noise(ops, end - first, 32, seed=first), first_row=first)
+        assert torch.equal(from_the_copy_alone(ops, x[:1], matrix), multiply(ops, x, matrix)[:1])
+
+
+def test_the_checks_of_linear_layers_pass_with_packed_weights(ops):
+    checks.check_linear(ops, rows=5, outputs=1100, inputs=76, biased=True)  # the last panel is padded
+    checks.check_linear(ops, rows=5, outputs=37, inputs=26, biased=False)  # these inputs are not whole groups
