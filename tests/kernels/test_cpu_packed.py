@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from shoal.kernels import checks
+from shoal.kernels.checks.lora import mixed_batch, random_lora
 from shoal.kernels.checks.tools import nans, noise
 
 
@@ -44,12 +45,10 @@ def test_an_exception_is_restored_wherever_it_lies(ops):
     """Panel i has an exception at the ith of its first weights, and one-hot rows read the weights back."""
     count = 4 * ops.panel
     weight = (1 + noise(ops, count, ops.panel, 4, seed=0).abs()).to(ops.dtype)
-    values = torch.tensor([0, 2.0**-120, -(2.0**-40), 2.0**100, -3e38]).repeat(count)[:count]
-    weight.view(count, count).diagonal().copy_(values.where(values.abs() < 1, 1 / values))
+    weight.view(count, count).diagonal().copy_(torch.tensor([0, 1e-36, -1e-12]).repeat(count)[:count])
     matrix = ops.pack(weight := weight.flatten(0, 1))
-    for x, expected in zip(torch.eye(4), weight.T, strict=True):
-        expected = multiply(ops, x.repeat(2, 1), matrix)[:1]
-        assert torch.equal(from_the_copy_alone(ops, x[None], matrix), expected)
+    for x, column in zip(torch.eye(4), weight.T, strict=True):
+        assert torch.equal(from_the_copy_alone(ops, x[None], matrix)[0].float(), column.float())
 
 
 @pytest.mark.parametrize("scale", [1e-36, 1e-3, 1e30])
@@ -75,6 +74,18 @@ def test_the_copy_follows_weights_that_load_in_parts(ops, gated):
     for first, end in ((ops.panel - 1, ops.panel + 1), (3, rows - 5), (rows - 1, rows)):
         ops.load_matrix(matrix, 50 * noise(ops, end - first, 32, seed=first), first_row=first)
         assert torch.equal(from_the_copy_alone(ops, x[:1], matrix), multiply(ops, x, matrix)[:1])
+
+
+def test_a_row_with_an_adapter_reads_the_copy(ops):
+    matrix, x = ops.pack(noise(ops, 2 * ops.panel, 32, seed=1)), noise(ops, 6, 32, seed=0).to(ops.activation_dtype)
+    lora, _ = random_lora(ops, matrix, [matrix.rows], [4, 8])
+    expected, out = nans(ops, 6, matrix.rows, dtype=x.dtype), nans(ops, 6, matrix.rows, dtype=x.dtype)
+    ops.lora_linear(x, matrix, lora, mixed_batch(ops, lora, 6, slice(None)), expected)
+    assert not torch.equal(expected, multiply(ops, x, matrix))
+    matrix.data.fill_(math.nan)
+    for row in (slice(index, index + 1) for index in range(6)):
+        ops.lora_linear(x[row], matrix, lora, mixed_batch(ops, lora, 6, row), out[row])
+    assert torch.equal(out, expected)
 
 
 def test_the_checks_of_linear_layers_pass_with_packed_weights(ops):

@@ -29,17 +29,21 @@ class CpuAttention(AttentionBackend[CpuAttentionPlan]):
         self._dtype = dtype
 
     def _plan(self, batch: ForwardBatch, kv_cache: PagedKvCache, key: PlanKey) -> CpuAttentionPlan:
-        rows, threads, kv_heads = len(batch.positions), self._launcher.threads, kv_cache.data.shape[2]
+        rows, kv_heads = len(batch.positions), kv_cache.data.shape[2]
         runs = torch.empty(rows + 1, _RUN_FIELDS, dtype=torch.int64, device="cpu")
-        # Even if all rows share a prefix, each KV head needs so many tasks for the threads to get equally many.
-        min_tasks = threads // math.gcd(threads, kv_heads)
         self._launcher.launch(
             Opcode.PLAN_ATTENTION,
             *batch_fields(batch, rows),
             *kv_cache_fields(kv_cache, self._dtype),
-            *(kv_cache.lengths, runs, key.num_heads // kv_heads, kv_cache.window, -(-rows // min_tasks)),
+            *(kv_cache.lengths, runs, key.num_heads // kv_heads, kv_cache.window, self._max_shared_rows(rows, kv_heads)),
         )
         return CpuAttentionPlan(batch, key, runs)
+
+    def _max_shared_rows(self, rows: int, kv_heads: int) -> int:
+        """How many rows one task may take from a prefix, so that the threads get equally many tasks if all share it."""
+        threads = self._launcher.threads
+        tasks_per_kv_head = threads // math.gcd(threads, kv_heads)
+        return -(-rows // tasks_per_kv_head)
 
     def _run(
         self,

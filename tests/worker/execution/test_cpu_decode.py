@@ -1,0 +1,48 @@
+"""A CPU worker's faster ways to decode, packed weights and shared prefixes, give the answers of the plain ones."""
+
+import pytest
+
+from shoal.kernels.cpu.attention import CpuAttention
+from shoal.kernels.cpu.packed import PackedMatrix
+from shoal.kernels.ops import SEGMENT
+from shoal.worker.execution import setup
+from tests.models import save_model
+from tests.worker.driver import Driver, random_tokens, request
+from tests.worker.test_weight_updates import SHORT, sleep_and_wake, start, update
+
+
+def is_packed(driver):
+    return isinstance(driver.worker.runner.model.lm_head.matrix, PackedMatrix)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_packed_weights_need_spare_memory_and_follow_an_update_after_sleep(tmp_path, monkeypatch, tied):
+    save_model(tmp_path / "0", tie_word_embeddings=tied)
+    trained = save_model(tmp_path / "1", tie_word_embeddings=tied, seed=1)
+    packed = start(tmp_path / "0", dtype="bfloat16")
+    assert is_packed(packed)
+    before, plan = packed.ask(SHORT), packed.worker.plan
+
+    # A worker whose KV pool leaves less than three times its weights.
+    pool, activations = plan.weight_bytes, 1 << 19
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "max_model_len": 128}
+    monkeypatch.setattr(setup, "free_host_memory", lambda: plan.weight_bytes + pool + activations)
+    plain = Driver(tmp_path / "1", dtype="bfloat16", **settings)
+    assert not is_packed(plain)
+
+    sleep_and_wake(packed, 2)
+    update(packed, trained.state_dict())
+    assert packed.ask(SHORT) == plain.ask(SHORT) != before
+
+
+def test_requests_on_one_prefix_share_its_segments_and_get_their_own_answers(tiny, monkeypatch):
+    plans, plan = [], CpuAttention._plan
+    monkeypatch.setattr(CpuAttention, "_plan", lambda *arguments: plans.append(plan(*arguments)) or plans[-1])
+    prompts = [random_tokens(SEGMENT + 9) + random_tokens(1 + index, seed=1 + index) for index in range(4)]
+    alone = Driver(tiny, enable_block_reuse=False)
+    expected = [alone.ask(prompt) for prompt in prompts]
+
+    together = Driver(tiny, threads=1)
+    together.ask(prompts[0], 1)
+    assert together.run(*map(request, prompts)) == expected
+    assert plans[-1].runs[:4, 2].tolist() == [0, SEGMENT, SEGMENT, SEGMENT]  # each run's shared positions
