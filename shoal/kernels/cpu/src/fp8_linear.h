@@ -51,8 +51,9 @@ INLINE void multiply_pair(int rows, Type type, Tile sums, const char *const left
                           int lone) {
     const char *right[TILE_VECS];
     UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = (const char *)(weights + c);
-    multiply_step(rows, activation_type(type), sums, left, k, right, 0, lone);
-    if (activation_type(type) == F32 && !lone) multiply_step(rows, F32, sums, left, k + 1, right, PANEL * 4, 0);
+    multiply_step(rows, TILE_VECS, activation_type(type), sums, left, k, right, 0, lone);
+    if (activation_type(type) == F32 && !lone)
+        multiply_step(rows, TILE_VECS, F32, sums, left, k + 1, right, PANEL * 4, 0);
 }
 
 // One tile, whose weights are decoded in registers.

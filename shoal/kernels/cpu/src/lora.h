@@ -3,8 +3,7 @@
 //     shrink   shrunk = x @ A.T          an op of its own, before the layer
 //     expand   sums += shrunk @ B.T      within the layer, on each tile of sums before its activation
 //
-// Both use the microkernel of tile.h, so a row's bits depend on no other row. They keep only some vectors of its tile,
-// and the compiler drops the arithmetic of the others.
+// Both use the microkernel of tile.h, so a row's bits depend on no other row. They use only some vectors of its tile.
 #pragma once
 #include "tile.h"
 
@@ -40,17 +39,18 @@ INLINE void shrink_tile(int rows, Type type, const LoraShrink *op, const i64 *ow
     const char *left[TILE_ROWS], *right[TILE_VECS];
     const i64 stride = PANEL * column_bytes(type), size = size_of(activation_type(type));
     UNROLLED (int r = 0; r < rows; r++) left[r] = op->x + own[r] * op->x_stride;
-    UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = weights + c % (RANK_STEP / LANES) * LANES * column_bytes(type);
+    const int vectors = RANK_STEP / LANES;
+    UNROLLED (int c = 0; c < vectors; c++) right[c] = weights + c * LANES * column_bytes(type);
     Tile sums;
     clear_tile(rows, sums);
     i64 k = 0, offset = 0;
     for (; k + depth_per_step(type) <= op->inputs; k += depth_per_step(type), offset += stride) {
         __builtin_prefetch(weights + offset + SHRINK_LEAD * (PANEL / RANK_STEP), 0, 2);
-        multiply_step(rows, type, sums, left, k, right, offset, 0);
+        multiply_step(rows, vectors, type, sums, left, k, right, offset, 0);
     }
-    if (type == BF16 && k < op->inputs) multiply_step(rows, type, sums, left, k, right, offset, 1);
+    if (type == BF16 && k < op->inputs) multiply_step(rows, vectors, type, sums, left, k, right, offset, 1);
     UNROLLED (int r = 0; r < rows; r++)
-        UNROLLED (int c = 0; c < RANK_STEP / LANES; c++) {
+        UNROLLED (int c = 0; c < vectors; c++) {
             char *out = op->lora.shrunk + own[r] * op->lora.shrunk_stride + (column + c * LANES) * size;
             store_activations(activation_type(type), out, sums[r][c], LANES);
         }
@@ -90,7 +90,7 @@ typedef struct {
 
 INLINE void expand_tile(int rows, Type type, const LoraExpand *op, const PanelOffsets *panel, i64 pass, i64 row,
                         const char *weights, i64 rank, vec (*results)[TILE_VECS]) {
-    const char *left[TILE_VECS][TILE_ROWS], *right[TILE_VECS][TILE_VECS];
+    const char *left[TILE_VECS][TILE_ROWS], *right[TILE_VECS];
     const i64 size = size_of(activation_type(type));
     Tile sums[TILE_VECS];  // each vector has its own left side, so it is the first vector of a tile of its own
     int32_t taken[TILE_VECS];
@@ -98,11 +98,12 @@ INLINE void expand_tile(int rows, Type type, const LoraExpand *op, const PanelOf
         taken[c] = MIN(panel->first[c] + pass * op->lora.max_rank, panel->offsets[c][LANES - 1]);
         UNROLLED (int r = 0; r < rows; r++)
             left[c][r] = op->lora.shrunk + (row + r) * op->lora.shrunk_stride + taken[c] * size;
-        UNROLLED (int i = 0; i < TILE_VECS; i++) right[c][i] = weights + c * LANES * column_bytes(type);
+        right[c] = weights + c * LANES * column_bytes(type);
         clear_tile(rows, sums[c]);
     }
     for (i64 k = 0, offset = 0; k < rank; k += depth_per_step(type), offset += PANEL * column_bytes(type))
-        UNROLLED (int c = 0; c < TILE_VECS; c++) multiply_step(rows, type, sums[c], left[c], k, right[c], offset, 0);
+        UNROLLED (int c = 0; c < TILE_VECS; c++)
+            multiply_step(rows, 1, type, sums[c], left[c], k, right + c, offset, 0);
     UNROLLED (int c = 0; c < TILE_VECS; c++) {
         const ivec is_own = panel->offsets[c] == (int32_t)(panel->first[c] + pass * op->lora.max_rank);
         UNROLLED (int r = 0; r < rows; r++) results[r][c] = choose(is_own, results[r][c] + sums[c][r][0], results[r][c]);

@@ -17,7 +17,7 @@ INLINE void multiply_group(Tile sums, const char *x, PackedPanel *panel, i64 gro
     const char *right[TILE_VECS];
     UNROLLED (int c = 0; c < TILE_VECS; c++) right[c] = (const char *)(weights + c);
     UNROLLED (int k = 0; k < GROUP_DEPTH; k += 2)
-        multiply_step(1, BF16, sums, &x, group * GROUP_DEPTH + k, right, k / 2 * PANEL * column_bytes(BF16), 0);
+        multiply_step(1, TILE_VECS, BF16, sums, &x, group * GROUP_DEPTH + k, right, k * PANEL * size_of(BF16), 0);
 }
 
 // The streams are multiplied at once, since the sums of one AVX2 panel are too few to hide an addition's latency.

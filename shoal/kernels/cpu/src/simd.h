@@ -135,7 +135,7 @@ INLINE void unzip_bytes(const uvec values[2], uvec *low, uvec *high) {
 #endif
 
 // `fused`, with the result in the register of `sum`. A tile needs all 16 registers of AVX2, and the compiler, left to
-// choose among the instruction's forms, moves sums around and spills some in the innermost loop.
+// choose the instructions' forms and order, spills some sums in the innermost loop.
 INLINE vec accumulate(vec a, vec b, vec sum) {
 #if LANES == 8
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

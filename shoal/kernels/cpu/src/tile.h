@@ -38,37 +38,38 @@ INLINE void clear_tile(int rows, Tile sums) {
         UNROLLED (int c = 0; c < TILE_VECS; c++) sums[r][c] = splat(0);
 }
 
-INLINE void add_outer(int rows, Tile sums, const char *const left[], i64 k, const vec right[]) {
+INLINE void add_outer(int rows, int vectors, Tile sums, const char *const left[], i64 k, const vec right[]) {
     UNROLLED (int r = 0; r < rows; r++) {
         vec x = splat(((const float *)left[r])[k]);
-        UNROLLED (int c = 0; c < TILE_VECS; c++) sums[r][c] = accumulate(x, right[c], sums[r][c]);
+        UNROLLED (int c = 0; c < vectors; c++) sums[r][c] = accumulate(x, right[c], sums[r][c]);
     }
 }
 
-// One step over the depth. `lone` says that a bfloat16 pair's second half was never written, and so may be NaN.
-INLINE void multiply_step(int rows, Type type, Tile sums, const char *const left[], i64 k,
+// One step over the depth, for the first `vectors` of each row of the tile. `lone` says that a bfloat16 pair's second
+// half was never written, and so may be NaN.
+INLINE void multiply_step(int rows, int vectors, Type type, Tile sums, const char *const left[], i64 k,
                           const char *const right[], i64 offset, int lone) {
     vec b[TILE_VECS], half[TILE_VECS];
-    UNROLLED (int c = 0; c < TILE_VECS; c++)
+    UNROLLED (int c = 0; c < vectors; c++)
         b[c] = type == F16 ? load_f16(right[c] + offset) : load(right[c] + offset);
     if (type != BF16) {
-        add_outer(rows, sums, left, k, b);
+        add_outer(rows, vectors, sums, left, k, b);
         return;
     }
 #if BF16_DOT
-    UNROLLED (int c = 0; c < TILE_VECS; c++) half[c] = lone ? (vec)((uvec)b[c] & 0xffff) : b[c];
+    UNROLLED (int c = 0; c < vectors; c++) half[c] = lone ? (vec)((uvec)b[c] & 0xffff) : b[c];
     UNROLLED (int r = 0; r < rows; r++) {
         int32_t pair = 0;
         memcpy(&pair, left[r] + 2 * k, lone ? 2 : 4);
         __m512bh x = (__m512bh)_mm512_set1_epi32(pair);
-        UNROLLED (int c = 0; c < TILE_VECS; c++) sums[r][c] = _mm512_dpbf16_ps(sums[r][c], x, (__m512bh)half[c]);
+        UNROLLED (int c = 0; c < vectors; c++) sums[r][c] = _mm512_dpbf16_ps(sums[r][c], x, (__m512bh)half[c]);
     }
 #else
-    UNROLLED (int c = 0; c < TILE_VECS; c++) half[c] = (vec)((uvec)b[c] << 16);
-    add_outer(rows, sums, left, k, half);
+    UNROLLED (int c = 0; c < vectors; c++) half[c] = (vec)((uvec)b[c] << 16);
+    add_outer(rows, vectors, sums, left, k, half);
     if (lone) return;
-    UNROLLED (int c = 0; c < TILE_VECS; c++) half[c] = (vec)((uvec)b[c] & 0xffff0000);
-    add_outer(rows, sums, left, k + 1, half);
+    UNROLLED (int c = 0; c < vectors; c++) half[c] = (vec)((uvec)b[c] & 0xffff0000);
+    add_outer(rows, vectors, sums, left, k + 1, half);
 #endif
 }
 
@@ -82,8 +83,8 @@ INLINE void multiply(int rows, Type type, Tile sums, const char *const left[], i
         UNROLLED (int at = 0; at < PANEL * column_bytes(type); at += CACHE_LINE)
             if (!at || at < bytes) __builtin_prefetch(next + at, 0, 2);
         next += bytes;
-        multiply_step(rows, type, sums, left, k, right, offset, 0);
+        multiply_step(rows, TILE_VECS, type, sums, left, k, right, offset, 0);
     }
-    if (type == BF16 && k < end) multiply_step(rows, type, sums, left, k, right, offset, 1);
+    if (type == BF16 && k < end) multiply_step(rows, TILE_VECS, type, sums, left, k, right, offset, 1);
     ahead->next = next;
 }
