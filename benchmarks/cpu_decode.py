@@ -11,7 +11,6 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from unittest.mock import patch
 
 from shoal.config import EngineConfig
 from shoal.request import Request, SamplingParams
@@ -53,16 +52,18 @@ def report(name: str, streams: int, seconds: list[list[float]]) -> None:
 
 def shared(start: Callable[[], Worker]) -> None:
     workers, prefix = [start(), start()], tokens(4096, 0)
-    with patch.object(workers[0].ops.attention_backend, "_max_shared_rows", return_value=1):
-        decode(workers, [prefix], 1)
-        seconds = decode(workers, [prefix + tokens(4, 1 + number) for number in range(16)], 64)
+    workers[0].ops.attention_backend._max_shared_rows = lambda rows, kv_heads: 1  # type: ignore[attr-defined]
+    decode(workers, [prefix], 1)
+    seconds = decode(workers, [prefix + tokens(4, 1 + number) for number in range(16)], 64)
     report("16 streams on 4,096 shared tokens", 16, seconds)
 
 
 def single(start: Callable[[], Worker]) -> None:
-    with patch.object(MemoryPlan, "has_room_for_packed_weights", False):
-        plain = start()
-    report("one stream on packed weights", 1, decode([plain, start()], [tokens(32, 0)], 256))
+    packed, rule = start(), MemoryPlan.has_room_for_packed_weights
+    MemoryPlan.has_room_for_packed_weights = False  # type: ignore[method-assign]
+    plain = start()
+    MemoryPlan.has_room_for_packed_weights = rule  # type: ignore[method-assign]
+    report("one stream on packed weights", 1, decode([plain, packed], [tokens(32, 0)], 256))
 
 
 def main() -> None:

@@ -35,7 +35,13 @@ class CpuAttention(AttentionBackend[CpuAttentionPlan]):
             Opcode.PLAN_ATTENTION,
             *batch_fields(batch, rows),
             *kv_cache_fields(kv_cache, self._dtype),
-            *(kv_cache.lengths, runs, key.num_heads // kv_heads, kv_cache.window, self._max_shared_rows(rows, kv_heads)),
+            *(
+                kv_cache.lengths,
+                runs,
+                key.num_heads // kv_heads,
+                kv_cache.window,
+                self._max_shared_rows(rows, kv_heads),
+            ),
         )
         return CpuAttentionPlan(batch, key, runs)
 

@@ -21,12 +21,10 @@ def test_packed_weights_need_spare_memory_and_follow_an_update_after_sleep(tmp_p
     trained = save_model(tmp_path / "1", tie_word_embeddings=tied, seed=1)
     packed = start(tmp_path / "0", dtype="bfloat16")
     assert is_packed(packed)
-    before, plan = packed.ask(SHORT), packed.worker.plan
+    before = packed.ask(SHORT)
 
-    # A worker whose KV pool leaves less than three times its weights.
-    pool, activations = plan.weight_bytes, 1 << 19
+    monkeypatch.setattr(setup, "free_host_memory", lambda: 4 * packed.worker.plan.weight_bytes)
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 8, "max_model_len": 128}
-    monkeypatch.setattr(setup, "free_host_memory", lambda: plan.weight_bytes + pool + activations)
     plain = Driver(tmp_path / "1", dtype="bfloat16", **settings)
     assert not is_packed(plain)
 
