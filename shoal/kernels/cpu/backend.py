@@ -49,7 +49,6 @@ class CpuOps(PanelStorage, Ops):
     keeps_fp8 = True
     keeps_groups = True
     captures_cheaply = True
-    packs_weights = False  # matrices that are allocated from now on get a packed copy: see packed.py
 
     def __init__(
         self,
@@ -65,6 +64,7 @@ class CpuOps(PanelStorage, Ops):
         self.activation_dtype = dtype if dtype == torch.bfloat16 and core.bf16_dot else torch.float32
         self.build = core.name
         self.panel = core.panel
+        self.packs_weights = False  # if set, matrices that are allocated afterwards get a packed copy: see packed.py
         self._type = TYPES[dtype]
         self._allocate = allocate or HugePageAllocator()
         self._launcher = Launcher(core, threads, self._allocate)
