@@ -60,7 +60,7 @@ def shared(start: Callable[[], Worker]) -> None:
 
 def single(start: Callable[[], Worker]) -> None:
     packed, rule = start(), MemoryPlan.has_room_for_packed_weights
-    MemoryPlan.has_room_for_packed_weights = False  # type: ignore[method-assign]
+    MemoryPlan.has_room_for_packed_weights = False  # type: ignore[method-assign, assignment]
     plain = start()
     MemoryPlan.has_room_for_packed_weights = rule  # type: ignore[method-assign]
     report("one stream on packed weights", 1, decode([plain, packed], [tokens(32, 0)], 256))
