@@ -8,6 +8,9 @@ from pathlib import Path
 
 from torch import Tensor
 
+from shoal.errors import ConfigError
+
+_ABI_VERSION = 1  # as in core.c
 _FASTEST_FIRST = ("avx512bf16", "avx512", "avx2", "neon")
 _WORDS_PER_OP = 40
 
@@ -69,8 +72,13 @@ class Core:
     """One build of the C core, for one instruction set."""
 
     def __init__(self, name: str, library: ctypes.CDLL) -> None:
+        if not hasattr(library, "shoal_abi_version") or library.shoal_abi_version() != _ABI_VERSION:
+            raise ConfigError(
+                f"the CPU kernels (core-{name}.so) were built from another version of Shoal: install Shoal again, "
+                "with a C compiler present"
+            )
         self.name = name
-        self.panel: int = library.shoal_panel()  # columns in a panel of packed weights
+        self.panel: int = library.shoal_panel()  # columns in a panel of weights
         self.bf16_dot = bool(library.shoal_bf16_dot())  # it multiplies bfloat16 without converting it to float32
         self._run = library.shoal_run
         self._run.argtypes = (ctypes.c_char_p, ctypes.c_int64, ctypes.c_int64)

@@ -19,6 +19,7 @@
 #include "route.h"
 #include "sample.h"
 
+#define ABI_VERSION 1  // as in core.py. Raise both when an opcode or the fields of an op change
 #define SPINS_BEFORE_YIELD 200
 #define AWAKE_NS 300000  // the pool spins for this long after a program: about the gap between steps
 #define STACK_BYTES (8 << 20)
@@ -182,6 +183,7 @@ int shoal_run(const Op *ops, i64 op_count, i64 threads) {
     return 0;
 }
 
+int shoal_abi_version(void) { return ABI_VERSION; }
 int shoal_panel(void) { return PANEL; }
 int shoal_bf16_dot(void) { return BF16_DOT; }
 
