@@ -97,3 +97,13 @@ def test_a_captured_step_finds_the_prefixes_of_each_replay(make_ops):
         replay()
         assert torch.equal(out, forks.attend_alone(spans))
         forks.table[1, :2] = forks.table[0, :2].flip(0)
+
+
+def test_a_plan_for_other_rows_is_refused(make_ops):
+    forks = Forks(make_ops(torch.bfloat16, 1), SMALL, [(5, 0, 0)])
+    ops, layer = forks.ops, forks.layer
+    plan = layer.plan(make_batch(ops, [(0, 0, 5)], 0), layer.kv_cache)
+    queries = layer.inputs[0][:2].to(ops.activation_dtype)
+    out = nans(ops, 2, layer.out_width, dtype=ops.activation_dtype)
+    with pytest.raises(ValueError, match="the plan is for 5 rows, but there are 2"):
+        layer.attend(plan, queries, layer.kv_cache, out)

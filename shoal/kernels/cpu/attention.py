@@ -62,6 +62,8 @@ class CpuAttention(AttentionBackend[CpuAttentionPlan]):
         sink_logits: Tensor | None,
     ) -> None:
         launcher, rows, num_heads, kv_heads = self._launcher, len(queries), plan.key.num_heads, kv_cache.data.shape[2]
+        if rows != len(plan.batch.positions):  # the kernel takes its rows from the plan
+            raise ValueError(f"the plan is for {len(plan.batch.positions)} rows, but there are {rows} rows of queries")
         staging = None
         if kv_cache.is_latent or kv_cache.encoding != "auto":  # `staging_bytes` in segment.h, for each thread
             width = kv_cache.head_dim + -kv_cache.head_dim % launcher.core.panel
