@@ -11,12 +11,12 @@ import random
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from shoal.config import EngineConfig
 from shoal.request import Request, SamplingParams
 from shoal.worker.build import Worker, start_worker
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.memory.plan import MemoryPlan
 
 CORES = len(os.sched_getaffinity(0))
 STEPS_PER_TURN = 8
@@ -50,7 +50,7 @@ def report(name: str, streams: int, seconds: list[list[float]]) -> None:
     print(f"{name}: {slow:.1f} -> {fast:.1f} tokens/s ({median:.2f}x; quartiles {low:.2f} and {high:.2f})")
 
 
-def shared(start: Callable[[], Worker]) -> None:
+def shared(start: Callable[..., Worker]) -> None:
     workers, prefix = [start(), start()], tokens(4096, 0)
     workers[0].ops.attention_backend._max_shared_rows = lambda rows, kv_heads: 1  # type: ignore[attr-defined]
     decode(workers, [prefix], 1)
@@ -58,11 +58,9 @@ def shared(start: Callable[[], Worker]) -> None:
     report("16 streams on 4,096 shared tokens", 16, seconds)
 
 
-def single(start: Callable[[], Worker]) -> None:
-    packed, rule = start(), MemoryPlan.has_room_for_packed_weights
-    MemoryPlan.has_room_for_packed_weights = False  # type: ignore[method-assign, assignment]
-    plain = start()
-    MemoryPlan.has_room_for_packed_weights = rule  # type: ignore[method-assign]
+def single(start: Callable[..., Worker]) -> None:
+    plain, packed = start(packed_weights=False), start()
+    assert packed.plan.packed_bytes, "there is no room for packed weights, or the model is not bfloat16"
     report("one stream on packed weights", 1, decode([plain, packed], [tokens(32, 0)], 256))
 
 
@@ -73,8 +71,12 @@ def main() -> None:
     args = parser.parse_args()
     config = EngineConfig.from_dict({"model": args.model, "kv_max_tokens": 8192})
     checkpoint = Checkpoint.pin(args.model, None)
+
+    def start(packed_weights: bool = True) -> Worker:
+        return start_worker(replace(config, packed_weights=packed_weights), checkpoint, "cpu", CORES, 8 << 30)
+
     for name in args.only.split(","):
-        {"shared": shared, "single": single}[name](lambda: start_worker(config, checkpoint, "cpu", CORES, 8 << 30))
+        {"shared": shared, "single": single}[name](start)
 
 
 if __name__ == "__main__":

@@ -142,7 +142,7 @@ ENGINE_FLAGS = """
     --speculative-tokens --step-timeout --stream-period-ms --tensor-parallel-size --tokens-per-block --use-uvm
     --worker-timeout --workers --kernels --startup-check --no-startup-check
     --chat-template --generation-config --model-impl --response-template
-    --enable-weight-updates --no-enable-weight-updates
+    --enable-weight-updates --no-enable-weight-updates --packed-weights --no-packed-weights
     --enable-lora --no-enable-lora --lora-modules --max-loras --max-lora-rank
     --logprobs-mode --skip-tokenizer-init --no-skip-tokenizer-init
     --eviction-policy --gpus-per-worker --gpu-memory-utilization --placement-group --placement-group-bundle-indices
@@ -166,7 +166,7 @@ COMMANDS = {
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
         --tensor-parallel-size --tokens-per-block --workers --model-impl --gpus-per-worker --gpu-memory-utilization
-        --enable-lora --no-enable-lora --max-loras --max-lora-rank
+        --enable-lora --no-enable-lora --max-loras --max-lora-rank --packed-weights --no-packed-weights
     """,
     "check": """
         --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype

@@ -14,7 +14,7 @@ _PLANNED_FIELDS = (
     *("revision", "model_impl", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
     *("workers", "tensor_parallel_size", "expert_parallel", "speculative_tokens"),
     *("gpus_per_worker", "gpu_memory_utilization"),
-    *("enable_lora", "max_loras", "max_lora_rank"),
+    *("enable_lora", "max_loras", "max_lora_rank", "packed_weights"),
 )
 
 _PLANNED_CACHE_FIELDS = (

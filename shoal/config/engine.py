@@ -199,6 +199,12 @@ class EngineConfig(Settings):
     enforce_eager: bool = setting(
         False, BOOLEAN, "Run every step op by op, without captured graphs (CUDA graphs on a GPU)."
     )
+    packed_weights: bool = setting(
+        True,
+        BOOLEAN,
+        "Let a CPU worker with memory to spare keep a second, 12-bit copy of its bfloat16 weights, which decodes a "
+        "single stream faster. The answers are the same without it.",
+    )
     kernels: str = setting(
         "auto",
         choice("auto", "reference"),

@@ -36,7 +36,7 @@ class MatrixStorage:
         return torch.empty(tuple(shape), dtype=dtype, device=self.device)
 
     def on_host(self) -> Self:
-        """A copy of this backend that lays weights out in the same way, but in host memory. It must run no op."""
+        """A copy of this backend that lays weights out in the same way, but in host memory. It only loads weights."""
         host = copy(self)
         host.device = torch.device("cpu")
         return host

@@ -75,7 +75,7 @@ def set_up_runner(
     estimated_free = planner.estimate_free_bytes(free_memory(runtime, config, host_memory))  # refuses what cannot fit
     plan = plan_memory(estimated_free) if planner.on_cpu else None
     if plan is not None and isinstance(ops, CpuOps):
-        ops.packs_weights = plan.has_room_for_packed_weights
+        ops.packs_weights = plan.packed_bytes > 0
 
     files = [] if updated or config.load_format == "dummy" else checkpoint.weight_files()
     config_json = read_json(checkpoint.folder() / "config.json")

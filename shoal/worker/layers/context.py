@@ -26,6 +26,11 @@ class Weight(ABC):
     def nbytes(self) -> int:
         """The device memory that this shard's part takes, by the model's config and without a backend's padding."""
 
+    @property
+    def dense_matrix_bytes(self) -> int:
+        """`nbytes` if this is one unquantised matrix, and otherwise 0. The CPU kernels can pack only those."""
+        return 0
+
     @abstractmethod
     def load(self, source: WeightSource) -> None:
         """Read this shard's part from the source. Every call after the first overwrites the same memory."""

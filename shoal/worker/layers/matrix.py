@@ -66,6 +66,11 @@ class MatrixWeight(Weight):
     def nbytes(self) -> int:
         return self._nbytes(self.quant_method, self._shape)
 
+    @property
+    def dense_matrix_bytes(self) -> int:
+        is_dense = self._shape.count is None and self.nbytes == self._nbytes(UNQUANTIZED, self._shape)
+        return self.nbytes if is_dense else 0
+
     def tensors(self) -> list[Tensor]:
         return list(self.matrix.tensors.values())
 

@@ -22,6 +22,7 @@ class Footprint:
 
     weight_bytes: int  # RoPE tables and LoRA slots included
     activation_bytes_per_token: int  # of activations, for each token of a step
+    dense_matrix_bytes: int  # the part of `weight_bytes` that is unquantised matrices, without stacks such as experts
 
 
 def build_model(
@@ -52,4 +53,5 @@ def footprint(
     spec.config.build(context)
     slots, shrunk = lora_footprint(context.weights, dtype, limits) if limits and limits.max_loras else (0, 0)
     weight_bytes = sum(weight.nbytes for weight in context.weights)
-    return Footprint(weight_bytes + slots, context.workspace.bytes_per_token + shrunk)
+    dense_matrix_bytes = sum(weight.dense_matrix_bytes for weight in context.weights)
+    return Footprint(weight_bytes + slots, context.workspace.bytes_per_token + shrunk, dense_matrix_bytes)

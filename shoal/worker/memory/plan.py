@@ -13,13 +13,14 @@ class MemoryPlan:
     """One shard's use of memory. As a string, it is the line that `shoal plan` prints."""
 
     weight_bytes: int
-    free_bytes: int  # after the weights and the activations
+    free_bytes: int  # after the weights and the activations, but before a packed copy
     tokens_per_block: int
     groups: list[GroupPlan]  # the number of blocks of each cache group
     block_bytes: list[int]  # the size of a block of each cache group
     limited_by: str  # the name of the setting that caps the device pools
     max_model_len: int  # the longest request that the pools can serve
     max_num_seqs: int  # the most requests that the pools can run at once
+    packable_bytes: int = 0  # the part of `weight_bytes` that gets a packed copy, if there is room for one
     lowered: tuple[tuple[str, int, int], ...] = ()  # each default that did not fit: its name, and its old and new value
     note: str | None = None  # on the model's implementation, if that is not Shoal's own
 
@@ -33,11 +34,16 @@ class MemoryPlan:
 
     @property
     def has_room_for_packed_weights(self) -> bool:
-        """Whether a CPU worker keeps a packed copy of its weights, which takes up to three quarters of their size.
+        """Whether the memory that the KV pool leaves is at least four times the largest packed copy.
 
-        It may use a quarter of the memory that the KV pool leaves. The rest then still holds a staged weight update.
+        The rest then holds a second set of weights with their copy: a staged update's, or a rolling upgrade's.
         """
         return 3 * self.weight_bytes <= self.free_bytes - self.device_bytes
+
+    @property
+    def packed_bytes(self) -> int:
+        """The size of a CPU worker's 12-bit copy of its weights, without the kernels' padding; 0 if it keeps none."""
+        return self.packable_bytes * 3 // 4 if self.has_room_for_packed_weights else 0
 
     def _describe_pools(self, num_blocks: Sequence[int]) -> str:
         parts = []
@@ -56,8 +62,10 @@ class MemoryPlan:
         device = [group.num_device_blocks for group in self.groups]
         host = [group.num_host_blocks for group in self.groups]
         lowered = ", ".join(f"{name} from {old:,} to {new:,}" for name, old, new in self.lowered)
+        packed = f" + {format_size(self.packed_bytes)} for packed_weights" if self.packed_bytes else ""
+        free = format_size(self.free_bytes - self.packed_bytes)
         return (
-            f"weights {format_size(self.weight_bytes)}; {format_size(self.free_bytes)} free; "
+            f"weights {format_size(self.weight_bytes)}{packed}; {free} free; "
             f"KV pool {self._describe_pools(device)} (set by {self.limited_by})"
             f"{f'; host pool {self._describe_pools(host)}' if any(host) else ''}; "
             f"longest request {self.max_model_len:,} tokens"

@@ -110,7 +110,15 @@ class MemoryPlanner:
             ("max_model_len", wanted.max_model_len, plan.max_model_len),
         )
         note = self.spec.config.note if isinstance(self.spec.config, TransformersConfig) else None
-        return replace(plan, lowered=tuple((name, old, new) for name, old, new in changes if new < old), note=note)
+        lowered = tuple((name, old, new) for name, old, new in changes if new < old)
+        return replace(plan, packable_bytes=self._packable_bytes, lowered=lowered, note=note)
+
+    @property
+    def _packable_bytes(self) -> int:
+        """Bytes of the weights that may get a packed copy. An encoder-only model, which never decodes, has none."""
+        has_cpu_kernels = self.on_cpu and keeps_quantized_weights(self._device, self._config.kernels)
+        is_wanted = self._config.packed_weights and self.dtype == torch.bfloat16 and not self.spec.is_encoder_only
+        return self._footprint.dense_matrix_bytes if has_cpu_kernels and is_wanted else 0
 
     def _lay_out(self) -> KvCacheLayout:
         limits, cache_config = self.limits, self._config.kv_cache_config
