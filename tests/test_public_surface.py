@@ -162,11 +162,12 @@ COMMANDS = {
         --kv-events-format --kv-events-salts --no-kv-events-salts
     """,
     "plan": """
+        --packed-weights --no-packed-weights
         --config --cross-kv-cache-fraction --device --device-memory --dtype --expert-parallel --free-gpu-memory-fraction
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
         --tensor-parallel-size --tokens-per-block --workers --model-impl --gpus-per-worker --gpu-memory-utilization
-        --enable-lora --no-enable-lora --max-loras --max-lora-rank --packed-weights --no-packed-weights
+        --enable-lora --no-enable-lora --max-loras --max-lora-rank
     """,
     "check": """
         --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype
