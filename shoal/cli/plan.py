@@ -12,7 +12,7 @@ from shoal.errors import ConfigError
 # Only the settings that change the plan are flags.
 _PLANNED_FIELDS = (
     *("revision", "model_impl", "dtype", "device", "max_model_len", "max_num_seqs", "max_num_batched_tokens"),
-    *("workers", "tensor_parallel_size", "expert_parallel", "speculative_tokens"),
+    *("workers", "tensor_parallel_size", "expert_parallel", "speculative_tokens", "speculative_model"),
     *("gpus_per_worker", "gpu_memory_utilization"),
     *("enable_lora", "max_loras", "max_lora_rank", "packed_weights"),
 )

@@ -25,7 +25,9 @@ from shoal._fields import (
 from shoal.config.kv_cache import TENSORRT_FIELDS, KvCacheConfig
 from shoal.errors import ConfigError
 
-PATH_SETTINGS = ("model", "chat_template", "response_template")  # each may be a path
+PATH_SETTINGS = ("model", "chat_template", "response_template", "speculative_model")  # each may be a path
+MTP = "mtp"  # the `speculative_model` that is the checkpoint's own multi-token-prediction head
+_DEFAULT_DRAFT_TOKENS = 5  # with a `speculative_model`
 _NAME_LIST = list_of(TEXT, 64).where("a name, or a list of 1 to 64 names", bool)
 _NAMES = Rule(_NAME_LIST.expected, lambda x: names if len(names := _NAME_LIST.parse(x)) > 1 else names[0])
 _JSON_OBJECT = Rule("a JSON object", lambda x: json.loads(json.dumps({**(json.loads(x) if isinstance(x, str) else x)})))
@@ -37,7 +39,7 @@ _LORA_MODULE = TEXT.where("NAME=PATH", lambda text: bool(re.fullmatch(r"[^={]{1,
 
 def absolute_path(value: str) -> str:
     """A setting that is either a path or a name, such as a hub id: as an absolute path if there is such a file."""
-    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(value)) else value
+    return os.path.abspath(path) if value != MTP and os.path.exists(path := os.path.expanduser(value)) else value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,8 +183,14 @@ class EngineConfig(Settings):
     speculative_tokens: int = setting(
         0,
         integer(0, 64),
-        "N-gram speculative decoding: the most draft tokens for a request in one step, looked up in its own text. 0 "
-        "is off.",
+        "Speculative decoding: the most draft tokens for a request in one step. Without speculative_model they are "
+        "looked up in its own text, and 0 is off. With one, 0 means 5.",
+    )
+    speculative_model: str | None = setting(
+        None,
+        TEXT.or_none,
+        "Speculative decoding with a draft model: a small model with the same tokenizer, as a folder or a hub id; or "
+        "mtp for the checkpoint's own multi-token-prediction head.",
     )
     stream_period_ms: float | None = setting(
         None,
@@ -284,6 +292,11 @@ class EngineConfig(Settings):
         self._check_transfer_and_parallelism()
         self._check_lora()
         self._check_autoscaling()
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """The most draft tokens for a request in one step; 0 without speculative decoding."""
+        return self.speculative_tokens or (_DEFAULT_DRAFT_TOKENS if self.speculative_model else 0)
 
     @property
     def fewest_workers(self) -> int:

@@ -12,6 +12,7 @@ from shoal.cache.hashing import digest
 from shoal.cache.kv_cache import KvCache
 from shoal.cache.specs import Recurrent
 from shoal.config import EngineConfig
+from shoal.config.engine import MTP
 from shoal.errors import ConfigError
 from shoal.kernels.device import runtime_for
 from shoal.kernels.ops import NUMERICS_VERSION, Ops
@@ -33,9 +34,11 @@ from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.models.transformers_impl.select import implementation_of, read_spec, refuse_unsupported_settings
+from shoal.worker.scheduling.draft_scheduler import DraftConfig, DraftScheduler
 from shoal.worker.scheduling.grammar import GrammarMatchers
 from shoal.worker.scheduling.lora_slots import LoraSlots
 from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
+from shoal.worker.speculation.draft_model import with_draft_model
 from shoal.worker.transfer.kv_transfer import KvTransfer
 from shoal.worker.transfer.opening import open_connector
 from shoal.worker.transfer.source import BlockSource
@@ -85,7 +88,7 @@ def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelCon
     config = encoder_settings(config, spec)
     cache_specs = shard_of(spec, parallel).cache_specs
     KvCacheLayout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
-    return spec
+    return with_draft_model(config, spec, checkpoint.folder())
 
 
 def start_worker(
@@ -152,7 +155,7 @@ def build_worker(
         namespace=namespace,
         max_num_seqs=model.plan.max_num_seqs,
         max_num_batched_tokens=planner.limits.max_num_batched_tokens,
-        num_speculative_tokens=config.speculative_tokens,
+        num_speculative_tokens=config.max_draft_tokens,
         max_tokens_with_drafts=planner.limits.max_tokens_with_drafts,
         decoder_start_token_id=spec.decoder_start_token_id,
         is_encoder_only=spec.is_encoder_only,
@@ -160,7 +163,7 @@ def build_worker(
     grammars = GrammarMatchers(checkpoint.folder(), spec.vocab_size, spec.eos_token_ids)
     loras = LoraSlots(config.max_loras, model.runner.loras.adapters) if model.runner.loras else None
     core = EngineCore(
-        Scheduler(scheduler_config, cache, kv_transfer, grammars, loras),
+        Scheduler(scheduler_config, cache, kv_transfer, grammars, loras, _draft_scheduler(planner, model.plan)),
         Leader(model.runner, groups.tp) if parallel.tp_size > 1 else model.runner,
         planner.limits.max_steps_in_flight,
         lockstep=Lockstep(groups) if parallel.ep_size > 1 else None,
@@ -182,6 +185,21 @@ def build_worker(
         kv_bytes_per_token=sum(per_token) / cache_config.tokens_per_block,
         checked=checked,
     )
+
+
+def _draft_scheduler(planner: MemoryPlanner, plan: MemoryPlan) -> DraftScheduler | None:
+    if not plan.draft:
+        return None
+    config = DraftConfig(
+        max_draft_tokens=planner.config.max_draft_tokens,
+        max_tokens_with_drafts=min(planner.limits.max_tokens_with_drafts, planner.limits.max_num_batched_tokens),
+        max_num_batched_tokens=planner.limits.max_num_batched_tokens,
+        tokens_per_block=plan.tokens_per_block,
+        pool=plan.draft.pool,
+        relative_size=plan.draft.weight_bytes / plan.weight_bytes,
+        is_mtp=planner.config.speculative_model == MTP,
+    )
+    return DraftScheduler(config)
 
 
 def _least_free_memory(ops: Ops, config: EngineConfig, host_memory: int | None, groups: ProcessGroups) -> int:

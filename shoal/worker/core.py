@@ -202,6 +202,8 @@ class EngineCore:
         """Remove every block from the device and host tiers, and fetch no more."""
         self._kv_transfer.fetcher.cancel_all()
         self._cache.reset()
+        if self.scheduler.drafter:
+            self.scheduler.drafter.reset()
 
     def commit_weights(self, namespace: bytes) -> None:
         """Switch every shard to its staged weights, whose blocks have that namespace."""

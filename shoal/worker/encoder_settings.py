@@ -6,7 +6,7 @@ from shoal.config import EngineConfig
 from shoal.errors import ConfigError
 from shoal.worker.models.spec import ModelSpec
 
-_UNUSED_SETTINGS = ("speculative_tokens", "prefill_workers", "kv_connector")
+_UNUSED_SETTINGS = ("speculative_tokens", "speculative_model", "prefill_workers", "kv_connector")
 _UNUSED_CACHE_SETTINGS = ("host_cache_size", "disk_cache_dir", "cache_reuse", "max_attention_window")
 _DEFAULT_SCRATCH_TOKENS = 1 << 15  # room for two of a GPU's default steps, with each input's last block partly empty
 

@@ -74,6 +74,24 @@ class ScheduledRequest(NamedTuple):
     draft: tuple[int, ...] = ()  # draft tokens for its last positions. A token is also sampled in place of each
 
 
+class DraftRequest(NamedTuple):
+    """The positions, from `start` up to `end`, that the draft model computes for one request before it drafts."""
+
+    req_index: int
+    start: int
+    end: int
+    num_draft_tokens: int
+    offset: int = 0  # the position that is the draft model's position 0
+    hidden_row: int = 0  # for an MTP head: the row of the last forward pass that had position `start - 1`
+
+
+class DraftStep(NamedTuple):
+    """The draft model's part of a step. Its drafts take the place of the placeholders in `ScheduledRequest.draft`."""
+
+    block_table_updates: list[tuple[int, int, int]]  # (req_index, block index, block id) in its own KV cache
+    scheduled: list[DraftRequest]
+
+
 @dataclass(slots=True, kw_only=True)
 class Step:
     """Everything that the runner does in one engine step. It executes the lists in the order of these fields."""
@@ -85,6 +103,7 @@ class Step:
     copies: list[BlockCopy | TokenMove] = field(default_factory=list)
     transfers: list[TierTransfer] = field(default_factory=list)
     reads: list[BlockRead] = field(default_factory=list)
+    draft_step: DraftStep | None = None
     encoder_inputs: list[EncoderInput] = field(default_factory=list)
     scheduled: list[ScheduledRequest] = field(default_factory=list)
     pooled: list[tuple[int, range]] = field(default_factory=list)  # (req_index, positions whose hidden states to sum)
@@ -103,6 +122,7 @@ class StepResult:
     """What a step sampled and scored. Every field is keyed by `req_index`."""
 
     tokens: dict[int, list[int]] = field(default_factory=dict)  # one, and one more for each draft token
+    drafts: dict[int, list[int]] = field(default_factory=dict)  # the draft model's tokens
     logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     prompt_logprobs: dict[int, list[Logprob]] = field(default_factory=dict)
     pooled: dict[int, npt.NDArray[np.int64]] = field(default_factory=dict)  # [hidden_size]: see POOLING_SCALE

@@ -37,6 +37,10 @@ class SampledTokens(NamedTuple):
     logprobs: LogprobTensors | None  # only of the rows whose requests asked for them
     logprob_rows: Sequence[tuple[int, int]]  # for each of those rows: req_index, and the number of alternatives
 
+    def append_to(self, tokens: dict[int, list[int]]) -> None:
+        for req_index, token_id in zip(self.req_indices, self.token_ids.tolist(), strict=True):
+            tokens.setdefault(req_index, []).append(token_id)
+
 
 class PromptLogprobs(NamedTuple):
     """The logprobs of consecutive tokens of one prompt."""
@@ -62,17 +66,19 @@ class PendingOutputs:
     unsampled: HiddenStateSums | None
     done: Event
     pooled: PooledSums | None = None
+    drafts: Sequence[SampledTokens] = ()  # of each of the draft model's passes
 
     def result(self) -> StepResult:
         self.done.synchronize()
         result = StepResult()
         if (sampled := self.sampled) is not None:
-            for req_index, token_id in zip(sampled.req_indices, sampled.token_ids.tolist(), strict=True):
-                result.tokens.setdefault(req_index, []).append(token_id)
+            sampled.append_to(result.tokens)
             if sampled.logprobs is not None:
                 for row, (req_index, num_top) in enumerate(sampled.logprob_rows):
                     result.logprobs.setdefault(req_index, []).append(sampled.logprobs.row(row, num_top))
             result.not_finite.update(_not_finite(sampled.req_indices, sampled.logit_sums))
+        for draft in self.drafts:
+            draft.append_to(result.drafts)
         for req_index, num_top, tensors in self.prompt_logprobs:
             rows = [tensors.row(row, num_top) for row in range(len(tensors.token_ids))]
             result.prompt_logprobs.setdefault(req_index, []).extend(rows)

@@ -13,7 +13,7 @@ from shoal.worker.execution.runner import ModelRunner
 from shoal.worker.memory.gpu_share import available_memory
 from shoal.worker.memory.limits import StepLimits
 from shoal.worker.memory.planner import MemoryPlanner
-from shoal.worker.step import EncoderInput, NewRequest, ScheduledRequest, Step
+from shoal.worker.step import DraftRequest, DraftStep, EncoderInput, NewRequest, ScheduledRequest, Step
 
 
 def measure_free_memory(runner: ModelRunner, planner: MemoryPlanner, runtime: GpuRuntime, *, use_graphs: bool) -> int:
@@ -26,7 +26,7 @@ def measure_free_memory(runner: ModelRunner, planner: MemoryPlanner, runtime: Gp
     runtime.empty_cache()
     profile_run(runner, planner)  # the allocator keeps the memory that this takes, so that does not count as free
     free = available_memory(runtime, planner.config)
-    runner.graphs.release()
+    runner.release_graphs()
     reads = sum(max_read_bytes(group.block_bytes) for group in planner.layout.groups)
     return free - reads
 
@@ -67,6 +67,17 @@ def profile_run(runner: ModelRunner, planner: MemoryPlanner, max_context: int = 
     query_len = min(max_num_tokens, end)  # the longest prefill chunk, with prompt logprobs
     longest = ScheduledRequest(0, 0, query_len, samples, range(min(query_len, limits.max_num_logits) * samples))
     runner.launch(Step(scheduled=[longest])).result()
+    if runner.drafter and planner.draft:
+        for draft_step in _largest_draft_steps(planner.draft.limits, req_indices, end):
+            runner.launch(Step(draft_step=draft_step, scheduled=[longest._replace(end=1, scored=range(0))])).result()
+
+
+def _largest_draft_steps(limits: StepLimits, req_indices: range, end: int) -> list[DraftStep]:
+    """The draft model's longest catching up, and its draft for the most requests. The limits are its own."""
+    end = min(end, limits.max_model_len - 1)
+    longest = DraftRequest(0, max(end - limits.max_num_batched_tokens, 0), end, 1)
+    fullest = [DraftRequest(i, end - 1, end, 1) for i in req_indices[: limits.max_tokens_with_drafts // 2]]
+    return [DraftStep([], [longest]), DraftStep([], fullest)]
 
 
 def _fullest_decode(limits: StepLimits, req_indices: range, end: int) -> list[ScheduledRequest]:

@@ -21,22 +21,30 @@ class RequestTable:
     """
 
     def __init__(
-        self, planner: MemoryPlanner, tokens_per_block: int, staged: StagedInputs, runtime: DeviceRuntime
+        self,
+        planner: MemoryPlanner,
+        tokens_per_block: int,
+        staged: StagedInputs,
+        runtime: DeviceRuntime,
+        tokens_of: "RequestTable | None" = None,
     ) -> None:
+        """A draft model's table has block tables of its own, and the token ids of the model's table, `tokens_of`."""
         max_num_seqs, device = planner.limits.max_num_seqs, runtime.device
         self._staged = staged
         self._runtime = runtime
-        self.max_model_len = planner.limits.max_model_len
+        self.max_model_len: int = (tokens_of or planner.limits).max_model_len
         self.params: dict[int, SamplingParams] = {}
         self.encoder_lens = torch.zeros(max_num_seqs, dtype=torch.int32, device=device)
         # The cache groups' block tables and the token ids lie end to end, so that one scatter updates them all.
-        max_num_blocks = -(-self.max_model_len // tokens_per_block)
+        max_num_blocks = -(-planner.limits.max_model_len // tokens_per_block)
         self._widths = [1 if spec == Recurrent() else max_num_blocks for spec, _ in planner.layout.groups]
         sizes = [max_num_seqs * width for width in self._widths]
         self._offsets = list(accumulate(sizes, initial=0))  # of each group's table, and then of the token ids
         self.padding_token_index = max_num_seqs * self.max_model_len  # a spare entry, for what padding rows sample
-        self._entries = torch.zeros(sum(sizes) + self.padding_token_index + 1, dtype=torch.int32, device=device)
-        *tables, self.flat_token_ids = self._entries.tensor_split(self._offsets[1:])
+        num_token_ids = 0 if tokens_of else self.padding_token_index + 1
+        self._entries = torch.zeros(sum(sizes) + num_token_ids, dtype=torch.int32, device=device)
+        *tables, token_ids = self._entries.tensor_split(self._offsets[1:])
+        self.flat_token_ids: Tensor = tokens_of.flat_token_ids if tokens_of else token_ids
         self.block_tables = [table.view(max_num_seqs, -1) for table in tables]  # by cache group
         self.token_ids = self.flat_token_ids[:-1].view(max_num_seqs, self.max_model_len)
 
@@ -57,7 +65,7 @@ class RequestTable:
         entries |= {
             offsets[-1] + each.req_index * self.max_model_len + each.end + offset: each.draft[offset]
             for each in step.scheduled
-            if each.draft
+            if each.draft and not step.draft_step  # a draft model writes its own
             for offset in range(-len(each.draft), 0)
         }
         if not entries:

@@ -17,7 +17,7 @@ from shoal.worker.execution.block_storage import BlockStorage
 from shoal.worker.execution.forward_batch import BatchLayout, InputBuffers, encoder_batches
 from shoal.worker.execution.forward_pass import ForwardPass
 from shoal.worker.execution.graphs import GraphDispatcher, can_capture
-from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs
+from shoal.worker.execution.outputs import HiddenStateSums, PendingOutputs, PromptLogprobs, SampledTokens
 from shoal.worker.execution.pooling import PooledSums, sum_hidden_states
 from shoal.worker.execution.request_table import RequestTable
 from shoal.worker.execution.resident_memory import ResidentMemory
@@ -26,6 +26,7 @@ from shoal.worker.execution.staging import StagedInputs
 from shoal.worker.lora.store import LoraStore
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
+from shoal.worker.speculation.runner import DraftRunner
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class _ForwardOutputs(NamedTuple):
     prompt_logprobs: Sequence[PromptLogprobs] = ()
     unsampled: HiddenStateSums | None = None
     pooled: PooledSums | None = None
+    drafts: Sequence[SampledTokens] = ()
 
 
 class ModelRunner:
@@ -48,13 +50,22 @@ class ModelRunner:
     """
 
     def __init__(
-        self, model: Model, ops: Ops, planner: MemoryPlanner, tokens_per_block: int, groups: ProcessGroups
+        self,
+        model: Model,
+        ops: Ops,
+        planner: MemoryPlanner,
+        tokens_per_block: int,
+        groups: ProcessGroups,
+        draft_model: Model | None = None,
     ) -> None:
         self.model = model
         self._staged = StagedInputs(ops, planner.limits)
         self.requests = RequestTable(planner, tokens_per_block, self._staged, ops.runtime)
         self.sampler = Sampler(model, ops, groups.tp, self.requests, self._staged, planner)
         self.loras = LoraStore(model.weights, ops, planner.limits) if planner.limits.max_loras else None
+        self.drafter: DraftRunner | None = None
+        if draft_model and planner.draft:
+            self.drafter = DraftRunner(draft_model, ops, planner.draft, self.requests, groups)
         self._ops = ops
         self._runtime = ops.runtime
         self._tokens_per_block = tokens_per_block
@@ -74,10 +85,18 @@ class ModelRunner:
         pools, requests = [storage.device_blocks for storage in storages], self.requests
         caches = self._layout.views(pools, requests.block_tables, requests.encoder_lens, self.model.kv_scales)
         self._forward = ForwardPass(self.model, self._ops, caches, self.loras)
+        if self.drafter:
+            self.drafter.bind(use_graphs=use_graphs)
         use_graphs &= self._can_capture
         self.graphs = GraphDispatcher(
             self._ops, self._forward, self._inputs, self.sampler, self._limits, self._ep_group, use_graphs=use_graphs
         )
+
+    def release_graphs(self) -> None:
+        """Free all graphs, and run later steps eagerly. None may be replayed once another has been freed."""
+        self.graphs.release()
+        if self.drafter:
+            self.drafter.graphs.release()
 
     @cached_property
     def memory(self) -> ResidentMemory:
@@ -96,11 +115,15 @@ class ModelRunner:
         """Free the graphs, and release the memory that the level covers. No step may run until `capture_graphs`."""
         for storage in self.storages:
             storage.await_writes({block_id for write in storage.pending_writes for block_id in write.block_ids})
-        self.graphs.release()
+        self.release_graphs()
+        if self.drafter:
+            self.drafter.memory.sleep(1)  # no update would bring its weights back
         self.memory.sleep(level)
 
     def wake_up(self, tags: Sequence[str]) -> None:
         self.memory.wake_up(tags)
+        if self.drafter:
+            self.drafter.memory.wake_up(tags)
 
     def capture_graphs(self) -> None:
         """Capture the graphs again after a sleep, since the weights and the KV pool may have new addresses."""
@@ -121,7 +144,10 @@ class ModelRunner:
         assert self._deferred is None, "the last step has not sampled, and this one would overwrite its logits"
         self._update_state(step)
         outputs = _ForwardOutputs()
-        if step.scheduled or step.is_dummy_batch:
+        if self.drafter and step.draft_step:
+            drafts = self.drafter.launch(step.draft_step, self.model.hidden_states)
+            outputs = self._run_model(step)._replace(drafts=drafts)
+        elif step.scheduled or step.is_dummy_batch:
             outputs = self._run_model(step)
         else:
             self._upload_and_encode(step)
@@ -138,9 +164,9 @@ class ModelRunner:
 
     def _finish(self, outputs: _ForwardOutputs, bitmasks: dict[int, bytes]) -> PendingOutputs:
         """Sample, and mark the end of the step's work on the device."""
-        rows, prompt_logprobs, unsampled, pooled = outputs
+        rows, prompt_logprobs, unsampled, pooled, drafts = outputs
         sampled = None if rows is None else self.sampler.sample(rows, bitmasks, self.graphs.draw_tokens)
-        return PendingOutputs(sampled, prompt_logprobs, unsampled, self._runtime.record_event(), pooled)
+        return PendingOutputs(sampled, prompt_logprobs, unsampled, self._runtime.record_event(), pooled, drafts)
 
     def _update_state(self, step: Step) -> None:
         """Add a step's new requests, and apply its changes to the KV cache in the order of its fields."""
@@ -154,6 +180,8 @@ class ModelRunner:
             self.sampler.add_request(new.req_index, new.request)
             if self.loras:
                 self.loras.add_request(new)
+            if self.drafter:
+                self.drafter.add_request(new)
         for copy in step.copies:
             if isinstance(copy, BlockCopy):
                 self.storages[copy.group].copy(copy)

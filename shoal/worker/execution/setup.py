@@ -23,6 +23,7 @@ from shoal.worker.memory.gpu_share import available_memory
 from shoal.worker.memory.host import free_host_memory
 from shoal.worker.memory.plan import MemoryPlan
 from shoal.worker.memory.planner import MemoryPlanner
+from shoal.worker.speculation.draft_model import load_draft_model
 
 
 @dataclass(frozen=True)
@@ -86,13 +87,16 @@ def set_up_runner(
         files_hash = thread.submit(fingerprint, files)
         model = build_model(planner.spec, ops, planner.limits.max_model_len, planner.limits.max_forward_tokens, groups)
         model.load_weights(source)
-    runner = ModelRunner(model, ops, planner, config.kv_cache_config.tokens_per_block, groups)
+        draft_model = load_draft_model(planner, checkpoint, model, ops, groups) if planner.draft else None
+    runner = ModelRunner(model, ops, planner, config.kv_cache_config.tokens_per_block, groups, draft_model)
     if plan is None:
         assert isinstance(runtime, GpuRuntime)
         tune_kernels(runner, planner, ops, use_graphs=use_graphs)
         plan = plan_memory(measure_free_memory(runner, planner, runtime, use_graphs=use_graphs))
     pools = zip(plan.block_bytes, plan.groups, strict=True)
     storages = [BlockStorage(ops, size, group.num_device_blocks, group.num_host_blocks) for size, group in pools]
+    if runner.drafter and plan.draft:
+        runner.drafter.allocate_kv_cache(plan.draft.pool.num_device_blocks)
     runner.initialize_kv_cache(storages, use_graphs=use_graphs)
 
     of_files = model_fingerprint(config_json, files_hash.result())

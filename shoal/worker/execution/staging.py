@@ -52,9 +52,9 @@ class StagedInputs:
     On a CPU the two are the same memory. A GPU has a pinned buffer for each step in flight, which are used in turn.
     """
 
-    def __init__(self, ops: Ops, limits: StepLimits) -> None:
+    def __init__(self, ops: Ops, limits: StepLimits, **more_fields: tuple[torch.dtype, int]) -> None:
         spans, size = {}, 0
-        for name, (dtype, length) in _fields(limits).items():
+        for name, (dtype, length) in (_fields(limits) | more_fields).items():
             spans[name] = slice(size, size + length * dtype.itemsize), dtype
             size += length * dtype.itemsize + -(length * dtype.itemsize) % _ALIGNMENT
         self._runtime = runtime = ops.runtime

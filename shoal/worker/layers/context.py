@@ -44,6 +44,7 @@ class Buffer(Enum):
     """The role of an activation buffer. Tensors that are in use at the same time must have different roles."""
 
     HIDDEN_STATES = auto()  # a norm's output: the input of attention, an MLP or the LM head
+    INPUT_STATES = auto()  # the hidden states that an MTP head takes from the model
     RESIDUAL = auto()
     SUBLAYER_OUTPUT = auto()  # what attention or an MLP adds to the residual
     QKV = auto()  # the output of an attention layer's input projection

@@ -50,7 +50,7 @@ class StepLimits:
         max_model_len = spec.context_length(config.max_model_len)
         default_tokens = max(_DEFAULT_MAX_NUM_BATCHED_TOKENS[device] // parallel.ep_size, _MIN_DEFAULT_BATCHED_TOKENS)
         batched_tokens = config.max_num_batched_tokens or default_tokens
-        if (draft_tokens := config.speculative_tokens) >= batched_tokens:
+        if (draft_tokens := config.max_draft_tokens) >= batched_tokens:
             raise ConfigError(f"speculative_tokens must be below max_num_batched_tokens, which is {batched_tokens}")
         has_encoder = spec.decoder_start_token_id is not None or spec.is_encoder_only
         return cls(

@@ -2,10 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shoal._fields import format_size
 from shoal.cache.group import GroupPlan
 from shoal.cache.specs import CrossAttention, Recurrent, SlidingWindow
+
+
+class DraftPlan(NamedTuple):
+    """The draft model's part of a memory plan."""
+
+    weight_bytes: int
+    pool: GroupPlan
+    block_bytes: int
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class MemoryPlan:
     packable_bytes: int = 0  # the part of `weight_bytes` that gets a packed copy, if there is room for one
     lowered: tuple[tuple[str, int, int], ...] = ()  # each default that did not fit: its name, and its old and new value
     note: str | None = None  # on the model's implementation, if that is not Shoal's own
+    draft: DraftPlan | None = None  # its weights and its pool are in none of the above
 
     @property
     def device_bytes(self) -> int:
@@ -58,6 +68,13 @@ class MemoryPlan:
             parts.append(f"{format_size(count * size)} = {holds}")
         return " + ".join(parts)
 
+    def _describe_draft(self) -> str:
+        if not self.draft:
+            return ""
+        weight_bytes, (_, count, _), block_bytes = self.draft
+        pool = f"{format_size(count * block_bytes)} = {count * self.tokens_per_block:,} tokens"
+        return f"; draft model {format_size(weight_bytes)}, with a KV pool of {pool}"
+
     def __str__(self) -> str:
         device = [group.num_device_blocks for group in self.groups]
         host = [group.num_host_blocks for group in self.groups]
@@ -68,7 +85,7 @@ class MemoryPlan:
             f"weights {format_size(self.weight_bytes)}{packed}; {free} free; "
             f"KV pool {self._describe_pools(device)} (set by {self.limited_by})"
             f"{f'; host pool {self._describe_pools(host)}' if any(host) else ''}; "
-            f"longest request {self.max_model_len:,} tokens"
+            f"longest request {self.max_model_len:,} tokens{self._describe_draft()}"
             f"{f'; lowered to fit: {lowered}' if lowered else ''}"
             f"{f'; {self.note}' if self.note else ''}"
         )

@@ -7,7 +7,9 @@ from dataclasses import replace
 import torch
 
 from shoal._fields import format_size
-from shoal.config import EngineConfig
+from shoal.cache.group import GroupPlan
+from shoal.cache.specs import FullAttention
+from shoal.config import EngineConfig, KvCacheConfig
 from shoal.errors import ConfigError
 from shoal.kernels.select import keeps_quantized_weights
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
@@ -15,13 +17,14 @@ from shoal.worker.distributed.sharding import shard_of
 from shoal.worker.loading.load import footprint
 from shoal.worker.memory.layout import KvCacheLayout
 from shoal.worker.memory.limits import StepLimits, next_lower
-from shoal.worker.memory.plan import MemoryPlan
+from shoal.worker.memory.plan import DraftPlan, MemoryPlan
 from shoal.worker.memory.pools import PoolSizer
 from shoal.worker.models.spec import ModelSpec
 from shoal.worker.models.transformers_impl.config import TransformersConfig
 
 _MAX_TP_SIZE = 256
 _MIN_LOWERED_BATCHED_TOKENS = 64
+_MAX_DRAFT_POOL_FRACTION = 1 / 16  # of the free bytes. Only a worker with few requests drafts, so it needs little
 
 
 class MemoryPlanner:
@@ -41,7 +44,7 @@ class MemoryPlanner:
         self.limits = self._wanted_limits = StepLimits.resolve(config, spec, device, parallel)
         self._config = config
         self._device = device
-        self._parallel = parallel
+        self.parallel = parallel
         self._min_model_len = 1
         max_len = self.limits.max_model_len
         self._cache_specs = shard_of(spec, parallel).cache_specs
@@ -52,6 +55,7 @@ class MemoryPlanner:
         )
         # The sampler's share for one request: float32 logits with room to penalise them, and int32 token ids.
         self._bytes_per_seq = 4 * (6 * spec.vocab_size + max_len)
+        self.draft = self._plan_draft_model()
 
     @property
     def config(self) -> EngineConfig:
@@ -89,6 +93,18 @@ class MemoryPlanner:
 
         A default max_num_seqs is lowered if its recurrent states do not fit, so the plan's is the one to schedule by.
         """
+        plan = self._plan_pools(free_bytes)
+        if not self.draft:
+            return plan
+        # The draft model's pool holds as many tokens as the model's, if that takes little enough.
+        block_bytes = sum(group.block_bytes for group in self.draft.layout.groups)
+        affordable = max(int(free_bytes * _MAX_DRAFT_POOL_FRACTION) // block_bytes, 1)
+        num_blocks = min(plan.groups[0].num_device_blocks, affordable)
+        pool = GroupPlan(FullAttention(self.draft.limits.max_model_len), num_blocks, 0)
+        draft = DraftPlan(self.draft._footprint.weight_bytes, pool, block_bytes)
+        return replace(self._plan_pools(free_bytes - num_blocks * block_bytes), draft=draft)
+
+    def _plan_pools(self, free_bytes: int) -> MemoryPlan:
         config, limits, wanted = self._config, self.limits, self._wanted_limits
         sizer = PoolSizer(
             config=config.kv_cache_config,
@@ -125,14 +141,45 @@ class MemoryPlanner:
         tokens_in_flight = limits.max_steps_in_flight * limits.max_num_batched_tokens
         return KvCacheLayout(self._cache_specs, cache_config, self.dtype, limits.max_model_len, tokens_in_flight)
 
+    def _plan_draft_model(self) -> "MemoryPlanner | None":
+        """The draft model's planner. Its experts are never divided, and it is sharded only if its sizes allow."""
+        if not self.spec.draft:
+            return None
+        spec, own = self.spec.draft.spec, self._config
+        config = EngineConfig(
+            model=own.speculative_model or own.model,
+            dtype=str(self.dtype).removeprefix("torch."),
+            kernels=own.kernels,
+            max_model_len=min(self.limits.max_model_len, spec.max_model_len),
+            max_num_batched_tokens=self.limits.max_num_batched_tokens,
+            speculative_tokens=own.max_draft_tokens,
+            kv_cache_config=KvCacheConfig(tokens_per_block=own.kv_cache_config.tokens_per_block),
+        )
+        is_divided = spec.config.supports_tp(self.parallel.tp_size)
+        parallel = ParallelConfig(self.parallel.tp_rank, self.parallel.tp_size) if is_divided else SINGLE_PROCESS
+        return MemoryPlanner(config, spec, self._device, parallel)._drafting_within(self.limits)
+
+    def _drafting_within(self, limits: StepLimits) -> "MemoryPlanner":
+        """This draft model's planner under the model's limits. Each of its passes counts as a step in flight."""
+        planner, num_passes = copy(self), limits.max_steps_in_flight * self._config.max_draft_tokens
+        planner.limits = replace(
+            limits, max_model_len=self.limits.max_model_len, max_steps_in_flight=num_passes, max_loras=0
+        )
+        return planner
+
+    @property
+    def _weight_bytes(self) -> int:
+        return self._footprint.weight_bytes + (self.draft._weight_bytes if self.draft else 0)
+
     def _bytes_after_weights(self, device_memory: int) -> int:
         # On a CPU, the host tier comes out of the same memory.
         free = device_memory - ((self._config.kv_cache_config.host_cache_size or 0) if self.on_cpu else 0)
-        if (weights := self._footprint.weight_bytes) >= free:
+        if (weights := self._weight_bytes) >= free:
             halved = "set dtype to bfloat16, which halves them, or " if self.dtype == torch.float32 else ""
             slots = " (with the LoRA slots, which a lower max_loras shrinks)" if self.limits.max_loras else ""
+            draft = " (with those of speculative_model)" if self.draft else ""
             raise ConfigError(
-                f"the weights take {format_size(weights)}{slots}, but a worker has {format_size(max(free, 0))}: "
+                f"the weights take {format_size(weights)}{slots}{draft}, but a worker has {format_size(max(free, 0))}: "
                 f"{halved}use a model of under {max(free, 0) * 0.8 / self.dtype.itemsize / 1e9:.2g} billion parameters"
             )
         return free - weights
@@ -141,19 +188,24 @@ class MemoryPlanner:
     def _activation_bytes(self) -> tuple[int, int]:
         """The activations that grow with max_num_seqs, and those that grow with max_num_batched_tokens."""
         per_token = self._footprint.activation_bytes_per_token
-        return self.limits.max_num_logits * self._bytes_per_seq, self.limits.max_forward_tokens * per_token
+        seqs, tokens = self.draft._activation_bytes if self.draft else (0, 0)
+        return (
+            seqs + self.limits.max_num_logits * self._bytes_per_seq,
+            tokens + self.limits.max_forward_tokens * per_token,
+        )
 
     def _with_limits(self, max_num_seqs: int, max_num_batched_tokens: int) -> "MemoryPlanner":
         config = replace(self._config, max_num_seqs=max_num_seqs, max_num_batched_tokens=max_num_batched_tokens)
         planner = copy(self)
-        planner.limits = StepLimits.resolve(config, self.spec, self._device, self._parallel)
+        planner.limits = StepLimits.resolve(config, self.spec, self._device, self.parallel)
         planner.layout = planner._lay_out()
+        planner.draft = self.draft and self.draft._drafting_within(planner.limits)
         return planner
 
     def _ever_lower_limits(self) -> Iterator["MemoryPlanner"]:
         """This planner, then ones with lower defaults. Each lowers the default whose activations are the larger."""
         config, planner = self._config, self._with_limits(self.limits.max_num_seqs, self.limits.max_num_batched_tokens)
-        min_tokens = max(_MIN_LOWERED_BATCHED_TOKENS, config.speculative_tokens + 1)
+        min_tokens = max(_MIN_LOWERED_BATCHED_TOKENS, config.max_draft_tokens + 1)
         while True:
             yield planner
             seqs, tokens = planner.limits.max_num_seqs, planner.limits.max_num_batched_tokens
@@ -189,8 +241,8 @@ class MemoryPlanner:
 
     def _lengths_with_more_shards(self, device_memory: int) -> Iterator[tuple[int, int]]:
         """Each larger tensor-parallel size with which the same settings have a plan, and its longest request."""
-        for tp_size in filter(self.spec.config.supports_tp, range(self._parallel.tp_size + 1, _MAX_TP_SIZE + 1)):
-            parallel = replace(self._parallel, tp_size=tp_size)
+        for tp_size in filter(self.spec.config.supports_tp, range(self.parallel.tp_size + 1, _MAX_TP_SIZE + 1)):
+            parallel = replace(self.parallel, tp_size=tp_size)
             try:
                 planner = MemoryPlanner(self._config, self.spec, self._device, parallel)._fit(device_memory, 1)
                 plan = planner.plan(planner.estimate_free_bytes(device_memory))
@@ -209,7 +261,7 @@ class MemoryPlanner:
             ample = next((size for size, longest in fitting if longest >= wanted), None)
             advice += f", for requests of up to {length:,} tokens"
             return f"{advice}; {ample} holds {wanted:,}" if ample else advice
-        if self._footprint.weight_bytes < device_memory:
+        if self._weight_bytes < device_memory:
             return None
-        experts = self.spec.config.num_experts and self._parallel.ep_size == 1
+        experts = self.spec.config.num_experts and self.parallel.ep_size == 1
         return f"No --tensor-parallel-size fits{': try --expert-parallel with more --workers' if experts else ''}"

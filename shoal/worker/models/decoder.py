@@ -73,8 +73,8 @@ class DecoderConfig:
 class DecoderLayer:
     """Attention and an MLP, each after an RMS norm. The addition to the residual is fused into the next norm."""
 
-    def __init__(self, context: LayerContext, config: DecoderConfig, index: int) -> None:
-        prefix, sandwich = f"model.layers.{index}", config.sandwich_norm
+    def __init__(self, context: LayerContext, config: DecoderConfig, index: int, prefix: str | None = None) -> None:
+        prefix, sandwich = prefix or f"model.layers.{index}", config.sandwich_norm
 
         def norm(name: str) -> Tensor:
             return norm_weight(context, f"{prefix}.{name}", config.hidden_size, zero_centered=config.zero_centered_norm)

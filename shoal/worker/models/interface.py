@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -114,6 +114,16 @@ class Model(ABC):
     def rope_shifts(self, distance: int) -> list[Tensor]:
         """The rotations with which `Ops.shift` moves cached keys by `distance` positions, by cache index."""
         raise TypeError("this model's keys cannot be moved")
+
+
+class MtpNames(NamedTuple):
+    """The names of the parts of a multi-token-prediction head in a checkpoint: see `mtp.py`."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
 
 
 class ModelConfig(Protocol):

@@ -12,7 +12,7 @@ from transformers import PreTrainedConfig
 
 from shoal.errors import ConfigError
 from shoal.worker.models import families
-from shoal.worker.models.interface import ModelConfig
+from shoal.worker.models.interface import ModelConfig, MtpNames
 
 # Settings that a multimodal config has at its top level, although they concern its language model too.
 _TOP_LEVEL_SETTINGS = ("dtype", "torch_dtype", "tie_word_embeddings", "quantization_config")
@@ -46,6 +46,7 @@ class ModelFamily:
     old_architectures: tuple[str, ...] = ()  # other names of `architecture`, in old checkpoints
     other_model_types: tuple[str, ...] = ()  # of models that are this family under another name
     per_layer_settings: tuple[str, ...] = ()  # those that `read_config` honours in a config's `per_layer_config`
+    mtp: Callable[[PreTrainedConfig], MtpNames] | None = None  # if its checkpoints may have an MTP head
 
     @property
     def architectures(self) -> dict[str, tuple[str, ...]]:

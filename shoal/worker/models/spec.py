@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -11,13 +11,20 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from shoal.errors import ConfigError
 from shoal.worker.layers.quant.config import QuantConfig
-from shoal.worker.loading.checkpoint import read_json
+from shoal.worker.loading.checkpoint import Checkpoint, read_json
 from shoal.worker.models.decoder import DecoderConfig
-from shoal.worker.models.interface import EncoderCacheSpec, LayerCacheSpec, ModelConfig
+from shoal.worker.models.interface import EncoderCacheSpec, LayerCacheSpec, ModelConfig, MtpNames
 from shoal.worker.models.refusals import refuse_unsupported_kinds
 from shoal.worker.models.registry import ModelFamily, find_family
 
 FamilyFinder = Callable[[dict[str, Any]], tuple[ModelFamily, dict[str, Any]]]
+
+
+class DraftSpec(NamedTuple):
+    """The model that drafts for another."""
+
+    spec: "ModelSpec"
+    checkpoint: Checkpoint | None  # None for an MTP head, which is in the other's checkpoint
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,8 @@ class ModelSpec:
     decoder_start_token_id: int | None  # the decoder's first token if the prompt goes to an encoder; else None
     dtype: torch.dtype  # in which the model runs by default
     quant: QuantConfig | None
+    mtp: MtpNames | None = None  # where its MTP head is, if its checkpoint has one
+    draft: DraftSpec | None = None  # from the setting `speculative_model`
 
     @classmethod
     def read(cls, folder: Path, find_family: FamilyFinder = find_family) -> "ModelSpec":
@@ -66,6 +75,7 @@ class ModelSpec:
             decoder_start_token_id=_decoder_start_token_id(hf_config, generation, raw) if config.has_encoder else None,
             dtype=_default_dtype(hf_config, family),
             quant=quant,
+            mtp=family.mtp(hf_config) if family.mtp else None,
         )
 
     @property

@@ -1,11 +1,13 @@
 """Turns a step's result into each request's `Output`: accepts draft tokens, and checks the stop conditions."""
 
+from collections.abc import Iterable
+
 from shoal.request import Output
 from shoal.worker.scheduling.sequence import Sequence
 from shoal.worker.step import StepResult
 
 
-def verify_draft(draft: tuple[int, ...], sampled: list[int], stop_ids: list[int]) -> list[int]:
+def verify_draft(draft: Iterable[int], sampled: list[int], stop_ids: list[int]) -> list[int]:
     """Return the valid ones of the tokens that were sampled in place of each draft token, and after the last.
 
     They are valid up to and including the first that differs from the draft, so speculation never changes an answer.

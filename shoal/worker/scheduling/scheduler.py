@@ -15,6 +15,7 @@ from shoal.cache.hashing import HashChain
 from shoal.cache.kv_cache import KvCache
 from shoal.cache.lease import Lease
 from shoal.request import Output, Request
+from shoal.worker.scheduling.draft_scheduler import DraftScheduler
 from shoal.worker.scheduling.fair_share import FairShare
 from shoal.worker.scheduling.grammar import GrammarMatchers
 from shoal.worker.scheduling.lora_slots import LoraSlots
@@ -55,11 +56,13 @@ class Scheduler:
         kv_transfer: KvTransfer,
         grammars: GrammarMatchers | None = None,
         loras: LoraSlots | None = None,
+        drafter: DraftScheduler | None = None,
     ) -> None:
         self.config = config
         self.cache = cache
         self.kv_transfer = kv_transfer
         self.loras = loras or LoraSlots()
+        self.drafter = drafter  # without one, drafts are n-grams
         self.queues = RequestQueues(cache, kv_transfer, config.max_num_seqs, self.loras)
         self.num_draft_tokens = self.num_accepted_tokens = 0
         self._grammars = grammars
@@ -89,7 +92,7 @@ class Scheduler:
             encoder_chain = HashChain.for_encoder_input(config.namespace, salt, encoder_input, block_size, lora)
             chain = encoder_chain.for_decoder(array("i", request.prompt + request.generated))
         grammar = self._grammars.new_matcher(request) if request.grammar and self._grammars else None
-        speculates = config.num_speculative_tokens and not grammar
+        speculates = config.num_speculative_tokens and not grammar and not self.drafter
         proposer = NgramProposer(config.num_speculative_tokens, encoder_input) if speculates else None
         sequence = Sequence(request, next(self._arrival_order), chain, grammar, proposer)
         self._sequences[request.id] = sequence
@@ -143,11 +146,15 @@ class Scheduler:
         # Only now is the batch known, since allocating for one request may have preempted another.
         batch = [(sequence, sequence.lease) for sequence in self.queues.running if sequence in ends and sequence.lease]
         draft_budget = self._max_tokens_with_drafts - num_tokens
+        if self.drafter and batch:
+            self.drafter.propose(batch, ends, draft_budget)
         for sequence, lease in batch:
             if sequence.draft:
                 sequence.draft = self._fit_draft(sequence, lease, ends[sequence], draft_budget)
                 draft_budget -= len(sequence.draft)
             self._add_to_step(step, sequence, lease, ends[sequence])
+        if self.drafter and batch:
+            self.drafter.add_to_step(step, batch)
         step.copies, step.transfers = self.cache.take_copies(headroom_tokens=self.config.max_num_batched_tokens)
         step.reads = self.kv_transfer.take_reads()
         if step.is_empty:
@@ -255,7 +262,7 @@ class Scheduler:
     def _fit_draft(self, sequence: Sequence, lease: Lease, draft_start: int, budget: int) -> tuple[int, ...]:
         """Return as much of a request's draft as the step and the pool have room for, if the step is a plain decode."""
         draft_end = min(draft_start + min(len(sequence.draft), budget), sequence.max_computed_tokens)
-        if draft_end <= draft_start or not sequence.num_computed_tokens + 1 == draft_start == len(sequence.tokens):
+        if draft_end <= draft_start or not sequence.num_scheduled_tokens + 1 == draft_start == sequence.num_tokens:
             return ()
         draft_end = self.cache.allocate_draft(lease, sequence.num_scheduled_tokens, draft_start, draft_end)
         return sequence.draft[: draft_end - draft_start]
@@ -306,6 +313,8 @@ class Scheduler:
     def update(self, step: Step, result: StepResult) -> list[Output]:
         """Take the result of the oldest step in flight: commit its blocks, and return its requests' outputs."""
         outputs, self._isolated_step_in_flight = [], False
+        if self.drafter and step.scheduled:
+            self.drafter.update(step, result)
         for scheduled, (sequence, lease) in zip(step.scheduled, self._in_flight.popleft(), strict=True):
             if sequence.lease is not lease:
                 continue  # it has been aborted, finished or preempted since
@@ -336,7 +345,9 @@ class Scheduler:
         """Return a request's output unless it is held, and then finish the request or propose its next draft."""
         tokens = result.tokens.get(sequence.req_index) or []
         if scheduled.draft:
-            tokens = verify_draft(scheduled.draft, tokens, sequence.request.stop_ids)
+            tokens = verify_draft(
+                result.drafts.get(sequence.req_index, scheduled.draft), tokens, sequence.request.stop_ids
+            )
         output = append_tokens(sequence, tokens, result)
         if sequence.grammar and tokens and output.finish_reason != "stop":
             sequence.grammar.advance(tokens)
@@ -353,9 +364,9 @@ class Scheduler:
 
     def _resolve_draft(self, sequence: Sequence, lease: Lease, scheduled: ScheduledRequest, num_accepted: int) -> None:
         """Take a request's progress back to the end of its accepted draft tokens, and commit up to there."""
-        assert sequence.proposer
-        num_drafted = len(scheduled.draft)
-        sequence.proposer.record_acceptance(num_drafted, num_accepted)
+        num_drafted, sequence.draft = len(scheduled.draft), ()
+        if sequence.proposer:
+            sequence.proposer.record_acceptance(num_drafted, num_accepted)
         self.num_draft_tokens += num_drafted
         self.num_accepted_tokens += num_accepted
         sequence.num_tokens = len(sequence.tokens)

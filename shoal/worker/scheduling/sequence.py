@@ -56,7 +56,7 @@ class Sequence:
         # A request that resumes with its whole answer samples nothing, as if its max_tokens were 0.
         self.max_length = self.num_tokens if self.ends_in_stop_token else self.num_prompt_tokens + request.max_tokens
         self.max_computed_tokens = max(self.max_length - 1, self.num_tokens)  # the last sampled token is never computed
-        self.draft: tuple[int, ...] = ()  # draft tokens that follow `tokens`
+        self.draft: tuple[int, ...] = ()  # draft tokens that follow `tokens`, or placeholders for a draft model's
 
         wants_prompt_logprobs = request.params.prompt_logprobs is not None and request.scores_prompt
         self.num_prompt_logprobs = self.num_prompt_tokens - 1 if wants_prompt_logprobs and not request.generated else 0

@@ -13,6 +13,7 @@ from shoal.worker.layers.mla import MlaConfig
 from shoal.worker.layers.moe import MoeConfig
 from shoal.worker.models import hf_config
 from shoal.worker.models.decoder import AnyMlpConfig, DecoderConfig
+from shoal.worker.models.interface import MtpNames
 from shoal.worker.models.registry import ModelFamily, Multimodal
 
 
@@ -78,6 +79,12 @@ def _read_routing(config: PreTrainedConfig, is_v3: bool) -> Routing:
     )
 
 
+def mtp_names(config: PreTrainedConfig) -> MtpNames:
+    """The MTP head of V3 and of GLM, which is stored as one more layer."""
+    layer = f"model.layers.{config.num_hidden_layers}"
+    return MtpNames(layer, f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", f"{layer}.shared_head.norm")
+
+
 FAMILIES = [
     ModelFamily("deepseek_v2", "DeepseekV2ForCausalLM", read_config),
     ModelFamily(
@@ -86,6 +93,7 @@ FAMILIES = [
         read_config,
         multimodal=Multimodal("kimi_k25", "KimiK25ForConditionalGeneration", ("Kimi_K25ForConditionalGeneration",)),
         other_model_types=("kimi_k2",),
+        mtp=mtp_names,
     ),
-    ModelFamily("glm4_moe_lite", "Glm4MoeLiteForCausalLM", read_config),
+    ModelFamily("glm4_moe_lite", "Glm4MoeLiteForCausalLM", read_config, mtp=mtp_names),
 ]

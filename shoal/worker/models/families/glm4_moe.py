@@ -18,4 +18,4 @@ def read_config(config: PreTrainedConfig) -> DecoderConfig:
     return hf_config.read_decoder(config, [attention] * len(mlps), mlps)
 
 
-FAMILIES = [ModelFamily("glm4_moe", "Glm4MoeForCausalLM", read_config)]
+FAMILIES = [ModelFamily("glm4_moe", "Glm4MoeForCausalLM", read_config, mtp=deepseek.mtp_names)]

@@ -31,11 +31,13 @@ FAMILIES = [
         "Qwen3_5ForCausalLM",
         read_dense_config,
         multimodal=Multimodal("qwen3_5", "Qwen3_5ForConditionalGeneration"),
+        mtp=qwen3_next.mtp_names,
     ),
     ModelFamily(
         "qwen3_5_moe_text",
         "Qwen3_5MoeForCausalLM",
         read_moe_config,
         multimodal=Multimodal("qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"),
+        mtp=qwen3_next.mtp_names,
     ),
 ]

@@ -8,6 +8,7 @@ from shoal.worker.layers.delta_net import DeltaNetConfig
 from shoal.worker.models import hf_config
 from shoal.worker.models.decoder import AnyAttentionConfig, DecoderConfig
 from shoal.worker.models.families import qwen3_moe
+from shoal.worker.models.interface import MtpNames
 from shoal.worker.models.registry import ModelFamily
 
 
@@ -45,4 +46,9 @@ def read_config(config: PreTrainedConfig) -> DecoderConfig:
     return replace(hf_config.read_decoder(config, attention, mlps), zero_centered_norm=True)
 
 
-FAMILIES = [ModelFamily("qwen3_next", "Qwen3NextForCausalLM", read_config)]
+def mtp_names(_: PreTrainedConfig) -> MtpNames:
+    """The MTP head of this family and of Qwen3.5."""
+    return MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
+
+
+FAMILIES = [ModelFamily("qwen3_next", "Qwen3NextForCausalLM", read_config, mtp=mtp_names)]

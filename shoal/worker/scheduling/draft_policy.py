@@ -1,0 +1,103 @@
+"""Decides how many tokens a draft model drafts in each step, from measured step times and the acceptance rate.
+
+It takes the length that should give the most tokens a second, which may be none. Finding that out costs time, and so
+does a draft model's pass over a long prompt. An account bounds that cost: it gains the time that drafts save and 1% of
+all time, and it pays what drafts lose. While it is in debt, only what has been measured to gain goes on.
+"""
+
+from collections import defaultdict, deque
+from typing import NamedTuple
+
+_EXPLORATION_SHARE = 0.01
+_MAX_CREDIT_STEPS = 64  # the account keeps no more than the time of so many steps
+_TRIAL_STEPS = 8  # for which exploration goes on in debt, so that a pass over a prompt is not paid for in vain
+_PRIOR_ACCEPTANCE = 0.7  # it weighs as much as one draft token
+_ACCEPTANCE_DECAY = 0.98  # for each step
+_MIN_SAMPLES, _MAX_SAMPLES = 2, 4  # of a step time. The least counts, since other work only ever adds to it
+_SAMPLE_LIFETIME = 256  # in steps of the same batch size
+_BATCH_SIZE_BITS = 3  # batch sizes that differ only below their leading bits share their step times
+
+
+class StepReport(NamedTuple):
+    """What a finished step cost, and what its drafts gave."""
+
+    seconds: float
+    batch_size: int
+    draft_length: int  # the longest draft
+    is_typical: bool  # it was a decode step, and the draft model had no prompt to catch up on
+    has_draft_work: bool  # the draft model ran for the sake of this step's drafts, or of the next one's
+    num_accepted: int
+    num_rejected: int  # at most one for each request, since the tokens after it say nothing
+
+
+class _StepTimes:
+    """The recent times of decode steps of one batch size, by draft length."""
+
+    def __init__(self) -> None:
+        self.seconds: dict[int, float] = {}
+        self._samples: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_MAX_SAMPLES))
+        self._expiry: dict[int, int] = {}
+        self._num_steps = 0
+
+    def record(self, draft_length: int, seconds: float) -> None:
+        self._num_steps += 1
+        self._expiry[draft_length] = self._num_steps + _SAMPLE_LIFETIME
+        (samples := self._samples[draft_length]).append(seconds)
+        if len(samples) >= _MIN_SAMPLES:
+            self.seconds[draft_length] = min(samples)
+        for length in [length for length, expiry in self._expiry.items() if expiry < self._num_steps]:
+            del self._expiry[length], self._samples[length]
+            self.seconds.pop(length, None)
+
+
+class DraftPolicy:
+    """Chooses the draft length of each step. Its choices change how long an answer takes, and never the answer."""
+
+    def __init__(self) -> None:
+        self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)
+        self._accepted = self._verified = 0.0
+        self._credit_seconds = 0.0
+        self._trial_steps = _TRIAL_STEPS
+
+    @property
+    def may_explore(self) -> bool:
+        """Whether time may be spent on what is not known to gain: an untried length, or a long pass over a prompt."""
+        return self._trial_steps > 0
+
+    def choose(self, batch_size: int, num_drafting: int, max_length: int) -> int | None:
+        """Return the draft length for `num_drafting` of a batch's requests.
+
+        None means that drafts do not pay. 0 means that they may, but that a step without them must be timed first.
+        """
+        measured = self._times_of(batch_size).seconds
+        if 0 not in measured:
+            return 0
+        acceptance = (self._accepted + _PRIOR_ACCEPTANCE * self.may_explore) / (self._verified + 1)
+        num_tokens, seconds = float(batch_size), measured[0]
+        best, best_rate = None, num_tokens / seconds
+        for length in range(1, min(max_length, max(measured) + 1) + 1):
+            num_tokens += num_drafting * acceptance**length
+            seconds = measured.get(length, seconds)  # an untried length is taken to cost no more than a shorter one
+            if (length in measured or self.may_explore) and num_tokens / seconds > best_rate:
+                best, best_rate = length, num_tokens / seconds
+        return best
+
+    def record(self, report: StepReport) -> None:
+        times = self._times_of(report.batch_size)
+        self._accepted = _ACCEPTANCE_DECAY * self._accepted + report.num_accepted
+        self._verified = _ACCEPTANCE_DECAY * self._verified + report.num_accepted + report.num_rejected
+        self._credit_seconds += _EXPLORATION_SHARE * report.seconds
+        if plain_seconds := times.seconds.get(0):
+            if report.has_draft_work:
+                self._credit_seconds += plain_seconds * (1 + report.num_accepted / report.batch_size) - report.seconds
+            self._credit_seconds = min(self._credit_seconds, _MAX_CREDIT_STEPS * plain_seconds)
+        if report.is_typical:
+            times.record(report.draft_length, report.seconds)
+        if self._credit_seconds >= 0:
+            self._trial_steps = _TRIAL_STEPS
+        elif report.draft_length:
+            self._trial_steps -= 1
+
+    def _times_of(self, batch_size: int) -> _StepTimes:
+        dropped_bits = max(batch_size.bit_length() - _BATCH_SIZE_BITS, 0)
+        return self._times[batch_size >> dropped_bits << dropped_bits]
