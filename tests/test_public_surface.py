@@ -139,6 +139,7 @@ ENGINE_FLAGS = """
     --no-copy-on-partial-reuse --no-enable-block-reuse --no-enable-partial-reuse --no-enforce-eager --no-exact
     --no-expert-parallel --no-use-uvm --peer-bytes-per-second --placement-timeout --prefill-min-tokens --prefill-workers
     --ray-address --revision --routing --secondary-offload-min-priority --served-model-name --sink-token-length
+    --speculative-model
     --speculative-tokens --step-timeout --stream-period-ms --tensor-parallel-size --tokens-per-block --use-uvm
     --worker-timeout --workers --kernels --startup-check --no-startup-check
     --chat-template --generation-config --model-impl --response-template
@@ -167,7 +168,7 @@ COMMANDS = {
         --host-cache-size --kv-cache-dtype --kv-max-tokens --max-attention-window --max-gpu-total-bytes --max-model-len
         --max-num-batched-tokens --max-num-seqs --no-expert-parallel --revision --sink-token-length --speculative-tokens
         --tensor-parallel-size --tokens-per-block --workers --model-impl --gpus-per-worker --gpu-memory-utilization
-        --enable-lora --no-enable-lora --max-loras --max-lora-rank
+        --enable-lora --no-enable-lora --max-loras --max-lora-rank --speculative-model
     """,
     "check": """
         --cache-reuse --device --dtype --enforce-eager --exact --free-gpu-memory-fraction --jobs --kv-cache-dtype

@@ -46,7 +46,7 @@ class ModelFamily:
     old_architectures: tuple[str, ...] = ()  # other names of `architecture`, in old checkpoints
     other_model_types: tuple[str, ...] = ()  # of models that are this family under another name
     per_layer_settings: tuple[str, ...] = ()  # those that `read_config` honours in a config's `per_layer_config`
-    mtp: Callable[[PreTrainedConfig], MtpNames] | None = None  # if its checkpoints may have an MTP head
+    mtp: Callable[[PreTrainedConfig], MtpNames | None] | None = None  # if its checkpoints may have an MTP head
 
     @property
     def architectures(self) -> dict[str, tuple[str, ...]]:

@@ -12,7 +12,7 @@ _EXPLORATION_SHARE = 0.01
 _MAX_CREDIT_STEPS = 64  # the account keeps no more than the time of so many steps
 _TRIAL_STEPS = 8  # for which exploration goes on in debt, so that a pass over a prompt is not paid for in vain
 _PRIOR_ACCEPTANCE = 0.7  # it weighs as much as one draft token
-_ACCEPTANCE_DECAY = 0.98  # for each step
+_TOKEN_DECAY, _STEP_DECAY = 0.97, 0.995  # of the acceptance counts, for each verified token and for each step
 _MIN_SAMPLES, _MAX_SAMPLES = 2, 4  # of a step time. The least counts, since other work only ever adds to it
 _SAMPLE_LIFETIME = 256  # in steps of the same batch size
 _BATCH_SIZE_BITS = 3  # batch sizes that differ only below their leading bits share their step times
@@ -24,7 +24,8 @@ class StepReport(NamedTuple):
     seconds: float
     batch_size: int
     draft_length: int  # the longest draft
-    is_typical: bool  # it was a decode step, and the draft model had no prompt to catch up on
+    is_decode: bool  # apart from drafts, it had one token of each request
+    is_catching_up: bool  # the draft model made a long pass over a request's earlier tokens
     has_draft_work: bool  # the draft model ran for the sake of this step's drafts, or of the next one's
     num_accepted: int
     num_rejected: int  # at most one for each request, since the tokens after it say nothing
@@ -84,18 +85,20 @@ class DraftPolicy:
 
     def record(self, report: StepReport) -> None:
         times = self._times_of(report.batch_size)
-        self._accepted = _ACCEPTANCE_DECAY * self._accepted + report.num_accepted
-        self._verified = _ACCEPTANCE_DECAY * self._verified + report.num_accepted + report.num_rejected
+        num_verified = report.num_accepted + report.num_rejected
+        decay = _STEP_DECAY * _TOKEN_DECAY**num_verified
+        self._accepted = decay * self._accepted + report.num_accepted
+        self._verified = decay * self._verified + num_verified
         self._credit_seconds += _EXPLORATION_SHARE * report.seconds
         if plain_seconds := times.seconds.get(0):
             if report.has_draft_work:
                 self._credit_seconds += plain_seconds * (1 + report.num_accepted / report.batch_size) - report.seconds
             self._credit_seconds = min(self._credit_seconds, _MAX_CREDIT_STEPS * plain_seconds)
-        if report.is_typical:
+        if report.is_decode and not report.is_catching_up:
             times.record(report.draft_length, report.seconds)
         if self._credit_seconds >= 0:
             self._trial_steps = _TRIAL_STEPS
-        elif report.draft_length:
+        elif report.draft_length and not report.is_catching_up:
             self._trial_steps -= 1
 
     def _times_of(self, batch_size: int) -> _StepTimes:

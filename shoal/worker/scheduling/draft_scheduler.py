@@ -15,9 +15,10 @@ the rows of the step before. After a gap they start afresh, and attend to nothin
 
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakSet
 
 from shoal.cache.group import GroupPlan
 from shoal.cache.kv_cache import KvCache
@@ -66,7 +67,7 @@ class _HiddenRows(NamedTuple):
 class DraftScheduler:
     """Call `propose` and then `add_to_step` for each step that runs the model, and `update` with its result."""
 
-    def __init__(self, config: DraftConfig, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, config: DraftConfig) -> None:
         self.config = config
         self.policy = DraftPolicy()
         # The KV of an MTP head depends on where it started, so no other request could use it.
@@ -74,14 +75,14 @@ class DraftScheduler:
             tokens_per_block=config.tokens_per_block, enable_block_reuse=not config.is_mtp, enable_partial_reuse=False
         )
         self.cache = KvCache(cache_config, [config.pool])
-        self._clock = clock
         self._max_len = min(config.pool.spec.window_size, config.pool.num_device_blocks * config.tokens_per_block)
         self._progress: dict[Sequence, _Progress] = {}
+        self._declined: WeakSet[Sequence] = WeakSet()  # not worth catching up on, or the pool had no room
         self._hidden_rows: dict[Sequence, _HiddenRows] = {}
         self._ends: dict[Sequence, int] = {}  # the position to which each request catches up in this step
         self._proposed_at = self._last_step_end = 0.0
-        self._is_drafting = False  # the policy wants drafts in this step
-        self._in_flight: deque[tuple[float, bool]] = deque()  # each step's `_proposed_at` and `_is_drafting`
+        self._length: int | None = None  # the policy's choice for this step
+        self._in_flight: deque[tuple[float, int | None]] = deque()  # each step's `_proposed_at` and `_length`
 
     def reset(self) -> None:
         """Empty the draft model's KV cache. No request may be running."""
@@ -95,42 +96,49 @@ class DraftScheduler:
 
         The model computes each request up to its entry in `ends`, and has room for `budget` draft tokens.
         """
-        config = self.config
-        self._proposed_at, self._ends, self._is_drafting = self._clock(), {}, False
+        self._proposed_at, self._ends = time.perf_counter(), {}
         for sequence in [each for each, progress in self._progress.items() if each.lease is not progress.model_lease]:
             self._release(sequence)
-        if 2 * len(batch) > config.max_tokens_with_drafts:
+        self._length = self._choose_length(len(batch), len(batch))  # the best case, which is quick to rule out
+        if self._length is None:
             return
-        if not (candidates := [sequence for sequence, _ in batch if self._may_draft_for(sequence)]):
+        candidates = [sequence for sequence, _ in batch if self._may_draft_for(sequence)]
+        if not candidates or (length := self._choose_length(len(batch), len(candidates))) is None:
             return
-        max_length = min(config.max_draft_tokens, (config.max_tokens_with_drafts - len(batch)) // len(candidates))
-        if (length := self.policy.choose(len(batch), len(candidates), max_length)) is None:
-            return
-        length = max(min(length, budget // len(candidates)), 0)
-        self._is_drafting, token_budget = length > 0, config.max_num_batched_tokens
+        self._length = length = max(min(length, budget // len(candidates)), 0)
+        token_budget = self.config.max_num_batched_tokens
         for sequence in candidates:
             is_decode = sequence.num_scheduled_tokens + 1 == ends[sequence] == sequence.num_tokens
             own_length = min(length, sequence.max_computed_tokens - sequence.num_tokens) if is_decode else 0
-            if own_length or config.is_mtp:
+            if own_length or self.config.is_mtp:
                 token_budget -= self._catch_up(sequence, own_length, token_budget)
+
+    def _choose_length(self, batch_size: int, num_drafting: int) -> int | None:
+        """`DraftPolicy.choose`; or None if a step has no room for a draft token for each of its requests."""
+        if (room := self.config.max_tokens_with_drafts - batch_size) < batch_size:
+            return None
+        return self.policy.choose(batch_size, num_drafting, min(self.config.max_draft_tokens, room // num_drafting))
 
     def _may_draft_for(self, sequence: Sequence) -> bool:
         """Whether a request has no grammar, fits the draft model, and has enough left to repay catching up on it."""
-        config, progress = self.config, self._progress.get(sequence)
-        remaining = sequence.max_computed_tokens - sequence.num_tokens
-        if sequence.grammar or remaining < 1:
+        config, remaining = self.config, sequence.max_computed_tokens - sequence.num_tokens
+        if sequence.grammar or remaining < 1 or sequence in self._declined:
             return False
         if config.is_mtp:
             return True
         if sequence.num_tokens + config.max_draft_tokens > self._max_len:
             return False
+        progress = self._progress.get(sequence)
         behind = sequence.num_tokens - (progress.computed if progress else 0)
-        if not progress and behind > config.max_tokens_with_drafts:
+        if behind <= config.max_tokens_with_drafts:  # so many tokens cost about as much as one
+            return True
+        if not self.policy.may_explore:
+            return False
+        if not progress:
             behind -= self.cache.match_prefix(sequence.chain, len(sequence.tokens) - 1).num_tokens
-        num_steps = behind / config.max_tokens_with_drafts  # so many tokens cost about as much as one
-        return num_steps <= 1 or (
-            self.policy.may_explore and _MIN_RETURN * num_steps * config.relative_size < remaining
-        )
+        if _MIN_RETURN * config.relative_size * behind / config.max_tokens_with_drafts >= remaining:
+            self._declined.add(sequence)
+        return sequence not in self._declined
 
     def _catch_up(self, sequence: Sequence, length: int, token_budget: int) -> int:
         """Plan a request's catching up, and a draft of this length if that reaches its end. Return the tokens spent."""
@@ -161,6 +169,7 @@ class DraftScheduler:
         match, spare = self.cache.match_prefix(sequence.chain, len(sequence.tokens) - 1), self.config.max_draft_tokens
         running = [(each.lease, other.num_tokens + spare - each.offset) for other, each in self._progress.items()]
         if not self.cache.can_admit(match, min(sequence.num_tokens + spare - offset, self._max_len), running):
+            self._declined.add(sequence)
             return None
         lease = self.cache.acquire(sequence.chain, match, sequence.num_prompt_tokens, retention=None)
         self._progress[sequence] = _Progress(sequence.lease, lease, offset, offset + match.num_tokens)
@@ -172,13 +181,13 @@ class DraftScheduler:
 
     def add_to_step(self, step: Step, batch: list[tuple[Sequence, Lease]]) -> None:
         """Add the planned work to a step, for as much of each draft as the step has kept."""
-        self._in_flight.append((self._proposed_at, self._is_drafting))
+        self._in_flight.append((self._proposed_at, self._length))
         if self._ends:
             step.draft_step = DraftStep([], [])
             for sequence, end in self._ends.items():
                 self._add_request(step.draft_step, sequence, end)
         self._hidden_rows, row = {}, 0
-        if self.config.is_mtp and 2 * len(batch) <= self.config.max_tokens_with_drafts:
+        if self.config.is_mtp and self._length is not None:
             for (sequence, lease), scheduled in zip(batch, step.scheduled, strict=True):
                 self._hidden_rows[sequence] = _HiddenRows(lease, row, scheduled.start, scheduled.end)
                 row += scheduled.end - scheduled.start
@@ -197,18 +206,18 @@ class DraftScheduler:
 
     def update(self, step: Step, result: StepResult) -> None:
         """Tell the policy about the oldest step in flight, which has just ended."""
-        proposed_at, is_drafting = self._in_flight.popleft()
-        began, self._last_step_end = max(proposed_at, self._last_step_end), self._clock()
+        proposed_at, length = self._in_flight.popleft()
+        began, self._last_step_end = max(proposed_at, self._last_step_end), time.perf_counter()
         catch_ups = [each.end - each.start for each in step.draft_step.scheduled] if step.draft_step else []
-        is_decode = all(each.end - each.start - len(each.draft) == 1 for each in step.scheduled)
         accepted = [(len(verify_draft(each, result.tokens[i], [])) - 1, len(each)) for i, each in result.drafts.items()]
         report = StepReport(
             seconds=self._last_step_end - began,
             batch_size=len(step.scheduled),
             draft_length=max(map(len, result.drafts.values()), default=0),
-            is_typical=is_decode and max(catch_ups, default=0) <= self.config.max_tokens_with_drafts,
-            has_draft_work=is_drafting and bool(catch_ups),
+            is_decode=all(each.end - each.start - len(each.draft) == 1 for each in step.scheduled),
+            is_catching_up=max(catch_ups, default=0) > self.config.max_tokens_with_drafts,
+            has_draft_work=bool(length and catch_ups),
             num_accepted=sum(count for count, _ in accepted),
-            num_rejected=sum(count < length for count, length in accepted),
+            num_rejected=sum(count < drafted for count, drafted in accepted),
         )
         self.policy.record(report)

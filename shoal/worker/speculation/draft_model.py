@@ -1,5 +1,6 @@
 """Reads and loads what `speculative_model` names, and refuses what cannot draft for the model."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from shoal.config import EngineConfig
 from shoal.config.engine import MTP
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Ops
-from shoal.worker.distributed.groups import ProcessGroups
+from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.loading.load import build_model
 from shoal.worker.loading.tokenizer import load_tokenizer
@@ -20,6 +21,8 @@ from shoal.worker.models.decoder import Decoder, DecoderConfig
 from shoal.worker.models.interface import Model, StateCacheSpec
 from shoal.worker.models.mtp import MtpConfig, MtpHead
 from shoal.worker.models.spec import DraftSpec, ModelSpec
+
+logger = logging.getLogger(__name__)
 
 _MIN_SHARED_VOCABULARY = 0.99  # of the tokens. The models of one family often differ in a few special ones
 _VOCABULARY_TENSORS = ("model.embed_tokens.weight", "lm_head.weight")
@@ -37,7 +40,11 @@ def with_draft_model(config: EngineConfig, spec: ModelSpec, folder: Path) -> Mod
         checkpoint = Checkpoint.pin(config.speculative_model, None)
         return replace(spec, draft=DraftSpec(_draft_model_spec(spec, folder, checkpoint.folder()), checkpoint))
     except ConfigError as error:
-        raise ConfigError(f"speculative_model {config.speculative_model} cannot draft: {error}") from None
+        raise _cannot_draft(config, error) from None
+
+
+def _cannot_draft(config: EngineConfig, error: ConfigError) -> ConfigError:
+    return ConfigError(f"speculative_model {config.speculative_model} cannot draft: {error}")
 
 
 def _mtp_spec(spec: ModelSpec) -> ModelSpec:
@@ -56,14 +63,12 @@ def _draft_model_spec(spec: ModelSpec, folder: Path, draft_folder: Path) -> Mode
         raise ConfigError("it is not a decoder-only model")
     if any(isinstance(layer, StateCacheSpec) for layer in draft.cache_specs):
         raise ConfigError("it has linear attention, whose state cannot be taken back after a rejected draft")
-    ours, theirs = load_tokenizer(folder), load_tokenizer(draft_folder)
-    if ours is None or theirs is None:
-        if draft.vocab_size != spec.vocab_size:
-            raise ConfigError(f"its vocabulary has {draft.vocab_size:,} tokens, and the model's {spec.vocab_size:,}")
-    elif (share := len((vocab := ours.get_vocab().items()) & theirs.get_vocab().items()) / len(vocab)) < (
-        _MIN_SHARED_VOCABULARY
-    ):
-        raise ConfigError(f"its tokenizer has the same id for only {int(100 * share)}% of the model's tokens")
+    if (ours := load_tokenizer(folder)) is not None and (theirs := load_tokenizer(draft_folder)) is not None:
+        vocabulary = ours.get_vocab().items()
+        if (share := len(vocabulary & theirs.get_vocab().items()) / len(vocabulary)) < _MIN_SHARED_VOCABULARY:
+            raise ConfigError(f"its tokenizer has the same id for only {int(100 * share)}% of the model's tokens")
+    elif draft.vocab_size != spec.vocab_size:
+        raise ConfigError(f"its vocabulary has {draft.vocab_size:,} tokens, and the model's {spec.vocab_size:,}")
     config = replace(draft.config, vocab_size=spec.vocab_size, is_embedder=False)
     return replace(draft, config=config, vocab_size=spec.vocab_size)
 
@@ -89,23 +94,31 @@ class _ResizedVocabulary(WeightSource):
 
 
 def load_draft_model(
-    planner: MemoryPlanner, checkpoint: Checkpoint, model: Model, ops: Ops, groups: ProcessGroups
+    planner: MemoryPlanner, checkpoint: Checkpoint, model: Model, ops: Ops, groups: ProcessGroups, *, is_updated: bool
 ) -> Model:
-    """Load this process's shard of the draft model. The planner, the checkpoint and `model` are the drafted-for's."""
+    """Load this process's shard of the model that drafts for `model`, whose planner and checkpoint these are.
+
+    `is_updated` says that `model` has a trainer's weights. The trainer may have overwritten the checkpoint with one
+    that has no MTP head, and that must not keep a dead worker from being replaced.
+    """
     assert planner.draft and planner.spec.draft
-    spec, limits, checkpoint = planner.draft.spec, planner.draft.limits, planner.spec.draft.checkpoint or checkpoint
-    own_groups = (
-        ProcessGroups(planner.draft.parallel, groups.tp) if planner.draft.parallel.tp_size > 1 else ProcessGroups()
-    )
-    draft = build_model(spec, ops, limits.max_model_len, limits.max_forward_tokens, own_groups)
-    if isinstance(draft, MtpHead):
-        assert isinstance(model, Decoder)
-        draft.share_vocabulary_with(model)
-    try:
-        if planner.config.load_format == "dummy":
-            draft.load_weights(DummyWeights(ops.device, ops.dtype))
-        else:
-            draft.load_weights(_ResizedVocabulary(SafetensorsWeights(checkpoint.weight_files()), spec.vocab_size))
-    except ConfigError as error:
-        raise ConfigError(f"speculative_model {planner.config.speculative_model} cannot draft: {error}") from None
-    return draft
+    spec, limits, parallel = planner.draft.spec, planner.draft.limits, planner.draft.parallel
+    own_groups = ProcessGroups(parallel, groups.tp) if parallel.tp_size > 1 else NO_GROUPS
+
+    def load(source: WeightSource) -> Model:
+        draft = build_model(spec, ops, limits.max_model_len, limits.max_forward_tokens, own_groups)
+        if isinstance(draft, MtpHead):
+            assert isinstance(model, Decoder)
+            draft.share_vocabulary_with(model)
+        draft.load_weights(source)
+        return draft
+
+    if planner.config.load_format != "dummy":
+        try:
+            files = (planner.spec.draft.checkpoint or checkpoint).weight_files()
+            return load(_ResizedVocabulary(SafetensorsWeights(files), spec.vocab_size))
+        except ConfigError as error:
+            if not is_updated:
+                raise _cannot_draft(planner.config, error) from None
+            logger.warning("%s. It has random weights on this worker", _cannot_draft(planner.config, error))
+    return load(DummyWeights(ops.device, ops.dtype))

@@ -29,6 +29,7 @@ from tests.worker.execution.simulated_gpu import (
     PinnedMemory,
     tensors_in,
 )
+from tests.worker.speculation.drafting import always_draft, save_with_head
 
 META = torch.device("meta")
 SMALL = {"tokens_per_block": 8, "max_num_seqs": 4, "max_num_batched_tokens": 48, "max_model_len": 128}
@@ -185,6 +186,18 @@ def test_a_step_takes_one_upload_from_a_reused_buffer_and_launches_no_kernel(mod
         gpu.num_uploads, gpu.launches = 0, []
         runner.launch(Step(scheduled=scheduled, block_table_updates=[(0, 0, 0, 1)])).result()
         assert (gpu.num_uploads, gpu.num_blocking_uploads, gpu.launches) == (1, 0, [])
+
+
+@pytest.mark.sets_speculation
+@pytest.mark.parametrize("is_mtp", [False, True], ids=["draft model", "mtp"])
+def test_drafts_are_replayed_and_stay_on_the_device(tiny, tmp_path, gpu, is_mtp):
+    model, draft = (save_with_head(tmp_path, "deepseek_v3"), "mtp") if is_mtp else (tiny, str(tiny))
+    driver = start(gpu, model, speculative_model=draft, max_num_batched_tokens=8, max_num_seqs=2)
+    always_draft(driver.worker)
+    gpu.launches = []
+    answers = driver.run(request(PROMPT[:20], 12), request([0] * 3, 12, temperature=0.9, logprobs=None))
+    assert [len(answer.tokens) for answer in answers] == [12, 12] and driver.scheduler.num_accepted_tokens
+    assert set(gpu.launches) == {"_logsumexp"} and not gpu.num_blocking_uploads
 
 
 def test_expert_parallelism_is_captured_and_reads_nothing_on_the_host(folder, gpu, monkeypatch):

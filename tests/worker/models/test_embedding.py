@@ -78,7 +78,13 @@ class TestEncoders:
 
     @pytest.mark.parametrize(
         "setting",
-        [{"speculative_tokens": 2}, {"host_cache_size": "1MiB"}, {"kv_cache_dtype": "fp8"}, {"cache_reuse": 8}],
+        [
+            {"speculative_tokens": 2},
+            {"speculative_model": "mtp"},
+            {"host_cache_size": "1MiB"},
+            {"kv_cache_dtype": "fp8"},
+            {"cache_reuse": 8},
+        ],
         ids=str,
     )
     def test_settings_for_generation_are_refused(self, bert, setting):

@@ -79,8 +79,10 @@ def _read_routing(config: PreTrainedConfig, is_v3: bool) -> Routing:
     )
 
 
-def mtp_names(config: PreTrainedConfig) -> MtpNames:
+def mtp_names(config: PreTrainedConfig) -> MtpNames | None:
     """The MTP head of V3 and of GLM, which is stored as one more layer."""
+    if getattr(config, "num_nextn_predict_layers", None) == 0:
+        return None
     layer = f"model.layers.{config.num_hidden_layers}"
     return MtpNames(layer, f"{layer}.enorm", f"{layer}.hnorm", f"{layer}.eh_proj", f"{layer}.shared_head.norm")
 

@@ -1,0 +1,104 @@
+"""The draft policy, on a clock that the test advances by what each step would cost."""
+
+import random
+from itertools import takewhile
+from types import SimpleNamespace
+
+import pytest
+
+from shoal.worker.scheduling import draft_scheduler
+from shoal.worker.scheduling.draft_policy import DraftPolicy, StepReport
+from tests.models import save_model
+from tests.worker.driver import Driver, random_tokens
+from tests.worker.speculation.drafting import counts
+
+
+def speedup(policy, acceptance, cost, *, num_steps=3000, batch_size=1, answer_steps=100, catch_up=0.0):
+    """Tokens a second over those without drafts. `cost` gives a step's time by its draft length, and is 1 for none.
+
+    Before the first draft of each answer the draft model catches up, which takes that much time.
+    """
+    chance, num_tokens, total, is_behind = random.Random(0), 0, 0.0, False
+    for step in range(num_steps):
+        is_behind |= bool(catch_up) and not step % answer_steps
+        length = (policy.choose(batch_size, batch_size, 5) or 0) if policy.may_explore or not is_behind else 0
+        catches_up, is_behind = is_behind and length > 0, is_behind and not length
+        seconds = (cost(length) + catch_up * catches_up) * chance.uniform(0.9, 1.1)
+        right = [len([*takewhile(lambda _: chance.random() < acceptance, range(length))]) for _ in range(batch_size)]
+        report = StepReport(
+            seconds=seconds,
+            batch_size=batch_size,
+            draft_length=length,
+            is_decode=True,
+            is_catching_up=catches_up,
+            has_draft_work=length > 0,
+            num_accepted=sum(right),
+            num_rejected=sum(count < length for count in right),
+        )
+        policy.record(report)
+        num_tokens, total = num_tokens + batch_size + sum(right), total + seconds
+    return num_tokens / batch_size / total
+
+
+def cheap(length):
+    return 1 + 0.15 * length
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "cost"),
+    [(0.4, cheap), (0.7, cheap), (0.95, cheap), (0.8, lambda length: 1 + 0.9 * bool(length))],
+    ids=["0.4", "0.7", "0.95", "only long drafts pay"],
+)
+def test_it_gains_nearly_as_much_as_the_best_length(acceptance, cost):
+    best = max(sum(acceptance**i for i in range(length + 1)) / cost(length) for length in range(6))
+    assert speedup(DraftPolicy(), acceptance, cost) > 0.94 * best > 1
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "cost", "options"),
+    [
+        (0, cheap, {}),
+        (0.12, cheap, {}),
+        (0, cheap, {"catch_up": 10}),
+        (0.7, lambda length: 1 + length, {"batch_size": 8}),
+        (0.9, lambda length: 1 + 3 * length, {}),
+        (0.7, cheap, {"catch_up": 20, "answer_steps": 5}),
+    ],
+    ids=["never right", "seldom right", "long prompts", "compute-bound", "slow draft model", "short answers"],
+)
+def test_where_drafts_do_not_pay_it_loses_little(acceptance, cost, options):
+    assert speedup(DraftPolicy(), acceptance, cost, **options) > 0.975
+
+
+def test_it_follows_a_change_of_text_in_both_directions():
+    policy = DraftPolicy()
+    for _ in range(2):
+        assert speedup(policy, 0.8, cheap, num_steps=500) > 1.7
+        assert speedup(policy, 0, cheap, num_steps=1000) > 0.97
+
+
+def test_a_long_prompt_that_is_paid_for_is_used():
+    assert speedup(DraftPolicy(), 0.7, cheap, num_steps=300, answer_steps=300, catch_up=30) > 1.4
+
+
+@pytest.mark.sets_speculation
+def test_a_worker_drafts_only_while_that_pays(tiny, tmp_path, monkeypatch):
+    clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
+    monkeypatch.setattr(draft_scheduler, "time", clock)
+    save_model(tmp_path, seed=1)
+
+    def run(draft, cost):
+        driver = Driver(tiny, speculative_model=str(draft))
+        launch = driver.worker.runner.launch
+
+        def launch_and_take_time(step):
+            clock.now += cost(len(step.scheduled[0].draft))
+            return launch(step)
+
+        monkeypatch.setattr(driver.worker.runner, "launch", launch_and_take_time)
+        driver.ask(random_tokens(40), 200, logprobs=None)
+        return counts(driver)
+
+    assert run(tiny, cheap)[0] > 150
+    assert run(tiny, lambda length: 1 + 2 * length)[1] < 8
+    assert run(tmp_path, cheap)[1] < 24
