@@ -4,6 +4,7 @@
     greedy      a draft model on open text
     sampled     the same, at a temperature of 0.8
     load        a draft model under many streams
+    long-load   the same, for long enough that drafts are tried
     rejected    a draft model with random weights, whose drafts are never right
 
 A loss is smaller than a machine's drift from one answer to the next, so two workers take turns step by step.
@@ -128,8 +129,9 @@ def open_text(params: SamplingParams, max_tokens: int = 200) -> dict[str, list[R
     return {name: [chat(text, params, max_tokens)] for name, text in OPEN_TEXT.items()}
 
 
-def streams(count: int) -> list[Request]:
-    return [chat(f"Write a long story about {number + 2} lighthouse keepers.", GREEDY, 64) for number in range(count)]
+def streams(count: int, max_tokens: int) -> list[Request]:
+    texts = (f"Write a long story about {number + 2} lighthouse keepers." for number in range(count))
+    return [replace(chat(text, GREEDY, max_tokens), stop_ids=[]) for text in texts]
 
 
 def rejected() -> None:
@@ -143,7 +145,8 @@ def main() -> None:
         "ngram": ngram,
         "greedy": lambda: draft_model(SMALL, open_text(GREEDY)),
         "sampled": lambda: draft_model(SMALL, open_text(SAMPLED)),
-        "load": lambda: draft_model(SMALL, {f"{count} streams": streams(count) for count in (16, 8, 4, 2)}),
+        "load": lambda: draft_model(SMALL, {f"{count} streams": streams(count, 64) for count in (16, 8, 4, 2)}),
+        "long-load": lambda: draft_model(SMALL, {"4 streams": streams(4, 480)}),
         "rejected": rejected,
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)

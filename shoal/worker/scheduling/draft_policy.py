@@ -2,15 +2,18 @@
 
 It takes the length that should give the most tokens a second, which may be none. Finding that out costs time, and so
 does a draft model's pass over a long prompt. An account bounds that cost: it gains the time that drafts save and 1% of
-all time, and it pays what drafts lose. While it is in debt, only what has been measured to gain goes on.
+all time, and it pays what drafts lose. While it is in debt, only what has been measured to gain goes on. In a large
+batch drafts are unlikely to pay, so there the account must cover an attempt in advance.
 """
 
+import math
 from collections import defaultdict, deque
 from typing import NamedTuple
 
 _EXPLORATION_SHARE = 0.01
 _MAX_CREDIT_STEPS = 64  # the account keeps no more than the time of so many steps
-_TRIAL_STEPS = 8  # for which exploration goes on in debt, so that a pass over a prompt is not paid for in vain
+_ADVANCE_STEPS = 4  # about what an attempt costs
+_GRACE_STEPS = 8  # for which exploration outlasts the credit, so that a pass over a prompt is not paid for in vain
 _PRIOR_ACCEPTANCE = 0.7  # it weighs as much as one draft token
 _TOKEN_DECAY, _STEP_DECAY = 0.97, 0.995  # of the acceptance counts, for each verified token and for each step
 _MIN_SAMPLES, _MAX_SAMPLES = 2, 4  # of a step time. The least counts, since other work only ever adds to it
@@ -54,16 +57,17 @@ class _StepTimes:
 class DraftPolicy:
     """Chooses the draft length of each step. Its choices change how long an answer takes, and never the answer."""
 
-    def __init__(self) -> None:
+    def __init__(self, max_small_batch: int) -> None:
+        self._max_small_batch = max_small_batch
         self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)
         self._accepted = self._verified = 0.0
         self._credit_seconds = 0.0
-        self._trial_steps = _TRIAL_STEPS
+        self._steps_since_credit, self._steps_since_advance = 0, _GRACE_STEPS
 
-    @property
-    def may_explore(self) -> bool:
+    def may_explore(self, batch_size: int) -> bool:
         """Whether time may be spent on what is not known to gain: an untried length, or a long pass over a prompt."""
-        return self._trial_steps > 0
+        is_small = batch_size <= self._max_small_batch
+        return (self._steps_since_credit if is_small else self._steps_since_advance) < _GRACE_STEPS
 
     def choose(self, batch_size: int, num_drafting: int, max_length: int) -> int | None:
         """Return the draft length for `num_drafting` of a batch's requests.
@@ -73,13 +77,14 @@ class DraftPolicy:
         measured = self._times_of(batch_size).seconds
         if 0 not in measured:
             return 0
-        acceptance = (self._accepted + _PRIOR_ACCEPTANCE * self.may_explore) / (self._verified + 1)
+        may_explore = self.may_explore(batch_size)
+        acceptance = (self._accepted + _PRIOR_ACCEPTANCE * may_explore) / (self._verified + 1)
         num_tokens, seconds = float(batch_size), measured[0]
         best, best_rate = None, num_tokens / seconds
         for length in range(1, min(max_length, max(measured) + 1) + 1):
             num_tokens += num_drafting * acceptance**length
             seconds = measured.get(length, seconds)  # an untried length is taken to cost no more than a shorter one
-            if (length in measured or self.may_explore) and num_tokens / seconds > best_rate:
+            if (length in measured or may_explore) and num_tokens / seconds > best_rate:
                 best, best_rate = length, num_tokens / seconds
         return best
 
@@ -94,12 +99,13 @@ class DraftPolicy:
             if report.has_draft_work:
                 self._credit_seconds += plain_seconds * (1 + report.num_accepted / report.batch_size) - report.seconds
             self._credit_seconds = min(self._credit_seconds, _MAX_CREDIT_STEPS * plain_seconds)
-        if report.is_decode and not report.is_catching_up:
+        if report.is_catching_up:
+            return
+        if report.is_decode:
             times.record(report.draft_length, report.seconds)
-        if self._credit_seconds >= 0:
-            self._trial_steps = _TRIAL_STEPS
-        elif report.draft_length and not report.is_catching_up:
-            self._trial_steps -= 1
+        has_advance = self._credit_seconds >= _ADVANCE_STEPS * (plain_seconds or math.inf)
+        self._steps_since_credit = 0 if self._credit_seconds >= 0 else self._steps_since_credit + 1
+        self._steps_since_advance = 0 if has_advance else self._steps_since_advance + 1
 
     def _times_of(self, batch_size: int) -> _StepTimes:
         dropped_bits = max(batch_size.bit_length() - _BATCH_SIZE_BITS, 0)

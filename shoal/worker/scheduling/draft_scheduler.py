@@ -69,7 +69,7 @@ class DraftScheduler:
 
     def __init__(self, config: DraftConfig) -> None:
         self.config = config
-        self.policy = DraftPolicy()
+        self.policy = DraftPolicy(max_small_batch=max(config.max_tokens_with_drafts // 8, 1))
         # The KV of an MTP head depends on where it started, so no other request could use it.
         cache_config = KvCacheConfig(
             tokens_per_block=config.tokens_per_block, enable_block_reuse=not config.is_mtp, enable_partial_reuse=False
@@ -102,7 +102,8 @@ class DraftScheduler:
         self._length = self._choose_length(len(batch), len(batch))  # the best case, which is quick to rule out
         if self._length is None:
             return
-        candidates = [sequence for sequence, _ in batch if self._may_draft_for(sequence)]
+        may_explore = self.policy.may_explore(len(batch))
+        candidates = [sequence for sequence, _ in batch if self._may_draft_for(sequence, may_explore)]
         if not candidates or (length := self._choose_length(len(batch), len(candidates))) is None:
             return
         self._length = length = max(min(length, budget // len(candidates)), 0)
@@ -119,7 +120,7 @@ class DraftScheduler:
             return None
         return self.policy.choose(batch_size, num_drafting, min(self.config.max_draft_tokens, room // num_drafting))
 
-    def _may_draft_for(self, sequence: Sequence) -> bool:
+    def _may_draft_for(self, sequence: Sequence, may_explore: bool) -> bool:
         """Whether a request has no grammar, fits the draft model, and has enough left to repay catching up on it."""
         config, remaining = self.config, sequence.max_computed_tokens - sequence.num_tokens
         if sequence.grammar or remaining < 1 or sequence in self._declined:
@@ -132,7 +133,7 @@ class DraftScheduler:
         behind = sequence.num_tokens - (progress.computed if progress else 0)
         if behind <= config.max_tokens_with_drafts:  # so many tokens cost about as much as one
             return True
-        if not self.policy.may_explore:
+        if not may_explore:
             return False
         if not progress:
             behind -= self.cache.match_prefix(sequence.chain, len(sequence.tokens) - 1).num_tokens

@@ -95,13 +95,14 @@ class _ResizedVocabulary(WeightSource):
 
 def load_draft_model(
     planner: MemoryPlanner, checkpoint: Checkpoint, model: Model, ops: Ops, groups: ProcessGroups, *, is_updated: bool
-) -> Model:
-    """Load this process's shard of the model that drafts for `model`, whose planner and checkpoint these are.
+) -> Model | None:
+    """Load this process's shard of the draft model, if any, of the `model` whose planner and checkpoint these are.
 
     `is_updated` says that `model` has a trainer's weights. The trainer may have overwritten the checkpoint with one
     that has no MTP head, and that must not keep a dead worker from being replaced.
     """
-    assert planner.draft and planner.spec.draft
+    if not (planner.draft and planner.spec.draft):
+        return None
     spec, limits, parallel = planner.draft.spec, planner.draft.limits, planner.draft.parallel
     own_groups = ProcessGroups(parallel, groups.tp) if parallel.tp_size > 1 else NO_GROUPS
 

@@ -1,6 +1,7 @@
 """MTP heads draft what transformers' heads do, and change how many steps an answer takes and nothing else."""
 
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 import pytest
 import torch
@@ -80,7 +81,9 @@ def test_drafts_are_those_of_transformers_and_the_right_ones_are_accepted(tmp_pa
             expected = reference_logits(model, head, (prompt + answer.tokens)[: each.end], each.offset, len(logits))
             torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
         right = [
-            len(commonprefix([[int(row.argmax()) for row in logits], answer.tokens[each.end - len(prompt) :]]))
+            sum(
+                takewhile(bool, map(eq, (int(row.argmax()) for row in logits), answer.tokens[each.end - len(prompt) :]))
+            )
             for each, logits in drafts
         ]
         assert counts(driver)[0] == sum(right) and (is_cached or 2 in right)

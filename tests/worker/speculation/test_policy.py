@@ -21,12 +21,14 @@ def speedup(policy, acceptance, cost, *, num_steps=3000, batch_size=1, answer_st
     chance, num_tokens, total, is_behind = random.Random(0), 0, 0.0, False
     for step in range(num_steps):
         is_behind |= bool(catch_up) and not step % answer_steps
-        length = (policy.choose(batch_size, batch_size, 5) or 0) if policy.may_explore or not is_behind else 0
+        length = (
+            (policy.choose(batch_size, batch_size, 5) or 0) if policy.may_explore(batch_size) or not is_behind else 0
+        )
         catches_up, is_behind = is_behind and length > 0, is_behind and not length
-        seconds = (cost(length) + catch_up * catches_up) * chance.uniform(0.9, 1.1)
+        seconds = cost(length) + catch_up * catches_up
         right = [len([*takewhile(lambda _: chance.random() < acceptance, range(length))]) for _ in range(batch_size)]
         report = StepReport(
-            seconds=seconds,
+            seconds=seconds * chance.uniform(0.9, 1.1),
             batch_size=batch_size,
             draft_length=length,
             is_decode=True,
@@ -51,7 +53,7 @@ def cheap(length):
 )
 def test_it_gains_nearly_as_much_as_the_best_length(acceptance, cost):
     best = max(sum(acceptance**i for i in range(length + 1)) / cost(length) for length in range(6))
-    assert speedup(DraftPolicy(), acceptance, cost) > 0.94 * best > 1
+    assert speedup(DraftPolicy(2), acceptance, cost) > 0.94 * best > 1
 
 
 @pytest.mark.parametrize(
@@ -67,18 +69,23 @@ def test_it_gains_nearly_as_much_as_the_best_length(acceptance, cost):
     ids=["never right", "seldom right", "long prompts", "compute-bound", "slow draft model", "short answers"],
 )
 def test_where_drafts_do_not_pay_it_loses_little(acceptance, cost, options):
-    assert speedup(DraftPolicy(), acceptance, cost, **options) > 0.975
+    assert speedup(DraftPolicy(2), acceptance, cost, **options) > 0.975
 
 
 def test_it_follows_a_change_of_text_in_both_directions():
-    policy = DraftPolicy()
+    policy = DraftPolicy(2)
     for _ in range(2):
         assert speedup(policy, 0.8, cheap, num_steps=500) > 1.7
         assert speedup(policy, 0, cheap, num_steps=1000) > 0.97
 
 
+def test_a_large_batch_tries_drafts_only_once_it_has_earned_the_time():
+    assert speedup(DraftPolicy(2), 0.7, lambda length: 1 + length, batch_size=8, num_steps=60, catch_up=2) == 1
+    assert speedup(DraftPolicy(2), 0.7, cheap, batch_size=8, catch_up=2) > 1.4
+
+
 def test_a_long_prompt_that_is_paid_for_is_used():
-    assert speedup(DraftPolicy(), 0.7, cheap, num_steps=300, answer_steps=300, catch_up=30) > 1.4
+    assert speedup(DraftPolicy(2), 0.7, cheap, num_steps=300, answer_steps=300, catch_up=30) > 1.4
 
 
 @pytest.mark.sets_speculation
