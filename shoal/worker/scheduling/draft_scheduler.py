@@ -110,6 +110,7 @@ class DraftScheduler:
         token_budget = self.config.max_num_batched_tokens
         for sequence in candidates:
             is_decode = sequence.num_scheduled_tokens + 1 == ends[sequence] == sequence.num_tokens
+            is_decode &= sequence.num_tokens > sequence.num_prompt_tokens  # a first token waits for no draft
             own_length = min(length, sequence.max_computed_tokens - sequence.num_tokens) if is_decode else 0
             if own_length or self.config.is_mtp:
                 token_budget -= self._catch_up(sequence, own_length, token_budget)

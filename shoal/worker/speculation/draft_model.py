@@ -48,7 +48,9 @@ def _cannot_draft(config: EngineConfig, error: ConfigError) -> ConfigError:
 
 
 def _mtp_spec(spec: ModelSpec) -> ModelSpec:
-    if not isinstance(spec.config, DecoderConfig) or spec.mtp is None:
+    if not isinstance(spec.config, DecoderConfig):
+        raise ConfigError("speculative_model mtp needs Shoal's own code for the model: name a draft model")
+    if spec.mtp is None:
         raise ConfigError(
             "speculative_model is mtp, but Shoal knows no multi-token-prediction head of this model: name a draft model"
         )

@@ -96,7 +96,8 @@ def test_drafts_may_stop_and_start_while_steps_are_in_flight(tiny):
     driver, lengths = drafting(tiny, tiny), [3, None, None, 1, 0, 2, *[None] * 20]
     driver.core._max_steps_in_flight = 2
     driver.scheduler.drafter.policy.choose = lambda *_: lengths[driver.core.num_steps % len(lengths)]
-    assert driver.run(*subjects(60, 80)) == Driver(tiny).run(*subjects(60, 80)) and accepted_all(driver)
+    requests = [*subjects(60, 80), replace(request(b"a" * 9, 30), grammar="start: /a{20}/")]
+    assert driver.run(*requests) == Driver(tiny).run(*requests) and accepted_all(driver)
 
 
 def test_a_preempted_request_is_drafted_for_rightly_again(tiny):

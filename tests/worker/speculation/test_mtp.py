@@ -152,3 +152,8 @@ def test_a_model_without_a_head_is_refused(tmp_path, family, overrides):
     save_config(tmp_path, family, **overrides)
     with pytest.raises(ConfigError, match="no multi-token-prediction head"):
         Driver(tmp_path, speculative_model="mtp")
+
+
+def test_a_model_on_transformers_code_is_refused(tiny):
+    with pytest.raises(ConfigError, match="mtp needs Shoal's own code"):
+        Driver(tiny, speculative_model="mtp", model_impl="transformers")
