@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 _EXPLORATION_SHARE = 0.01
 _MAX_CREDIT_STEPS = 64  # the account keeps no more than the time of so many steps
-_ADVANCE_STEPS = 4  # about what an attempt costs
+_ADVANCE_STEPS = 2  # about what it costs to time a few lengths
 _GRACE_STEPS = 8  # for which exploration outlasts the credit, so that a pass over a prompt is not paid for in vain
 _PRIOR_ACCEPTANCE = 0.7  # it weighs as much as one draft token
 _TOKEN_DECAY, _STEP_DECAY = 0.97, 0.995  # of the acceptance counts, for each verified token and for each step
@@ -68,6 +68,11 @@ class DraftPolicy:
         """Whether time may be spent on what is not known to gain: an untried length, or a long pass over a prompt."""
         is_small = batch_size <= self._max_small_batch
         return (self._steps_since_credit if is_small else self._steps_since_advance) < _GRACE_STEPS
+
+    def can_afford(self, batch_size: int, num_steps: float) -> bool:
+        """Whether a long pass may start that takes the time of so many steps."""
+        plain_seconds = self._times_of(batch_size).seconds.get(0, math.inf)
+        return batch_size <= self._max_small_batch or num_steps * plain_seconds <= self._credit_seconds
 
     def choose(self, batch_size: int, num_drafting: int, max_length: int) -> int | None:
         """Return the draft length for `num_drafting` of a batch's requests.

@@ -17,6 +17,7 @@ import time
 from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import count
 from typing import NamedTuple
 from weakref import WeakSet
 
@@ -29,7 +30,7 @@ from shoal.worker.scheduling.outputs import verify_draft
 from shoal.worker.scheduling.sequence import Sequence
 from shoal.worker.step import DraftRequest, DraftStep, Step, StepResult
 
-_MIN_RETURN = 4  # a request must have this many tokens left for each step's time that catching up on it would take
+_MIN_RETURN = 2  # a request must have this many tokens left for each step's time that catching up on it would take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,6 +79,8 @@ class DraftScheduler:
         self._max_len = min(config.pool.spec.window_size, config.pool.num_device_blocks * config.tokens_per_block)
         self._progress: dict[Sequence, _Progress] = {}
         self._declined: WeakSet[Sequence] = WeakSet()  # not worth catching up on, or the pool had no room
+        self._catching_up: Sequence | None = None  # the request whose long pass may go on in the next step
+        self._turns = count()  # the requests that would need one are considered in turn
         self._hidden_rows: dict[Sequence, _HiddenRows] = {}
         self._ends: dict[Sequence, int] = {}  # the position to which each request catches up in this step
         self._proposed_at = self._last_step_end = 0.0
@@ -96,14 +99,15 @@ class DraftScheduler:
 
         The model computes each request up to its entry in `ends`, and has room for `budget` draft tokens.
         """
-        self._proposed_at, self._ends = time.perf_counter(), {}
+        self._proposed_at = time.perf_counter()
+        self._catching_up = self._catching_up if self._catching_up in self._ends else None
+        self._ends = {}
         for sequence in [each for each, progress in self._progress.items() if each.lease is not progress.model_lease]:
             self._release(sequence)
         self._length = self._choose_length(len(batch), len(batch))  # the best case, which is quick to rule out
         if self._length is None:
             return
-        may_explore = self.policy.may_explore(len(batch))
-        candidates = [sequence for sequence, _ in batch if self._may_draft_for(sequence, may_explore)]
+        candidates = self._candidates(batch)
         if not candidates or (length := self._choose_length(len(batch), len(candidates))) is None:
             return
         self._length = length = max(min(length, budget // len(candidates)), 0)
@@ -121,26 +125,42 @@ class DraftScheduler:
             return None
         return self.policy.choose(batch_size, num_drafting, min(self.config.max_draft_tokens, room // num_drafting))
 
-    def _may_draft_for(self, sequence: Sequence, may_explore: bool) -> bool:
-        """Whether a request has no grammar, fits the draft model, and has enough left to repay catching up on it."""
-        config, remaining = self.config, sequence.max_computed_tokens - sequence.num_tokens
-        if sequence.grammar or remaining < 1 or sequence in self._declined:
+    def _candidates(self, batch: list[tuple[Sequence, Lease]]) -> list[Sequence]:
+        """The requests that the draft model has nearly caught up on, and at most one that it is far behind."""
+        eligible = [sequence for sequence, _ in batch if self._may_draft_for(sequence)]
+        if self.config.is_mtp:
+            return eligible
+        near, far = list[Sequence](), list[Sequence]()
+        for sequence in eligible:  # up to this many tokens cost about as much as one
+            (near if self._lag(sequence) <= self.config.max_tokens_with_drafts else far).append(sequence)
+        if not (far and self.policy.may_explore(len(batch))):
+            return near
+        if self._catching_up not in far:
+            sequence = far[next(self._turns) % len(far)]
+            self._catching_up = sequence if self._is_worth_catching_up(sequence, len(batch)) else None
+        return [*near, self._catching_up] if self._catching_up else near
+
+    def _may_draft_for(self, sequence: Sequence) -> bool:
+        """Whether a request has no grammar, has tokens left to draft, and fits the draft model."""
+        if sequence.grammar or sequence.num_tokens >= sequence.max_computed_tokens or sequence in self._declined:
             return False
-        if config.is_mtp:
-            return True
-        if sequence.num_tokens + config.max_draft_tokens > self._max_len:
-            return False
+        return self.config.is_mtp or sequence.num_tokens + self.config.max_draft_tokens <= self._max_len
+
+    def _lag(self, sequence: Sequence) -> int:
         progress = self._progress.get(sequence)
-        behind = sequence.num_tokens - (progress.computed if progress else 0)
-        if behind <= config.max_tokens_with_drafts:  # so many tokens cost about as much as one
-            return True
-        if not may_explore:
-            return False
-        if not progress:
-            behind -= self.cache.match_prefix(sequence.chain, len(sequence.tokens) - 1).num_tokens
-        if _MIN_RETURN * config.relative_size * behind / config.max_tokens_with_drafts >= remaining:
+        return sequence.num_tokens - (progress.computed if progress else 0)
+
+    def _is_worth_catching_up(self, sequence: Sequence, batch_size: int) -> bool:
+        """Whether a request has enough tokens left to repay a long pass of the draft model, and the policy has time."""
+        lag = self._lag(sequence)
+        if sequence not in self._progress:
+            lag -= self.cache.match_prefix(sequence.chain, len(sequence.tokens) - 1).num_tokens
+        # In the time of a decode step, the model prefills about half as many tokens as a step with drafts may have.
+        num_steps = self.config.relative_size * lag / (self.config.max_tokens_with_drafts / 2)
+        if _MIN_RETURN * num_steps >= sequence.max_computed_tokens - sequence.num_tokens:
             self._declined.add(sequence)
-        return sequence not in self._declined
+            return False
+        return self.policy.can_afford(batch_size, num_steps)
 
     def _catch_up(self, sequence: Sequence, length: int, token_budget: int) -> int:
         """Plan a request's catching up, and a draft of this length if that reaches its end. Return the tokens spent."""
@@ -219,7 +239,7 @@ class DraftScheduler:
             is_decode=all(each.end - each.start - len(each.draft) == 1 for each in step.scheduled),
             is_catching_up=max(catch_ups, default=0) > self.config.max_tokens_with_drafts,
             has_draft_work=bool(length and catch_ups),
-            num_accepted=sum(count for count, _ in accepted),
-            num_rejected=sum(count < drafted for count, drafted in accepted),
+            num_accepted=sum(right for right, _ in accepted),
+            num_rejected=sum(right < drafted for right, drafted in accepted),
         )
         self.policy.record(report)

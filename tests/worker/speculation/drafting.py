@@ -16,7 +16,7 @@ def always_draft(worker):
     """Replace the worker's policy, which goes by the clock, with one that takes the longest draft."""
     if drafter := worker.core.scheduler.drafter:
         drafter.policy.choose = lambda batch_size, num_drafting, max_length: max_length
-        drafter.policy.may_explore = lambda batch_size: True
+        drafter.policy.may_explore = drafter.policy.can_afford = lambda *_: True
     return worker
 
 

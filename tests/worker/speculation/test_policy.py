@@ -1,6 +1,7 @@
 """The draft policy, on a clock that the test advances by what each step would cost."""
 
 import random
+from dataclasses import replace
 from itertools import takewhile
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import pytest
 from shoal.worker.scheduling import draft_scheduler
 from shoal.worker.scheduling.draft_policy import DraftPolicy, StepReport
 from tests.models import save_model
-from tests.worker.driver import Driver, random_tokens
+from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.speculation.drafting import counts
 
 
@@ -88,24 +89,40 @@ def test_a_long_prompt_that_is_paid_for_is_used():
     assert speedup(DraftPolicy(2), 0.7, cheap, num_steps=300, answer_steps=300, catch_up=30) > 1.4
 
 
-@pytest.mark.sets_speculation
-def test_a_worker_drafts_only_while_that_pays(tiny, tmp_path, monkeypatch):
+@pytest.fixture
+def timed(tiny, monkeypatch):
+    """Runs requests on a new worker. Returns the accepted and drafted tokens, and the time share of catching up."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(draft_scheduler, "time", clock)
-    save_model(tmp_path, seed=1)
 
-    def run(draft, cost):
-        driver = Driver(tiny, speculative_model=str(draft))
-        launch = driver.worker.runner.launch
+    def run(draft, cost, prompts, max_tokens):
+        driver, began, catch_ups = Driver(tiny, speculative_model=str(draft)), clock.now, []
+        drafter, launch = driver.scheduler.drafter, driver.worker.runner.launch
+        drafter.config = replace(drafter.config, relative_size=0.08)
 
         def launch_and_take_time(step):
-            clock.now += cost(len(step.scheduled[0].draft))
+            catch_ups.append(sum(0.01 * (x.end - x.start) for x in step.draft_step.scheduled) if step.draft_step else 0)
+            clock.now += cost(max(len(each.draft) for each in step.scheduled)) + catch_ups[-1]
             return launch(step)
 
         monkeypatch.setattr(driver.worker.runner, "launch", launch_and_take_time)
-        driver.ask(random_tokens(40), 200, logprobs=None)
-        return counts(driver)
+        driver.run(*(request(prompt, max_tokens, logprobs=None) for prompt in prompts))
+        return *counts(driver), sum(catch_ups) / (clock.now - began)
 
-    assert run(tiny, cheap)[0] > 150
-    assert run(tiny, lambda length: 1 + 2 * length)[1] < 8
-    assert run(tmp_path, cheap)[1] < 24
+    return run
+
+
+@pytest.mark.sets_speculation
+def test_a_worker_drafts_only_while_that_pays(tiny, tmp_path, timed):
+    save_model(tmp_path, seed=1)
+    prompts = [random_tokens(40)]
+    assert timed(tiny, cheap, prompts, 200)[0] > 150
+    assert timed(tiny, lambda length: 1 + 2 * length, prompts, 200)[1] < 8
+    assert timed(tmp_path, cheap, prompts, 200)[1] < 24
+
+
+@pytest.mark.sets_speculation
+def test_a_busy_worker_catches_up_only_on_what_it_has_earned_the_time_for(tiny, timed):
+    prompts = [random_tokens(length, seed=length) for length in (40, 400, 401, 402)]
+    *_, share = timed(tiny, lambda length: 1 + length, prompts, 500)
+    assert share < 0.015
