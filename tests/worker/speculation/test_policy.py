@@ -91,11 +91,11 @@ def test_a_long_prompt_that_is_paid_for_is_used():
 
 @pytest.fixture
 def timed(tiny, monkeypatch):
-    """Runs requests on a new worker. Returns the accepted and drafted tokens, and the time share of catching up."""
+    """Runs waves of requests on a new worker. Returns the accepted and drafted tokens, and catching up's time share."""
     clock = SimpleNamespace(now=0.0, perf_counter=lambda: clock.now)
     monkeypatch.setattr(draft_scheduler, "time", clock)
 
-    def run(draft, cost, prompts, max_tokens):
+    def run(draft, cost, *waves):
         driver, began, catch_ups = Driver(tiny, speculative_model=str(draft)), clock.now, []
         drafter, launch = driver.scheduler.drafter, driver.worker.runner.launch
         drafter.config = replace(drafter.config, relative_size=0.08)
@@ -106,7 +106,8 @@ def timed(tiny, monkeypatch):
             return launch(step)
 
         monkeypatch.setattr(driver.worker.runner, "launch", launch_and_take_time)
-        driver.run(*(request(prompt, max_tokens, logprobs=None) for prompt in prompts))
+        for lengths, max_tokens in waves:
+            driver.run(*(request(random_tokens(n, seed=n), max_tokens, logprobs=None) for n in lengths))
         return *counts(driver), sum(catch_ups) / (clock.now - began)
 
     return run
@@ -115,14 +116,14 @@ def timed(tiny, monkeypatch):
 @pytest.mark.sets_speculation
 def test_a_worker_drafts_only_while_that_pays(tiny, tmp_path, timed):
     save_model(tmp_path, seed=1)
-    prompts = [random_tokens(40)]
-    assert timed(tiny, cheap, prompts, 200)[0] > 150
-    assert timed(tiny, lambda length: 1 + 2 * length, prompts, 200)[1] < 8
-    assert timed(tmp_path, cheap, prompts, 200)[1] < 24
+    assert timed(tiny, cheap, ([40], 200))[0] > 150
+    assert timed(tiny, lambda length: 1 + 2 * length, ([40], 200))[1] < 8
+    assert timed(tmp_path, cheap, ([40], 200))[1] < 24
 
 
 @pytest.mark.sets_speculation
 def test_a_busy_worker_catches_up_only_on_what_it_has_earned_the_time_for(tiny, timed):
-    prompts = [random_tokens(length, seed=length) for length in (40, 400, 401, 402)]
-    *_, share = timed(tiny, lambda length: 1 + length, prompts, 500)
-    assert share < 0.015
+    waves = ([20, 21, 22], 250), ([30, 400, 401], 150)
+    _, drafted, share = timed(tiny, lambda length: 1 + length, *waves)
+    assert drafted and share < 0.01
+    assert timed(tiny, cheap, *waves)[0] > 150  # more than the short prompt's: what it saves pays for the others
