@@ -50,7 +50,7 @@ NGRAM_TASKS = {
 
 def start(model: str, **settings: Any) -> Worker:
     config = EngineConfig.from_dict({"model": model, "kv_max_tokens": 4096, **settings})
-    return start_worker(config, Checkpoint.pin(model, None), "cpu", CORES, 8 << 30)
+    return start_worker(config, Checkpoint.pin(model, None), "cpu", CORES, 16 << 30)
 
 
 @cache
