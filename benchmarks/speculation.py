@@ -145,7 +145,7 @@ def main() -> None:
         "ngram": ngram,
         "greedy": lambda: draft_model(SMALL, open_text(GREEDY)),
         "sampled": lambda: draft_model(SMALL, open_text(SAMPLED)),
-        "load": lambda: draft_model(SMALL, {f"{count} streams": streams(count, 64) for count in (16, 8, 4, 2)}),
+        "load": lambda: draft_model(SMALL, {f"{count} streams": streams(count, 48) for count in (16, 8, 2)}),
         "long-load": lambda: draft_model(SMALL, {"4 streams": streams(4, 480)}),
         "rejected": rejected,
     }
