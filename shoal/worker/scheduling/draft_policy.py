@@ -15,6 +15,7 @@ _MAX_CREDIT_STEPS = 64  # the account keeps no more than the time of so many ste
 _ADVANCE_STEPS = 2  # about what it costs to time a few lengths
 _GRACE_STEPS = 8  # for which exploration outlasts the credit, so that a pass over a prompt is not paid for in vain
 _PRIOR_ACCEPTANCE = 0.7  # it weighs as much as one draft token
+_INITIAL_TOKENS = 3.0  # at the start it weighs this much more, so that a few early rejections do not end the attempt
 _TOKEN_DECAY, _STEP_DECAY = 0.97, 0.995  # of the acceptance counts, for each verified token and for each step
 _MIN_SAMPLES, _MAX_SAMPLES = 2, 4  # of a step time. The least counts, since other work only ever adds to it
 _SAMPLE_LIFETIME = 256  # in steps of the same batch size
@@ -60,7 +61,7 @@ class DraftPolicy:
     def __init__(self, max_small_batch: int) -> None:
         self._max_small_batch = max_small_batch
         self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)
-        self._accepted = self._verified = 0.0
+        self._accepted, self._verified = _PRIOR_ACCEPTANCE * _INITIAL_TOKENS, _INITIAL_TOKENS
         self._credit_seconds = 0.0
         self._steps_since_credit, self._steps_since_advance = 0, _GRACE_STEPS
 

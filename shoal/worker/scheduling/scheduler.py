@@ -345,9 +345,8 @@ class Scheduler:
         """Return a request's output unless it is held, and then finish the request or propose its next draft."""
         tokens = result.tokens.get(sequence.req_index) or []
         if scheduled.draft:
-            tokens = verify_draft(
-                result.drafts.get(sequence.req_index, scheduled.draft), tokens, sequence.request.stop_ids
-            )
+            draft = result.drafts.get(sequence.req_index, scheduled.draft)
+            tokens = verify_draft(draft, tokens, sequence.request.stop_ids)
         output = append_tokens(sequence, tokens, result)
         if sequence.grammar and tokens and output.finish_reason != "stop":
             sequence.grammar.advance(tokens)
