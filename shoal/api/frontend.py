@@ -24,7 +24,7 @@ from shoal.api.text.tokenizer import NO_TOKENIZER, ModelTokenizer
 from shoal.cluster.remote.client import SupervisorClient
 from shoal.cluster.remote.training import RemoteTraining
 from shoal.cluster.supervision.request_tracker import RequestTracker
-from shoal.cluster.supervision.rolling_upgrade import RollRequest, rolled_config
+from shoal.cluster.supervision.rolling_upgrade import RollRequest, rolled_checkpoint, rolled_config
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.cluster.supervision.tracker_protocols import Tracker
 from shoal.cluster.training.control import TrainingControl
@@ -72,7 +72,7 @@ class Frontend:
             if files.config.enable_weight_updates:
                 self._training = RemoteTraining(cluster)
         else:
-            files = ModelFiles(cluster, Checkpoint.pin(cluster.model, cluster.revision))
+            files = ModelFiles(cluster, Checkpoint.from_config(cluster))
             self.supervisor = supervisor = Supervisor(cleanup, cluster, files.checkpoint, files.tokenizer)
             self._tracker = tracker = RequestTracker(supervisor)
             if cluster.enable_weight_updates:
@@ -122,8 +122,7 @@ class Frontend:
 
         def check() -> RollRequest:
             config = rolled_config(current.config, changes)
-            keeps_commit = current.checkpoint.commit and changes.keys().isdisjoint(("model", "revision"))
-            checkpoint = current.checkpoint if keeps_commit else Checkpoint.pin(config.model, config.revision)
+            checkpoint = rolled_checkpoint(current.checkpoint, config, changes)
             ModelFiles(config, checkpoint, served).require_same_inputs(served)
             return RollRequest(current.deployment, config, checkpoint, version, drain_first)
 

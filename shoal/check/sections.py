@@ -79,7 +79,7 @@ def builtin_sections(device: torch.device) -> Iterator[Section]:
 
 def model_section(config: EngineConfig, device: torch.device) -> Section:
     """The start-up check of a user's model. Its files are fetched here, so that no download counts as a timeout."""
-    checkpoint = Checkpoint.pin(config.model, config.revision)
+    checkpoint = Checkpoint.from_config(config)
     validate(config, checkpoint)
     if config.load_format != "dummy":
         checkpoint.weight_files()

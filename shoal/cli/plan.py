@@ -45,6 +45,6 @@ def plan(model: str | None, device_memory: str | None, **options: Any) -> None:
     from shoal.worker.build import plan_worker
     from shoal.worker.loading.checkpoint import Checkpoint
 
-    device, planned = plan_worker(config, Checkpoint.pin(config.model, config.revision), memory)
+    device, planned = plan_worker(config, Checkpoint.from_config(config), memory)
     each = f", for each of {config.tensor_parallel_size} shards" if config.tensor_parallel_size > 1 else ""
     print(f"On {'a GPU' if device == 'cuda' else 'a CPU'}{each}: {planned}")

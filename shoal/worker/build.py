@@ -88,7 +88,7 @@ def validate(config: EngineConfig, checkpoint: Checkpoint, parallel: ParallelCon
     config = encoder_settings(config, spec)
     cache_specs = shard_of(spec, parallel).cache_specs
     KvCacheLayout(cache_specs, config.kv_cache_config, spec.dtype, spec.context_length(config.max_model_len), 1)
-    return with_draft_model(config, spec, checkpoint.folder())
+    return with_draft_model(config, spec, checkpoint)
 
 
 def start_worker(

@@ -44,7 +44,7 @@ def launch(engine: EngineConfig, config: ServerConfig) -> None:
         if config.name:
             cluster = NamedCluster.start(cleanup, config.name, engine, lambda: _checked_checkpoint(engine))
             return _run(cleanup, config, cluster.config, cluster.endpoint, cluster.follow)
-        files = ModelFiles(engine, Checkpoint.pin(engine.model, engine.revision))
+        files = ModelFiles(engine, Checkpoint.from_config(engine))
         server = SupervisorServer(cleanup, Supervisor(cleanup, engine, files.checkpoint, files.tokenizer), "127.0.0.1")
         del files
         _run(cleanup, config, engine, server.endpoint, lambda _: server.run())
@@ -61,7 +61,7 @@ def join(ray_address: str | None, config: ServerConfig) -> None:
 
 
 def _checked_checkpoint(engine: EngineConfig) -> Checkpoint:
-    files = ModelFiles(engine, Checkpoint.pin(engine.model, engine.revision))
+    files = ModelFiles(engine, Checkpoint.from_config(engine))
     files.tokenizer.result()
     return files.checkpoint
 

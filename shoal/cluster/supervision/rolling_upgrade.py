@@ -74,6 +74,14 @@ def rolled_config(current: EngineConfig, changes: Mapping[str, Any]) -> EngineCo
     return replace(config, served_model_name=current.model_names)
 
 
+def rolled_checkpoint(current: Checkpoint, config: EngineConfig, changes: Mapping[str, Any]) -> Checkpoint:
+    """The files for a `rolled_config`. A hub model or draft model keeps its commit unless the changes name it."""
+    keeps_model = current.commit and changes.keys().isdisjoint(("model", "revision"))
+    keeps_draft = current.draft and current.draft.commit and "speculative_model" not in changes
+    checkpoint = current if keeps_model else Checkpoint.pin(config.model, config.revision)
+    return replace(checkpoint, draft=current.draft if keeps_draft else None).with_draft(config)
+
+
 class RollingUpgrade:
     """One roll of a pool to a `new` deployment. `finish_requests` is `RequestTracker.finish_pinned`."""
 

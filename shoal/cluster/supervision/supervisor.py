@@ -185,7 +185,7 @@ class Supervisor:
         for_actors = replace(with_events_for_routing(config), workers=num_workers)
         placement = current.placement.for_upgrade(for_actors, request.checkpoint)
         if self._is_private and config.load_format != "dummy":
-            request.checkpoint.weight_files()  # download them before any worker is drained
+            request.checkpoint.download_weights()  # download them before any worker is drained
         version = request.version or current.weight_version
         deployment = Deployment(next(self._deployment_numbers), config, request.checkpoint, placement, version)
         deployment.has_given_version, deployment.file_versions = (

@@ -108,7 +108,7 @@ class WorkerPool:
         first_actors = [shard.actor for shard in groups[0].shards]
         startup.startup_results([first_actors[0].validate.remote(first_actors)])
         if is_private and config.load_format != "dummy":
-            checkpoint.weight_files()  # download once, and in this process, where the user can see the progress
+            checkpoint.download_weights()  # download once, and in this process, where the user can see the progress
         self.deployment.model = startup.served_model(
             startup.load_workers(config, groups, requires_store=not is_restart)
         )

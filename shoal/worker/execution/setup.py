@@ -87,7 +87,7 @@ def set_up_runner(
         files_hash = thread.submit(fingerprint, files)
         model = build_model(planner.spec, ops, planner.limits.max_model_len, planner.limits.max_forward_tokens, groups)
         model.load_weights(source)
-        draft_model = load_draft_model(planner, checkpoint, model, ops, groups, is_updated=bool(updated))
+        draft_model = load_draft_model(planner, model, ops, groups, is_updated=bool(updated))
     runner = ModelRunner(model, ops, planner, config.kv_cache_config.tokens_per_block, groups, draft_model)
     if plan is None:
         assert isinstance(runtime, GpuRuntime)

@@ -5,11 +5,12 @@ import json
 import logging
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from shoal.cache.hashing import digest
+from shoal.config.engine import MTP, EngineConfig
 from shoal.errors import ConfigError
 from shoal.worker.loading.file_hash import file_sha256
 
@@ -83,6 +84,12 @@ class Checkpoint:
 
     model: str
     commit: str | None  # None for a folder
+    draft: "Checkpoint | None" = None  # the files of `speculative_model`. An MTP head has none of its own
+
+    @classmethod
+    def from_config(cls, config: EngineConfig) -> "Checkpoint":
+        """Pin the model and the draft model that the settings name."""
+        return cls.pin(config.model, config.revision).with_draft(config)
 
     @classmethod
     def pin(cls, model: str, revision: str | None) -> "Checkpoint":
@@ -92,6 +99,20 @@ class Checkpoint:
         if revision is not None:
             raise ConfigError(f"{model!r} is a folder, which has no revisions: leave the revision out")
         return cls(str(folder.resolve()), None)
+
+    def with_draft(self, config: EngineConfig) -> "Checkpoint":
+        """This checkpoint with the settings' draft model pinned, unless it already has one."""
+        if self.draft or not config.speculative_model or config.speculative_model == MTP:
+            return self
+        try:
+            return replace(self, draft=self.pin(config.speculative_model, None))
+        except ConfigError as error:
+            raise ConfigError(f"speculative_model: {error}") from None
+
+    def download_weights(self) -> None:
+        """Download the draft model's weights and the model's. Raises ConfigError if either has none."""
+        for checkpoint in filter(None, (self.draft, self)):
+            checkpoint.weight_files()
 
     def folder(self, patterns: Sequence[str] = ()) -> Path:
         """The local folder with the files that match the patterns: by default the config and the tokenizer."""

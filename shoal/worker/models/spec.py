@@ -24,7 +24,7 @@ class DraftSpec(NamedTuple):
     """The model that drafts for another."""
 
     spec: "ModelSpec"
-    checkpoint: Checkpoint | None  # None for an MTP head, which is in the other's checkpoint
+    checkpoint: Checkpoint  # for an MTP head, the other's
 
 
 @dataclass(frozen=True)

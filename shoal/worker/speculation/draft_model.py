@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from shoal.config import EngineConfig
-from shoal.config.engine import MTP
 from shoal.errors import ConfigError
 from shoal.kernels.ops import Ops
 from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups
@@ -28,17 +27,16 @@ _MIN_SHARED_VOCABULARY = 0.99  # of the tokens. The models of one family often d
 _VOCABULARY_TENSORS = ("model.embed_tokens.weight", "lm_head.weight")
 
 
-def with_draft_model(config: EngineConfig, spec: ModelSpec, folder: Path) -> ModelSpec:
-    """The spec of the model in that folder, with the draft model that the settings name, if any."""
+def with_draft_model(config: EngineConfig, spec: ModelSpec, checkpoint: Checkpoint) -> ModelSpec:
+    """The spec of that checkpoint's model, with the draft model that the settings name, if any."""
     if not config.speculative_model:
         return spec
     if spec.config.has_encoder:
         raise ConfigError("an encoder-decoder model takes no speculative_model: speculative_tokens alone works")
-    if config.speculative_model == MTP:
-        return replace(spec, draft=DraftSpec(_mtp_spec(spec), None))
+    if (draft := checkpoint.with_draft(config).draft) is None:
+        return replace(spec, draft=DraftSpec(_mtp_spec(spec), checkpoint))
     try:
-        checkpoint = Checkpoint.pin(config.speculative_model, None)
-        return replace(spec, draft=DraftSpec(_draft_model_spec(spec, folder, checkpoint.folder()), checkpoint))
+        return replace(spec, draft=DraftSpec(_draft_model_spec(spec, checkpoint.folder(), draft.folder()), draft))
     except ConfigError as error:
         raise _cannot_draft(config, error) from None
 
@@ -96,9 +94,9 @@ class _ResizedVocabulary(WeightSource):
 
 
 def load_draft_model(
-    planner: MemoryPlanner, checkpoint: Checkpoint, model: Model, ops: Ops, groups: ProcessGroups, *, is_updated: bool
+    planner: MemoryPlanner, model: Model, ops: Ops, groups: ProcessGroups, *, is_updated: bool
 ) -> Model | None:
-    """Load this process's shard of the draft model, if any, of the `model` whose planner and checkpoint these are.
+    """Load this process's shard of the draft model, if any, of the `model` whose planner this is.
 
     `is_updated` says that `model` has a trainer's weights. The trainer may have overwritten the checkpoint with one
     that has no MTP head, and that must not keep a dead worker from being replaced.
@@ -118,7 +116,7 @@ def load_draft_model(
 
     if planner.config.load_format != "dummy":
         try:
-            files = (planner.spec.draft.checkpoint or checkpoint).weight_files()
+            files = planner.spec.draft.checkpoint.weight_files()
             return load(_ResizedVocabulary(SafetensorsWeights(files), spec.vocab_size))
         except ConfigError as error:
             if not is_updated:
