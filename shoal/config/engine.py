@@ -180,11 +180,11 @@ class EngineConfig(Settings):
         integer(1, 2**20).or_none,
         "The most tokens in one step. Longer prompts are prefilled in chunks. Default: 8192 (GPU), 512 (CPU).",
     )
-    speculative_tokens: int = setting(
-        0,
-        integer(0, 64),
+    speculative_tokens: int | None = setting(
+        None,
+        integer(0, 64).or_none,
         "Speculative decoding: the most draft tokens for a request in one step. Without speculative_model they are "
-        "looked up in its own text, and 0 is off. With one, 0 means 5.",
+        "looked up in its own text. Default: 5 with speculative_model, and otherwise 0, which is off.",
     )
     speculative_model: str | None = setting(
         None,
@@ -289,6 +289,8 @@ class EngineConfig(Settings):
             raise ConfigError("gpus_per_worker and gpu_memory_utilization share a GPU, so device cannot be cpu")
         if self.placement_group_bundle_indices and not self.placement_group:
             raise ConfigError("placement_group_bundle_indices needs placement_group")
+        if self.speculative_model and self.speculative_tokens == 0:
+            raise ConfigError("speculative_model needs speculative_tokens above 0: leave out one of the two")
         self._check_transfer_and_parallelism()
         self._check_lora()
         self._check_autoscaling()

@@ -270,3 +270,9 @@ def test_another_vocabulary_is_refused(tiny, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(tokenizer))
     with pytest.raises(ConfigError, match="its tokenizer has the same id for only 1% of the model's tokens"):
         Driver(tiny, speculative_model=str(tmp_path))
+
+
+def test_a_draft_model_with_no_draft_tokens_is_refused():
+    assert config_of("model", "draft").max_draft_tokens == 5
+    with pytest.raises(ConfigError, match="speculative_model needs speculative_tokens above 0"):
+        config_of("model", "draft", speculative_tokens=0)
