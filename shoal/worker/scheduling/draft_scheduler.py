@@ -71,9 +71,11 @@ class DraftScheduler:
     def __init__(self, config: DraftConfig) -> None:
         self.config = config
         self.policy = DraftPolicy(max_small_batch=max(config.max_tokens_with_drafts // 8, 1))
-        # The KV of an MTP head depends on where it started, so no other request could use it.
         cache_config = KvCacheConfig(
-            tokens_per_block=config.tokens_per_block, enable_block_reuse=not config.is_mtp, enable_partial_reuse=False
+            tokens_per_block=config.tokens_per_block,
+            enable_block_reuse=not config.is_mtp,  # an MTP head's KV depends on where it started
+            enable_partial_reuse=False,
+            event_buffer_max_size=0,  # nothing reads them
         )
         self.cache = KvCache(cache_config, [config.pool])
         self._max_len = min(config.pool.spec.window_size, config.pool.num_device_blocks * config.tokens_per_block)

@@ -133,6 +133,7 @@ def test_it_has_a_prefix_cache_of_its_own_and_stores_nothing(tiny, tmp_path, mon
         assert answer == expected and answer.cached_tokens >= 224
         assert starts[0] == first_computed and accepted_all(restored)
         starts.clear()
+    assert not restored.scheduler.drafter.cache.log  # KV events would pile up unread
 
 
 def test_a_request_that_fails_over_is_drafted_for(tiny):
