@@ -86,8 +86,11 @@ def set_up_runner(
     with ThreadPoolExecutor(1) as thread:
         files_hash = thread.submit(fingerprint, files)
         model = build_model(planner.spec, ops, planner.limits.max_model_len, planner.limits.max_forward_tokens, groups)
-        model.load_weights(source)
+        # The draft model comes first, so that a fault in its files is reported without a long wait.
         draft_model = load_draft_model(planner, model, ops, groups, is_updated=bool(updated))
+        model.load_weights(source)
+    if draft_model and not model.has_logits:
+        raise ConfigError("a model without an LM head generates nothing: leave speculative_model unset")
     runner = ModelRunner(model, ops, planner, config.kv_cache_config.tokens_per_block, groups, draft_model)
     if plan is None:
         assert isinstance(runtime, GpuRuntime)

@@ -277,3 +277,18 @@ def test_a_draft_model_with_no_draft_tokens_is_refused():
     assert config_of("model", "draft").max_draft_tokens == 5
     with pytest.raises(ConfigError, match="speculative_model needs speculative_tokens above 0"):
         config_of("model", "draft", speculative_tokens=0)
+
+
+def test_a_model_without_an_lm_head_is_refused(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    edit_config(tmp_path, architectures=["LlamaModel"])
+    write_tensors(tmp_path, {name: x.clone() for name, x in read_tensors(tiny).items() if name != "lm_head.weight"})
+    with pytest.raises(ConfigError, match="without an LM head generates nothing: leave speculative_model unset"):
+        Driver(tmp_path, speculative_model=str(tiny))
+
+
+def test_a_missing_tensor_is_reported_before_the_model_is_loaded(tiny, tmp_path):
+    shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
+    write_tensors(tmp_path, {name: x.clone() for name, x in read_tensors(tiny).items() if name != "lm_head.weight"})
+    with pytest.raises(ConfigError, match=r"cannot draft: the checkpoint has no tensor lm_head\.weight"):
+        Driver(tmp_path, speculative_model=str(tmp_path))  # the model lacks it too
