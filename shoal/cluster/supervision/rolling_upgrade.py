@@ -56,6 +56,14 @@ def flat_settings(config: EngineConfig) -> dict[str, Any]:
     return {**cache, **values, "kv_cache_dtype": cache["dtype"]}
 
 
+def rolled_checkpoint(current: Checkpoint, config: EngineConfig, changes: Mapping[str, Any]) -> Checkpoint:
+    """The files for a `rolled_config`. A hub model or draft model keeps its commit unless the changes name it."""
+    keeps_model = current.commit and changes.keys().isdisjoint(("model", "revision"))
+    keeps_draft = current.draft and current.draft.commit and "speculative_model" not in changes
+    checkpoint = current if keeps_model else Checkpoint.pin(config.model, config.revision)
+    return replace(checkpoint, draft=current.draft if keeps_draft else None).with_draft(config)
+
+
 def rolled_config(current: EngineConfig, changes: Mapping[str, Any]) -> EngineConfig:
     """The config with these settings changed, as a config file names them. Raises ConfigError if a roll cannot."""
     if current.expert_parallel:
@@ -72,14 +80,6 @@ def rolled_config(current: EngineConfig, changes: Mapping[str, Any]) -> EngineCo
         if name := next((name for name in names if old[name] != new[name]), None):
             raise ConfigError(f"a roll cannot change {name}: {reason}")
     return replace(config, served_model_name=current.model_names)
-
-
-def rolled_checkpoint(current: Checkpoint, config: EngineConfig, changes: Mapping[str, Any]) -> Checkpoint:
-    """The files for a `rolled_config`. A hub model or draft model keeps its commit unless the changes name it."""
-    keeps_model = current.commit and changes.keys().isdisjoint(("model", "revision"))
-    keeps_draft = current.draft and current.draft.commit and "speculative_model" not in changes
-    checkpoint = current if keeps_model else Checkpoint.pin(config.model, config.revision)
-    return replace(checkpoint, draft=current.draft if keeps_draft else None).with_draft(config)
 
 
 class RollingUpgrade:
