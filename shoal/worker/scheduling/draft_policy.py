@@ -1,9 +1,9 @@
 """Decides how many tokens a draft model drafts in each step, from measured step times and the acceptance rate.
 
 It takes the length that should give the most tokens a second, which may be none. Finding that out costs time, and so
-does a draft model's pass over a long prompt. An account bounds that cost: it gains the time that drafts save and 1% of
-all time, and it pays what drafts lose. While it is in debt, only what has been measured to gain goes on. In a large
-batch drafts are unlikely to pay, so there the account must cover an attempt in advance.
+does a draft model's pass over a long prompt. A time budget bounds that cost: it grows by the time that drafts save and
+by 1% of all time, and shrinks by what drafts lose. While it is negative, only what has been measured to gain goes on.
+In a large batch drafts are unlikely to gain, so there the budget must cover an attempt before it starts.
 """
 
 import math
@@ -11,9 +11,9 @@ from collections import defaultdict, deque
 from typing import NamedTuple
 
 _EXPLORATION_SHARE = 0.01
-_MAX_CREDIT_STEPS = 64  # the account keeps no more than the time of so many steps
-_ADVANCE_STEPS = 2  # about what it costs to time a few lengths
-_GRACE_STEPS = 8  # for which exploration outlasts the credit, so that a pass over a prompt is not paid for in vain
+_MAX_BUDGET_STEPS = 64  # the budget holds no more than the time of so many steps
+_ATTEMPT_STEPS = 2  # about what it costs to time a few lengths
+_GRACE_STEPS = 8  # for which exploration outlasts the budget, so that a pass over a prompt is not paid for in vain
 _PRIOR_ACCEPTANCE = 0.7  # it weighs as much as one draft token
 _INITIAL_TOKENS = 3.0  # at the start it weighs this much more, so that a few early rejections do not end the attempt
 _TOKEN_DECAY, _STEP_DECAY = 0.97, 0.995  # of the acceptance counts, for each verified token and for each step
@@ -62,18 +62,19 @@ class DraftPolicy:
         self._max_small_batch = max_small_batch
         self._times: defaultdict[int, _StepTimes] = defaultdict(_StepTimes)
         self._accepted, self._verified = _PRIOR_ACCEPTANCE * _INITIAL_TOKENS, _INITIAL_TOKENS
-        self._credit_seconds = 0.0
-        self._steps_since_credit, self._steps_since_advance = 0, _GRACE_STEPS
+        self._budget_seconds = 0.0
+        self._steps_over_budget = 0  # in a row
+        self._steps_below_attempt = _GRACE_STEPS  # in a row, in which the budget did not cover an attempt
 
     def may_explore(self, batch_size: int) -> bool:
         """Whether time may be spent on what is not known to gain: an untried length, or a long pass over a prompt."""
         is_small = batch_size <= self._max_small_batch
-        return (self._steps_since_credit if is_small else self._steps_since_advance) < _GRACE_STEPS
+        return (self._steps_over_budget if is_small else self._steps_below_attempt) < _GRACE_STEPS
 
     def can_afford(self, batch_size: int, num_steps: float) -> bool:
         """Whether a long pass may start that takes the time of so many steps."""
         plain_seconds = self._times_of(batch_size).seconds.get(0, math.inf)
-        return batch_size <= self._max_small_batch or num_steps * plain_seconds <= self._credit_seconds
+        return batch_size <= self._max_small_batch or num_steps * plain_seconds <= self._budget_seconds
 
     def choose(self, batch_size: int, num_drafting: int, max_length: int) -> int | None:
         """Return the draft length for `num_drafting` of a batch's requests.
@@ -100,18 +101,18 @@ class DraftPolicy:
         decay = _STEP_DECAY * _TOKEN_DECAY**num_verified
         self._accepted = decay * self._accepted + report.num_accepted
         self._verified = decay * self._verified + num_verified
-        self._credit_seconds += _EXPLORATION_SHARE * report.seconds
+        self._budget_seconds += _EXPLORATION_SHARE * report.seconds
         if plain_seconds := times.seconds.get(0):
             if report.has_draft_work:
-                self._credit_seconds += plain_seconds * (1 + report.num_accepted / report.batch_size) - report.seconds
-            self._credit_seconds = min(self._credit_seconds, _MAX_CREDIT_STEPS * plain_seconds)
+                self._budget_seconds += plain_seconds * (1 + report.num_accepted / report.batch_size) - report.seconds
+            self._budget_seconds = min(self._budget_seconds, _MAX_BUDGET_STEPS * plain_seconds)
         if report.is_catching_up:
             return
         if report.is_decode:
             times.record(report.draft_length, report.seconds)
-        has_advance = self._credit_seconds >= _ADVANCE_STEPS * (plain_seconds or math.inf)
-        self._steps_since_credit = 0 if self._credit_seconds >= 0 else self._steps_since_credit + 1
-        self._steps_since_advance = 0 if has_advance else self._steps_since_advance + 1
+        covers_attempt = self._budget_seconds >= _ATTEMPT_STEPS * (plain_seconds or math.inf)
+        self._steps_over_budget = 0 if self._budget_seconds >= 0 else self._steps_over_budget + 1
+        self._steps_below_attempt = 0 if covers_attempt else self._steps_below_attempt + 1
 
     def _times_of(self, batch_size: int) -> _StepTimes:
         dropped_bits = max(batch_size.bit_length() - _BATCH_SIZE_BITS, 0)

@@ -30,7 +30,7 @@ from shoal.worker.scheduling.outputs import verify_draft
 from shoal.worker.scheduling.sequence import Sequence
 from shoal.worker.step import DraftRequest, DraftStep, Step, StepResult
 
-_MIN_RETURN = 2  # a request must have this many tokens left for each step's time that catching up on it would take
+_MIN_TOKENS_LEFT = 2  # that a request must have, for each step's time that catching up on it would take
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,7 +159,7 @@ class DraftScheduler:
             lag -= self.cache.match_prefix(sequence.chain, len(sequence.tokens) - 1).num_tokens
         # In the time of a decode step, the model prefills about half as many tokens as a step with drafts may have.
         num_steps = self.config.relative_size * lag / (self.config.max_tokens_with_drafts / 2)
-        if _MIN_RETURN * num_steps >= sequence.max_computed_tokens - sequence.num_tokens:
+        if _MIN_TOKENS_LEFT * num_steps >= sequence.max_computed_tokens - sequence.num_tokens:
             self._declined.add(sequence)
             return False
         return self.policy.can_afford(batch_size, num_steps)
