@@ -1,6 +1,7 @@
 """Checkpoints that draft well although their weights are random, and workers that draft whatever that costs."""
 
 import shutil
+from dataclasses import replace
 
 import torch
 
@@ -17,6 +18,7 @@ def always_draft(worker):
     if drafter := worker.core.scheduler.drafter:
         drafter.policy.choose = lambda batch_size, num_drafting, max_length: max_length
         drafter.policy.may_explore = drafter.policy.can_afford = lambda *_: True
+        drafter.config = replace(drafter.config, relative_size=0)  # so that no prompt is too long to catch up on
     return worker
 
 

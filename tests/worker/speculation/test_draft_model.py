@@ -21,6 +21,7 @@ from tests.worker.comparison import edit_config, read_tensors, write_tensors
 from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.execution.simulated_gpu import SimulatedGpu, SimulatedOps
+from tests.worker.quantized.checkpoints import save_quantized
 from tests.worker.speculation.drafting import accepted_some_and_rejected_some, always_draft, counts, save_similar
 from tests.worker.test_weight_updates import sleep_and_wake, update
 
@@ -81,11 +82,12 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, family):
     ],
     ids=["two in flight", "one at a time", "preempted", "windows"],
 )
-def test_rejected_drafts_leave_no_trace(tiny, similar, steps_in_flight, settings):
+def test_rejected_drafts_leave_no_trace(tiny, similar, steps_in_flight, settings, monkeypatch):
     plain, driver = Driver(tiny, **settings | {"speculative_tokens": 0}), drafting(tiny, similar, **settings)
     driver.core._max_steps_in_flight = steps_in_flight
-    expected = plain.run(*subjects())
+    expected, starts = plain.run(*subjects()), draft_rows(driver, monkeypatch)
     assert driver.run(*subjects()) == expected and accepted_some_and_rejected_some(driver)
+    assert max(starts) > len(PROMPT)  # the longest request was drafted for too
     assert bool(driver.scheduler.queues.num_preemptions) == ("kv_max_tokens" in settings)
     assert driver.ask(turn := PROMPT + expected[0].tokens) == plain.ask(turn)
     driver.core.reset_prefix_cache()
@@ -106,16 +108,18 @@ def test_a_preempted_request_is_drafted_for_rightly_again(tiny):
     assert driver.scheduler.queues.num_preemptions and accepted_all(driver)
 
 
-@pytest.mark.parametrize("steps_in_flight", [1, 2])
-def test_a_hybrid_model_takes_its_state_back(tiny, tmp_path, steps_in_flight):
+def test_a_hybrid_model_takes_its_state_back(tiny, tmp_path):
     save_model(tmp_path, "qwen3_next")
     plain, driver = Driver(tmp_path), drafting(tmp_path, tiny)
-    driver.core._max_steps_in_flight = steps_in_flight
     two = {"temperature": 8.0, "logit_bias": {7: 100, 8: 100}}  # the noise decides, and the two models share it
     requests = [request(PROMPT[: 60 + seed], 60, seed=seed, **two) for seed in range(2)]
     expected = plain.run(*requests)
-    assert driver.run(*requests) == expected and accepted_some_and_rejected_some(driver)
-    assert driver.ask(turn := PROMPT[:60] + expected[0].tokens) == plain.ask(turn)
+    next_answer = plain.ask(turn := PROMPT[:60] + expected[0].tokens)
+    for steps_in_flight in (1, 2):
+        driver.core._max_steps_in_flight = steps_in_flight
+        assert driver.run(*requests) == expected and accepted_some_and_rejected_some(driver)
+        assert driver.ask(turn) == next_answer
+        driver.core.reset_prefix_cache()
 
 
 def test_it_has_a_prefix_cache_of_its_own_and_stores_nothing(tiny, tmp_path, monkeypatch):
@@ -147,6 +151,7 @@ def test_what_is_not_drafted_for(tiny, tmp_path, monkeypatch):
     shutil.copytree(tiny, tmp_path, dirs_exist_ok=True)
     edit_config(tmp_path, max_position_embeddings=300)
     plain, driver = Driver(tiny), drafting(tiny, tmp_path)
+    driver.scheduler.drafter.config = replace(driver.scheduler.drafter.config, relative_size=1)
     starts = draft_rows(driver, monkeypatch)
     for requests in (
         [replace(request(b"a" * 9, 30), grammar="start: /a{20}/")],
@@ -215,17 +220,26 @@ def test_sleep_on_a_cpu_keeps_its_weights(tiny):
     assert driver.ask(PROMPT[:70], 40) == expected and accepted_all(driver)
 
 
-@pytest.mark.parametrize("is_divided", [True, False])
-def test_across_shards_and_ranks(tmp_path, is_divided):
+def test_across_shards_and_ranks(tmp_path):
     save_model(model := tmp_path / "model", "qwen3_moe")
-    save_model(undividable := tmp_path / "draft", num_attention_heads=3, num_key_value_heads=3)
-    sharded = Sharded(model, 2, 2, speculative_model=str(model if is_divided else undividable))
+    save_model(indivisible := tmp_path / "draft", num_attention_heads=3, num_key_value_heads=3)
     two = {"temperature": 8.0, "logit_bias": {7: 100, 8: 100}}
     requests = [request(PROMPT[: 9 + seed], 14 + 6 * seed, seed=seed, **two) for seed in range(2)]
-    for worker in sharded.workers:
-        always_draft(worker)
-    assert sharded.run(requests[:1], requests[1:]) == Sharded(model, 2, 2).run(requests)
-    assert all(counts(worker)[0] for worker in sharded.workers)
+    expected = Sharded(model, 2, 2).run(requests)
+    for draft in (model, indivisible):
+        sharded = Sharded(model, 2, 2, speculative_model=str(draft))
+        for worker in sharded.workers:
+            always_draft(worker)
+        assert sharded.run(requests[:1], requests[1:]) == expected
+        assert all(counts(worker)[0] for worker in sharded.workers)
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_a_quantized_model_that_drafts_for_itself_is_always_right(tmp_path, load_format):
+    save_quantized(tmp_path, "awq")
+    driver = drafting(tmp_path, tmp_path, load_format=load_format)
+    assert driver.ask(PROMPT[:9], 14) == Driver(tmp_path, load_format=load_format).ask(PROMPT[:9], 14)
+    assert accepted_all(driver)
 
 
 def config_of(model, draft, **settings):
