@@ -114,7 +114,7 @@ def draft_model(model: str, loads: dict[str, list[Request]]) -> None:
         length, seconds = race(workers, requests)
         rows.append((length, *seconds, drafting.num_accepted_tokens, drafting.num_draft_tokens))
         print_row(name, *rows[-1])
-    print_row("together", *map(sum, zip(*rows, strict=True)))
+    print_row("total", *map(sum, zip(*rows, strict=True)))
 
 
 def print_row(name: str, length: float, plain: float, drafting: float, accepted: float, drafted: float) -> None:
