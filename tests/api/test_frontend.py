@@ -5,6 +5,7 @@ import shutil
 from unittest.mock import Mock
 
 from shoal.config import EngineConfig
+from shoal.worker.loading.checkpoint import Checkpoint
 from tests.api.scripted import scripted_frontend
 
 
@@ -28,14 +29,15 @@ def test_the_event_loop_goes_on_while_a_long_prompt_is_tokenised(frontend):
     assert iterations > 1000 and tokens == 1_000_001
 
 
-def test_a_roll_starts_from_the_supervisors_model_and_not_from_the_one_that_the_front_end_last_read(qwen):
+def test_a_roll_starts_from_the_supervisors_model_and_not_from_the_one_that_the_front_end_last_read(qwen, monkeypatch):
     frontend, rolls = scripted_frontend(qwen), []
+    monkeypatch.setattr(Checkpoint, "folder", lambda _: qwen)
 
     async def roll(request):
         rolls.append(request)
 
     cluster = frontend.supervisor
-    cluster.config, cluster.checkpoint, cluster.roll = EngineConfig(model="a/b"), Mock(folder=lambda: qwen), roll
+    cluster.config, cluster.checkpoint, cluster.roll = EngineConfig(model="a/b"), Checkpoint("a/b", "abc"), roll
     asyncio.run(frontend.roll({"max_num_seqs": 3}))
     assert (rolls[0].checkpoint, rolls[0].config.max_num_seqs) == (cluster.checkpoint, 3)
 
