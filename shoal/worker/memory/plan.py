@@ -29,7 +29,7 @@ class MemoryPlan:
     limited_by: str  # the name of the setting that caps the device pools
     max_model_len: int  # the longest request that the pools can serve
     max_num_seqs: int  # the most requests that the pools can run at once
-    packable_bytes: int = 0  # the part of `weight_bytes` that gets a packed copy, if there is room for one
+    packable_bytes: int = 0  # the weights, the draft model's too, that get a packed copy if there is room for one
     lowered: tuple[tuple[str, int, int], ...] = ()  # each default that did not fit: its name, and its old and new value
     note: str | None = None  # on the model's implementation, if that is not Shoal's own
     draft: DraftPlan | None = None  # its weights and its pool are in none of the above
@@ -48,7 +48,8 @@ class MemoryPlan:
 
         The rest then holds a second set of weights with their copy: a staged update's, or a rolling upgrade's.
         """
-        return 3 * self.weight_bytes <= self.free_bytes - self.device_bytes
+        weight_bytes = self.weight_bytes + (self.draft.weight_bytes if self.draft else 0)
+        return 3 * weight_bytes <= self.free_bytes - self.device_bytes
 
     @property
     def packed_bytes(self) -> int:

@@ -134,7 +134,8 @@ class MemoryPlanner:
         """Bytes of the weights that may get a packed copy. An encoder-only model, which never decodes, has none."""
         has_cpu_kernels = self.on_cpu and keeps_quantized_weights(self._device, self._config.kernels)
         is_wanted = self._config.packed_weights and self.dtype == torch.bfloat16 and not self.spec.is_encoder_only
-        return self._footprint.dense_matrix_bytes if has_cpu_kernels and is_wanted else 0
+        of_draft = self.draft._packable_bytes if self.draft else 0
+        return self._footprint.dense_matrix_bytes + of_draft if has_cpu_kernels and is_wanted else 0
 
     def _lay_out(self) -> KvCacheLayout:
         limits, cache_config = self.limits, self._config.kv_cache_config

@@ -1,10 +1,13 @@
 """When the memory plan has a packed copy of the weights, and how it shows one."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 from shoal.config import EngineConfig
+from shoal.worker.build import plan_worker
+from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.spec import ModelSpec
 from tests.worker.memory.test_plan import LLAMA_8B, printed_plan
@@ -61,3 +64,14 @@ def test_a_copy_leaves_room_in_the_workers_share_for_a_second_set_of_weights(tmp
     assert not plans[0].packed_bytes and plans[-1].packed_bytes
     for plan in (plan for plan in plans if plan.packed_bytes):
         assert plan.free_bytes - plan.device_bytes - plan.packed_bytes >= plan.weight_bytes + plan.packed_bytes
+
+
+def test_a_draft_models_weights_need_room_and_get_a_copy_too(tiny):
+    config = EngineConfig(model=str(tiny), device="cpu", dtype="bfloat16")
+    alone, drafted = (
+        plan_worker(each, Checkpoint.from_config(each), 8 << 30)[1]
+        for each in (config, replace(config, speculative_model=str(tiny)))
+    )
+    assert drafted.packable_bytes == 2 * alone.packable_bytes > 0
+    tight = replace(drafted, free_bytes=drafted.device_bytes + 3 * drafted.weight_bytes)
+    assert not tight.has_room_for_packed_weights and replace(tight, draft=None).has_room_for_packed_weights
