@@ -1,10 +1,10 @@
-"""What Python costs when the model costs nothing: a step of 256 streams, and their tokens through the HTTP server."""
+"""What Python costs when the model costs nothing: a step of 256 streams, their events over HTTP, and a burst of prompts."""
 
-import asyncio
 import gc
 import json
 import os
 import random
+import select
 import signal
 import socket
 import statistics
@@ -13,6 +13,7 @@ import sys
 import time
 from typing import Any
 
+import psutil
 import torch
 
 from shoal.api.server.serve import serve
@@ -26,9 +27,13 @@ from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.step import Step, StepResult
 
 STREAMS, TOKENS, ROUNDS = 256, 1000, 3
+STEP_SECONDS = 0.006  # of the server's worker, so that it offers 42,667 tokens a second
+BURST_PROMPT_TOKENS = 4096
+READ_SECONDS = 0.02
 CONFIG = EngineConfig.from_dict(
     {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "load_format": "dummy", "kv_cache_dtype": "nvfp4"}
     | {"max_num_seqs": STREAMS, "max_num_batched_tokens": 8192, "kv_max_tokens": STREAMS * 2048}
+    | {"stream_period_ms": 0}
 )
 
 
@@ -54,10 +59,22 @@ class InstantRunner:
         return []
 
 
+class PacedRunner(InstantRunner):
+    """Its decode steps end at fixed intervals, and leave the host's cores free meanwhile, as a GPU's do."""
+
+    _step_ends_at = 0.0
+
+    def launch(self, step: Step) -> InstantRunner:
+        if any(chunk.end - chunk.start == 1 for chunk in step.scheduled):
+            self._step_ends_at = max(self._step_ends_at + STEP_SECONDS, time.monotonic() - STEP_SECONDS)
+            time.sleep(max(0.0, self._step_ends_at - time.monotonic()))
+        return super().launch(step)
+
+
 class InstantActor(WorkerActor):
     async def load(self, *arguments: Any, **options: Any) -> WorkerInfo:
         info = await super().load(*arguments, **options)
-        self._loaded.worker.core._runner = InstantRunner()
+        self._loaded.worker.core._runner = PacedRunner()
         return info
 
 
@@ -81,26 +98,53 @@ def steps() -> None:
     print(f"schedule and update {STREAMS} streams: median {median:.2f} ms, p99 {slow:.2f} ms")
 
 
-async def stream(port: int, number: int) -> int:
-    """On a bare socket, since the client shares the cores. Returns how many events it got."""
-    body = {"prompt": [1000 + number] * 32, "max_tokens": TOKENS, "ignore_eos": True, "stream": True}
+def http_request(prompt: list[int], max_tokens: int) -> bytes:
+    body = {"prompt": prompt, "max_tokens": max_tokens, "ignore_eos": True, "stream": True}
     data = json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
     head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: {len(data)}"
-    writer.write(f"{head}\r\nContent-Type: application/json\r\n\r\n".encode() + data)
-    answer = await reader.read()
-    writer.close()
-    assert b'"completion_tokens":%d,' % TOKENS in answer, answer[-500:]
-    return answer.count(b"data: {")
+    return f"{head}\r\nContent-Type: application/json\r\n\r\n".encode() + data
 
 
-async def http_streams(port: int) -> None:
-    rates = []
+def count_events(port: int, requests: list[bytes], max_tokens: int) -> int:
+    """Send the requests at once, and count the events with tokens. The client shares the cores, so it reads seldom."""
+    answers = {socket.create_connection(("127.0.0.1", port)): bytearray() for _ in requests}
+    for connection, request in zip(answers, requests, strict=True):
+        connection.sendall(request)
+    unfinished = set(answers)
+    while unfinished:
+        time.sleep(READ_SECONDS)
+        for connection in select.select(unfinished, (), (), 0)[0]:
+            answers[connection] += (data := connection.recv(1 << 20))
+            if not data:
+                unfinished.remove(connection)
+                connection.close()
+    assert all(b'"completion_tokens":%d,' % max_tokens in answer for answer in answers.values())
+    return sum(answer.count(b'"text":') for answer in answers.values())
+
+
+def measure(server: psutil.Process, port: int, prompt_tokens: int, max_tokens: int) -> list[float]:
+    """The medians of the events, the seconds and the front end's CPU seconds, for `STREAMS` new prompts at once."""
+    rounds = []
     for _ in range(ROUNDS):
-        began = time.perf_counter()
-        events = sum(await asyncio.gather(*(stream(port, number) for number in range(STREAMS))))
-        rates.append(STREAMS * TOKENS / (time.perf_counter() - began))
-    print(f"{STREAMS} HTTP streams: {statistics.median(rates):,.0f} tokens/s, {STREAMS * TOKENS / events:.1f} an event")
+        prompts = [random.choices(range(1000, 30_000), k=prompt_tokens) for _ in range(STREAMS)]
+        requests = [http_request(prompt, max_tokens) for prompt in prompts]
+        began, used = time.perf_counter(), sum(server.cpu_times()[:2])
+        events = count_events(port, requests, max_tokens)
+        rounds.append((events, time.perf_counter() - began, sum(server.cpu_times()[:2]) - used))
+    return list(map(statistics.median, zip(*rounds, strict=True)))
+
+
+def http_streams(server: psutil.Process, port: int) -> None:
+    events, seconds, used = measure(server, port, 32, TOKENS)
+    print(
+        f"{STREAMS} HTTP streams: {events / seconds:,.0f} events/s, {STREAMS * TOKENS / events:.2f} tokens an event, "
+        f"{1e6 * used / events:.1f} µs of the front end's CPU time an event"
+    )
+    _, seconds, used = measure(server, port, BURST_PROMPT_TOKENS, 1)
+    print(
+        f"{STREAMS} prompts of {BURST_PROMPT_TOKENS:,} token ids at once: all answered in {seconds:.2f} s, "
+        f"{1000 * used / STREAMS:.2f} ms of the front end's CPU time each"
+    )
 
 
 def main() -> None:
@@ -110,7 +154,7 @@ def main() -> None:
     with subprocess.Popen([sys.executable, __file__, str(port)], stderr=subprocess.PIPE) as server:
         try:
             assert server.stderr and any(b"Serving" in line for line in server.stderr)
-            asyncio.run(http_streams(port))
+            http_streams(psutil.Process(server.pid), port)
         finally:
             os.kill(server.pid, signal.SIGINT)
 

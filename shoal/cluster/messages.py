@@ -1,6 +1,6 @@
 """The messages between the front end, the controller and the workers.
 
-Batches of them cross Ray as one msgpack string, because a call costs far more than a byte.
+A batch of them is sent as one msgpack string, because a call costs far more than a byte.
 """
 
 import asyncio
@@ -33,17 +33,13 @@ def _decoder(message_type: Any) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(message_type)
 
 
-def decode(data: bytes, message_type: type[T]) -> T:
+def decode(data: bytes | bytearray, message_type: type[T]) -> T:
     """The inverse of `encode`. The type is not in the data, so the caller names it."""
     decoded: T = _decoder(message_type).decode(data)  # type: ignore[arg-type]
     return decoded
 
 
 Command = Request | str  # front end to worker: start this request, or abort the one with this id
-
-# Flow control: the front end acknowledges outputs this many at a time, and a worker stops sending while twice as
-# many are unacknowledged.
-ACKNOWLEDGED_OUTPUTS = 1024
 
 
 def merge_outputs(outputs: list[Output]) -> list[Output]:

@@ -13,7 +13,8 @@ from shoal.api.frontend import Frontend
 from shoal.api.server.serve import open_publisher, run_servers
 from shoal.api.server.shutdown import Shutdown
 from shoal.cluster.remote.client import SupervisorClient
-from shoal.cluster.remote.connection import Connection, Endpoint
+from shoal.cluster.remote.connection import Connection
+from shoal.cluster.sockets import Endpoint
 from shoal.config import ServerConfig
 from shoal.errors import ShoalError
 

@@ -18,10 +18,11 @@ from shoal.api.served_model import ModelFiles
 from shoal.api.server import frontend_process, listeners
 from shoal.api.server.frontend_process import FrontendArguments
 from shoal.api.server.shutdown import Shutdown
-from shoal.cluster.remote.connection import Connection, Endpoint
+from shoal.cluster.remote.connection import Connection
 from shoal.cluster.remote.named_cluster import NamedCluster
 from shoal.cluster.remote.server import SupervisorServer
 from shoal.cluster.runtime.ray_session import node_address
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.config import EngineConfig, ServerConfig
 from shoal.errors import EngineError, ShoalError

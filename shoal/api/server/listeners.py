@@ -7,15 +7,12 @@ import resource
 import socket
 import ssl
 
+from shoal.cluster.sockets import address_family
 from shoal.config import EngineConfig, ServerConfig
 from shoal.errors import ConfigError
 
 _log = logging.getLogger("shoal")
 _MAX_OPEN_FILES = 65_536
-
-
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def bracketed(host: str) -> str:
@@ -25,7 +22,7 @@ def bracketed(host: str) -> str:
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
-        return socket.create_server((host, port), family=_family(host))
+        return socket.create_server((host, port), family=address_family(host))
     except OSError as error:
         raise ConfigError(f"cannot listen on {host}:{port} ({error.strerror}): change --host or {flag}") from None
 
@@ -34,7 +31,7 @@ def reserve_shared_port(host: str, port: int, flag: str) -> socket.socket:
     """A socket that holds a free port without listening, so that processes with SO_REUSEPORT can all listen on it."""
     with listen(host, port, flag) as probe:
         address = probe.getsockname()
-    holder = socket.socket(_family(host))
+    holder = socket.socket(address_family(host))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
     holder.bind(address)
@@ -48,7 +45,7 @@ def trusts_its_admins(config: ServerConfig) -> bool:
 
 
 def _is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(socket.getaddrinfo(host, None, _family(host))[0][4][0]).is_loopback
+    return ipaddress.ip_address(socket.getaddrinfo(host, None, address_family(host))[0][4][0]).is_loopback
 
 
 def check_before_loading(engine: EngineConfig, config: ServerConfig) -> None:

@@ -11,9 +11,10 @@ from itertools import count
 from typing import Any, Protocol
 
 from shoal.cluster.messages import GatheredEvents, decode
-from shoal.cluster.remote.connection import Connection, ConnectionLostError, Endpoint
+from shoal.cluster.remote.connection import Connection, ConnectionLostError
 from shoal.cluster.remote.messages import Hello, SharedState
 from shoal.cluster.remote.tracker import RemoteTracker
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.rolling_upgrade import RollRequest
 from shoal.cluster.supervision.state import ClusterState
 from shoal.errors import EngineError, ShoalError

@@ -1,32 +1,26 @@
 """A two-way RPC connection between two of Shoal's own processes.
 
 It is a plain socket, since a Ray call costs a millisecond, and since a socket closes as soon as its process dies.
-Messages are pickled, so a TCP peer must first show a secret, which it can get only through Ray.
+Messages are pickled, so a TCP peer must first show its `Endpoint`'s secret.
 """
 
 import asyncio
-import hmac
 import inspect
 import logging
 import pickle
-import secrets
 import socket
 from collections.abc import Awaitable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
 from importlib.metadata import version
 from itertools import count
 from typing import Any, Self
 
+from shoal.cluster.sockets import BUFFER_BYTES, HANDSHAKE_SECONDS, Endpoint
 from shoal.errors import ConfigError, EngineError, ShoalError
 
 _log = logging.getLogger("shoal")
 SHOAL_VERSION = version("shoal")
 _HEARTBEAT_SECONDS = 0.5  # a quarter of the shortest `worker_timeout`
-_HANDSHAKE_SECONDS = 10.0
-_LENGTH_BYTES, _SECRET_BYTES, _VERSION_BYTES = 8, 32, 128
-_BUFFER_BYTES = 8 << 20
+_LENGTH_BYTES, _VERSION_BYTES = 8, 128
 _CALL, _RESULT, _ERROR, _HEARTBEAT = range(4)
 _NO_REPLY = 0  # the call id of a notification
 
@@ -41,17 +35,6 @@ def require_same_version(supervisors: str) -> None:
             f"this is Shoal {SHOAL_VERSION}, but the cluster runs Shoal {supervisors}: install that version here, or "
             "start a new cluster under another name"
         )
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where a supervisor listens, and the secrets by which it and its front ends know each other."""
-
-    host: str
-    port: int
-    timeout: float  # a connection that is silent for so many seconds is closed
-    client_secret: bytes = field(default_factory=partial(secrets.token_bytes, _SECRET_BYTES), repr=False)
-    server_secret: bytes = field(default_factory=partial(secrets.token_bytes, _SECRET_BYTES), repr=False)
 
 
 class Connection:
@@ -72,22 +55,19 @@ class Connection:
     @classmethod
     async def of_socket(cls, end: socket.socket, timeout: float) -> Self:
         """The connection over one end of a socket pair."""
-        return cls(*await asyncio.open_connection(sock=end, limit=_BUFFER_BYTES), timeout)
+        return cls(*await asyncio.open_connection(sock=end, limit=BUFFER_BYTES), timeout)
 
     @classmethod
     async def connect(cls, endpoint: Endpoint) -> Self:
         """Connect to a supervisor. Raises ConnectionLostError, or ConfigError if it is of another version."""
         try:
-            async with asyncio.timeout(_HANDSHAKE_SECONDS):
-                reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port, limit=_BUFFER_BYTES)
-                try:
-                    writer.write(endpoint.client_secret)
-                    if not hmac.compare_digest(await reader.readexactly(_SECRET_BYTES), endpoint.server_secret):
-                        raise ConnectionError("another program listens there")
-                    require_same_version((await reader.readexactly(_VERSION_BYTES)).decode().strip())
-                except BaseException:
-                    writer.close()
-                    raise
+            reader, writer = await endpoint.connect()
+            try:
+                theirs = await asyncio.wait_for(reader.readexactly(_VERSION_BYTES), HANDSHAKE_SECONDS)
+                require_same_version(theirs.decode().strip())
+            except BaseException:
+                writer.close()
+                raise
         except (OSError, EOFError) as error:
             reason = str(error) or "it did not answer"
             raise ConnectionLostError(
@@ -100,13 +80,10 @@ class Connection:
         cls, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint
     ) -> Self | None:
         """The other side of `connect`. Returns None, having closed the socket, unless the client has the secret."""
-        with suppress(OSError, EOFError):
-            secret = await asyncio.wait_for(reader.readexactly(_SECRET_BYTES), _HANDSHAKE_SECONDS)
-            if hmac.compare_digest(secret, endpoint.client_secret):
-                writer.write(endpoint.server_secret + SHOAL_VERSION.encode().ljust(_VERSION_BYTES))
-                return cls(reader, writer, endpoint.timeout)
-        writer.close()
-        return None
+        if not await endpoint.accept(reader, writer):
+            return None
+        writer.write(SHOAL_VERSION.encode().ljust(_VERSION_BYTES))
+        return cls(reader, writer, endpoint.timeout)
 
     def notify(self, method: str, *arguments: object) -> None:
         """Call a method of the other end's handler, without waiting. On a lost connection it does nothing."""

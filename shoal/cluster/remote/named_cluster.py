@@ -12,10 +12,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayError
 
-from shoal.cluster.remote.connection import Endpoint, require_same_version
+from shoal.cluster.remote.connection import require_same_version
 from shoal.cluster.remote.supervisor_actor import LogCursor, SupervisorActor, SupervisorReport, record_key
 from shoal.cluster.runtime import ray_internals
 from shoal.cluster.runtime.ray_session import ray_session, uses_private_ray
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.rolling_upgrade import flat_settings
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError, EngineError

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-import socket
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from shoal.cluster.remote.connection import Connection, Endpoint
+from shoal.cluster.remote.connection import Connection
 from shoal.cluster.remote.messages import SharedState, TrainingState
 from shoal.cluster.remote.session import FrontendSession
+from shoal.cluster.sockets import Endpoint, listen_on_free_port
 from shoal.cluster.supervision.request_tracker import RequestTracker
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.errors import ShoalError
@@ -38,8 +38,7 @@ class SupervisorServer:
         self.metric_totals = Counter[Any]()  # of all front ends, including those that have gone
         self._on_state = on_state
         self._sent_state: SharedState | None = None
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        self._listener = cleanup.enter_context(socket.create_server((host, 0), family=family))
+        self._listener = cleanup.enter_context(listen_on_free_port(host))
         self.endpoint = Endpoint(host, self._listener.getsockname()[1], config.worker_timeout)
 
     async def run(self) -> None:

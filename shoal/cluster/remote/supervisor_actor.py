@@ -21,10 +21,11 @@ from logging.handlers import RotatingFileHandler
 import ray
 import uvloop
 
-from shoal.cluster.remote.connection import SHOAL_VERSION, Endpoint
+from shoal.cluster.remote.connection import SHOAL_VERSION
 from shoal.cluster.remote.messages import SharedState
 from shoal.cluster.remote.server import SupervisorServer
 from shoal.cluster.runtime import ray_internals
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.lora_registry import read_lora_modules
 from shoal.cluster.supervision.supervisor import Supervisor
 from shoal.config import EngineConfig

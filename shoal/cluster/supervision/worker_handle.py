@@ -3,16 +3,16 @@
 import asyncio
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NoReturn
 
-import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import RayError
 
 from shoal.cluster.commands import encode_commands
-from shoal.cluster.messages import ACKNOWLEDGED_OUTPUTS, Command, Failure, Mailbox, NodeInfo, WorkerInfo, decode
+from shoal.cluster.messages import Command, Failure, Mailbox, NodeInfo, WorkerInfo
+from shoal.cluster.output_stream import open_stream, read_stream
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.request import Output, Request
 
@@ -49,6 +49,7 @@ class WorkerHandle:
     name: str = field(default_factory=lambda: f"shoal-{uuid.uuid4().hex}")  # its Ray name, by which peers find it
     shards: list[Shard] = field(default_factory=list)  # empty until its actors are created
     _commands: Mailbox[Command] = field(default_factory=Mailbox, init=False)
+    _has_stream: asyncio.Event = field(default_factory=asyncio.Event, init=False)
     _last_status: dict[str, Any] = field(default_factory=dict, init=False)
 
     @property
@@ -76,24 +77,20 @@ class WorkerHandle:
 
     async def send_commands(self) -> NoReturn:
         """Send queued commands in batches. One call is in flight at a time, so an abort cannot overtake its request."""
+        await self._has_stream.wait()
         while True:
             await self.actor.submit.remote(encode_commands(await self._commands.take()))
 
     async def receive_outputs(self, on_outputs: Callable[[list[Output]], None]) -> Failure:
-        """Pass each batch of the worker's outputs to `on_outputs`. The stream ends only if the worker fails."""
-        num_unacknowledged = 0
-        async for message in self.actor.outputs.remote():
-            try:  # the message has nearly always arrived, and awaiting it would wake two more threads
-                data = ray.get(message, timeout=0)
-            except GetTimeoutError:
-                data = await message
-            outputs = decode(data, list[Output])
-            on_outputs(outputs)
-            num_unacknowledged += len(outputs)
-            if num_unacknowledged >= ACKNOWLEDGED_OUTPUTS:
-                self.actor.acknowledge.remote(num_unacknowledged)
-                num_unacknowledged = 0
-        return Failure("its output ended")
+        """Pass each batch of the worker's outputs to `on_outputs`. It ends only if the worker fails."""
+        crash = self.actor.wait_for_crash.remote()
+        with ExitStack() as cleanup:
+            read = await open_stream(cleanup, self.actor)
+            self._has_stream.set()
+            await read_stream(read, on_outputs)
+        with suppress(TimeoutError):  # unless the network is at fault, the call raises the cause
+            await asyncio.wait_for(crash, self.deployment.config.worker_timeout)
+        return Failure("the connection that carried its outputs was lost")
 
     async def status(self) -> dict[str, Any]:
         """The worker's status; its last one, marked stale, if it does not answer in time; {} before it has loaded."""

@@ -10,7 +10,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -21,15 +21,9 @@ import ray
 
 from shoal.cache.transfer import HANDOVER_FRACTION, BlockRef, ImportList
 from shoal.cluster.commands import decode_commands
-from shoal.cluster.messages import (
-    ACKNOWLEDGED_OUTPUTS,
-    Heartbeat,
-    Mailbox,
-    NodeInfo,
-    WorkerInfo,
-    encode,
-    merge_outputs,
-)
+from shoal.cluster.messages import Heartbeat, NodeInfo, WorkerInfo, encode
+from shoal.cluster.output_stream import OutputSender
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.crash_record import CrashRecord, WorkerCrashError
 from shoal.cluster.worker_actor.engine_loop import EngineLoop
 from shoal.cluster.worker_actor.output_batcher import OutputBatcher
@@ -40,7 +34,6 @@ from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.cluster.worker_actor.training_calls import TrainingCalls
 from shoal.cluster.worker_actor.visible_gpus import AssignedGpu, assigned_gpu, set_visible_gpus
 from shoal.config import EngineConfig
-from shoal.request import Output
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.lora.peft_files import PeftAdapter
@@ -92,9 +85,6 @@ class WorkerActor(TrainingCalls):
         self._crash: Future[None] = Future()  # gets the exception that ends the engine thread
         self._crash_record = CrashRecord()
         self._rendezvous = RendezvousTable()
-        self._outputs: Mailbox[Output] = Mailbox()
-        self._num_unacknowledged = 0
-        self._acknowledged = asyncio.Event()
         self._last_peer_call = 0.0
 
     @property
@@ -145,12 +135,7 @@ class WorkerActor(TrainingCalls):
         `requires_store` is as in `WorkerHooks`.
         """
         await self._show_gpus_of(group)
-        event_loop = asyncio.get_running_loop()
-
-        def send_outputs(outputs: list[Output]) -> None:
-            event_loop.call_soon_threadsafe(self._outputs.put, *outputs)
-
-        arguments = (threads, host_memory, group, secret, min_model_len, requires_store, send_outputs)
+        arguments = (threads, host_memory, group, secret, min_model_len, requires_store, self._outputs)
         threading.Thread(target=self._run_engine_thread, args=arguments, daemon=True).start()
         worker = (await self._result_or_crash(self._loading)).worker
         ops, plan = worker.ops, worker.plan
@@ -193,22 +178,15 @@ class WorkerActor(TrainingCalls):
         loop = self._loaded.loop
         loop.call_soon(partial(loop.apply, decode_commands(data)))
 
-    async def outputs(self) -> AsyncIterator[bytes]:
-        """Stream encoded lists of outputs: at most one a step, and fewer when the front end falls behind."""
-        self._crashed.add_done_callback(lambda _: self._outputs.put())
-        while outputs := merge_outputs(await self._outputs.take()):
-            self._num_unacknowledged += len(outputs)
-            yield encode(outputs)
-            while self._num_unacknowledged >= 2 * ACKNOWLEDGED_OUTPUTS:
-                self._acknowledged.clear()
-                await self._acknowledged.wait()
-            if self._crashed.done():
-                break
-        await self._crashed
+    async def listen_for_supervisor(self) -> Endpoint:
+        """Return where the supervisor must connect for the stream of outputs, before it submits a request."""
+        return await self._outputs.listen(ray.util.get_node_ip_address(), self._config.worker_timeout)
 
-    async def acknowledge(self, num_outputs: int) -> None:
-        self._num_unacknowledged -= num_outputs
-        self._acknowledged.set()
+    async def start_relay(self) -> None:
+        self._outputs.start_relay()
+
+    async def relay_outputs(self) -> bytes:
+        return await self._outputs.relay()
 
     async def wait_for_crash(self) -> None:
         """Wait until the engine thread ends, and raise the exception that ended it."""
@@ -340,6 +318,10 @@ class WorkerActor(TrainingCalls):
         """`_crash` as a future of the actor's event loop, which is not yet running in the constructor."""
         return asyncio.wrap_future(self._crash)
 
+    @cached_property
+    def _outputs(self) -> OutputSender:
+        return OutputSender()  # which needs the event loop too
+
     def _run_engine_thread(
         self,
         threads: int,
@@ -348,7 +330,7 @@ class WorkerActor(TrainingCalls):
         secret: bytes,
         min_model_len: int,
         requires_store: bool,
-        send_outputs: Callable[[list[Output]], object],
+        outputs: OutputSender,
     ) -> None:
         from shoal.worker.build import WorkerHooks, start_worker
         from shoal.worker.distributed.groups import ProcessLostError
@@ -364,7 +346,7 @@ class WorkerActor(TrainingCalls):
             )
             del hooks  # this frame never ends, and would pin the updated weights in the object store
             reporter = ControllerReporter(worker.core, worker.kv_bytes_per_token, config.peer_bytes_per_second)
-            loop = EngineLoop(worker.core, OutputBatcher(config, self._device, send_outputs), reporter)
+            loop = EngineLoop(worker.core, OutputBatcher(config, self._device, outputs.send), reporter)
             gc.freeze()
             gc.enable()
             self._loading.set_result(self._with_clocks(worker, loop))
@@ -379,6 +361,7 @@ class WorkerActor(TrainingCalls):
                 reason = f"it crashed ({type(error).__name__}: {error})"
                 error = WorkerCrashError(reason, True, self._crash_record.isolated_id)
             self._crash.set_exception(error)
+        outputs.close()
 
     def _with_clocks(self, worker: "Worker", loop: EngineLoop) -> _Loaded:
         """Add what a heartbeat reads about the calling thread, which is the engine thread."""

@@ -14,10 +14,11 @@ from shoal import ConfigError, EngineError, RequestError, SamplingParams
 from shoal.api.server.listeners import reserve_shared_port
 from shoal.cluster.remote import connection as connection_module
 from shoal.cluster.remote.client import SupervisorClient
-from shoal.cluster.remote.connection import Connection, ConnectionLostError, Endpoint
+from shoal.cluster.remote.connection import Connection, ConnectionLostError
 from shoal.cluster.remote.messages import SharedState
 from shoal.cluster.remote.supervisor_actor import _reduced
 from shoal.cluster.remote.tracker import RemoteTracker
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.state import ClusterState
 from shoal.config import EngineConfig
 from shoal.request import LoraRef, Output, Request
