@@ -42,6 +42,7 @@ _log = logging.getLogger("shoal")
 # Input lengths, in characters, bytes or tokens. See `Frontend.process_input`.
 _MAX_INLINE_LENGTH = 4096
 _MAX_CONCURRENT_LENGTH = 200_000
+_MAX_INLINE_TOKEN_IDS = 32_768  # they need only a check, which takes a tenth as long as tokenising a character
 
 
 def _input_length(prompt: object) -> int:
@@ -227,7 +228,10 @@ class Frontend:
         prompt, params = normalise_prompt(prompt), resolve_sampling(params, model.files.sampling_defaults)
         params, request_id = self.with_model(params, params.model), request_id or uuid.uuid4().hex
         process = partial(model.inputs.process, prompt, params, request_id, clamp_max_tokens=clamp_max_tokens)
-        processed = await self.process_input(_input_length(prompt), process, is_slow=isinstance(prompt, Chat))
+        if isinstance(prompt, list) and len(prompt) <= _MAX_INLINE_TOKEN_IDS:
+            processed = process()
+        else:
+            processed = await self.process_input(_input_length(prompt), process, is_slow=isinstance(prompt, Chat))
         choices = await model.inputs.add_grammar(processed)
         span = self.tracer.start_request(request_id, [each.request for each in choices]) if self.tracer else None
         return RequestStream(self._tracker, self.metrics, choices, span)

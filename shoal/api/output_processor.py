@@ -1,9 +1,14 @@
 """Output processing: from a worker's tokens to the deltas that a client reads."""
 
+from functools import lru_cache
+
 from shoal.api.results import Choice
 from shoal.api.text.detokenizer import Detokenizer, StopStrings
 from shoal.api.text.parsers import OutputParser
 from shoal.request import Output, Request
+
+
+_as_set = lru_cache(maxsize=16)(frozenset[int])  # so that a request's choices share the result
 
 
 class OutputProcessor:
@@ -28,6 +33,7 @@ class OutputProcessor:
         self.num_output_tokens = self.num_reasoning_tokens = 0
         self.cached_tokens = self.moved_tokens = 0  # as in `Usage`
         self._index = index
+        self._stop_ids = _as_set(tuple(request.stop_ids))
         self._detokenizer = detokenizer
         keep = request.params.include_stop_str_in_output
         raw_stops = tuple(stop for stop in request.params.stop if stop not in content_stops)
@@ -35,6 +41,7 @@ class OutputProcessor:
         self._content_stops = StopStrings(content_stops, keep=keep)
         self._parser = parser
         self._has_tool_calls = False
+        self._is_plain = type(parser) is OutputParser and not (request.params.stop or detokenizer.has_masks)
 
     @property
     def stop_string(self) -> str | None:
@@ -50,11 +57,15 @@ class OutputProcessor:
         """The delta for a worker's output. It goes token by token, so the text does not depend on their grouping."""
         if not self.num_output_tokens:  # a resubmitted request finds its own blocks, which are not cache hits
             self.cached_tokens, self.moved_tokens = output.cached_tokens, output.moved_tokens
+        if self._is_plain and not output.finish_reason and self._stop_ids.isdisjoint(output.tokens):
+            self.num_output_tokens += len(output.tokens)  # the usual case, in which the text passes unchanged
+            text = "".join(map(self._detokenizer.add, output.tokens))
+            return Choice(self._index, text, output.tokens, output.logprobs, output.prompt_logprobs)
         delta = Choice(self._index, prompt_logprobs=output.prompt_logprobs, finish_reason=output.finish_reason)
         for token in output.tokens:
             self.num_output_tokens += 1
             delta.token_ids.append(token)
-            if token not in self.request.stop_ids or self.request.params.include_stop_str_in_output:
+            if token not in self._stop_ids or self.request.params.include_stop_str_in_output:
                 self._add_text(self._detokenizer.add(token), delta)
             self.num_reasoning_tokens += self._parser.is_reasoning
             if self._has_stopped:

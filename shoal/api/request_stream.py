@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -34,12 +35,14 @@ class RequestStream:
         self.prompt_token_ids = choices[0].request.prompt
         self.weight_version = tracker.weight_version  # that of the latest token of any choice
         self.weight_versions: list[dict[int, str]] = [{} for _ in choices]  # by choice, as in `Choice`
+        self._last_versions: list[str | None] = [None] * len(choices)
         self._tracker = tracker
         self._metrics = metrics
         self._span = span
         self.choices = choices
         self._unfinished: dict[int, tuple[object, RequestMetrics]] = {}  # by choice index
-        self._queue: asyncio.Queue[Choice | ShoalError] = asyncio.Queue()
+        self._queue: deque[Choice | ShoalError] = deque()
+        self._filled: asyncio.Future[None] | None = None  # awaited by the reader of an empty queue
         self._unread_tokens = 0  # in the queue, where a delta may hold any number
         self._paused = False
         self._prompt_logprobs = (
@@ -64,12 +67,16 @@ class RequestStream:
                 choice.request.parent_id = choice.request.parent_id or parent_id
                 tracked = self._tracker.submit(choice.request, partial(self._on_output, index))
                 self._unfinished[index] = tracked, RequestMetrics(self._metrics, choice.request)
+            loop = asyncio.get_running_loop()
             while True:
-                if self._paused and self._queue.empty():
+                if self._paused and not self._queue:
                     self._paused = False
                     for tracked, _ in self._unfinished.values():
                         self._tracker.resume(tracked)
-                delta = await self._queue.get()
+                if not self._queue:
+                    self._filled = loop.create_future()
+                    await self._filled
+                delta = self._queue.popleft()
                 if isinstance(delta, ShoalError):
                     raise delta
                 self._unread_tokens -= len(delta.token_ids)
@@ -97,7 +104,10 @@ class RequestStream:
         except Exception as error:  # it must not reach the caller, which delivers every request's outputs
             _log.exception("Request %r failed", self.choices[index].request.id)
             return self._fail(index, GenerationError(f"its tokens could not be read: {type(error).__name__}"))
-        self._name_weights(delta, output.weight_version or self.weight_version)
+        if (version := output.weight_version) == self.weight_version == self._last_versions[index]:
+            delta.weight_version = version
+        else:
+            self._name_weights(delta, version or self.weight_version)
         request_metrics.record_output(output, len(delta.token_ids))
         if self._span:
             self._span.record_output(output, len(delta.token_ids), delta.finish_reason)
@@ -111,7 +121,7 @@ class RequestStream:
             self._put(ready)
 
     def _put(self, delta: Choice) -> None:
-        self._queue.put_nowait(delta)
+        self._enqueue(delta)
         # This delta is counted afterwards, since the reader has had no chance to read it.
         if self._unread_tokens > _MAX_UNREAD_TOKENS * len(self.choices):
             self._paused = True
@@ -119,19 +129,23 @@ class RequestStream:
                 self._tracker.pause(each)
         self._unread_tokens += len(delta.token_ids)
 
+    def _enqueue(self, item: Choice | ShoalError) -> None:
+        """As `asyncio.Queue.put_nowait`, at a third of the cost, since there is one reader and no bound."""
+        self._queue.append(item)
+        if self._filled and not self._filled.done():
+            self._filled.set_result(None)
+
     def _name_weights(self, delta: Choice, version: str) -> None:
         """Give a delta its weight version. One without tokens, such as an abort, has that of the tokens before it."""
-        runs = self.weight_versions[delta.index]
-        previous = next(reversed(runs.values()), None)
+        previous = self._last_versions[delta.index]
         if previous and not delta.token_ids:
             delta.weight_version = previous
             return
         delta.weight_version = self.weight_version = version
-        if delta.weight_version != previous:
-            delta.weight_versions = {
-                self.choices[delta.index].num_output_tokens - len(delta.token_ids): delta.weight_version
-            }
-            runs |= delta.weight_versions
+        if version != previous:
+            delta.weight_versions = {self.choices[delta.index].num_output_tokens - len(delta.token_ids): version}
+            self.weight_versions[delta.index] |= delta.weight_versions
+            self._last_versions[delta.index] = version
 
     def _fail(self, index: int, error: ShoalError) -> None:
         tracked, request_metrics = self._unfinished.pop(index)
@@ -139,4 +153,4 @@ class RequestStream:
         request_metrics.record_finish("error")
         if self._span:
             self._span.record_error(error)
-        self._queue.put_nowait(error)
+        self._enqueue(error)

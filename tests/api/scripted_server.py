@@ -11,6 +11,7 @@ import uvicorn
 
 from shoal.api.frontend import Frontend
 from shoal.api.server.admission import Admission
+from shoal.api.server.http_responses import with_direct_send
 from shoal.api.server.http_server import create_app
 from shoal.config import ServerConfig
 from tests.api.examples import HELLO
@@ -74,7 +75,8 @@ def scripted_server(folder):
     frontend.model_name, _ = frontend.model_names = ("tiny", "alias")
     config = ServerConfig(api_key=KEY, allowed_origins=[ORIGIN], max_body_size="64KiB", max_queued_requests=0)
     admission = Admission(frontend, config)
-    server = uvicorn.Server(uvicorn.Config(create_app(frontend, config, admission), log_level="warning", ws="none"))
+    app = with_direct_send(create_app(frontend, config, admission))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", ws="none"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

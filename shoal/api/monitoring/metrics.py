@@ -1,10 +1,15 @@
 """The request metrics, which the front end measures. Their names and buckets are vLLM's."""
 
 import time
-from collections.abc import Callable, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.metrics_core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from shoal.api.monitoring.recent import FinishedRequest, RecentStats
 from shoal.request import Output, Request
@@ -20,6 +25,26 @@ _REQUEST_TIME_BUCKETS = (0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 5
 _LENGTH_BUCKETS = (*(digit * 10**power for power in range(6) for digit in (1, 2, 5)), 10**6)
 
 
+class _TokenMetrics(Collector):
+    """The two series that change with each delta. They are plain numbers: Prometheus's classes take three locks."""
+
+    def __init__(self, model_name: str) -> None:
+        self.num_generated = 0
+        self.itl_counts = [0] * (len(_ITL_BUCKETS) + 1)
+        self.itl_sum = 0.0
+        self._model_name = model_name
+
+    def collect(self) -> Iterator[Metric]:
+        generated = CounterMetricFamily("vllm:generation_tokens", "Tokens delivered to clients.", labels=["model_name"])
+        generated.add_metric([self._model_name], self.num_generated)
+        yield generated
+        doc = "From one delivery of tokens to the next."
+        itl = HistogramMetricFamily("vllm:inter_token_latency_seconds", doc, labels=["model_name"])
+        bounds = map(floatToGoString, (*_ITL_BUCKETS, "inf"))
+        itl.add_metric([self._model_name], list(zip(bounds, accumulate(self.itl_counts), strict=True)), self.itl_sum)
+        yield itl
+
+
 class Metrics:
     """One engine's Prometheus counters and histograms. Use it only from the front end's event loop."""
 
@@ -32,7 +57,8 @@ class Metrics:
 
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens of the requests that were prefilled.")
         self.cached_tokens = counter("vllm:prompt_tokens_cached", "Prompt tokens that came from the cache.")
-        self.generated_tokens = counter("vllm:generation_tokens", "Tokens delivered to clients.")
+        self.tokens = _TokenMetrics(model_name)
+        self.registry.register(self.tokens)
         self.cache_queries = counter("vllm:prefix_cache_queries", "Prompt tokens looked for in the cache.")
         self.cache_hits = counter("vllm:prefix_cache_hits", "Prompt tokens found in the cache, in any tier.")
         self._refused = counter("shoal:requests_refused", "Requests refused because the server was full.")
@@ -45,7 +71,6 @@ class Metrics:
         self.finished = {reason: finished.labels(model_name, reason) for reason in FINISH_REASONS}
 
         self.ttft = histogram("time_to_first_token_seconds", "From submission to the first token.", _TTFT_BUCKETS)
-        self.itl = histogram("inter_token_latency_seconds", "From one delivery of tokens to the next.", _ITL_BUCKETS)
         self.tpot = histogram(
             "request_time_per_output_token_seconds",
             "A request's mean time for a token after the first.",
@@ -122,14 +147,16 @@ class RequestMetrics:
             self._record_prefill(output, now)
         if not num_tokens:
             return
-        second = metrics.recent.at(now)
+        second, tokens = metrics.recent.at(now), metrics.tokens
         if self._num_output_tokens:
-            metrics.itl.observe(now - self._last_output_time)
-            second.itl.add(now - self._last_output_time)
+            gap = now - self._last_output_time
+            tokens.itl_counts[bisect_left(_ITL_BUCKETS, gap)] += 1
+            tokens.itl_sum += gap
+            second.itl.add(gap)
         else:
             metrics.ttft.observe(now - self._arrival_time)
             second.ttft.add(now - self._arrival_time)
-        metrics.generated_tokens.inc(num_tokens)
+        tokens.num_generated += num_tokens
         second.generated_tokens += num_tokens
         self._num_output_tokens += num_tokens
         self._last_output_time = now

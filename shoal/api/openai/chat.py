@@ -8,6 +8,7 @@ from shoal.api.openai.bodies import ChatBody
 from shoal.api.openai.handler import ChoicesHandler
 from shoal.api.openai.logprobs import clamp_logprob
 from shoal.api.results import Choice
+from shoal.request import Logprob
 
 
 class ChatHandler(ChoicesHandler):
@@ -41,18 +42,17 @@ class ChatHandler(ChoicesHandler):
             position = {"index": self._num_tool_calls[delta.index]} if self.is_streaming else {}
             message.setdefault("tool_calls", []).append(position | fields)
             self._num_tool_calls[delta.index] += 1
-        entries = [
-            self._format_logprob(entry.token_id, entry.logprob)
-            | {"top_logprobs": [self._format_logprob(*top) for top in entry.top]}
-            for entry in delta.logprobs
-        ]
-        logprobs = None if self._params.logprobs is None else {"content": entries}
+        logprobs = None if self._params.logprobs is None else {"content": list(map(self._format_entry, delta.logprobs))}
         content: dict[str, Any] = {"delta" if self.is_streaming else "message": message, "logprobs": logprobs}
         if self._has_legacy_functions and delta.tool_calls:
             message["function_call"] = message.pop("tool_calls")[0]["function"]
         if self._has_legacy_functions and delta.finish_reason == "tool_calls":
             content["finish_reason"] = "function_call"
         return content
+
+    def _format_entry(self, entry: Logprob) -> dict[str, Any]:
+        top_logprobs = [self._format_logprob(*top) for top in entry.top]
+        return self._format_logprob(entry.token_id, entry.logprob) | {"top_logprobs": top_logprobs}
 
     def _format_logprob(self, token: int, logprob: float) -> dict[str, Any]:
         data = list(self._frontend.tokenizer.token_bytes(token)) if self._has_text else None

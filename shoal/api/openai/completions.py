@@ -48,14 +48,15 @@ class CompletionHandler(ChoicesHandler):
         return text, list(map(TextOffsets(tokenizer, [], skip_special=False).add, tokens))
 
     def _format_content(self, delta: Choice, is_first: bool) -> dict[str, Any]:
+        if self._params.logprobs is None:
+            echoed = self._echoed[delta.index // self._params.n][0] if is_first and self._echo else ""
+            return {"text": echoed + delta.text, "logprobs": None}
         text, tokens, entries = delta.text, delta.token_ids, list[Logprob | None](delta.logprobs)
         prompt_index, echoed = delta.index // self._params.n, ""
         prompt, offsets = self.prompt_token_ids[prompt_index], list[int]()
         if is_first and self._echo:
             echoed, offsets = self._echoed[prompt_index]
             text, tokens, entries = echoed + text, prompt + tokens, [*self._prompt_logprobs(delta), *entries]
-        if self._params.logprobs is None:
-            return {"text": text, "logprobs": None}
         top_logprobs = list(map(self._format_top_logprobs, delta.logprobs))
         if is_first and self._echo:
             top_logprobs[:0] = self._format_prompt(delta, self._format_top_logprobs, self._echoed_top_logprobs)

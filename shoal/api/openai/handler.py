@@ -59,7 +59,7 @@ class ChoicesHandler(StreamHandler):
         """The fields of a choice that differ between the routes. `is_first` marks the choice's first delta."""
 
     def _opening_choices_before(self, index: int) -> list[dict[str, Any]]:
-        """Choices to stream, each in a chunk of its own, before a delta of the choice `index`."""
+        """Choices to stream, each in a chunk of its own, before the first delta of the choice `index`."""
         return []
 
     async def prepare(self) -> None:
@@ -106,12 +106,14 @@ class ChoicesHandler(StreamHandler):
             async for delta in deltas:
                 header["weight_version"] = self._header["weight_version"] = delta.weight_version
                 usage.add(delta)
-                so_far = {"usage": usage.as_json()} if options.continuous_usage_stats else {}
-                for choice in self._opening_choices_before(delta.index):
-                    yield header | {"choices": [choice], **so_far}
+                if options.continuous_usage_stats:
+                    header["usage"] = usage.as_json()
+                if delta.index not in self._started:
+                    for choice in self._opening_choices_before(delta.index):
+                        yield {**header, "choices": [choice]}
                 is_slow = bool(delta.prompt_logprobs)
                 choice = await asyncio.to_thread(self._format_choice, delta) if is_slow else self._format_choice(delta)
-                yield header | {"choices": [choice], **so_far}
+                yield {**header, "choices": [choice]}
         if options.include_usage:
             yield header | {"choices": [], "usage": usage.as_json()}
 
@@ -150,7 +152,8 @@ class ChoicesHandler(StreamHandler):
         is_first = delta.index not in self._started
         self._started.add(delta.index)
         choice = {"index": delta.index, "finish_reason": delta.finish_reason, **self._format_content(delta, is_first)}
-        choice |= version_changes(delta.weight_versions, self._header["weight_version"])
+        if delta.weight_versions:
+            choice |= version_changes(delta.weight_versions, self._header["weight_version"])
         if is_first and "prompt_logprobs" in (self._body.model_extra or {}):
             choice["prompt_logprobs"] = self._format_prompt(
                 delta, self._format_prompt_logprob, self._formatted_prompt_logprobs

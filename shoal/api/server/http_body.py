@@ -2,6 +2,7 @@
 
 import json
 
+import msgspec
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
@@ -10,6 +11,7 @@ from shoal.api.json_limits import MAX_VALUES, JsonCounts, check_num_values, coun
 from shoal.errors import RequestError
 
 _TOKEN_FIELDS = ("prompt", "input", "tokens")
+_MAX_QUICK_BYTES, _MAX_QUICK_OTHER_BYTES = 256 << 10, 4096  # see `is_mostly_token_ids`
 
 
 async def read_body(request: Request, limit: int) -> bytearray:
@@ -36,7 +38,7 @@ def parse_json(body: bytearray) -> object:
         counts = count_values(body if is_utf8 else body.decode(encoding, "replace"))
     check_num_values("the body", counts.objects)
     try:
-        value = json.loads(body)
+        value = _loads(body)
     except RecursionError:
         raise RequestError("the body is nested too deeply") from None
     except ValueError as error:
@@ -44,6 +46,19 @@ def parse_json(body: bytearray) -> object:
     if counts.commas > MAX_VALUES:
         check_num_values("the body", counts.commas - _count_token_ids(value))
     return value
+
+
+def _loads(body: bytearray) -> object:
+    """msgspec is several times as fast, but refuses some of what `json` reads: NaN, lone surrogates, and UTF-16."""
+    try:
+        return msgspec.json.decode(body)
+    except (ValueError, msgspec.DecodeError):
+        return json.loads(body)
+
+
+def is_mostly_token_ids(body: bytearray) -> bool:
+    """Whether a body has little but a moderate list of integers, and so is read sooner than a thread would start."""
+    return len(body) <= _MAX_QUICK_BYTES and len(body.translate(None, b"0123456789, ")) <= _MAX_QUICK_OTHER_BYTES
 
 
 def _count_token_ids(body: object) -> int:

@@ -1,6 +1,8 @@
 """ASGI middleware: each call's id and span and, for every route but the health checks, pacing and authentication."""
 
 import asyncio
+import select
+import socket
 from typing import TYPE_CHECKING
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -18,7 +20,8 @@ if TYPE_CHECKING:
 
 _CALL_ID = "shoal.call_id"  # a key in the scope
 _HEALTH_PATHS = ("/health", "/ready")
-_LOOP_ITERATIONS_PER_REQUEST = 4
+_LOOP_ITERATIONS_PER_REQUEST = 4  # while connections wait to be accepted
+_REQUESTS_PER_LOOP_ITERATION = 16  # at other times
 
 
 def _is_exempt(scope: Scope) -> bool:
@@ -93,21 +96,27 @@ class TracingMiddleware:
 
 
 class PacingMiddleware:
-    """Keeps health checks responsive during a burst of requests.
+    """Keeps streams and health checks responsive during a burst of requests, by letting in only a few at a time.
 
-    The event loop accepts one connection in each iteration. Requests are let in more slowly than that, so a health
-    check that connects behind a burst is accepted, and answered, before the burst's work is done.
+    The event loop accepts one connection in each iteration. While any wait at the `listener`, requests are let in more
+    slowly than that. So a health check that connects behind a burst is answered before the burst's work is done.
     """
 
-    def __init__(self, app: ASGIApp) -> None:
+    def __init__(self, app: ASGIApp, listener: socket.socket | None) -> None:
         self._app = app
+        self._turns = asyncio.Semaphore(_REQUESTS_PER_LOOP_ITERATION)
         self._lock = asyncio.Lock()
+        self._backlog = select.poll()
+        if listener:
+            self._backlog.register(listener, select.POLLIN)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not _is_exempt(scope):
-            async with self._lock:
-                for _ in range(_LOOP_ITERATIONS_PER_REQUEST):
-                    await asyncio.sleep(0)
+            async with self._turns:
+                await asyncio.sleep(0)
+                async with self._lock:
+                    for _ in range(_LOOP_ITERATIONS_PER_REQUEST if self._backlog.poll(0) else 0):
+                        await asyncio.sleep(0)
         await self._app(scope, receive, send)
 
 

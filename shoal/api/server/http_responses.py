@@ -1,15 +1,14 @@
 """HTTP responses: JSON, errors and server-sent events, and cancelling a request when its client disconnects."""
 
 import asyncio
-import math
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import msgspec
 from fastapi import Response
 from starlette.exceptions import HTTPException
-from starlette.types import Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.api.protocol.errors import HttpError
 from shoal.api.protocol.handler import Event, RequestHandler, StreamHandler
@@ -18,6 +17,7 @@ from shoal.api.server.admission import Admission
 from shoal.errors import ShoalError
 
 ID_HEADERS = ("x-request-id", "request-id")  # OpenAI's name and Anthropic's
+_SERVERS_SEND = "shoal.send"  # a key in the scope
 _KEEP_ALIVE_SECONDS = 5.0  # well within the idle limits of proxies, which start at about 30 s
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _ERROR_HEADERS = {
@@ -40,16 +40,30 @@ def exception_response(error: Exception, path: str) -> Response:
     return Response(status_code=400)  # the client has disconnected, so nobody reads it
 
 
-class CancelOnDisconnect(Response):
-    """A response that `respond` writes. It is cancelled as soon as the client disconnects, even before any output."""
+def with_direct_send(app: ASGIApp) -> ASGIApp:
+    """Let streams send their events straight to the server. Each layer of middleware would add to every event."""
 
-    def __init__(self, respond: Callable[[Send], Awaitable[None]]) -> None:
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_SERVERS_SEND] = send
+        await app(scope, receive, send)
+
+    return call
+
+
+class CancelOnDisconnect(Response):
+    """A response that `respond` writes. It is cancelled as soon as the client disconnects, even before any output.
+
+    `respond` is given `send`, and a way to send that no middleware sees.
+    """
+
+    def __init__(self, respond: Callable[[Send, Send | None], Awaitable[None]]) -> None:
         super().__init__()
         self._respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # The body has been read, so the next message can only be the disconnect.
-        work, disconnect = asyncio.ensure_future(self._respond(send)), asyncio.ensure_future(receive())
+        disconnect = asyncio.ensure_future(receive())
+        work = asyncio.ensure_future(self._respond(send, scope.get(_SERVERS_SEND)))
         try:
             await asyncio.wait((work, disconnect), return_when=asyncio.FIRST_COMPLETED)
             if work.done():
@@ -59,69 +73,97 @@ class CancelOnDisconnect(Response):
             disconnect.cancel()
 
 
-async def send_response(admission: Admission, handler: RequestHandler, send_without_timeout: Send) -> None:
+async def send_response(
+    admission: Admission, handler: RequestHandler, send: Send, send_directly: Send | None = None
+) -> None:
     """Admit and run a request, and send its response. A client that stops reading loses it after `reader_timeout`."""
-
-    async def send(message: Message) -> None:
-        async with asyncio.timeout(admission.reader_timeout):
-            await send_without_timeout(message)
-
+    sender = _Sender(send, send_directly or send)
     async with admission.admit_request(handler.num_choices):
-        with suppress(TimeoutError):
-            await handler.prepare()
-            id_header = [(name.encode(), handler.id.encode()) for name in ID_HEADERS]
-            if isinstance(handler, StreamHandler) and handler.is_streaming:
-                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + id_header})
-                await _EventSender(handler, send).run()
+        await handler.prepare()
+        id_header = [(name.encode(), handler.id.encode()) for name in ID_HEADERS]
+        if isinstance(handler, StreamHandler) and handler.is_streaming:
+            async with sender.giving_up_after(admission.reader_timeout):
+                await sender.send(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS + id_header}
+                )
+                await sender.send_stream(handler)
+        else:
+            response = json_response(await handler.full_response())
+            async with sender.giving_up_after(admission.reader_timeout):
+                headers = response.raw_headers + id_header
+                await sender.send({"type": "http.response.start", "status": 200, "headers": headers})
+                await sender.send({"type": "http.response.body", "body": response.body})
+
+
+class _Sender:
+    """Sends one response, and notes when: a timer for each event would cost as much as sending it."""
+
+    def __init__(self, send: Send, send_directly: Send) -> None:
+        self._send, self._send_directly = send, send_directly
+        self._is_sending = False
+        self._last_send = time.monotonic()  # when it began
+
+    @asynccontextmanager
+    async def giving_up_after(self, seconds: float) -> AsyncIterator[None]:
+        """A context that ends early, without an error, once a single send has taken so long."""
+        loop = asyncio.get_running_loop()
+
+        def check() -> None:
+            nonlocal timer
+            waited = time.monotonic() - self._last_send if self._is_sending else 0.0
+            if waited < seconds:
+                timer = loop.call_later(seconds - waited, check)
             else:
-                response = json_response(await handler.full_response())
-                await send({"type": "http.response.start", "status": 200, "headers": response.raw_headers + id_header})
-                await send({"type": "http.response.body", "body": response.body})
+                timeout.reschedule(loop.time())
 
+        with suppress(TimeoutError):
+            async with asyncio.timeout(None) as timeout:
+                timer = loop.call_later(seconds, check)
+                try:
+                    yield
+                finally:
+                    timer.cancel()
 
-class _EventSender:
-    """Sends a handler's events as server-sent events, and its keep-alives whenever it has been silent."""
+    async def send(self, message: Message) -> None:
+        self._is_sending, self._last_send = True, time.monotonic()
+        await self._send(message)
+        self._is_sending = False
 
-    def __init__(self, handler: StreamHandler, send: Send) -> None:
-        self._handler = handler
-        self._send = send
-        self._silent_since = time.monotonic()  # infinite during a send
+    async def _send_events(self, data: bytes) -> None:
+        self._is_sending, self._last_send = True, time.monotonic()
+        await self._send_directly({"type": "http.response.body", "body": data, "more_body": True})
+        self._is_sending = False
 
-    async def run(self) -> None:
-        """Send the whole stream. Its status has been sent already, so an error becomes an event too."""
-        handler, last_events = self._handler, []
-        keep_alive = asyncio.create_task(self._keep_alive())
+    async def send_stream(self, handler: StreamHandler) -> None:
+        """Send a handler's events as server-sent events. The status has been sent, so an error becomes an event too."""
+        encode, last_events = _named_event if handler.NAMES_EVENTS else _unnamed_event, []
+        keep_alive = asyncio.create_task(self._keep_alive(handler, encode))
         try:
             async with aclosing(handler.stream_chunks()) as events:
                 async for event in events:
-                    await self._send_events([event])
+                    await self._send_events(encode(event))
         except ShoalError as error:
             last_events = handler.error_events(error)
         finally:
             keep_alive.cancel()
         end = b"" if handler.NAMES_EVENTS else b"data: [DONE]\n\n"
-        await self._send({"type": "http.response.body", "body": self._encode(last_events) + end})
+        await self.send({"type": "http.response.body", "body": b"".join(map(encode, last_events)) + end})
 
-    async def _keep_alive(self) -> None:
-        with suppress(TimeoutError):  # the client has stopped reading, which `run` will find too
-            while True:
-                silence = max(0.0, time.monotonic() - self._silent_since)
-                if silence < _KEEP_ALIVE_SECONDS:
-                    await asyncio.sleep(_KEEP_ALIVE_SECONDS - silence)
-                elif events := self._handler.keep_alive_events():
-                    await self._send_events(events)
-                else:
-                    return
+    async def _keep_alive(self, handler: StreamHandler, encode: Callable[[Event], bytes]) -> None:
+        """Send the handler's keep-alives whenever its stream has been silent."""
+        while True:
+            silence = 0.0 if self._is_sending else time.monotonic() - self._last_send
+            if silence < _KEEP_ALIVE_SECONDS:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS - silence)
+            elif events := handler.keep_alive_events():
+                await self._send_events(b"".join(map(encode, events)))
+            else:
+                return
 
-    async def _send_events(self, events: list[Event]) -> None:
-        self._silent_since = math.inf
-        await self._send({"type": "http.response.body", "body": self._encode(events), "more_body": True})
-        self._silent_since = time.monotonic()
 
-    def _encode(self, events: list[Event]) -> bytes:
-        lines = []
-        for event in events:
-            if self._handler.NAMES_EVENTS:
-                lines.append(b"event: %b\n" % event["type"].encode())
-            lines.append(b"data: %b\n\n" % msgspec.json.encode(event))
-        return b"".join(lines)
+def _unnamed_event(event: Event) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(event)
+
+
+def _named_event(event: Event) -> bytes:
+    return b"event: %b\n%b" % (event["type"].encode(), _unnamed_event(event))

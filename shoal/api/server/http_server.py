@@ -1,5 +1,6 @@
 """The HTTP server's routes: the OpenAI and Anthropic APIs, tokenisation, health and status."""
 
+import socket
 import time
 from collections.abc import Callable
 from functools import cache, partial
@@ -19,7 +20,7 @@ from shoal.api.protocol.handler import resolve_model
 from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
 from shoal.api.server.body_budget import BodyBudget, BodyBudgetMiddleware
-from shoal.api.server.http_body import parse_json, read_body
+from shoal.api.server.http_body import is_mostly_token_ids, parse_json, read_body
 from shoal.api.server.http_middleware import (
     AuthMiddleware,
     CallIdMiddleware,
@@ -47,14 +48,16 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return exception_response(error, request.scope["path"])
 
 
-def create_app(frontend: Frontend, config: ServerConfig, admission: Admission) -> FastAPI:
+def create_app(
+    frontend: Frontend, config: ServerConfig, admission: Admission, listener: socket.socket | None = None
+) -> FastAPI:
     # FastAPI's documentation pages are off, since they load scripts from other sites.
     app = FastAPI(title="Shoal", version=version("shoal"), docs_url=None, redoc_url=None)
     app.add_middleware(BodyBudgetMiddleware, budget=BodyBudget(config))
     if frontend.tracer:
         app.add_middleware(TracingMiddleware, tracer=frontend.tracer)
     app.add_middleware(AuthMiddleware, config=config)
-    app.add_middleware(PacingMiddleware)  # the last to be added runs first
+    app.add_middleware(PacingMiddleware, listener=listener)  # the last to be added runs first
     app.add_middleware(CallIdMiddleware)
     if config.allowed_origins:  # a browser's preflight carries no key, so it is answered before authentication
         app.add_middleware(
@@ -109,6 +112,8 @@ def _add_model_routes(app: FastAPI, frontend: Frontend, max_body_size: int, admi
             return validate(without_beta_fields(parse_json(body)) if is_beta else parse_json(body))
 
         with admission.admit(1):
+            if is_mostly_token_ids(body):
+                return parse_and_validate()
             return await frontend.process_input(len(body), parse_and_validate)
 
     def add_generation_route(path: str) -> None:

@@ -17,6 +17,7 @@ from shoal.api.server.admission import Admission
 from shoal.api.server.delivery import deliver_answers
 from shoal.api.server.grpc_server import GrpcServer
 from shoal.api.server.heap import trim_heap_periodically
+from shoal.api.server.http_responses import with_direct_send
 from shoal.api.server.http_server import create_app
 from shoal.api.server.shutdown import Shutdown
 from shoal.api.server.zmq_events import ZmqPublisher
@@ -26,6 +27,8 @@ from shoal.errors import EngineError
 _log = logging.getLogger("shoal")
 _SHUTDOWN_GRACE_SECONDS = 1  # for the streams that outlast the drain to send their error
 _RESUBSCRIBE_SECONDS = 1.0
+# A step's outputs are about ten objects for each stream. Below this number, they are freed without a collection.
+_YOUNG_OBJECTS = 20_000
 
 
 class _HttpServer(uvicorn.Server):
@@ -80,10 +83,11 @@ async def run_servers(
 ) -> None:
     """Serve HTTP on `listener`, and gRPC, until `shutdown` says so. `on_listening` is given the gRPC port."""
     gc.freeze()  # or each full collection would walk torch's and transformers' objects, while streams wait
+    gc.set_threshold(_YOUNG_OBJECTS)
     admission = Admission(frontend, config)
     grpc_server = GrpcServer(frontend, config, admission, f"{listeners.bracketed(config.host)}:{config.grpc_port}")
     http_config = uvicorn.Config(
-        create_app(frontend, config, admission),
+        with_direct_send(create_app(frontend, config, admission, listener)),
         log_level="warning",
         ws="none",
         backlog=4096,

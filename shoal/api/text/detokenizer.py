@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
+from tokenizers.decoders import ByteLevel, DecodeStream
 
 _CONTEXT_TOKENS = 8  # from the prompt's end: they decide, say, whether the first new token has a leading space
 # DecodeStream decodes all pending tokens again for each new one, so a long run of invalid bytes is emitted in parts.
@@ -17,6 +17,12 @@ _MAX_MASKS = 0x800
 @lru_cache(maxsize=8)
 def _special_ids(tokenizer: Tokenizer) -> frozenset[int]:
     return frozenset(id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.special)
+
+
+@lru_cache(maxsize=8)
+def _whole_texts(tokenizer: Tokenizer) -> dict[int, str] | None:
+    """A table for the texts of tokens that are whole characters. None if a token's text may depend on its context."""
+    return {} if isinstance(tokenizer.decoder, ByteLevel) else None
 
 
 @lru_cache(maxsize=16)  # so that a request's choices share the result
@@ -48,7 +54,9 @@ class Detokenizer:
         hidden = [token for token in masked or () if token in self._skipped][:_MAX_MASKS]
         self._masks = {token: chr(_FIRST_MASK + index) for index, token in enumerate(hidden)}
         self._masked_texts = {ord(mask): (masked or {})[token] for token, mask in self._masks.items()}
+        self.has_masks = bool(self._masks)
         self._tokenizer = tokenizer
+        self._whole_texts = _whole_texts(tokenizer) if tokenizer else None
         self._stream = DecodeStream(skip_special_tokens=False)
         self._pending: list[int] = []  # tokens whose text has not been emitted
         self._prompt_text = ""
@@ -61,6 +69,11 @@ class Detokenizer:
         """Take the next token, and return the text that it completes."""
         if self._tokenizer is None or token in self._skipped:
             return self._masks.get(token, "")
+        if not self._pending and (texts := self._whole_texts) is not None:  # the stream need not see such a token
+            if (text := texts.get(token)) is None:
+                text = texts[token] = "" if "\ufffd" in (alone := self._decode([token])) else alone
+            if text:
+                return text
         self._pending.append(token)
         try:
             text = self._stream.step(self._tokenizer, token)

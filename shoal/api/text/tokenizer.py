@@ -4,9 +4,12 @@ import json
 import operator
 import re
 import sys
+from array import array
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache, cached_property
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from shoal.api.chat import Chat
@@ -119,6 +122,9 @@ class ModelTokenizer:
 
     def validate_ids(self, what: str, ids: Sequence[int]) -> None:
         """Raise RequestError if an id is outside the vocabulary. `what` names the ids in the message."""
+        with suppress(OverflowError, TypeError):  # for a long list, this is four times as fast as `min` and `max`
+            if isinstance(ids, list) and ids and np.asarray(array("I", ids)).max() < self.vocab_size:
+                return
         if ids and not 0 <= min(ids) <= max(ids) < self.vocab_size:
             bad = min(ids) if min(ids) < 0 else max(ids)
             raise RequestError(f"{what} has token id {bad}, but this model's run from 0 to {self.vocab_size - 1}")
