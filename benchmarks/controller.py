@@ -4,6 +4,7 @@ All prompts share their first half. A worker stores each prompt's other blocks, 
 """
 
 import asyncio
+import gc
 import random
 import time
 from array import array
@@ -24,6 +25,8 @@ from shoal.cluster.messages import Report, RoutedDeployment, RoutingRequest, enc
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.runtime.placement import create_actor
 from shoal.cluster.runtime.ray_session import ray_session
+from shoal.cluster.sockets import Endpoint
+from shoal.cluster.worker_actor.report_server import ReportServer
 from shoal.config import EngineConfig
 
 CONFIG, SPEC = EngineConfig(model="none"), FullAttention(2**20)
@@ -39,6 +42,13 @@ class FakeWorker:
     cached: deque[list[int]] = field(default_factory=deque)
     ended: list[str] = field(default_factory=list)
     has_report: asyncio.Event = field(default_factory=asyncio.Event)
+    server: ReportServer | None = None
+
+    async def report(self, controller_epoch: int) -> bytes:
+        await self.has_report.wait()
+        self.has_report.clear()
+        ended, self.ended = self.ended, []
+        return encode(Report(self.log.take(), [(request_id, 0) for request_id in ended], ended, pull_cost=0.1))
 
 
 @dataclass
@@ -49,9 +59,9 @@ class FakeActorHandle:
     rank: int
 
     def __getattr__(self, method: str) -> Any:
-        if method not in ("attach", "report"):
+        if method not in ("attach", "listen_for_controller"):
             raise AttributeError(method)
-        return SimpleNamespace(remote=lambda _: getattr(self.cluster, method).remote(self.rank))
+        return SimpleNamespace(remote=lambda *_: getattr(self.cluster, method).remote(self.rank))
 
 
 class FakeCluster:
@@ -63,21 +73,20 @@ class FakeCluster:
     async def attach(self, rank: int) -> tuple[bytes, list[str]]:
         return encode(EventBatch(snapshot=True)), []
 
-    async def report(self, rank: int) -> bytes:
+    async def listen_for_controller(self, rank: int) -> Endpoint:
         worker = self._workers[rank]
-        await worker.has_report.wait()
-        worker.has_report.clear()
-        ended, worker.ended = worker.ended, []
-        return encode(Report(worker.log.take(), [(request_id, 0) for request_id in ended], ended, pull_cost=0.1))
+        worker.server = ReportServer(worker.report, CONFIG.worker_timeout)
+        return await worker.server.listen("127.0.0.1")
 
     async def drive(self, own: Any, controller: Any, length: int) -> tuple[float, float]:
         """Route prompts of `length` tokens. Returns the requests a second, and the cores that the controller used."""
         rng = random.Random(0)
         shared = rng.choices(range(50_000), k=length // 2)
-        prompts = [shared + rng.choices(range(50_000), k=length // 2) for _ in range(PROMPTS)]
-        traffic, request_ids = cycle([(prompt, blocks_of(prompt)) for prompt in prompts]), map(str, count())
+        prompts = [array("i", shared + rng.choices(range(50_000), k=length // 2)) for _ in range(PROMPTS)]
+        traffic, request_ids = cycle([(each.tobytes(), blocks_of(each)) for each in prompts]), map(str, count())
         workers = [(rank, 0, False, FakeActorHandle(own, rank)) for rank in range(len(self._workers))]
         await controller.attach.remote([RoutedDeployment(0, CONFIG, workers, b"model", [SPEC])])
+        gc.freeze()
         process = psutil.Process((await controller.status.remote())["pid"])
         began, used, routed = time.monotonic(), sum(process.cpu_times()[:2]), 0
         while time.monotonic() < began + SECONDS:
@@ -104,8 +113,8 @@ class FakeCluster:
         worker.has_report.set()
 
 
-def blocks_of(prompt: list[int]) -> list[StoredBlock]:
-    chain = HashChain(b"model", None, array("i", prompt), BLOCK_SIZE)
+def blocks_of(prompt: "array[int]") -> list[StoredBlock]:
+    chain = HashChain(b"model", None, prompt, BLOCK_SIZE)
     return [
         StoredBlock(short_hash(block_hash), chain.block_tokens(at, len(prompt)), 0, 35)
         for at, block_hash in enumerate(chain.hashes())

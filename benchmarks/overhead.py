@@ -1,4 +1,4 @@
-"""What Python costs when the model costs nothing: a step of 256 streams, their events over HTTP, and a burst of prompts."""
+"""What Python costs when the model costs nothing: a step of 256 streams, their HTTP events, and a burst."""
 
 import gc
 import json

@@ -7,7 +7,6 @@ from shoal.api.text.detokenizer import Detokenizer, StopStrings
 from shoal.api.text.parsers import OutputParser
 from shoal.request import Output, Request
 
-
 _as_set = lru_cache(maxsize=16)(frozenset[int])  # so that a request's choices share the result
 
 

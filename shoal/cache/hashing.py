@@ -8,13 +8,17 @@ The disk tier finds blocks by these hashes, so they are part of its stored forma
 """
 
 from array import array
+from collections.abc import Callable
 from copy import copy
+from functools import lru_cache
 from hashlib import sha256
+from struct import iter_unpack
 from typing import NamedTuple
 
 from shoal.request import LoraRef
 
 TOKEN_BYTES = 4  # token ids are held as array("i"), and as its bytes
+_BLOCK_STATE = sha256((32).to_bytes(8))  # has the length of a parent's hash. Copying it is faster than a new state.
 
 
 def digest(*fields: bytes) -> bytes:
@@ -22,9 +26,18 @@ def digest(*fields: bytes) -> bytes:
     return sha256(b"".join(len(field).to_bytes(8) + field for field in fields)).digest()
 
 
+def hash_blocks(parent_hash: bytes, tokens: bytes, block_bytes: int) -> list[bytes]:
+    """Return the hashes of the full blocks in `tokens`. Each is `digest(its parent's hash, its tokens)`, inlined."""
+    hashes, length, new_state = [], block_bytes.to_bytes(8), _BLOCK_STATE.copy
+    for (block,) in iter_unpack(f"{block_bytes}s", tokens[: len(tokens) - len(tokens) % block_bytes]):
+        (state := new_state()).update(parent_hash + length + block)
+        hashes.append(parent_hash := state.digest())
+    return hashes
+
+
 def hash_block(parent_hash: bytes, tokens: bytes) -> bytes:
-    """Return a block's hash. It is `digest(parent_hash, tokens)`, inlined because it runs for every block."""
-    return sha256(b"\0\0\0\0\0\0\0\x20" + parent_hash + len(tokens).to_bytes(8) + tokens).digest()
+    """Return the hash of one block, which may be partly filled."""
+    return digest(parent_hash, tokens)
 
 
 def short_hash(block_hash: bytes) -> int:
@@ -40,6 +53,23 @@ def common_prefix_length(a: bytes, b: bytes) -> int:
     size = min(len(a), len(b))
     difference = int.from_bytes(a[:size]) ^ int.from_bytes(b[:size])
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
+
+
+class RecentHashes:
+    """`hash_blocks`, with a cache of the latest pieces of prompts. System prompts and earlier turns come again."""
+
+    _PIECE_BYTES = 1024 * TOKEN_BYTES
+    _MAX_PIECES = 2048  # about 14 MB
+
+    def __init__(self) -> None:
+        self._hash_piece = lru_cache(self._MAX_PIECES)(hash_blocks)
+
+    def __call__(self, parent_hash: bytes, tokens: bytes, block_bytes: int) -> list[bytes]:
+        hashes, size = [parent_hash], max(self._PIECE_BYTES // block_bytes, 1) * block_bytes
+        whole = len(tokens) - len(tokens) % size
+        for start in range(0, whole, size):
+            hashes += self._hash_piece(hashes[-1], tokens[start : start + size], block_bytes)
+        return hashes[1:] + hash_blocks(hashes[-1], tokens[whole:], block_bytes)
 
 
 class BlockMeta(NamedTuple):
@@ -101,14 +131,12 @@ class HashChain:
         chain.first_approximate_block, chain._hashes = block_index, self.hashes()[:block_index]
         return chain
 
-    def hashes(self) -> list[bytes]:
-        """Return the hashes of the full blocks."""
-        hashes, step = self._hashes, self.tokens_per_block * TOKEN_BYTES
-        if len(self.tokens) >= (len(hashes) + 1) * self.tokens_per_block:
-            last = self.parent_hash(len(hashes))
-            unhashed = self.tokens[len(hashes) * self.tokens_per_block :].tobytes()
-            for end in range(step, len(unhashed) + 1, step):
-                hashes.append(last := hash_block(last, unhashed[end - step : end]))
+    def hashes(self, hasher: Callable[[bytes, bytes, int], list[bytes]] = hash_blocks) -> list[bytes]:
+        """Return the hashes of the full blocks. `hasher` must give what `hash_blocks` does."""
+        hashes, size = self._hashes, self.tokens_per_block
+        if len(self.tokens) >= (len(hashes) + 1) * size:
+            unhashed = self.tokens[len(hashes) * size :].tobytes()
+            hashes += hasher(self.parent_hash(len(hashes)), unhashed, size * TOKEN_BYTES)
         return hashes
 
     def all_hashes(self) -> list[bytes]:

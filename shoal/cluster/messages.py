@@ -62,7 +62,7 @@ class RoutingRequest:
     """Front end to controller: the parts of a request that decide which worker should run it."""
 
     id: str  # the attempt id
-    tokens: list[int]  # the tokens whose blocks a worker may have cached
+    tokens: bytes  # of array("i"): the tokens whose blocks a worker may have cached
     salt: str | None
     has_kv_source: bool = False  # the request is leaving a live worker, and will pull its blocks from there
     lora: LoraRef | None = None

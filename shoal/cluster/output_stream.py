@@ -22,7 +22,7 @@ from itertools import chain
 from typing import Any
 
 from shoal.cluster.messages import decode, encode, merge_outputs
-from shoal.cluster.sockets import BUFFER_BYTES, Endpoint, listen_on_free_port
+from shoal.cluster.sockets import BUFFER_BYTES, Endpoint, OneClientListener
 from shoal.request import Output
 
 _log = logging.getLogger("shoal")
@@ -39,7 +39,7 @@ class OutputSender:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._server: asyncio.Server | None = None
+        self.listener = OneClientListener(self._on_connected)  # for the supervisor
         self._socket: socket.socket | None = None  # until there is one, the supervisor submits no request
         self._relay_end: socket.socket | None = None
         self._lock = threading.Lock()  # for `_held`
@@ -47,21 +47,12 @@ class OutputSender:
         self._catching_up: Future[None] | None = None
         self._is_closed = False
 
-    async def listen(self, host: str, timeout: float) -> Endpoint:
-        """Listen for the supervisor, on a free port of `host`."""
-        listener = listen_on_free_port(host)
-        endpoint = Endpoint(host, listener.getsockname()[1], timeout)
-        self._server = await asyncio.start_server(partial(self._accept, endpoint), sock=listener)
-        return endpoint
-
-    async def _accept(self, endpoint: Endpoint, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if await endpoint.accept(reader, writer):
-            if not self._socket:
-                self._write_to(writer.get_extra_info("socket").dup())  # a transport is for its own thread only
-            writer.close()
+    async def _on_connected(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self._write_to(writer.get_extra_info("socket").dup())  # a transport is for its own thread only
 
     def start_relay(self) -> None:
         """Write for `relay` from now on, since the supervisor could not connect."""
+        self.listener.close()
         writing_end, self._relay_end = socket.socketpair()
         self._relay_end.setblocking(False)
         self._write_to(writing_end)
@@ -72,8 +63,6 @@ class OutputSender:
         return await self._loop.sock_recv(self._relay_end, _RELAY_BYTES)
 
     def _write_to(self, connected: socket.socket) -> None:
-        if self._server:
-            self._server.close()
         connected.setblocking(False)
         self._socket = connected
         self._end_if_closed()

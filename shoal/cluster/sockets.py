@@ -4,13 +4,14 @@ import asyncio
 import hmac
 import secrets
 import socket
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 HANDSHAKE_SECONDS = 10.0
-_SECRET_BYTES = 32
 BUFFER_BYTES = 8 << 20
+_SECRET_BYTES = 32
 
 
 def address_family(host: str) -> socket.AddressFamily:
@@ -56,3 +57,38 @@ class Endpoint:
                 return True
         writer.close()
         return False
+
+
+class OneClientListener:
+    """Listens until one client has shown the secret, and gives its connection to `serve`."""
+
+    def __init__(self, serve: Callable[[asyncio.StreamReader, asyncio.StreamWriter], Awaitable[None]]) -> None:
+        self._serve = serve
+        self._server: asyncio.Server | None = None
+        self._endpoint: Endpoint | None = None  # while it listens
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def listen(self, host: str, timeout: float) -> Endpoint:
+        """Listen on a free port of `host`, with new secrets. An earlier port is closed."""
+        self.close()
+        listener = listen_on_free_port(host)
+        endpoint = self._endpoint = Endpoint(host, listener.getsockname()[1], timeout)
+
+        def on_connect(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            self._tasks.add(task := asyncio.create_task(self._accept(endpoint, reader, writer)))
+            task.add_done_callback(self._tasks.discard)
+
+        self._server = await asyncio.start_server(on_connect, sock=listener)
+        return endpoint
+
+    async def _accept(self, endpoint: Endpoint, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with closing(writer):
+            if await endpoint.accept(reader, writer) and endpoint is self._endpoint:
+                self.close()
+                await self._serve(reader, writer)
+
+    def close(self) -> None:
+        """Stop listening, and refuse the clients that have yet to show the secret."""
+        if self._server:
+            self._server.close()
+        self._server = self._endpoint = None

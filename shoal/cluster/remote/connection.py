@@ -59,7 +59,7 @@ class Connection:
 
     @classmethod
     async def connect(cls, endpoint: Endpoint) -> Self:
-        """Connect to a supervisor. Raises ConnectionLostError, or ConfigError if it is of another version."""
+        """Connect to another process. Raises ConnectionLostError, or ConfigError if it is of another version."""
         try:
             reader, writer = await endpoint.connect()
             try:
@@ -80,10 +80,13 @@ class Connection:
         cls, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, endpoint: Endpoint
     ) -> Self | None:
         """The other side of `connect`. Returns None, having closed the socket, unless the client has the secret."""
-        if not await endpoint.accept(reader, writer):
-            return None
+        return cls.of_accepted(reader, writer, endpoint.timeout) if await endpoint.accept(reader, writer) else None
+
+    @classmethod
+    def of_accepted(cls, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, timeout: float) -> Self:
+        """The connection to a client that has shown the secret."""
         writer.write(SHOAL_VERSION.encode().ljust(_VERSION_BYTES))
-        return cls(reader, writer, endpoint.timeout)
+        return cls(reader, writer, timeout)
 
     def notify(self, method: str, *arguments: object) -> None:
         """Call a method of the other end's handler, without waiting. On a lost connection it does nothing."""

@@ -4,19 +4,26 @@ Snapshots of recurrent state are not indexed. A rank learns where to take a snap
 blocks, so such a prompt should go to the rank that has those blocks in any case.
 """
 
+import itertools
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, groupby, repeat, starmap
 from operator import and_
 from typing import NamedTuple
 
+import numpy as np
+import numpy.typing as npt
+
 from shoal.cache.events import Event
-from shoal.cache.hashing import HashChain, short_hash
+from shoal.cache.hashing import HashChain, RecentHashes
 from shoal.cache.specs import CacheSpec, CrossAttention, FullAttention, SlidingWindow, TokenCacheSpec
 from shoal.cluster.routing.prefix_index import PrefixIndex
+from shoal.cluster.routing.rank_loads import Ints
 from shoal.cluster.routing.run_index import RunIndex
 from shoal.config import KvCacheConfig
 from shoal.request import LoraRef
+
+_Run = tuple[int, int]  # a rank mask, and the number of consecutive blocks that have it
 
 
 class HashedPrompt(NamedTuple):
@@ -28,15 +35,32 @@ class HashedPrompt(NamedTuple):
     lora_key: bytes | None = None
 
 
-def _hit_masks(spec: CacheSpec, block_masks: Iterator[int]) -> list[int]:
-    """Given each block's rank mask in one cache group, the mask of the ranks that could resume after each block.
+def _hit_runs(spec: CacheSpec, index: PrefixIndex, blocks: Sequence[int]) -> Iterator[_Run]:
+    """The masks of the ranks that could resume after each of a prompt's blocks, as far as one cache group goes.
 
     Full attention needs every block up to there; a sliding window needs only its sink blocks and its recent blocks.
-    The list may stop where all later masks are zero.
+    The runs may stop where all later masks are zero.
     """
-    if not isinstance(spec, SlidingWindow):
-        return list(takewhile(bool, accumulate(block_masks, and_)))
-    masks = list(block_masks)
+    if isinstance(spec, SlidingWindow):
+        masks = [(cached or 0) | (pending or 0) for cached, pending in index.masks(blocks)]
+        yield from _runs_of(_window_hits(spec, masks))
+        return
+    hits = -1
+    for (cached, pending), same in groupby(index.masks(blocks)):
+        if not (hits := hits & ((cached or 0) | (pending or 0))):
+            return
+        yield hits, len(list(same))
+
+
+def _runs_of(masks: Iterable[int]) -> Iterator[_Run]:
+    return ((mask, len(list(same))) for mask, same in groupby(masks))
+
+
+def _masks_of(runs: Iterable[_Run]) -> Iterator[int]:
+    return itertools.chain.from_iterable(starmap(repeat, runs))
+
+
+def _window_hits(spec: SlidingWindow, masks: list[int]) -> list[int]:
     # hits[i] is the AND of the `span` masks that end at i. Each pass doubles `span`, up to `recent_blocks`.
     hits, span = masks, 1
     while step := min(span, max(spec.recent_blocks - span, 0)):
@@ -64,6 +88,7 @@ class CacheMap:
         self._indexes = {spec.window_size: PrefixIndex(0) for spec in self._specs}  # events name a group by this key
         self._runs = RunIndex(self.block_size, config.cache_reuse) if config.cache_reuse else None
         self._num_ranks = 0
+        self._hasher = RecentHashes()
 
     def __len__(self) -> int:
         """The number of distinct cached blocks, summed over the cache groups."""
@@ -98,44 +123,46 @@ class CacheMap:
         for index in self._indexes.values():
             index.remove_pending(rank, blocks)
 
-    def hash_prompt(self, tokens: Iterable[int], salt: str | None, lora: LoraRef | None = None) -> HashedPrompt:
-        """Hash a prompt's blocks."""
+    def hash_prompt(self, tokens: Iterable[int] | bytes, salt: str | None, lora: LoraRef | None = None) -> HashedPrompt:
+        """Hash a prompt's blocks. Bytes are those of an array("i")."""
         new_chain = HashChain.for_encoder_input if self._has_encoder else HashChain
         chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size, lora)
-        hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes()
-        return HashedPrompt(len(chain.tokens), list(map(short_hash, hashes)), chain, lora.key if lora else None)
+        hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes(self._hasher)
+        blocks = np.frombuffer(b"".join(hashes), ">u8")[::4].tolist()  # each `short_hash`
+        return HashedPrompt(len(chain.tokens), blocks, chain, lora.key if lora else None)
 
-    def overlaps(self, prompt: HashedPrompt) -> list[int]:
+    def overlaps(self, prompt: HashedPrompt) -> Ints:
         """Each rank's overlap with a prompt: the length, in blocks, of its longest hit in all cache groups at once.
 
         Item 2r counts rank r's blocks in any tier, and item 2r + 1 only those on its device. Pending blocks count.
         """
         # A decoder must compute at least the prompt's last token, to sample from it.
         blocks = prompt.blocks if self._has_encoder else prompt.blocks[: (prompt.length - 1) // self.block_size]
-        hits, *other_groups = (_hit_masks(spec, self._indexes[spec.window_size].masks(blocks)) for spec in self._specs)
+        hits, *other_groups = (_hit_runs(spec, self._indexes[spec.window_size], blocks) for spec in self._specs)
         for other in other_groups:
-            hits = list(map(and_, hits, other))
-        overlaps, seen = [0] * (2 * self._num_ranks), 0
+            hits = _runs_of(map(and_, _masks_of(hits), _masks_of(other)))
+        overlaps, num_blocks = np.zeros(2 * self._num_ranks, np.int64), 0
         shortest = max(len(blocks), 1) if self._has_encoder else 1
-        for num_blocks in reversed(range(shortest, len(hits) + 1)):
-            if new_bits := hits[num_blocks - 1] & ~seen:
-                seen |= new_bits
-                while new_bits:
-                    bit = new_bits.bit_length() - 1
-                    overlaps[bit] = num_blocks
-                    new_bits ^= 1 << bit
+        for mask, length in hits:  # a longer hit overwrites a shorter one
+            if (num_blocks := num_blocks + length) >= shortest:
+                overlaps[self._bits(mask)] = num_blocks
         return overlaps
 
-    def kv_sources(self, prompt: HashedPrompt, overlaps: Sequence[int]) -> tuple[int, list[int]]:
+    def _bits(self, mask: int) -> npt.NDArray[np.bool_]:
+        """A rank mask's bits, from the lowest."""
+        data = np.frombuffer(mask.to_bytes(self._num_ranks // 4 + 1, "little"), np.uint8)
+        return np.unpackbits(data, count=2 * self._num_ranks, bitorder="little").view(np.bool_)
+
+    def kv_sources(self, prompt: HashedPrompt, overlaps: Ints) -> tuple[int, Ints]:
         """The longest prefix that could be pulled, in blocks, and the ranks that have it. Pending blocks cannot be."""
         index, in_any_tier = self._indexes[self._specs[0].window_size], overlaps[::2]
-        for num_blocks in range(max(in_any_tier), 0, -1):
-            if (mask := index.cached_mask(prompt.blocks[num_blocks - 1])) and (
-                ranks := [rank for rank, own in enumerate(in_any_tier) if own >= num_blocks and mask >> 2 * rank & 1]
+        for num_blocks in range(in_any_tier[in_any_tier.argmax()], 0, -1):
+            if (mask := index.cached_mask(prompt.blocks[num_blocks - 1])) and len(
+                ranks := (self._bits(mask)[::2] & (in_any_tier >= num_blocks)).nonzero()[0]
             ):
                 return num_blocks, ranks
-        return 0, []
+        return 0, overlaps[:0]
 
-    def longest_runs(self, prompt: HashedPrompt, overlaps: Sequence[int]) -> dict[int, int]:
+    def longest_runs(self, prompt: HashedPrompt, overlaps: Ints) -> dict[int, int]:
         """By rank, the longest run of blocks past its overlap that it has cached at other positions."""
-        return self._runs.longest_runs(prompt.chain, overlaps[::2]) if self._runs else {}
+        return self._runs.longest_runs(prompt.chain, overlaps[::2].tolist()) if self._runs else {}

@@ -1,10 +1,14 @@
 """The prefix index: which ranks have which blocks of one cache group, rebuilt from their KV events."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby, repeat
+from operator import attrgetter
 
 from shoal.cache.events import Change, Created, Removed, Stored
 from shoal.cache.pool import DEVICE
+
+_BLOCK_HASH, _CACHE_LEVEL = map(attrgetter, ("block_hash", "cache_level"))
 
 
 class PrefixIndex:
@@ -12,12 +16,15 @@ class PrefixIndex:
 
     So matching a prompt costs one look-up for each block, however many ranks there are. A *pending* block is one that
     a rank has not reported yet, but will compute for a request that has been routed to it.
+
+    Most blocks are on one rank only. A run of such blocks is added and removed by `dict`'s own loops.
     """
 
     def __init__(self, num_ranks: int) -> None:
         self._cached: dict[int, int] = {}  # short hash -> rank mask
         self._pending: dict[int, int] = {}  # short hash -> rank mask
-        self._pending_counts: list[Counter[int]] = []  # by rank and short hash: the requests that will compute it
+        # By rank and short hash: the requests beyond the first that will compute a pending block.
+        self._further_requests: list[Counter[int]] = []
         # By rank and tier: the mask of a block that only this rank has. Most blocks are such, and share these objects.
         self._rank_masks: list[tuple[int, int]] = []
         self.grow(num_ranks)
@@ -25,7 +32,7 @@ class PrefixIndex:
     def grow(self, num_ranks: int) -> None:
         """Make room for at least so many ranks."""
         for rank in range(len(self._rank_masks), num_ranks):
-            self._pending_counts.append(Counter())
+            self._further_requests.append(Counter())
             self._rank_masks.append((3 << 2 * rank, 1 << 2 * rank))
 
     def __len__(self) -> int:
@@ -35,14 +42,14 @@ class PrefixIndex:
     def apply(self, rank: int, change: Change) -> None:
         """Apply one KV event of a rank."""
         if isinstance(change, Stored):
-            for block in change.blocks:
-                self._set(self._cached, block.block_hash, rank, block.cache_level)
+            for tier, blocks in groupby(change.blocks, _CACHE_LEVEL):
+                self._set(self._cached, list(map(_BLOCK_HASH, blocks)), rank, tier)
         elif isinstance(change, Removed):
             self._clear(self._cached, change.block_hashes, rank)
         elif isinstance(change, Created):
             self.clear_rank(rank)
         else:
-            self._set(self._cached, change.block_hash, rank, change.cache_level[1])
+            self._set(self._cached, [change.block_hash], rank, change.cache_level[1])
 
     def clear_rank(self, rank: int) -> None:
         """Drop a rank's cached blocks. Its pending blocks stay."""
@@ -55,40 +62,42 @@ class PrefixIndex:
 
     def add_pending(self, rank: int, blocks: Sequence[int]) -> None:
         """Count these blocks as on a rank's device, until a matching `remove_pending`."""
-        self._pending_counts[rank].update(blocks)
-        for block in blocks:
-            self._set(self._pending, block, rank, DEVICE)
+        if not self._pending.keys().isdisjoint(blocks):
+            pending, bits = self._pending.get, self._rank_masks[rank][DEVICE]
+            self._further_requests[rank].update(block for block in blocks if pending(block, 0) & bits)
+        self._set(self._pending, blocks, rank, DEVICE)
 
     def remove_pending(self, rank: int, blocks: Sequence[int]) -> None:
         """Undo one `add_pending`. A block stays pending while another request will also compute it."""
-        counts = self._pending_counts[rank]
-        unreferenced = []
-        for block in blocks:
-            if counts[block] > 1:
-                counts[block] -= 1
-            else:
-                counts.pop(block)
-                unreferenced.append(block)
-        self._clear(self._pending, unreferenced, rank)
+        further = self._further_requests[rank]
+        if further and (staying := further.keys() & blocks):
+            blocks = [block for block in blocks if block not in staying]
+            for block in staying:
+                if count := further.pop(block) - 1:
+                    further[block] = count
+        self._clear(self._pending, blocks, rank)
 
     def cached_mask(self, block: int) -> int:
         """The mask of the ranks that have a block cached, and not merely pending."""
         return self._cached.get(block, 0)
 
-    def masks(self, blocks: Iterable[int]) -> Iterator[int]:
-        """For each block, the mask of the ranks on which it is cached or pending."""
-        cached, pending = self._cached.get, self._pending.get
-        return (cached(block, 0) | pending(block, 0) for block in blocks)
+    def masks(self, blocks: Sequence[int]) -> Iterator[tuple[int | None, int | None]]:
+        """For each block, the masks of the ranks on which it is cached, and of those on which it is pending."""
+        return zip(map(self._cached.get, blocks), map(self._pending.get, blocks), strict=True)
 
-    def _set(self, masks: dict[int, int], block: int, rank: int, tier: int) -> None:
-        """Set a rank's two bits in a block's mask to say that the block is in this tier."""
-        by_tier = self._rank_masks[rank]
-        others = masks.get(block, 0) & ~by_tier[DEVICE]
-        masks[block] = others | by_tier[tier] if others else by_tier[tier]
+    def _set(self, masks: dict[int, int], blocks: Sequence[int], rank: int, tier: int) -> None:
+        """Set a rank's two bits in each block's mask to say that the block is in this tier."""
+        own = self._rank_masks[rank][tier]
+        before = list(map(masks.setdefault, blocks, repeat(own)))
+        if before.count(own) < len(before):
+            keep = ~self._rank_masks[rank][DEVICE]
+            for block, mask in zip(blocks, before, strict=True):
+                masks[block] = others | own if (others := mask & keep) else own
 
-    def _clear(self, masks: dict[int, int], blocks: Iterable[int], rank: int) -> None:
+    def _clear(self, masks: dict[int, int], blocks: Sequence[int], rank: int) -> None:
         """Clear a rank's two bits in each block's mask, and drop the masks that become empty."""
-        keep = ~self._rank_masks[rank][DEVICE]
-        for block in blocks:
-            if others := masks.pop(block, 0) & keep:
-                masks[block] = others
+        both_bits = self._rank_masks[rank][DEVICE]
+        before = list(map(masks.pop, blocks, repeat(0)))
+        if before.count(both_bits) < len(before):
+            keep = ~both_bits
+            masks.update((block, others) for block, mask in zip(blocks, before, strict=True) if (others := mask & keep))

@@ -19,9 +19,11 @@ Time is counted in prompt blocks routed, so neither idle time nor the speed of t
 import math
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from itertools import repeat
 
 import numpy as np
 import numpy.typing as npt
+from numpy.lib.stride_tricks import sliding_window_view
 
 from shoal.request import NUM_FREQUENCY_CLASSES
 
@@ -41,7 +43,6 @@ _TINY = 1e-9
 _MIN_GAIN = 1.002  # a smaller predicted gain over LRU may be noise
 
 _Floats = npt.NDArray[np.float64]
-_Shifts = npt.NDArray[np.int64]  # each class's lifetime over that of the first, in bins
 
 
 def _zero_counts() -> list[list[int]]:
@@ -94,7 +95,8 @@ class ReuseHistory:
         recent = (self._sample_mask + 1) * np.array(self._recent_counts)
         self._total_uses.append((self._now, self._total_uses[-1][1] + recent[:, -1]))
         self._counts = fading * self._counts + recent
-        self._observable = fading * self._observable + self._uses_until(self._now) - self._uses_until(self._last_fit)
+        until_now, until_last_fit = self._uses_until(self._now, self._last_fit)
+        self._observable = fading * self._observable + until_now - until_last_fit
         self._recent_counts, self._last_fit = _zero_counts(), self._now
         self._sample_mask = (1 << (span // _MAX_ENTRIES).bit_length()) - 1
         self._max_entries = span // (self._sample_mask + 1)
@@ -103,10 +105,10 @@ class ReuseHistory:
             observed = np.maximum(self._observable / np.maximum(uses[:, None], _TINY), _MIN_OBSERVED)
             self.lifetimes = best_lifetimes(self._counts[:, :-1] / observed / num_uses, uses / num_uses, capacity)
 
-    def _uses_until(self, time: int) -> _Floats:
-        """[class, age bin]: how many uses had reached that age at this time."""
+    def _uses_until(self, *moments: int) -> _Floats:
+        """[moment, class, age bin]: how many uses had reached that age at that time."""
         times, totals = map(np.array, zip(*self._total_uses, strict=True))
-        return np.array([np.interp(time - _BIN_ENDS, times, of_class) for of_class in totals.T])
+        return np.array([[np.interp(each - _BIN_ENDS, times, of_class) for of_class in totals.T] for each in moments])
 
 
 def best_lifetimes(reuses: _Floats, uses: _Floats, capacity: int) -> tuple[float, ...] | None:
@@ -119,16 +121,20 @@ def best_lifetimes(reuses: _Floats, uses: _Floats, capacity: int) -> tuple[float
     hits = reuses.cumsum(axis=1)
     not_yet_reused = np.maximum(uses[:, None] - hits + reuses / 2, 0)  # in the middle of each bin
     occupancy = (not_yet_reused * np.diff(_BIN_ENDS, prepend=0)).cumsum(axis=1)
-    classes, first_bins = np.arange(len(uses))[:, None], np.arange(_NUM_BINS - 2 * _MAX_SHIFT)
-
-    def total_hits(shifts: _Shifts) -> float:
-        bins = first_bins + shifts[:, None]
-        return float(np.interp(capacity, occupancy[classes, bins].sum(axis=0), hits[classes, bins].sum(axis=0)))
-
     # A block must outlive its children, whose class is no higher. So the chances are made never to fall.
     chances = np.maximum.accumulate(np.maximum(hits[:, -1] / np.maximum(uses, _TINY), _TINY))
     later_steps = np.minimum(_BINS_PER_DOUBLING * np.log2(chances[1:] / chances[1]), _MAX_SHIFT).round().astype(int)
-    best = max((np.append(0, step + later_steps) for step in range(_MAX_SHIFT + 1)), key=total_hits)
-    if total_hits(best) <= _MIN_GAIN * total_hits(np.zeros_like(best)):
+    # [candidate, class]: a class's lifetime over that of the first, in bins. The last candidate is LRU.
+    shifts = np.zeros((_MAX_SHIFT + 2, len(uses)), int)
+    shifts[:-1, 1:] = np.arange(_MAX_SHIFT + 1)[:, None] + later_steps
+
+    def total(by_age: _Floats) -> _Floats:
+        """[candidate, the first class's lifetime]: the sum over the classes."""
+        windows = sliding_window_view(by_age, _NUM_BINS - 2 * _MAX_SHIFT, axis=1)
+        return np.asarray(windows[np.arange(len(uses)), shifts].sum(axis=1))
+
+    *total_hits, lru_hits = map(np.interp, repeat(capacity), total(occupancy), total(hits))
+    best = int(np.argmax(total_hits))
+    if total_hits[best] <= _MIN_GAIN * lru_hits:
         return None
-    return tuple((2 ** (best / _BINS_PER_DOUBLING)).tolist())
+    return tuple((2 ** (shifts[best] / _BINS_PER_DOUBLING)).tolist())

@@ -30,6 +30,7 @@ from shoal.cluster.worker_actor.output_batcher import OutputBatcher
 from shoal.cluster.worker_actor.peer import Peer, wait_for
 from shoal.cluster.worker_actor.processor import thread_cpu_clock, usable_cores
 from shoal.cluster.worker_actor.rendezvous import RendezvousTable
+from shoal.cluster.worker_actor.report_server import ReportServer
 from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.cluster.worker_actor.training_calls import TrainingCalls
 from shoal.cluster.worker_actor.visible_gpus import AssignedGpu, assigned_gpu, set_visible_gpus
@@ -85,6 +86,7 @@ class WorkerActor(TrainingCalls):
         self._crash: Future[None] = Future()  # gets the exception that ends the engine thread
         self._crash_record = CrashRecord()
         self._rendezvous = RendezvousTable()
+        self._report_server = ReportServer(self.report, config.worker_timeout)
         self._last_peer_call = 0.0
 
     @property
@@ -180,7 +182,7 @@ class WorkerActor(TrainingCalls):
 
     async def listen_for_supervisor(self) -> Endpoint:
         """Return where the supervisor must connect for the stream of outputs, before it submits a request."""
-        return await self._outputs.listen(ray.util.get_node_ip_address(), self._config.worker_timeout)
+        return await self._outputs.listener.listen(ray.util.get_node_ip_address(), self._config.worker_timeout)
 
     async def start_relay(self) -> None:
         self._outputs.start_relay()
@@ -238,6 +240,10 @@ class WorkerActor(TrainingCalls):
             return encode(loop.core.kv_event_snapshot()), loop.core.request_ids()
 
         return await self._between_steps(attach)
+
+    async def listen_for_controller(self) -> Endpoint:
+        """Return where the controller can connect, to call `report` at less cost."""
+        return await self._report_server.listen(ray.util.get_node_ip_address())
 
     async def report(self, controller_epoch: int) -> bytes:
         """Wait for KV events or for a request's progress, and return them to the controller as an encoded `Report`."""

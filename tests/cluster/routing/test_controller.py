@@ -1,32 +1,56 @@
 """The controller and its event buffer, with fake workers and without Ray."""
 
 import asyncio
+from array import array
 from types import SimpleNamespace
 
-from shoal.cache.events import EventBatch, EventFollower
+import pytest
+
+from shoal.cache.events import EventBatch, EventFollower, EventLog, Stored, StoredBlock
 from shoal.cache.specs import FullAttention
-from shoal.cluster.messages import EventSlice, GatheredEvents, RoutedDeployment, RoutingRequest, decode, encode
+from shoal.cluster.messages import EventSlice, GatheredEvents, Report, RoutedDeployment, RoutingRequest, decode, encode
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.routing.event_buffer import EventBuffer
+from shoal.cluster.worker_actor.report_server import ReportServer
 from shoal.config import EngineConfig
+from shoal.errors import EngineError
 
 
-def silent_worker(snapshot):
-    """An actor handle that gives this snapshot, and then never reports."""
+class FakeWorker:
+    """An actor handle that gives `snapshot` and `open_ids`, and then the reports that are put in `reports`."""
 
-    async def attach(controller_epoch):
-        return encode(snapshot), []
+    def __init__(self, snapshot, *, can_listen=True):
+        self.snapshot, self.open_ids = snapshot, []
+        self.reports, self.polls = asyncio.Queue(), asyncio.Queue()
+        server = ReportServer(lambda _: self._report("socket"), 60)
 
-    return SimpleNamespace(
-        attach=SimpleNamespace(remote=attach), report=SimpleNamespace(remote=lambda _: asyncio.Future())
-    )
+        async def attach(controller_epoch):
+            return encode(self.snapshot), self.open_ids
+
+        async def listen():
+            if not can_listen:
+                raise OSError("no such address")
+            return await server.listen("127.0.0.1")
+
+        self.attach, self.listen_for_controller = SimpleNamespace(remote=attach), SimpleNamespace(remote=listen)
+        self.report = SimpleNamespace(remote=lambda _: self._report("Ray"))
+
+    async def _report(self, way):
+        self.polls.put_nowait(way)
+        if isinstance(report := await self.reports.get(), Exception):
+            raise report
+        return encode(report)
+
+
+def routing_requests(*lengths):
+    return encode([RoutingRequest(str(n), array("i", [n] * n).tobytes(), None) for n in lengths])
 
 
 def test_a_new_controller_shows_readers_the_gap_left_by_the_old_one():
     async def run():
         controller = Controller(EngineConfig(model="m"), 1)
         cursor = decode(await controller.read_events(None), EventSlice).cursor
-        workers = [(0, 0, False, silent_worker(EventBatch(0, 9, snapshot=True)))]
+        workers = [(0, 0, False, FakeWorker(EventBatch(0, 9, snapshot=True)))]
         await controller.attach([RoutedDeployment(0, EngineConfig(model="m"), workers, b"", [])])
         return decode(await controller.read_events(cursor), EventSlice).entries
 
@@ -39,11 +63,52 @@ def test_a_new_controller_shows_readers_the_gap_left_by_the_old_one():
 def test_the_router_for_the_model_has_the_configured_prefill_threshold():
     async def run():
         controller = Controller(config := EngineConfig(model="m", prefill_workers=1, prefill_min_tokens=100), 0)
-        workers = [(rank, 0, rank == 0, silent_worker(EventBatch(snapshot=True))) for rank in range(2)]
+        workers = [(rank, 0, rank == 0, FakeWorker(EventBatch(snapshot=True))) for rank in range(2)]
         await controller.attach([RoutedDeployment(0, config, workers, b"model", [FullAttention(4096)])])
-        return await controller.route(encode([RoutingRequest(str(n), [n] * n, None) for n in (99, 100)]), [])
+        return await controller.route(routing_requests(99, 100), [])
 
     assert asyncio.run(run()) == [(1, None, None), (0, None, None)]
+
+
+def log_of(*blocks):
+    (log := EventLog(10)).append(4096, Stored(None, [StoredBlock(block, b"", 0, 35) for block in blocks]))
+    return log.take()
+
+
+async def with_two_requests(worker):
+    controller = Controller(config := EngineConfig(model="m"), 0)
+    await controller.attach([RoutedDeployment(0, config, [(0, 0, False, worker)], b"model", [FullAttention(4096)])])
+    await controller.route(routing_requests(1, 2), [])
+    return controller
+
+
+async def blocks_and_requests(controller):
+    status = await controller.status()
+    return status["indexed_blocks"], status["booked_requests"]
+
+
+@pytest.mark.parametrize("way", ["socket", "Ray"])
+def test_reports_come_over_a_socket_or_else_through_ray(way, caplog):
+    async def run():
+        controller = await with_two_requests(worker := FakeWorker(EventBatch(), can_listen=way == "socket"))
+        worker.reports.put_nowait(Report(log_of(7, 8, 9), ended=["1"]))
+        assert [await worker.polls.get() for _ in range(2)] == [way, way]
+        assert await blocks_and_requests(controller) == (3, 1)
+
+    asyncio.run(run())
+    assert ("go through Ray" in caplog.text) == (way == "Ray")
+
+
+def test_a_report_that_is_lost_leaves_no_block_and_no_request_behind():
+    async def run():
+        controller = await with_two_requests(worker := FakeWorker(log_of(7, 8, 9)))
+        await worker.polls.get()
+        worker.snapshot, worker.open_ids = log_of(7), ["2"]
+        worker.reports.put_nowait(EngineError("lost"))
+        assert await worker.polls.get() == "socket"
+        assert await blocks_and_requests(controller) == (1, 1)
+
+    asyncio.run(run())
 
 
 def test_the_buffer_serves_many_readers_and_tells_one_that_fell_behind():

@@ -24,7 +24,7 @@ def route(router, request_id, lora, tokens=(1, 2, 3)):
 
 def test_a_rank_that_holds_the_adapter_is_preferred_until_it_is_busier():
     router = make_router()
-    router.loads[1].adapters.reported = frozenset([A.key])
+    router.loads.adapters[1].reported = frozenset([A.key])
     assert [route(router, i, A) for i in range(6)] == [1, 1, 0, 0, 1, 0]
 
 
@@ -35,8 +35,8 @@ def test_a_burst_keeps_each_adapter_on_one_rank_before_any_report():
 
 def test_a_rank_whose_slots_are_all_in_use_is_avoided_until_a_request_ends():
     router = make_router(max_loras=1)
-    router.loads[0].adapters.reported = frozenset([C.key])
-    router.loads[1].requests = 4
+    router.loads.adapters[0].reported = frozenset([C.key])
+    router.loads.requests[1] = 4
     assert [route(router, "first", A), route(router, "second", C)] == [0, 1]
     router.ended("first"), router.ended("second")
     assert route(router, "third", C) == 0
@@ -44,7 +44,7 @@ def test_a_rank_whose_slots_are_all_in_use_is_avoided_until_a_request_ends():
 
 def test_other_policies_ignore_adapters():
     router = make_router("least-loaded")
-    router.loads[1].adapters.reported = frozenset([A.key])
+    router.loads.adapters[1].reported = frozenset([A.key])
     assert [route(router, i, A) for i in range(4)] == [0, 1, 0, 1]
 
 

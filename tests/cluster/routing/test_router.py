@@ -1,10 +1,15 @@
 """The router's choices, given KV events and load. Block hashes are small integers here."""
 
+from array import array
 from collections import Counter
+from itertools import takewhile
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from shoal.cache.events import Created, Event, Removed, Stored, StoredBlock, Updated
+from shoal.cache.hashing import HashChain, short_hash
 from shoal.cache.specs import FullAttention, SlidingWindow
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
 from shoal.cluster.routing.router import Router
@@ -76,9 +81,9 @@ def test_a_window_needs_only_its_sinks_and_its_latest_blocks_but_every_group_mus
     for router in (window_only, both):
         for rank, blocks in enumerate(held):
             report(router, rank, stored(blocks), window)
-    assert window_only.map.overlaps(prompt(PREFIX))[::2] == [60, 1, 0]
+    assert window_only.map.overlaps(prompt(PREFIX))[::2].tolist() == [60, 1, 0]
     report(both, 0, stored(PREFIX[:40]))
-    assert both.map.overlaps(prompt(PREFIX))[::2] == [15, 0, 0]
+    assert both.map.overlaps(prompt(PREFIX))[::2].tolist() == [15, 0, 0]
 
 
 def test_the_longest_common_run_counts_where_runs_can_be_moved():
@@ -106,9 +111,41 @@ def test_a_request_in_flight_counts_as_cached_until_its_rank_reports(router):
     for name in ("first", "second"):
         router.prefilled(name, 0)
         router.ended(name)
-    assert router.map.overlaps(prompt(PREFIX)) == [0] * 8
-    assert (router.loads[0].predicted_cached_tokens, router.loads[0].actual_cached_tokens) == (2048, 0)
-    assert (router.loads[0].requests, router.loads[0].queued_tokens) == (0, 0)
+    assert router.map.overlaps(prompt(PREFIX)).tolist() == [0] * 8
+    assert (router.loads.predicted_cached_tokens[0], router.loads.actual_cached_tokens[0]) == (2048, 0)
+    assert (router.loads.requests[0], router.loads.queued_tokens[0]) == (0, 0)
+
+
+@given(st.lists(st.tuples(st.sampled_from("DHRPE"), st.sampled_from([0, 1, 40]), st.slices(6)), max_size=30))
+def test_overlaps_follow_any_events_and_pending_requests(changes):
+    """Blocks are stored on the Device or the Host, Removed, or Pending until their request Ends."""
+    router, blocks = make_router("cache-aware", 41), PREFIX[:6]
+    tiers, pending = {}, []
+    for kind, rank, part in changes:
+        if kind in "DH":
+            report(router, rank, stored(blocks[part], level=int(kind == "H")))
+            tiers |= {(rank, block): kind for block in blocks[part]}
+        elif kind == "R":
+            report(router, rank, Removed(blocks[part]))
+            tiers |= {(rank, block): kind for block in blocks[part]}
+        elif kind == "P":
+            pending.append((rank, blocks[part]))
+            router.map.add_pending(*pending[-1])
+        elif pending:
+            router.map.remove_pending(*pending.pop(rank % len(pending)))
+        seen = tiers | {(rank, block): "D" for rank, own in pending for block in own}
+        found = (
+            [seen.get((rank, block), "R") in kinds for block in blocks] for rank in range(41) for kinds in ("DH", "D")
+        )
+        assert router.map.overlaps(prompt(blocks)).tolist() == [len(list(takewhile(bool, each))) for each in found]
+
+
+@pytest.mark.parametrize("block_size", [16, 32, 2048])
+def test_remembered_pieces_of_prompts_have_the_hashes_of_a_worker(block_size):
+    cache_map, text = make_router("cache-aware", 1, tokens_per_block=block_size).map, list(range(5000))
+    for tokens, salt in ((text, None), (text[:4096], None), (text, "A"), ([9, *text[1:]], None), (text[:9], None)):
+        expected = HashChain(NAMESPACE, salt, array("i", tokens), block_size).hashes()
+        assert cache_map.hash_prompt(array("i", tokens).tobytes(), salt).blocks == list(map(short_hash, expected))
 
 
 def test_a_burst_on_a_hot_prefix_spreads_before_any_report(router):

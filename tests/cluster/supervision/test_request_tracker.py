@@ -4,6 +4,7 @@ import asyncio
 import functools
 import subprocess
 import sys
+from array import array
 from dataclasses import dataclass, field, replace
 
 import pytest
@@ -141,7 +142,7 @@ async def test_a_paused_request_resumes_from_its_tokens_and_its_old_attempt_is_i
     cluster.tracker.resume(tracked)
     second = await cluster.next_attempt()
     assert (cluster.workers[0].aborted, second.generated, len(received)) == ([first.id], [7], 1)
-    assert second.id != first.id and cluster.routed[-1].tokens == [1, 2, 7]
+    assert second.id != first.id and cluster.routed[-1].tokens == array("i", [1, 2, 7]).tobytes()
 
 
 @on_a_fake_cluster

@@ -1,10 +1,12 @@
 """How a worker groups tokens into messages. Its clock is a stand-in, on which a step takes 1/64 s."""
 
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
 from shoal import Engine, SamplingParams
+from shoal.cluster.sockets import Endpoint
 from shoal.cluster.worker_actor.engine_loop import EngineLoop
 from shoal.cluster.worker_actor.output_batcher import OutputBatcher
 from shoal.cluster.worker_actor.reporter import ControllerReporter
@@ -63,9 +65,10 @@ def test_nothing_is_held_by_a_worker_that_has_stopped(start):
 
 
 @pytest.mark.slow
-def test_the_setting_reaches_the_worker_and_changes_no_answer(tiny, shared_ray):
+def test_neither_the_setting_nor_a_relay_through_ray_changes_an_answer(tiny, shared_ray, monkeypatch):
+    monkeypatch.setattr(Endpoint, "connect", refused := AsyncMock(side_effect=TimeoutError))  # as behind a firewall
     params = SamplingParams(max_tokens=200, ignore_eos=True, temperature=0)
     with Engine(str(tiny), stream_period_ms=600_000, kv_max_tokens=1024) as engine:
         pieces = [piece.token_ids for piece in engine.stream([1, 2, 3], params)]
-    assert len(pieces) <= 2
+    assert len(pieces) <= 2 and refused.await_count == 1
     assert [token for piece in pieces for token in piece] == Driver(tiny).ask([1, 2, 3], 200).tokens

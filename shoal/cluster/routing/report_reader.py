@@ -1,0 +1,130 @@
+"""The controller's reader of one worker's reports, which it passes to the router and to the event buffer."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NoReturn
+
+from ray.exceptions import RayError
+
+from shoal.cache.events import EventBatch, EventFollower
+from shoal.cluster.messages import GatheredEvents, Report, decode
+from shoal.cluster.remote.connection import Connection
+from shoal.cluster.routing.event_buffer import EventBuffer
+from shoal.cluster.routing.router import Router
+from shoal.errors import EngineError, ShoalError
+
+_log = logging.getLogger("shoal")
+
+
+class GatherClock:
+    """Divides time into gather periods, so that all workers' events are taken in together."""
+
+    def __init__(self, period_seconds: float) -> None:
+        self.num_gathers = 0
+        self._period = period_seconds
+        self._ended = asyncio.Event()  # of the latest period
+        self._ended.set()
+
+    async def next_gather(self) -> int:
+        """Wait for the end of the current period, and return its number. No timer runs while nothing waits."""
+        if self._ended.is_set():
+            loop = asyncio.get_running_loop()
+            self.num_gathers, self._ended = self.num_gathers + 1, asyncio.Event()
+            loop.call_later(self._period - loop.time() % self._period, self._ended.set)
+        number = self.num_gathers
+        await self._ended.wait()
+        return number
+
+
+class ReportReader:
+    """Follows one worker. Each has its own task and one report in flight, so a slow worker delays no other.
+
+    Reports come over a socket, since a Ray call costs more than routing a long prompt. If a firewall lets only Ray's
+    own ports through, they come by Ray calls.
+    """
+
+    def __init__(
+        self, worker: tuple[int, int, bool, Any], router: Router, buffer: EventBuffer, clock: GatherClock
+    ) -> None:
+        """Add a worker, which is given as in `RoutedDeployment`, to its deployment's router."""
+        self.rank, self.epoch, self._prefill_only, self._actor = worker
+        self.router = router
+        self.event_lag_ms = 0.0  # from the oldest item of its latest report to that report's being indexed
+        self.indexed: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # its first snapshot
+        self._buffer = buffer
+        self._clock = clock
+        self._follower = EventFollower()
+        router.add_rank(self.rank, self._prefill_only)
+
+    async def run(self, controller_epoch: int) -> None:
+        """Index the worker's snapshot, and then apply its reports until it fails."""
+        with suppress(RayError):  # the supervisor sees the failure too, and tells the controller
+            await self._index_snapshot(*await self._actor.attach.remote(controller_epoch))
+            self.indexed.set_result(None)
+            while connection := await self._connect():
+                carrying = asyncio.create_task(connection.run(None))
+                try:
+                    await self._apply_reports(partial(connection.call, "report", controller_epoch))
+                except EngineError:
+                    await self._attach_again(controller_epoch)
+                finally:
+                    carrying.cancel()
+            _log.warning("Cannot connect to worker %d, so its reports go through Ray, which is slower", self.rank)
+            await self._apply_reports(partial(self._actor.report.remote, controller_epoch))
+
+    async def _connect(self) -> Connection | None:
+        try:
+            return await Connection.connect(await self._actor.listen_for_controller.remote())
+        except (OSError, ShoalError):  # Ray raises an actor's error as its own type too
+            return None
+
+    async def _attach_again(self, controller_epoch: int) -> None:
+        """Replace all that is known of the worker, since a report may have been lost with its connection."""
+        data, request_ids = await self._actor.attach.remote(controller_epoch)
+        self.router.remove_rank(self.rank)
+        self.router.add_rank(self.rank, self._prefill_only)
+        self._follower = EventFollower()
+        await self._index_snapshot(data, request_ids)
+
+    async def _index_snapshot(self, data: bytes, request_ids: list[str]) -> None:
+        snapshot = decode(data, EventBatch)
+        await self._index_events(snapshot)
+        # Earlier events may have gone to a controller that died. An empty batch at the snapshot's position
+        # shows the gap to any reader that lacks some of them.
+        position = EventBatch(snapshot.next_id, snapshot.next_id)
+        self._buffer.append(GatheredEvents(self._clock.num_gathers, self.rank, self.epoch, position))
+        for request_id in request_ids:
+            self.router.adopt(request_id, self.rank)
+
+    async def _apply_reports(self, poll: Callable[[], Awaitable[bytes]]) -> NoReturn:
+        while True:
+            await self._apply_report(await poll())
+
+    async def _apply_report(self, data: bytes) -> None:
+        """Wait for the end of the gather period, and then pass a report to the event buffer and the router."""
+        received = time.monotonic()
+        gather_number = await self._clock.next_gather()
+        report, router = decode(data, Report), self.router
+        if report.events.next_id > report.events.first_id:
+            self._buffer.append(GatheredEvents(gather_number, self.rank, self.epoch, report.events))
+        await self._index_events(report.events)
+        self.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
+        router.loads.adapters[self.rank].reported = frozenset(report.loras)
+        if report.pull_cost:
+            router.update_pull_cost(report.pull_cost)
+        for request_id, cached_tokens in report.prefilled:
+            router.prefilled(request_id, cached_tokens)
+        for request_id in report.ended:
+            router.ended(request_id)
+
+    async def _index_events(self, batch: EventBatch) -> None:
+        """Apply the worker's events to the cache map. If some are missing, apply a fresh snapshot instead."""
+        events = self._follower.accept(batch)
+        if events is None:
+            events = self._follower.accept(decode(await self._actor.snapshot.remote(), EventBatch))
+        for event in events or ():
+            self.router.map.apply(self.rank, event)
