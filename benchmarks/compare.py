@@ -120,7 +120,8 @@ def main() -> None:
     print("llama.cpp", *re.findall("version: (.*)", command_output(args.llama_server, "--version")))
     print(*re.findall("^vllm.*", command_output(python, "-m", "pip", "freeze"), re.MULTILINE), flush=True)
     with ExitStack() as servers:
-        shoal = start(servers, PORTS["Shoal"], sys.executable, "-m", "shoal", "serve", args.model, "--grpc-port=0")
+        serve = ("-m", "shoal", "serve", args.model, "--grpc-port=0")
+        shoal = start(servers, PORTS["Shoal"], sys.executable, *serve, "--stream-period-ms=0")  # as the others stream
         flags = ("-t", CORES, "-np", 16, "-c", 16384, "-kvu")
         start(servers, PORTS["llama.cpp"], args.llama_server, "-m", args.gguf, *flags)
         vllm = ("-m", "vllm.entrypoints.openai.api_server", "--model", args.model, "--dtype=bfloat16")

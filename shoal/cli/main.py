@@ -1,12 +1,12 @@
 """The `shoal` command group, and its entry point."""
 
-import logging
 import os
 import signal
 import sys
 
 import click
 
+from shoal.api.console_log import log_to_console
 from shoal.cli.admin import events, roll, scale, status, stop
 from shoal.cli.batch import batch
 from shoal.cli.bench import bench
@@ -29,10 +29,7 @@ def shoal() -> None:
 
 def main() -> None:
     """Run the command line. An expected error is printed as one line, without a traceback."""
-    log = logging.getLogger("shoal")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_console()
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding stops Ray cleanly
     try:

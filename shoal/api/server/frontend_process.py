@@ -1,7 +1,6 @@
 """A front end in a process of its own. The launcher starts it, and it ends when the launcher does."""
 
 import asyncio
-import logging
 import signal
 import socket
 from contextlib import ExitStack
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 import uvloop
 
+from shoal.api.console_log import log_to_console
 from shoal.api.frontend import Frontend
 from shoal.api.server.serve import open_publisher, run_servers
 from shoal.api.server.shutdown import Shutdown
@@ -43,10 +43,7 @@ class _LauncherCalls:
 
 def main(arguments: FrontendArguments, to_launcher: socket.socket) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which says what to do
-    log = logging.getLogger("shoal")
-    log.addHandler(logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    log.propagate = False
+    log_to_console()
     uvloop.run(_serve(arguments, to_launcher))
 
 

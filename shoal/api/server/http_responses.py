@@ -107,6 +107,7 @@ class _Sender:
     async def giving_up_after(self, seconds: float) -> AsyncIterator[None]:
         """A context that ends early, without an error, once a single send has taken so long."""
         loop = asyncio.get_running_loop()
+        timer: asyncio.TimerHandle
 
         def check() -> None:
             nonlocal timer

@@ -18,6 +18,7 @@ from shoal.api.served_model import ModelFiles
 from shoal.api.server import frontend_process, listeners
 from shoal.api.server.frontend_process import FrontendArguments
 from shoal.api.server.shutdown import Shutdown
+from shoal.cluster.backoff import MAX_BACKOFF_SECONDS, next_backoff
 from shoal.cluster.remote.connection import Connection
 from shoal.cluster.remote.named_cluster import NamedCluster
 from shoal.cluster.remote.server import SupervisorServer
@@ -29,7 +30,6 @@ from shoal.errors import EngineError, ShoalError
 from shoal.worker.loading.checkpoint import Checkpoint
 
 _log = logging.getLogger("shoal")
-_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0  # between starts that fail
 _EXIT_SECONDS = 5.0  # for a front end whose connection has closed, before it is killed
 _STOP_SECONDS = 10.0  # for the front ends to stop, beyond any drain
 
@@ -157,7 +157,7 @@ class _Launcher:
                 frontend = self._frontends[index] = _FrontendHandle(arguments, self._on_serving)
             except OSError as error:  # the machine is out of memory or of processes, for now
                 _log.error("A front end's process could not be started: %s", error)
-                await self._wait(_MAX_BACKOFF_SECONDS)
+                await self._wait(MAX_BACKOFF_SECONDS)
                 continue
             reason = await frontend.wait_until_gone(self._catch_up)
             if self._shutdown.begun.is_set():
@@ -166,7 +166,7 @@ class _Launcher:
                 self._refusal = frontend.refusal or EngineError(f"a front end did not start: {reason}")
                 return self._shutdown.stop()
             _log.error("The front end with pid %s is replaced: %s", frontend.process.pid, frontend.refusal or reason)
-            backoff = 0 if frontend.has_served else min(max(2 * backoff, _MIN_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
+            backoff = 0 if frontend.has_served else next_backoff(backoff)
             await self._wait(backoff)
 
     async def _wait(self, seconds: float) -> None:

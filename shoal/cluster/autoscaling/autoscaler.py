@@ -26,17 +26,10 @@ class Autoscaler:
     requests back for a pause, a sleep or a weight update.
     """
 
-    def __init__(
-        self,
-        pool: WorkerPool,
-        tracker: RequestTracker,
-        scale: Callable[[int], Awaitable[None]],
-        is_rolling: Callable[[], bool],
-    ) -> None:
+    def __init__(self, pool: WorkerPool, tracker: RequestTracker, scale: Callable[[int], Awaitable[None]]) -> None:
         self._pool = pool
         self._tracker = tracker
         self._scale = scale
-        self._is_rolling = is_rolling
         self._policy: tuple[Deployment, AutoscalingPolicy] | None = None  # what it measured holds for no other model
         self._counted = time.monotonic(), 0  # when the tracker's `num_computed_tokens` was last read, and its value
         self._known_ready = set(pool.ready_workers())
@@ -59,7 +52,7 @@ class Autoscaler:
         ready = [worker for worker in workers if worker.state is WorkerState.READY]
         statuses = await asyncio.gather(*(worker.status() for worker in ready))
         tokens_per_second = self._tokens_per_second()
-        if self._is_rolling() or self._tracker.is_holding or workers != self._decode_workers():
+        if self._pool.is_rolling or self._tracker.is_holding or workers != self._decode_workers():
             policy.restart_delays()
             return
         loads = [(status["running"], status["waiting"]) for status in statuses]

@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import cached_property
 from itertools import count
 from typing import Any, Protocol
 
@@ -43,8 +44,7 @@ class SupervisorClient:
     the cluster is taken to have no ready worker.
     """
 
-    shared_state: SharedState  # this and `tracker` exist once `start` has returned
-    tracker: RemoteTracker
+    shared_state: SharedState  # it exists once `start` has returned
 
     def __init__(self, endpoint: Endpoint, node: str) -> None:
         self.endpoint = endpoint  # set it when the supervisor has restarted
@@ -57,6 +57,10 @@ class SupervisorClient:
         self._reservations: dict[int, int] = {}
         self._aborts: dict[str, Callable[[], None]] = {}  # by the names that the supervisor has granted
         self._event_queues: dict[int, asyncio.Queue[bytes | None]] = {}  # None marks a lost connection
+
+    @cached_property
+    def tracker(self) -> RemoteTracker:
+        return RemoteTracker(self.state)
 
     def new_id(self) -> int:
         return next(self._ids)
@@ -225,8 +229,6 @@ class SupervisorClient:
 
     def on_state(self, state: SharedState) -> None:
         self.shared_state = state
-        if not hasattr(self, "tracker"):
-            self.tracker = RemoteTracker(state.cluster)
         self.tracker.on_state(state.cluster)
 
     def on_ping(self) -> None:

@@ -50,7 +50,7 @@ class Controller:
     def __init__(self, config: EngineConfig, epoch: int) -> None:
         self._epoch = epoch
         self._routers: dict[int, Router] = {}  # by deployment
-        self._workers: dict[int, ReportReader] = {}  # by rank
+        self._readers: dict[int, ReportReader] = {}  # by rank
         self._report_tasks: dict[int, asyncio.Task[None]] = {}  # by rank
         self._buffer = EventBuffer(config.kv_cache_config.event_buffer_max_size)
         self._clock = GatherClock(config.kv_cache_config.attention_dp_events_gather_period_ms / 1000)
@@ -58,19 +58,19 @@ class Controller:
     async def attach(self, deployments: list[RoutedDeployment]) -> None:
         """Set the workers to route to, and index the new ones' caches."""
         epochs = {rank: epoch for each in deployments for rank, epoch, *_ in each.workers}
-        for rank, worker in list(self._workers.items()):
-            if epochs.get(rank) != worker.epoch:
+        for rank, reader in list(self._readers.items()):
+            if epochs.get(rank) != reader.epoch:
                 self._report_tasks.pop(rank).cancel()
-                worker.router.remove_rank(rank)
-                del self._workers[rank]
+                reader.router.remove_rank(rank)
+                del self._readers[rank]
         self._routers = {each.number: self._routers.get(each.number) or _new_router(each) for each in deployments}
         indexed = []
         for deployment in deployments:
             router = self._routers[deployment.number]
             router.map.namespace = deployment.namespace  # a weight update changes it; workers then remove their blocks
             for worker in deployment.workers:
-                if (rank := worker[0]) not in self._workers:
-                    reader = self._workers[rank] = ReportReader(worker, router, self._buffer, self._clock)
+                if (rank := worker[0]) not in self._readers:
+                    reader = self._readers[rank] = ReportReader(worker, router, self._buffer, self._clock)
                     self._report_tasks[rank] = asyncio.create_task(reader.run(self._epoch))
                     indexed.append(reader.indexed)
         self._buffer.wake_readers()
@@ -98,13 +98,13 @@ class Controller:
         """The controller's entry in the public status, and under "ranks" its additions to each worker's entry."""
         ranks = {
             rank: {
-                "predicted_cached_tokens": int(worker.router.loads.predicted_cached_tokens[rank]),
-                "actual_cached_tokens": int(worker.router.loads.actual_cached_tokens[rank]),
-                "event_lag_ms": worker.event_lag_ms,
+                "predicted_cached_tokens": int(reader.router.loads.predicted_cached_tokens[rank]),
+                "actual_cached_tokens": int(reader.router.loads.actual_cached_tokens[rank]),
+                "event_lag_ms": reader.event_lag_ms,
             }
-            for rank, worker in self._workers.items()
+            for rank, reader in self._readers.items()
         }
         num_indexed = sum(len(router.map) for router in self._routers.values())
         own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": num_indexed}
-        num_booked = sum(int(worker.router.loads.requests[rank]) for rank, worker in self._workers.items())
+        num_booked = sum(int(reader.router.loads.requests[rank]) for rank, reader in self._readers.items())
         return own | {"booked_requests": num_booked, "ranks": ranks}

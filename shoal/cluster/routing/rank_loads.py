@@ -6,6 +6,7 @@ import numpy.typing as npt
 from shoal.cluster.routing.lora_affinity import RankAdapters
 
 Ints = npt.NDArray[np.int64]
+Costs = npt.NDArray[np.float64]  # by rank
 
 _GONE, _DECODES, _PREFILLS_ONLY = range(3)
 
@@ -51,7 +52,7 @@ class RankLoads:
         self._decode_ranks = np.flatnonzero(self._roles == _DECODES)
         self._prefill_ranks = np.flatnonzero(self._roles == _PREFILLS_ONLY)
 
-    def cheapest(self, costs: npt.NDArray[np.float64], *, prefill_only: bool) -> int | None:
+    def cheapest(self, costs: Costs, *, prefill_only: bool) -> int | None:
         """The live rank of that role with the lowest cost. A tie goes to the least recently used."""
         if not len(ranks := self._prefill_ranks if prefill_only else self._decode_ranks):
             return None

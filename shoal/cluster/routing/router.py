@@ -19,10 +19,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import numpy.typing as npt
 
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
-from shoal.cluster.routing.rank_loads import Ints, RankLoads
+from shoal.cluster.routing.rank_loads import Costs, Ints, RankLoads
 from shoal.cluster.routing.reuse_history import ReuseHistory
 from shoal.request import EvictionHint
 
@@ -125,7 +124,7 @@ class Router:
         ends, lifetimes = self._history.record(prompt.blocks, len(self.map)), self._history.lifetimes
         return EvictionHint(tuple(end * self.map.block_size for end in ends), lifetimes) if lifetimes else None
 
-    def _costs(self, prompt: HashedPrompt, overlaps: Ints, pull_threshold: int) -> npt.NDArray[np.float64]:
+    def _costs(self, prompt: HashedPrompt, overlaps: Ints, pull_threshold: int) -> Costs:
         """Each rank's cost under the policy. The module's docstring has the formula."""
         loads = self.loads
         if self._policy == "round-robin":
@@ -139,7 +138,7 @@ class Router:
             load_costs += per_request * np.array(extra_requests)
         block_size, in_any_tier, on_device = self.map.block_size, overlaps[::2], overlaps[1::2]
         block_credit, device_bonus = block_size * HOST_CREDIT, block_size * (1 - HOST_CREDIT)
-        costs = prompt.length - block_credit * in_any_tier - device_bonus * on_device + load_costs
+        costs: Costs = prompt.length - block_credit * in_any_tier - device_bonus * on_device + load_costs
         if pull_threshold > 0:
             gains = np.maximum(pull_threshold - block_size * in_any_tier, 0)  # in tokens, net of the overhead
             costs -= min(MAX_PULL_CREDIT, 1 - self._pull_cost) * gains

@@ -21,7 +21,6 @@ The tracker reaches the cluster only through the `Cluster` and `Worker` protocol
 
 import asyncio
 import logging
-from array import array
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -29,7 +28,7 @@ from functools import partial
 from itertools import count, islice
 from weakref import WeakValueDictionary
 
-from shoal.cluster.messages import Failure, RoutingRequest
+from shoal.cluster.messages import Failure
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.tracked_request import QUARANTINE_TOKENS, Interrupted, Pin, TrackedRequest, note_hang
 from shoal.cluster.supervision.tracker_protocols import Cluster, Receiver, Worker
@@ -235,7 +234,7 @@ class RequestTracker:
         while True:
             self._routing_needed.clear()
             batch, is_full = self._next_batch()
-            requests = [self._routing_request(attempt_id, tracked) for attempt_id, tracked in batch.items()]
+            requests = [tracked.routing_request(has_encoder=self._cluster.has_encoder) for tracked in batch.values()]
             targets = await self._cluster.route(requests, unsent)
             unsent = []
             for (attempt_id, tracked), target in zip(batch.items(), targets, strict=True):
@@ -269,16 +268,6 @@ class RequestTracker:
                 if len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL or num_tokens >= _MAX_TOKENS_PER_ROUTING_CALL:
                     return batch, True
         return batch, False
-
-    def _routing_request(self, attempt_id: str, tracked: TrackedRequest) -> RoutingRequest:
-        request, deployment = tracked.request, tracked.pin.deployment
-        assert deployment
-        # An encoder-decoder model is routed by the encoder's input alone.
-        ids = request.prompt if self._cluster.has_encoder else request.prompt + request.generated
-        tokens = array("I", ids).tobytes()  # the same bytes as with "i", in a third of the time
-        return RoutingRequest(
-            attempt_id, tokens, request.params.cache_salt, bool(tracked.kv_source), request.lora, deployment.number
-        )
 
     def _dispatch(
         self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None, hint: EvictionHint | None

@@ -9,7 +9,8 @@ so no request sees two deployments. If a new worker does not start, the same ste
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -82,6 +83,22 @@ def rolled_config(current: EngineConfig, changes: Mapping[str, Any]) -> EngineCo
     return replace(config, served_model_name=current.model_names)
 
 
+def require_not_rolling(pool: WorkerPool) -> None:
+    if pool.is_rolling:
+        raise RequestError("a roll is in progress: try again when it has ended")
+
+
+@contextmanager
+def rolling(pool: WorkerPool) -> Iterator[None]:
+    """The context of a roll, in which other rolls, scaling and a trainer's calls are refused."""
+    require_not_rolling(pool)
+    pool.is_rolling = True
+    try:
+        yield
+    finally:
+        pool.is_rolling = False
+
+
 class RollingUpgrade:
     """One roll of a pool to a `new` deployment. `finish_requests` is `RequestTracker.finish_pinned`."""
 
@@ -103,7 +120,6 @@ class RollingUpgrade:
 
     async def run(self) -> None:
         """Return when every worker is new. Raises RequestError, with the reason, if a new worker did not start."""
-        self._pool.is_rolling = True
         try:
             await self._replace_all(self._old, self._new)
             for slot in [slot for slot in self._pool.slots if slot.deployment is not self._new]:
@@ -113,8 +129,6 @@ class RollingUpgrade:
             outcome = await self._roll_back()
             _log.error("The roll has failed: %s", message := f"a new worker did not start: {error}. {outcome}")
             raise RequestError(message) from None
-        finally:
-            self._pool.is_rolling = False
         _log.info("The roll has ended: weight version %r", self._new.weight_version)
 
     async def _roll_back(self) -> str:

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from itertools import count
 from typing import Any
 
@@ -19,7 +18,7 @@ from shoal.cluster.supervision.changed_files import file_versions, require_same_
 from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
 from shoal.cluster.supervision.lora_registry import LoraRegistry, read_lora_modules
 from shoal.cluster.supervision.request_tracker import RequestTracker
-from shoal.cluster.supervision.rolling_upgrade import RollingUpgrade, RollRequest
+from shoal.cluster.supervision.rolling_upgrade import RollingUpgrade, RollRequest, require_not_rolling, rolling
 from shoal.cluster.supervision.state import ClusterState
 from shoal.cluster.supervision.worker_handle import WorkerHandle, WorkerState
 from shoal.cluster.supervision.worker_pool import WorkerPool
@@ -68,7 +67,7 @@ class Supervisor:
         self._loras = LoraRegistry(self._pool, adapters)
         self._training: TrainingControl | None = None
         self._tracker: RequestTracker | None = None  # set by `run`
-        self._rolling: asyncio.Task[None] | None = None  # from a roll's preparation to its end
+        self._roll_tasks: set[asyncio.Task[None]] = set()
         self._upgrade: RollingUpgrade | None = None
         self._deployment_numbers = count(1)
 
@@ -83,7 +82,7 @@ class Supervisor:
             model=current.model,
             namespace=current.namespace,
             weight_version=current.weight_version,
-            is_rolling=self.is_rolling or self._pool.is_mixed,
+            is_rolling=self._pool.is_rolling or self._pool.is_mixed,
             target_workers=self._pool.target_size,
             num_workers=len(workers),
             # A worker with less memory may have lowered its default.
@@ -104,10 +103,6 @@ class Supervisor:
         """Take over the weight version of an earlier supervisor's workers, if they had the same `weights`."""
         self._pool.deployment.follow_weights(weights, version)
 
-    @property
-    def is_rolling(self) -> bool:
-        return bool(self._rolling and not self._rolling.done())
-
     def ready_workers(self) -> list[WorkerHandle]:
         """The workers that take requests."""
         return self._pool.ready_workers()
@@ -123,11 +118,11 @@ class Supervisor:
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._loras.run())
-                tasks.create_task(Autoscaler(self._pool, tracker, self.scale, lambda: self.is_rolling).run())
+                tasks.create_task(Autoscaler(self._pool, tracker, self.scale).run())
                 await self._pool.run(tracker)
         finally:
-            if self._rolling:
-                self._rolling.cancel()
+            for task in self._roll_tasks:
+                task.cancel()
 
     async def load_lora_adapter(self, request: LoadLoraRequest) -> None:
         await self._loras.load(request)
@@ -143,28 +138,29 @@ class Supervisor:
 
     async def scale(self, workers: int, drain: int | None = None) -> None:
         """Start or retire workers until there are `workers`, and retire the rank `drain`. It returns at once."""
-        self._require_not_rolling()
+        require_not_rolling(self._pool)
         loads_files = not (self._training and self._training.num_updates)
         if loads_files and (drain is not None or workers > self._pool.target_size):
             await require_same_files(self._pool.deployment)
-            self._require_not_rolling()
+            require_not_rolling(self._pool)
         self._pool.scale(workers, drain)
-
-    def _require_not_rolling(self) -> None:
-        if self.is_rolling:
-            raise RequestError("a roll is in progress: try again when it has ended")
 
     async def roll(self, request: RollRequest) -> None:
         """Replace every worker, one at a time. It runs to its end even if its caller has gone."""
-        self._require_not_rolling()
-        if request.base != self._pool.deployment.id:
-            raise RequestError("another roll has ended while this one was being checked: try again")
-        roll = partial(self._roll, request)
-        self._rolling = asyncio.create_task(self._training.without_updates(roll) if self._training else roll())
-        self._rolling.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.shield(self._rolling)
+
+        async def roll() -> None:
+            with rolling(self._pool):
+                await self._roll(request)
+
+        task = asyncio.create_task(self._training.without_updates(roll) if self._training else roll())
+        self._roll_tasks.add(task)
+        task.add_done_callback(self._roll_tasks.discard)
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(task)
 
     async def _roll(self, request: RollRequest) -> None:
+        if request.base != self._pool.deployment.id:
+            raise RequestError("another roll has ended while this one was being checked: try again")
         assert self._tracker
         retire_unplaced_workers(self._pool)
         try:

@@ -1,8 +1,10 @@
 """The request tracker's state for one request."""
 
+from array import array
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from shoal.cluster.messages import RoutingRequest
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.tracker_protocols import Receiver, Worker
 from shoal.request import Request
@@ -41,6 +43,15 @@ class TrackedRequest:
     @property
     def is_quarantined(self) -> bool:
         return len(self.request.generated) < self.request.quarantined_until
+
+    def routing_request(self, *, has_encoder: bool) -> RoutingRequest:
+        """That of the current attempt. An encoder-decoder model is routed by the encoder's input alone."""
+        request, deployment = self.request, self.pin.deployment
+        assert self.attempt_id and deployment
+        ids = request.prompt if has_encoder else request.prompt + request.generated
+        tokens = array("I", ids).tobytes()  # the same bytes as with "i", in a third of the time
+        salt = request.params.cache_salt
+        return RoutingRequest(self.attempt_id, tokens, salt, bool(self.kv_source), request.lora, deployment.number)
 
 
 @dataclass(frozen=True)

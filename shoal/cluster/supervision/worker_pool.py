@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import ray
 from ray.exceptions import RayError
 
+from shoal.cluster.backoff import next_backoff
 from shoal.cluster.messages import Failure, NodeInfo
 from shoal.cluster.runtime import ray_internals
 from shoal.cluster.runtime.placement import Placement
@@ -31,7 +32,6 @@ from shoal.request import Output
 from shoal.worker.loading.checkpoint import Checkpoint
 
 _log = logging.getLogger("shoal")
-_MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.25, 30.0  # between restarts
 _BACKOFF_RESET_SECONDS = 10.0  # a group that served this long is restarted at once
 MAX_FAILED_STARTS = 3  # in a row, with no worker ready, before open requests are failed
 _DRAIN_POLL_SECONDS = 2.0
@@ -81,7 +81,7 @@ class WorkerPool:
         self.start_hooks: list[StartHook] = []
         self.may_start = asyncio.Event()  # while it is clear, a new group waits before it loads the model
         self.may_start.set()
-        self.is_rolling = False  # a `RollingUpgrade` sets it
+        self.is_rolling = False  # from a roll's preparation to its end: see `rolling_upgrade.rolling`
         self._is_private = is_private  # whether Ray is Shoal's own, on this one node
         placement = Placement(with_events_for_routing(config), checkpoint, is_private)
         self.deployment = Deployment(0, config, checkpoint, placement)  # the one from which `scale` adds workers
@@ -272,7 +272,7 @@ class WorkerPool:
                 break
             with suppress(TimeoutError):
                 await asyncio.wait_for(slot.retirement.wait(), backoff)
-            backoff = min(max(2 * backoff, _MIN_BACKOFF_SECONDS), _MAX_BACKOFF_SECONDS)
+            backoff = next_backoff(backoff)
             if slot.retiring:
                 break
             ranks = [worker.rank for worker in group.workers]

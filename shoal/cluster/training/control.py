@@ -22,6 +22,7 @@ from shoal.cache.hashing import digest
 from shoal.cluster.supervision.deployment import Deployment
 from shoal.cluster.supervision.group_calls import call_groups, call_leaders, call_shards
 from shoal.cluster.supervision.request_tracker import RequestTracker
+from shoal.cluster.supervision.rolling_upgrade import require_not_rolling
 from shoal.cluster.supervision.worker_group import WorkerGroup
 from shoal.cluster.supervision.worker_pool import WorkerPool
 from shoal.cluster.training.broadcast import BroadcastSession
@@ -74,7 +75,6 @@ class TrainingControl:
         self._pool = pool
         self._tracker = tracker
         self._lock = asyncio.Lock()  # one update, sleep, wake-up or reset at a time
-        self._is_rolling = False
         self._update: HostWeights | None = None  # the latest
         self._why_no_weights: str | None = None  # set from a level-2 sleep until the next update
         self._loaded_updates: WeakKeyDictionary[WorkerGroup, HostWeights] = WeakKeyDictionary()  # of starting groups
@@ -99,24 +99,16 @@ class TrainingControl:
                 raise RequestError("these weights came from a trainer, and a roll would lose them: use update_weights")
             if reason := "the engine is paused: resume it first" if self.is_paused else self.why_not_serving:
                 raise RequestError(reason)
-            self._is_rolling = True
-            try:
-                await roll()
-            finally:
-                self._is_rolling = False
+            await roll()
             self._served_config = _config_json(self._pool.deployment)
 
         await self._exclusively(checked())
-
-    def _require_not_rolling(self) -> None:
-        if self._is_rolling:
-            raise RequestError("a roll is in progress: try again when it has ended")
 
     # Pausing
 
     async def pause(self, params: PauseParams) -> None:
         """Hold all requests until `resume`. It takes no lock, so it can cut short an update's wait for requests."""
-        self._require_not_rolling()
+        require_not_rolling(self._pool)
         self.is_paused = True
         await self._tracker.hold_all(_BY_CALLER, params.mode)
 
@@ -259,7 +251,7 @@ class TrainingControl:
 
         async def run() -> T:
             try:
-                self._require_not_rolling()
+                require_not_rolling(self._pool)
                 async with self._lock:
                     return await operation
             finally:

@@ -39,7 +39,7 @@ class FakePool:
         self.targets, self.refusal, self.is_rolling = [], None, False
         self.deploy(config)
         cluster.workers = self._workers = list(workers)
-        self.autoscaler = Autoscaler(self, cluster.tracker, self._scale, lambda: self.is_rolling)
+        self.autoscaler = Autoscaler(self, cluster.tracker, self._scale)
 
     def deploy(self, config):
         self.deployment = Deployment(0, config, None, None)

@@ -10,6 +10,7 @@ from ray.exceptions import RayActorError
 
 from shoal import EngineError, RequestError
 from shoal.cluster.supervision.deployment import Deployment
+from shoal.cluster.supervision.rolling_upgrade import rolling
 from shoal.cluster.supervision.worker_handle import WorkerState
 from shoal.cluster.training import control
 from shoal.config import EngineConfig
@@ -27,6 +28,7 @@ class Rig:
             may_start=asyncio.Event(),
             start_hooks=[],
             is_mixed=False,
+            is_rolling=False,
             deployment=Deployment(0, EngineConfig(model="m"), MagicMock(), None),
             serving_groups=lambda: [group for group in self.groups if group.state is WorkerState.READY],
         )
@@ -132,10 +134,11 @@ async def test_a_shutdown_does_not_wait_for_a_frozen_worker(cluster, rig):
 @on_a_rig
 async def test_a_roll_and_a_trainers_calls_refuse_each_other_and_never_wait(cluster, rig):
     async def roll():
-        with pytest.raises(RequestError, match="a roll is in progress"):
-            await rig.control.pause(PauseParams(mode="keep"))
-        with pytest.raises(RequestError, match="a roll is in progress"):
-            await rig.start_update()
+        with rolling(rig.pool):
+            with pytest.raises(RequestError, match="a roll is in progress"):
+                await rig.control.pause(PauseParams(mode="keep"))
+            with pytest.raises(RequestError, match="a roll is in progress"):
+                await rig.start_update()
         rig.calls.append("rolled")
 
     await rig.control.without_updates(roll)
