@@ -11,7 +11,7 @@ import statistics
 import subprocess
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -105,45 +105,56 @@ def http_request(prompt: list[int], max_tokens: int) -> bytes:
     return f"{head}\r\nContent-Type: application/json\r\n\r\n".encode() + data
 
 
-def count_events(port: int, requests: list[bytes], max_tokens: int) -> int:
-    """Send the requests at once, and count the events with tokens. The client shares the cores, so it reads seldom."""
+class Round(NamedTuple):
+    """The result of `STREAMS` requests that were sent at once."""
+
+    seconds: float
+    cpu_seconds: float  # the front end's
+    num_events: float  # with tokens
+    event_rate: float  # while all the streams ran
+
+
+def run_round(server: psutil.Process, port: int, prompt_tokens: int, max_tokens: int) -> Round:
+    """The client shares the cores, so it uses bare sockets, and reads them only now and then."""
+    requests = [http_request(random.choices(range(1000, 30_000), k=prompt_tokens), max_tokens) for _ in range(STREAMS)]
+    began, used = time.perf_counter(), sum(server.cpu_times()[:2])
     answers = {socket.create_connection(("127.0.0.1", port)): bytearray() for _ in requests}
     for connection, request in zip(answers, requests, strict=True):
         connection.sendall(request)
-    unfinished = set(answers)
+    unfinished, started, num_events, samples = set(answers), set(), 0, []
     while unfinished:
         time.sleep(READ_SECONDS)
+        now = time.perf_counter()
         for connection in select.select(unfinished, (), (), 0)[0]:
             answers[connection] += (data := connection.recv(1 << 20))
-            if not data:
+            if count := data.count(b'"text":'):
+                num_events += count
+                started.add(connection)
+            elif not data:
                 unfinished.remove(connection)
                 connection.close()
+        if len(started) == len(unfinished) == STREAMS:
+            samples.append((now, num_events))
     assert all(b'"completion_tokens":%d,' % max_tokens in answer for answer in answers.values())
-    return sum(answer.count(b'"text":') for answer in answers.values())
+    rate = statistics.linear_regression(*zip(*samples, strict=True)).slope if len(samples) > 1 else 0.0
+    return Round(time.perf_counter() - began, sum(server.cpu_times()[:2]) - used, num_events, rate)
 
 
-def measure(server: psutil.Process, port: int, prompt_tokens: int, max_tokens: int) -> list[float]:
-    """The medians of the events, the seconds and the front end's CPU seconds, for `STREAMS` new prompts at once."""
-    rounds = []
-    for _ in range(ROUNDS):
-        prompts = [random.choices(range(1000, 30_000), k=prompt_tokens) for _ in range(STREAMS)]
-        requests = [http_request(prompt, max_tokens) for prompt in prompts]
-        began, used = time.perf_counter(), sum(server.cpu_times()[:2])
-        events = count_events(port, requests, max_tokens)
-        rounds.append((events, time.perf_counter() - began, sum(server.cpu_times()[:2]) - used))
-    return list(map(statistics.median, zip(*rounds, strict=True)))
+def median_round(server: psutil.Process, port: int, prompt_tokens: int, max_tokens: int) -> Round:
+    rounds = [run_round(server, port, prompt_tokens, max_tokens) for _ in range(ROUNDS)]
+    return Round(*map(statistics.median, zip(*rounds, strict=True)))
 
 
 def http_streams(server: psutil.Process, port: int) -> None:
-    events, seconds, used = measure(server, port, 32, TOKENS)
+    streams = median_round(server, port, 32, TOKENS)
     print(
-        f"{STREAMS} HTTP streams: {events / seconds:,.0f} events/s, {STREAMS * TOKENS / events:.2f} tokens an event, "
-        f"{1e6 * used / events:.1f} µs of the front end's CPU time an event"
+        f"{STREAMS} HTTP streams: {streams.event_rate:,.0f} events/s, {STREAMS * TOKENS / streams.num_events:.2f} "
+        f"tokens an event, {1e6 * streams.cpu_seconds / streams.num_events:.1f} us of the front end's CPU time an event"
     )
-    _, seconds, used = measure(server, port, BURST_PROMPT_TOKENS, 1)
+    burst = median_round(server, port, BURST_PROMPT_TOKENS, 1)
     print(
-        f"{STREAMS} prompts of {BURST_PROMPT_TOKENS:,} token ids at once: all answered in {seconds:.2f} s, "
-        f"{1000 * used / STREAMS:.2f} ms of the front end's CPU time each"
+        f"{STREAMS} prompts of {BURST_PROMPT_TOKENS:,} token ids at once: all answered in {burst.seconds:.2f} s, "
+        f"{1000 * burst.cpu_seconds / STREAMS:.2f} ms of the front end's CPU time each"
     )
 
 

@@ -42,7 +42,7 @@ _log = logging.getLogger("shoal")
 # Input lengths, in characters, bytes or tokens. See `Frontend.process_input`.
 _MAX_INLINE_LENGTH = 4096
 _MAX_CONCURRENT_LENGTH = 200_000
-_MAX_INLINE_TOKEN_IDS = 32_768  # they need only a check, which takes a tenth as long as tokenising a character
+_MAX_INLINE_TOKEN_IDS = 32_768  # they need only a check, which takes about a millisecond for so many
 
 
 def _input_length(prompt: object) -> int:

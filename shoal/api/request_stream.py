@@ -130,7 +130,7 @@ class RequestStream:
         self._unread_tokens += len(delta.token_ids)
 
     def _enqueue(self, item: Choice | ShoalError) -> None:
-        """As `asyncio.Queue.put_nowait`, at a third of the cost, since there is one reader and no bound."""
+        """As `asyncio.Queue.put_nowait`, but cheaper, since there is one reader and no bound."""
         self._queue.append(item)
         if self._filled and not self._filled.done():
             self._filled.set_result(None)

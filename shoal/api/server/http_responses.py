@@ -102,28 +102,25 @@ class _Sender:
         self._send, self._send_directly = send, send_directly
         self._is_sending = False
         self._last_send = time.monotonic()  # when it began
+        self._timer: asyncio.TimerHandle  # for the next `_check_progress`
 
     @asynccontextmanager
     async def giving_up_after(self, seconds: float) -> AsyncIterator[None]:
         """A context that ends early, without an error, once a single send has taken so long."""
-        loop = asyncio.get_running_loop()
-        timer: asyncio.TimerHandle
-
-        def check() -> None:
-            nonlocal timer
-            waited = time.monotonic() - self._last_send if self._is_sending else 0.0
-            if waited < seconds:
-                timer = loop.call_later(seconds - waited, check)
-            else:
-                timeout.reschedule(loop.time())
-
         with suppress(TimeoutError):
             async with asyncio.timeout(None) as timeout:
-                timer = loop.call_later(seconds, check)
+                self._check_progress(timeout, seconds)
                 try:
                     yield
                 finally:
-                    timer.cancel()
+                    self._timer.cancel()
+
+    def _check_progress(self, timeout: asyncio.Timeout, limit: float) -> None:
+        loop, waited = asyncio.get_running_loop(), time.monotonic() - self._last_send if self._is_sending else 0.0
+        if waited < limit:
+            self._timer = loop.call_later(limit - waited, self._check_progress, timeout, limit)
+        else:
+            timeout.reschedule(loop.time())
 
     async def send(self, message: Message) -> None:
         self._is_sending, self._last_send = True, time.monotonic()

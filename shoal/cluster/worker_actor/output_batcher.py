@@ -6,7 +6,7 @@ from collections.abc import Callable
 from shoal.config import EngineConfig
 from shoal.request import Output
 
-_CPU_STREAM_PERIOD_MS = 30  # a message costs Ray and the front end about 3 ms, on the same cores that run the model
+_CPU_STREAM_PERIOD_MS = 30  # the front end and local clients take their time from the cores that run the model
 
 
 class OutputBatcher:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 import socket
+from itertools import count
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -10,6 +12,8 @@ import pytest
 from shoal import Chat
 from shoal.api.routes import HANDLERS
 from shoal.api.server.admission import Admission
+from shoal.api.server.http_body import parse_json
+from shoal.api.server.http_middleware import PacingMiddleware
 from shoal.api.server.http_responses import send_response
 from shoal.config import ServerConfig
 from tests.api.examples import ENDLESS, HELLO, assert_aborted_by
@@ -80,3 +84,24 @@ def test_the_status_has_the_same_keys_over_http_as_over_grpc(server, client):
         return {str(key): keys(each) for key, each in value.items()} if isinstance(value, dict) else None
 
     assert keys(httpx.get(f"{server.url}/status").json()) == keys(client.status())
+
+
+def test_a_burst_is_let_in_slowly_only_while_connections_wait_to_be_accepted():
+    async def iterations_for_a_burst(listener):
+        pacing = PacingMiddleware(AsyncMock(), listener)
+        burst = asyncio.gather(*(pacing({"type": "http", "path": "/v1/completions"}, None, None) for _ in range(160)))
+        for iterations in count():
+            if burst.done():
+                return iterations
+            await asyncio.sleep(0)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert 10 <= asyncio.run(iterations_for_a_burst(listener)) <= 40
+        with socket.create_connection(listener.getsockname()):
+            assert asyncio.run(iterations_for_a_burst(listener)) >= 4 * 160
+
+
+@pytest.mark.parametrize("text", ['{"a": [1, -0, 1.5e3, 123456789012345678901234567890]}', '["\\ud800"]', "[1e999]"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_body_is_read_as_the_standard_library_reads_it(text, encoding):
+    assert parse_json(bytearray(text, encoding)) == json.loads(text)
