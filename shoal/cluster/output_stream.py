@@ -5,8 +5,8 @@ A Ray call would wake half a dozen threads for each step. A message is its lengt
 Neither end waits for the other. While the socket is full, the worker merges each request's outputs, and a reader that
 is behind merges all the messages that have arrived. So a busy front end gets fewer, longer outputs.
 
-The worker listens only until the supervisor has connected. If a firewall lets only Ray's own ports through, the same
-bytes are relayed by Ray calls.
+The worker listens only until the supervisor has connected. If a firewall lets only Ray's own ports through, or if
+Ray encrypts its traffic, the same bytes are relayed by Ray calls.
 """
 
 import asyncio
@@ -48,7 +48,7 @@ class OutputSender:
         self._is_closed = False
 
     async def _on_connected(self, _: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        self._write_to(writer.get_extra_info("socket").dup())  # a transport is for its own thread only
+        self._write_to(writer.get_extra_info("socket").dup())  # only the loop's thread may use a transport
 
     def start_relay(self) -> None:
         """Write for `relay` from now on, since the supervisor could not connect."""
@@ -123,7 +123,8 @@ async def open_stream(cleanup: ExitStack, actor: Any) -> Read:
         await actor.start_relay.remote()
         return actor.relay_outputs.remote  # type: ignore[no-any-return]
     cleanup.callback(writer.close)
-    _keep_alive(writer.get_extra_info("socket"), endpoint.timeout)
+    if not writer.is_closing():  # as it is if the worker has just died
+        _keep_alive(writer.get_extra_info("socket"), endpoint.timeout)
     return partial(reader.read, BUFFER_BYTES)
 
 

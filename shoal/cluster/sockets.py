@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import os
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
@@ -69,8 +70,10 @@ class OneClientListener:
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def listen(self, host: str, timeout: float) -> Endpoint:
-        """Listen on a free port of `host`, with new secrets. An earlier port is closed."""
+        """Listen on a free port of `host`, with new secrets. An earlier port is closed. Raises OSError."""
         self.close()
+        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
+            raise PermissionError("RAY_USE_TLS is set, and a socket's traffic would not be encrypted")
         listener = listen_on_free_port(host)
         endpoint = self._endpoint = Endpoint(host, listener.getsockname()[1], timeout)
 

@@ -84,6 +84,16 @@ def test_only_a_client_with_the_secret_is_served_and_then_the_port_closes():
     asyncio.run(scenario())
 
 
+def test_no_port_is_opened_beside_a_ray_that_encrypts(monkeypatch, caplog):
+    async def scenario():
+        with ExitStack() as cleanup:
+            assert await open_stream(cleanup, actor_of(sender := OutputSender())) == sender.relay
+
+    monkeypatch.setenv("RAY_USE_TLS", "1")
+    asyncio.run(scenario())
+    assert "RAY_USE_TLS is set" in caplog.text
+
+
 def test_the_stream_of_a_worker_that_crashed_before_the_supervisor_came_ends_at_once():
     async def scenario():
         (sender := OutputSender()).close()

@@ -43,8 +43,8 @@ class GatherClock:
 class ReportReader:
     """Follows one worker. Each has its own task and one report in flight, so a slow worker delays no other.
 
-    Reports come over a socket, since a Ray call costs more than routing a long prompt. If a firewall lets only Ray's
-    own ports through, they come by Ray calls.
+    Reports come over a socket, since a Ray call costs more than routing a long prompt. If none can be opened, they
+    come by Ray calls.
     """
 
     def __init__(

@@ -27,9 +27,9 @@ from shoal.cluster.sockets import Endpoint
 from shoal.cluster.supervision.crash_record import CrashRecord, WorkerCrashError
 from shoal.cluster.worker_actor.engine_loop import EngineLoop
 from shoal.cluster.worker_actor.output_batcher import OutputBatcher
-from shoal.cluster.worker_actor.peer import Peer, wait_for
+from shoal.cluster.worker_actor.peer import Peer
 from shoal.cluster.worker_actor.processor import thread_cpu_clock, usable_cores
-from shoal.cluster.worker_actor.rendezvous import RendezvousTable
+from shoal.cluster.worker_actor.rendezvous import RendezvousTable, store_hosted_by
 from shoal.cluster.worker_actor.report_server import ReportServer
 from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.cluster.worker_actor.training_calls import TrainingCalls
@@ -234,6 +234,7 @@ class WorkerActor(TrainingCalls):
     async def attach(self, controller_epoch: int) -> tuple[bytes, list[str]]:
         """Report to a new controller from now on. Return a snapshot of the KV cache, and the open requests' ids."""
         loop = self._loaded.loop
+        self._report_server.forget_connection()
 
         def attach() -> tuple[bytes, list[str]]:
             loop.reporter.attach(controller_epoch)
@@ -382,18 +383,14 @@ class WorkerActor(TrainingCalls):
         return _Loaded(worker, loop, HostWorkClock(thread, thread_cpu_clock(thread)), bound)
 
     def _init_process_groups(self, group: Sequence[Any], secret: bytes) -> "ProcessGroups":
-        from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups, RendezvousStore, init_groups
+        from shoal.worker.distributed.groups import NO_GROUPS, ProcessGroups, init_groups
         from shoal.worker.execution.setup import open_device
 
         if (parallel := self._parallel) == SINGLE_PROCESS:
             return NO_GROUPS
         host, other_leaders = group[0], list(group[:: parallel.tp_size])
         del other_leaders[parallel.ep_rank]
-        # Keep a reference: torch holds only the store's C++ object.
-        self._rendezvous_store = RendezvousStore(
-            lambda key, wait: wait_for(host.rendezvous_get.remote(key, wait)),
-            lambda key, expected, value: wait_for(host.rendezvous_swap.remote(key, expected, value)),
-        )
+        self._rendezvous_store = store_hosted_by(host)  # keep a reference: torch holds only its C++ object
         address, device = ray.util.get_node_ip_address(), open_device(self._device)
         tp, ep = init_groups(parallel, self._rendezvous_store, address, device, secret)
         return ProcessGroups(parallel, tp, ep, lambda vote: [leader.wake.remote(vote) for leader in other_leaders])

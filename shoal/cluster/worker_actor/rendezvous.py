@@ -1,6 +1,22 @@
 """The contents of a worker group's torch.distributed store, which the group's first actor hosts."""
 
 import asyncio
+from typing import TYPE_CHECKING, Any
+
+from shoal.cluster.worker_actor.peer import wait_for
+
+if TYPE_CHECKING:
+    from shoal.worker.distributed.groups import RendezvousStore
+
+
+def store_hosted_by(actor: Any) -> "RendezvousStore":
+    """A shard's store, whose calls go to the `RendezvousTable` of a `WorkerActor`."""
+    from shoal.worker.distributed.groups import RendezvousStore
+
+    return RendezvousStore(
+        lambda key, wait: wait_for(actor.rendezvous_get.remote(key, wait)),
+        lambda key, expected, value: wait_for(actor.rendezvous_swap.remote(key, expected, value)),
+    )
 
 
 class RendezvousTable:

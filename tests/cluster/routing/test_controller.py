@@ -9,6 +9,7 @@ import pytest
 from shoal.cache.events import EventBatch, EventFollower, EventLog, Stored, StoredBlock
 from shoal.cache.specs import FullAttention
 from shoal.cluster.messages import EventSlice, GatheredEvents, Report, RoutedDeployment, RoutingRequest, decode, encode
+from shoal.cluster.remote.connection import Connection
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.cluster.worker_actor.report_server import ReportServer
@@ -107,6 +108,19 @@ def test_a_report_that_is_lost_leaves_no_block_and_no_request_behind():
         worker.reports.put_nowait(EngineError("lost"))
         assert await worker.polls.get() == "socket"
         assert await blocks_and_requests(controller) == (1, 1)
+
+    asyncio.run(run())
+
+
+def test_a_poll_from_before_the_latest_attach_takes_no_report():
+    async def run():
+        server = ReportServer(pytest.fail, 60)
+        connection = await Connection.connect(await server.listen("127.0.0.1"))
+        carrying = asyncio.create_task(connection.run(None))
+        server.forget_connection()
+        with pytest.raises(EngineError, match="has attached since"):
+            await connection.call("report", 0)
+        carrying.cancel()
 
     asyncio.run(run())
 
