@@ -91,7 +91,8 @@ class Controller:
         """The encoded `EventSlice` after `cursor`. It is a long poll: with nothing new, it waits for a while."""
         if cursor == self._buffer.end:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._buffer.wait(), _MAX_POLL_SECONDS)
+                async with asyncio.timeout(_MAX_POLL_SECONDS):  # `wait_for` would start to wait an iteration late
+                    await self._buffer.wait()
         return encode(replace(self._buffer.read(cursor), batch=self._clock.num_gathers))
 
     async def status(self) -> dict[str, Any]:

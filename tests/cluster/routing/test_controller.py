@@ -134,3 +134,16 @@ def test_the_buffer_serves_many_readers_and_tells_one_that_fell_behind():
     assert [entry.batch for entry in buffer.read(cursor + 1).entries] == [1, 2]
     buffer.append(GatheredEvents(3, 0, 0, EventBatch()))
     assert (buffer.read(cursor).skipped, buffer.read(cursor + 1).skipped) == (True, False)
+
+
+def test_a_long_poll_sees_what_happens_in_the_iteration_in_which_it_began():
+    async def run():
+        controller = Controller(EngineConfig(model="m"), 0)
+        cursor = decode(await controller.read_events(None), EventSlice).cursor
+        poll = asyncio.create_task(controller.read_events(cursor))
+        await asyncio.create_task(controller.attach([]))
+        for _ in range(10):
+            await asyncio.sleep(0)
+        assert poll.done()
+
+    asyncio.run(run())
