@@ -59,7 +59,7 @@ class RecentHashes:
     """`hash_blocks`, with a cache of the latest pieces of prompts. System prompts and earlier turns come again."""
 
     _PIECE_BYTES = 1024 * TOKEN_BYTES
-    _MAX_PIECES = 2048  # about 14 MB
+    _MAX_PIECES = 2048  # about 14 MB, with blocks of 32 tokens
 
     def __init__(self) -> None:
         self._hash_piece = lru_cache(self._MAX_PIECES)(hash_blocks)
