@@ -192,6 +192,7 @@ def test_deepseek_v3_has_a_plan_with_default_settings(tmp_path, workers, gibibyt
     assert plan_worker(config, Checkpoint.pin(config.model, None), gibibytes << 30)[1].device_bytes > 10 << 30
 
 
+@pytest.mark.sets_speculation
 def test_a_step_is_pickled_once_for_all_shards(model, monkeypatch):
     sharded = Sharded(model("t5")[0], tp_size=4)
     monkeypatch.setattr(pickle, "dumps", dumps := Mock(wraps=pickle.dumps))

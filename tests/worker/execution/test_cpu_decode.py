@@ -42,6 +42,7 @@ def test_the_plan_has_the_size_of_the_packed_copy_and_sleep_gives_it_back(tmp_pa
     assert resident_bytes(copies) < 0.05 * planned
 
 
+@pytest.mark.sets_speculation
 def test_requests_on_one_prefix_share_its_segments_and_get_their_own_answers(tiny, monkeypatch):
     plans, plan = [], CpuAttention._plan
     monkeypatch.setattr(CpuAttention, "_plan", lambda *arguments: plans.append(plan(*arguments)) or plans[-1])

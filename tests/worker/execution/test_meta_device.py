@@ -242,7 +242,7 @@ def large_vocabulary(folder):
 
 
 @pytest.mark.parametrize("gpu", [[640 << 20]], indirect=True)
-@pytest.mark.parametrize("num_drafts", [0, 63])
+@pytest.mark.parametrize("num_drafts", [pytest.param(0, marks=pytest.mark.sets_speculation), 63])
 def test_the_memory_plan_leaves_room_for_graphs_drafts_grammars_and_reads(large_vocabulary, gpu, num_drafts):
     limits = {"tokens_per_block": 128, "max_num_batched_tokens": 256, "speculative_tokens": num_drafts}
     worker = start(gpu, large_vocabulary, kv_max_tokens=None, free_gpu_memory_fraction=0.9999, **limits).worker

@@ -14,6 +14,7 @@ import os
 import sys
 import time
 from dataclasses import replace
+from functools import wraps
 from importlib.machinery import PathFinder
 
 HELD_AT = 20
@@ -41,6 +42,7 @@ def _patch_runner(module):
         time.sleep(0.02)
     launch, requests = module.ModelRunner.launch, {}
 
+    @wraps(launch)
     def faulty_launch(runner, step):
         requests.update({join.req_index: join.request for join in step.new_requests})
         for chunk in step.scheduled:
