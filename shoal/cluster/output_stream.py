@@ -22,7 +22,7 @@ from itertools import chain
 from typing import Any
 
 from shoal.cluster.messages import decode, encode, merge_outputs
-from shoal.cluster.sockets import BUFFER_BYTES, Endpoint, OneClientListener
+from shoal.cluster.sockets import BUFFER_BYTES, Endpoint, OneClientListener, failure_reason
 from shoal.request import Output
 
 _log = logging.getLogger("shoal")
@@ -118,7 +118,7 @@ async def open_stream(cleanup: ExitStack, actor: Any) -> Read:
         endpoint: Endpoint = await actor.listen_for_supervisor.remote()
         reader, writer = await endpoint.connect()
     except (OSError, EOFError) as error:  # Ray raises an actor's error as its own type too
-        reason = str(getattr(error, "cause", error)) or "it did not answer"
+        reason = failure_reason(error)
         _log.warning("Cannot connect to a worker (%s), so its tokens go through Ray, which is slower", reason)
         await actor.start_relay.remote()
         return actor.relay_outputs.remote  # type: ignore[no-any-return]

@@ -19,6 +19,11 @@ def address_family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
+def failure_reason(error: Exception) -> str:
+    """Why a connection could not be opened. An actor's error is given without Ray's traceback."""
+    return str(getattr(error, "cause", error)) or "it did not answer"
+
+
 def listen_on_free_port(host: str) -> socket.socket:
     """A listening socket, whose connections send each message at once."""
     listener = socket.create_server((host, 0), family=address_family(host))

@@ -15,6 +15,7 @@ from shoal.cluster.messages import GatheredEvents, Report, decode
 from shoal.cluster.remote.connection import Connection
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.cluster.routing.router import Router
+from shoal.cluster.sockets import failure_reason
 from shoal.errors import EngineError, ShoalError
 
 _log = logging.getLogger("shoal")
@@ -73,13 +74,15 @@ class ReportReader:
                     await self._attach_again(controller_epoch)
                 finally:
                     carrying.cancel()
-            _log.warning("Cannot connect to worker %d, so its reports go through Ray, which is slower", self.rank)
             await self._apply_reports(partial(self._actor.report.remote, controller_epoch))
 
     async def _connect(self) -> Connection | None:
+        """Open a connection to the worker, or else warn and return None."""
         try:
             return await Connection.connect(await self._actor.listen_for_controller.remote())
-        except (OSError, ShoalError):  # Ray raises an actor's error as its own type too
+        except (OSError, ShoalError) as error:  # Ray raises an actor's error as its own type too
+            reason = failure_reason(error)
+            _log.warning("Cannot connect to worker %d (%s), so its reports go through Ray", self.rank, reason)
             return None
 
     async def _attach_again(self, controller_epoch: int) -> None:
