@@ -171,7 +171,7 @@ class DecodePlan(NamedTuple):
     """A split table, with its groups if they are looked for."""
 
     table: SplitTable
-    num_splits: Tensor  # [1] int32: the last of its `split_starts`
+    num_splits: Tensor  # [1] int32: the last of its `split_starts`, sliced once for all layers
     groups: SplitGroups | None = None
 
 

@@ -44,9 +44,9 @@ class MemoryPlan:
 
     @property
     def has_room_for_packed_weights(self) -> bool:
-        """Whether the memory that the KV pool leaves is at least four times the largest packed copy.
+        """Whether the memory that the KV pool leaves is at least three times the weights' size.
 
-        The rest then holds a second set of weights with their copy: a staged update's, or a rolling upgrade's.
+        That holds the packed copy, and a second set of weights with its own: a staged update's, or a rolling upgrade's.
         """
         weight_bytes = self.weight_bytes + (self.draft.weight_bytes if self.draft else 0)
         return 3 * weight_bytes <= self.free_bytes - self.device_bytes
