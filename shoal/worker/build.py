@@ -192,7 +192,7 @@ def _draft_scheduler(planner: MemoryPlanner, plan: MemoryPlan) -> DraftScheduler
         return None
     config = DraftConfig(
         max_draft_tokens=planner.config.max_draft_tokens,
-        max_tokens_with_drafts=min(planner.limits.max_tokens_with_drafts, planner.limits.max_num_batched_tokens),
+        max_tokens_with_drafts=planner.limits.max_tokens_with_drafts,
         max_num_batched_tokens=planner.limits.max_num_batched_tokens,
         tokens_per_block=plan.tokens_per_block,
         pool=plan.draft.pool,

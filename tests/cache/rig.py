@@ -105,7 +105,7 @@ class Rig:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=budget,
             num_speculative_tokens=drafts,
-            max_tokens_with_drafts=16,
+            max_tokens_with_drafts=min(16, budget),
             decoder_start_token_id=DECODER_START if self.has_encoder else None,
         )
         self.scheduler = Scheduler(limits, self.cache, self.kv_transfer)

@@ -53,12 +53,13 @@ class StepLimits:
         if (draft_tokens := config.max_draft_tokens) >= batched_tokens:
             raise ConfigError(f"speculative_tokens must be below max_num_batched_tokens, which is {batched_tokens}")
         has_encoder = spec.decoder_start_token_id is not None or spec.is_encoder_only
+        cheap_tokens = min(max(_MEMORY_BOUND_TOKENS[device], draft_tokens + 1), batched_tokens)
         return cls(
             max_model_len=max_model_len,
             max_num_seqs=config.max_num_seqs or _DEFAULT_MAX_NUM_SEQS[device],
             max_num_batched_tokens=batched_tokens,
             max_forward_tokens=max(batched_tokens, max_model_len) if has_encoder else batched_tokens,
-            max_tokens_with_drafts=max(_MEMORY_BOUND_TOKENS[device], draft_tokens + 1) if draft_tokens else 0,
+            max_tokens_with_drafts=cheap_tokens if draft_tokens else 0,
             max_steps_in_flight=1 if device == "cpu" else 2,
             max_loras=config.max_loras if config.enable_lora else 0,
             max_lora_rank=config.max_lora_rank,

@@ -41,7 +41,7 @@ class SchedulerConfig:
     max_num_seqs: int
     max_num_batched_tokens: int
     num_speculative_tokens: int = 0  # the longest draft
-    max_tokens_with_drafts: int = 0  # drafts fill a step only up to this size, past which they are no longer cheap
+    max_tokens_with_drafts: int = 0  # drafts fill a step only up to this size, at most max_num_batched_tokens
     decoder_start_token_id: int | None = None  # set for an encoder-decoder model
     is_encoder_only: bool = False  # attention is bidirectional, so a prompt cannot be cut into chunks
 
@@ -145,7 +145,7 @@ class Scheduler:
         ends, num_tokens = self._assign_tokens(candidates, awaited)
         # Only now is the batch known, since allocating for one request may have preempted another.
         batch = [(sequence, sequence.lease) for sequence in self.queues.running if sequence in ends and sequence.lease]
-        draft_budget = self._max_tokens_with_drafts - num_tokens
+        draft_budget = self.config.max_tokens_with_drafts - num_tokens
         if self.drafter and batch:
             self.drafter.propose(batch, ends, draft_budget)
         for sequence, lease in batch:
@@ -199,10 +199,6 @@ class Scheduler:
             if outputs[-1].finish_reason:
                 self._finish(sequence)
         return outputs
-
-    @property
-    def _max_tokens_with_drafts(self) -> int:
-        return min(self.config.max_tokens_with_drafts, self.config.max_num_batched_tokens)
 
     def _admit(self) -> dict[Sequence, int]:
         """Admit what fits. Return the running prefills that others wait for, as `token_limits` takes them."""
@@ -357,7 +353,7 @@ class Scheduler:
         if output.finish_reason:
             self._finish(sequence)
         elif sequence.proposer:
-            is_cheap = len(self.queues.running) < self._max_tokens_with_drafts
+            is_cheap = len(self.queues.running) < self.config.max_tokens_with_drafts
             sequence.draft = sequence.proposer.propose(sequence.tokens) if is_cheap else ()
         return output
 
