@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import json
+import math
 import os
 import re
 import statistics
@@ -19,8 +20,9 @@ import psutil
 from race import WORKLOADS, measure
 from transformers import AutoConfig
 
-PORTS = {"Shoal": 18000, "llama.cpp": 18001, "vLLM": 18002}
-ROUNDS, ENOUGH_SECONDS = 3, 45  # a server that has spent so long on a workload skips its other rounds
+PORTS = {"Shoal": 18000, "baseline": 18001, "llama.cpp": 18002, "vLLM": 18003}
+PEERS = ("llama.cpp", "vLLM")
+ROUNDS, ENOUGH_SECONDS = 3, 45  # a peer that has spent so long on a workload skips its other rounds
 CORES = len(os.sched_getaffinity(0))
 # For each workload: the length of the prefix that all share, and each request's (cached, new, output) tokens after it.
 TRAFFIC = {
@@ -69,30 +71,65 @@ class Roofline:
         return float((2048 if workload == "prefill" else sum(output_lens)) / seconds)
 
 
+def becomes_ready(server: subprocess.Popen[bytes], url: str, deadline: float = math.inf) -> bool:
+    """Whether the server answers at this URL before it exits, and before that monotonic time."""
+    while server.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), urlopen(url, timeout=5):
+            return True
+        time.sleep(0.5)
+    return False
+
+
 def start(servers: ExitStack, port: int, *command: object, **environment: str) -> subprocess.Popen[bytes]:
     """Start a server on loopback, and wait until it is healthy."""
     log = servers.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
     arguments = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
     server = servers.enter_context(subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | environment))
     servers.callback(server.terminate)
-    while server.poll() is None:
-        with suppress(OSError), urlopen(f"http://127.0.0.1:{port}/health"):
-            return server
-        time.sleep(1)
-    raise SystemExit(os.pread(log.fileno(), 1 << 20, 0).decode())
+    if not becomes_ready(server, f"http://127.0.0.1:{port}/health"):
+        raise SystemExit(os.pread(log.fileno(), 1 << 20, 0).decode())
+    return server
 
 
-def race(workload: str) -> dict[str, list[float]]:
-    """Each server's tokens per second on the workload, for each round that it ran."""
-    rates: dict[str, list[float]] = {name: [] for name in PORTS}
-    spent = dict.fromkeys(PORTS, 0.0)
+def start_shoal(servers: ExitStack, name: str, model: str, checkout: Path) -> subprocess.Popen[bytes]:
+    """Serve with the code in this checkout, sending each token at once as the peers do."""
+    python = (sys.executable, "-P")  # or the code in the current folder would come first
+    serve = ("-m", "shoal", "serve", model, "--grpc-port=0", "--stream-period-ms=0")
+    return start(servers, PORTS[name], *python, *serve, PYTHONPATH=str(checkout.resolve()))
+
+
+def start_vllm(servers: ExitStack, model: str, venv: Path) -> None:
+    vllm = ("-m", "vllm.entrypoints.openai.api_server", "--model", model, "--dtype=bfloat16", "--max-model-len=4096")
+    tuned = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}"}
+    tuned |= {"LD_PRELOAD": str(next(venv.rglob("libiomp5.so"), "")), "PATH": f"{venv / 'bin'}:{os.environ['PATH']}"}
+    private = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    start(servers, PORTS["vLLM"], venv / "bin/python", *vllm, **tuned, **private)
+
+
+def race(workload: str, names: list[str]) -> dict[str, list[float]]:
+    """Each of these servers' tokens per second on the workload, for each round that it ran."""
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    spent = dict.fromkeys(names, 0.0)
     for round_ in range(ROUNDS):
-        for name, port in PORTS.items():
-            if name == "Shoal" or spent[name] < ENOUGH_SECONDS:
+        for name in names:
+            if name not in PEERS or spent[name] < ENOUGH_SECONDS:
                 began = time.monotonic()
-                rates[name].append(asyncio.run(measure(port, workload, f"{workload} {round_}")))
+                rates[name].append(asyncio.run(measure(PORTS[name], workload, f"{workload} {round_}")))
                 spent[name] += time.monotonic() - began
+                print(f"{workload}, round {round_ + 1}: {name} {rates[name][-1]:.1f}", file=sys.stderr)
     return rates
+
+
+def table_row(workload: str, rates: dict[str, list[float]], bound: float) -> dict[str, str]:
+    """The workload's cells, by their headings."""
+    medians = {name: statistics.median(each) for name, each in rates.items()}
+    own, row = medians["Shoal"], {"workload": f"`{workload}`"}
+    row |= {name: f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}" for name, rate in medians.items()}
+    row["over the faster peer"] = f"{own / max(medians[name] for name in PEERS):.2f}"
+    if "baseline" in medians:
+        row["over the baseline"] = f"{own / medians['baseline']:.2f}"
+    row |= {"limit": f"{bound:,.0f}", "Shoal's share": f"{own / bound:.0%}"}
+    return row | {"rounds": ", ".join(str(len(each)) for each in rates.values())}
 
 
 def memory_overhead(server: subprocess.Popen[bytes], weight_bytes: int) -> int:
@@ -110,7 +147,10 @@ def main() -> None:
     parser.add_argument("--gguf", required=True, help="the same model, in bfloat16")
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--vllm-env", required=True, type=Path, help="the virtual environment that has it")
+    parser.add_argument("--baseline", type=Path, help="another checkout of Shoal, with its C kernels built in place")
     args = parser.parse_args()
+    if args.baseline and not (args.baseline / "shoal/__init__.py").is_file():
+        parser.error(f"{args.baseline} is not a checkout of Shoal")
     roofline, python = Roofline(args.model), args.vllm_env / "bin/python"
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[:1]
     print(
@@ -120,24 +160,18 @@ def main() -> None:
     print("llama.cpp", *re.findall("version: (.*)", command_output(args.llama_server, "--version")))
     print(*re.findall("^vllm.*", command_output(python, "-m", "pip", "freeze"), re.MULTILINE), flush=True)
     with ExitStack() as servers:
-        serve = ("-m", "shoal", "serve", args.model, "--grpc-port=0")
-        shoal = start(servers, PORTS["Shoal"], sys.executable, *serve, "--stream-period-ms=0")  # as the others stream
+        shoal = start_shoal(servers, "Shoal", args.model, Path(__file__).parent.parent)
+        if args.baseline:
+            start_shoal(servers, "baseline", args.model, args.baseline)
         flags = ("-t", CORES, "-np", 16, "-c", 16384, "-kvu")
         start(servers, PORTS["llama.cpp"], args.llama_server, "-m", args.gguf, *flags)
-        vllm = ("-m", "vllm.entrypoints.openai.api_server", "--model", args.model, "--dtype=bfloat16")
-        tuned = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}"}
-        tuned |= {"LD_PRELOAD": str(next(args.vllm_env.rglob("libiomp5.so"), ""))}
-        tuned |= {"PATH": f"{python.parent}:{os.environ['PATH']}"}
-        private = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
-        start(servers, PORTS["vLLM"], python, *vllm, "--max-model-len=4096", **tuned, **private)
-        print("| workload |", " | ".join(PORTS), "| ratio | limit | Shoal's share | rounds |")
-        for workload in WORKLOADS:
-            rates, bound = race(workload), roofline.tokens_per_second(workload)
-            own, *peers = medians = list(map(statistics.median, rates.values()))
-            cells = [f"{x:,.0f}" if x >= 100 else f"{x:.3g}" for x in medians]
-            cells += [f"{own / max(peers):.2f}", f"{bound:,.0f}", f"{own / bound:.0%}"]
-            rounds = ", ".join(str(len(each)) for each in rates.values())
-            print(f"| `{workload}` |", " | ".join(cells), f"| {rounds} |", flush=True)
+        start_vllm(servers, args.model, args.vllm_env)
+        names = [name for name in PORTS if args.baseline or name != "baseline"]
+        for index, workload in enumerate(WORKLOADS):
+            row = table_row(workload, race(workload, names), roofline.tokens_per_second(workload))
+            if index == 0:
+                print("|", " | ".join(row), "|")
+            print("|", " | ".join(row.values()), "|", flush=True)
         overhead = memory_overhead(shoal, roofline.weight_bytes)
         print(f"Shoal's processes hold {overhead / 1e9:.2f} GB beside weights and cache")
 

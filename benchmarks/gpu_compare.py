@@ -13,11 +13,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
-from urllib.request import urlopen
 
 import aiohttp
+from compare import becomes_ready
 from gpu_shapes import SHAPES, WORKLOADS, Workload, write_checkpoint
 
 ENGINES = ("shoal", "shoal-exact", "vllm", "vllm-exact")
@@ -53,14 +53,6 @@ def launch(engine: str, model: Path, port: int, args: argparse.Namespace) -> sub
     command += ["--max-num-batched-tokens=8192", "--host=127.0.0.1", f"--port={port}"]
     with (args.logs / f"{args.shape}-{engine}.log").open("wb") as log:
         return subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=environment)
-
-
-def becomes_ready(server: subprocess.Popen[bytes], url: str, deadline: float) -> bool:
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), urlopen(url, timeout=5):
-            return True
-        time.sleep(0.5)
-    return False
 
 
 async def measure(port: int, workload: Workload, seed: str) -> float:
