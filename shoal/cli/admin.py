@@ -47,12 +47,14 @@ def scale(workers: int, drain: int | None, wait: bool, **server: Any) -> None:
     with connect(**server, timeout=30) as client:
         failures = {worker["rank"]: worker["last_failure"] for worker in client.status()["workers"]}
         client.scale(workers, drain=drain)
-        while wait and [worker["state"] for worker in client.status()["workers"]] != ["ready"] * workers:
-            for worker in client.status()["workers"]:
+        status = client.status()
+        while wait and [worker["state"] for worker in status["workers"]] != ["ready"] * workers:
+            for worker in status["workers"]:
                 if worker["last_failure"] not in (None, failures.get(worker["rank"])):
                     raise EngineError(f"worker {worker['rank']} failed in {worker['last_failure']}")
             time.sleep(_POLL_SECONDS)
-        print_status(client.status())
+            status = client.status()
+        print_status(status)
 
 
 @click.command()
