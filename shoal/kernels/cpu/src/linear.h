@@ -43,9 +43,13 @@ OUTLINE void linear_panel(const Linear *op, i64 panel, i64 row, i64 rows) {
 
 static i64 linear_tasks(const Linear *op) { return panel_count(op) * CEIL_DIV(op->rows, ROWS_PER_TASK); }
 
+// The tasks of a panel get equally many tiles, give or take one, so that equal ranges of tasks are equal work.
 static void linear(const Linear *op, i64 task) {
-    const i64 panels = panel_count(op), row = task / panels * ROWS_PER_TASK;
-    linear_panel(op, task % panels, row, MIN(ROWS_PER_TASK, op->rows - row));
+    if (op->rows <= ROWS_PER_TASK) return linear_panel(op, task, 0, op->rows);  // so short that divisions would show
+    const i64 panels = panel_count(op), part = task / panels;
+    const i64 parts = CEIL_DIV(op->rows, ROWS_PER_TASK), tiles = CEIL_DIV(op->rows, TILE_ROWS);
+    const i64 row = part * tiles / parts * TILE_ROWS, end = (part + 1) * tiles / parts * TILE_ROWS;
+    linear_panel(op, task % panels, row, MIN(end, op->rows) - row);
 }
 
 // Interleaved GEMV, for few rows on cores that read faster from several addresses at once than from one. A task

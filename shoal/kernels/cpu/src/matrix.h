@@ -56,18 +56,29 @@ INLINE vec load_bias(const Linear *op, i64 panel, int c) {
     return op->bias ? load(op->bias + panel * PANEL + c * LANES) : splat(0);
 }
 
-OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile results) {
-    const i64 outputs = op->outputs, gated = op->gated, stride = op->out_stride;
+// Activate a tile, and store the first `columns` results of each row.
+INLINE void activate_tile(Activation activation, i64 gated, i64 columns, const Linear *op, i64 row, i64 rows, i64 panel,
+                          Tile results) {
+    const i64 stride = op->out_stride, size = size_of(op->out_type);
     const Type out_type = op->out_type;
-    const Activation activation = op->activation;
-    char *out = op->out + row * stride;
-    if (op->adapters) lora_expand(op->adapters, op->type, gated, outputs, panel, row, rows, results);
-    for (i64 c = 0, column = panel * PANEL >> gated; c < TILE_VECS >> gated && column < outputs; c++, column += LANES)
-        for (i64 r = 0; r < rows; r++) {
+    char *out = op->out + row * stride + (panel * PANEL >> gated) * size;
+    for (i64 r = 0; r < rows; r++)
+        for (i64 c = 0; c * LANES < columns; c++) {
             vec y = activate(activation, results[r][c]);
             if (gated) y *= activate_up(activation, results[r][c + TILE_VECS / 2]);
-            store_activations(out_type, out + r * stride + column * size_of(out_type), y, outputs - column);
+            store_activations(out_type, out + r * stride + c * LANES * size, y, columns - c * LANES);
         }
+}
+
+// Most tiles are whole, and plain or gated by SiLU. Those two kinds get loops without branches.
+OUTLINE void store_tile(const Linear *op, i64 row, i64 rows, i64 panel, Tile results) {
+    const i64 gated = op->gated, columns = MIN(op->outputs - (panel * PANEL >> gated), PANEL >> gated);
+    if (op->adapters) lora_expand(op->adapters, op->type, gated, op->outputs, panel, row, rows, results);
+    if (op->activation == IDENTITY && columns == PANEL)
+        activate_tile(IDENTITY, 0, PANEL, op, row, rows, panel, results);
+    else if (op->activation == SILU && gated && columns == PANEL / 2)
+        activate_tile(SILU, 1, PANEL / 2, op, row, rows, panel, results);
+    else activate_tile(op->activation, gated, columns, op, row, rows, panel, results);
 }
 
 // A tile's rows lie too far apart for the processor to foresee its stores.
