@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 from torch import Tensor
 
 from shoal.kernels.attention import AttentionPlan, PlanKey, plan_key
@@ -31,6 +32,20 @@ class ForwardPass:
         """Run the decoder. `rows_by_worker` is for an eager step of expert-parallel workers on GPUs."""
         self._model.expert_dispatcher.plan(batch.req_indices, rows_by_worker)
         self._model.forward(input_ids, self._plan(batch, self._plan_groups))
+
+    def fill_cache(self, input_ids: Tensor, batch: ForwardBatch) -> None:
+        """Run the decoder until it has written every cache entry. `finish_rows` must follow."""
+        self._model.expert_dispatcher.plan(batch.req_indices, None)
+        self._model.fill_cache(input_ids, self._plan(batch, self._plan_groups))
+
+    def finish_rows(self, batch: ForwardBatch, rows: Sequence[int]) -> None:
+        """Compute the hidden states of these rows of the batch, by a decode step of the last layer. It is eager."""
+        upload = self._ops.runtime.upload
+        index, start_loc = upload(rows, np.int64), upload(np.arange(len(rows) + 1), np.int32)
+        selected = ForwardBatch(batch.positions[index], batch.req_indices[index], start_loc, max_query_len=1)
+        last = (group for group in self._plan_groups if len(self.caches) - 1 in group[1])
+        self._model.expert_dispatcher.plan(selected.req_indices, None)
+        self._model.finish_rows(index, self._plan(selected, last))
 
     def encode(self, input_ids: Tensor, batch: ForwardBatch) -> None:
         """Run the encoder, which uses only the cross-attention caches: those that have `lengths`."""

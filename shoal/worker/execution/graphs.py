@@ -7,7 +7,7 @@ step has three parts, and a GPU has graphs for each:
     logits          by the number of sampled rows, which is far below that of the tokens in a step with prefills
     sampling        the same. Grammar masks and penalties are applied before it, outside any graph
 
-A CPU captures only the forward pass.
+A CPU captures only the forward pass. If it skips the last layer for some rows, that layer runs eagerly on the others.
 """
 
 from bisect import bisect_left
@@ -15,9 +15,10 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import torch
+from torch import Tensor
 
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
-from shoal.kernels.ops import Ops
+from shoal.kernels.ops import ForwardBatch, Ops
 from shoal.worker.distributed.groups import ProcessGroup
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.execution.forward_batch import BatchLayout, BatchShape, InputBuffers
@@ -71,7 +72,7 @@ class GraphDispatcher:
         self._forward_graphs: dict[BatchShape, Graph] = {}
         self._logits_graphs: dict[int, Graph] = {}
         self._sampling_graphs: dict[int, Graph] = {}
-        self._exact_shape_graph = lru_cache(_MAX_EXACT_SHAPES)(self._capture_forward)
+        self._exact_shape_graph = lru_cache(_MAX_EXACT_SHAPES)(self._capture)
         if self.capture_sizes and not ops.captures_cheaply:  # a CUDA graph is too slow to capture while serving
             self._mixed_sizes = [size for size in ops.capture_sizes(min(max_tokens, _MAX_MIXED_ROWS)) if size > 1]
             self._capture_all()
@@ -99,23 +100,28 @@ class GraphDispatcher:
 
     def _forward_graph(self, shape: BatchShape) -> Graph:
         if shape not in self._forward_graphs:
-            self._forward_graphs[shape] = self._capture_forward(shape)
+            self._forward_graphs[shape] = self._capture(self._forward, shape)
         return self._forward_graphs[shape]
 
-    def _capture_forward(self, shape: BatchShape) -> Graph:
-        return self._ops.capture(partial(self._forward, *self._inputs.batch(shape)))
+    def _capture(self, forward: Callable[[Tensor, ForwardBatch], None], shape: BatchShape) -> Graph:
+        return self._ops.capture(partial(forward, *self._inputs.batch(shape)))
 
     def _mixed_shape(self, num_rows: int) -> BatchShape:
         """The shape that holds any step of up to so many tokens."""
         return BatchShape(num_rows, min(num_rows, self._max_num_seqs), max_query_len=num_rows)
 
-    def choose_forward(self, layout: BatchLayout, is_decode: bool) -> tuple[BatchShape, Callable[[], None]]:
+    def choose_forward(
+        self, layout: BatchLayout, is_decode: bool, output_rows: Sequence[int] | None = None
+    ) -> tuple[BatchShape, Callable[[], None]]:
         """Return the shape in which to stage a step's inputs, and a function that then runs its forward pass.
 
         `is_decode` says that each row can be treated as a sequence of its own. Expert-parallel workers on GPUs must
         all call this for each step. They choose together, since NCCL needs them all to replay the same graph or none.
+        Only a CPU may give `output_rows`, which makes the other rows skip the last layer.
         """
         shape, rows_by_worker = layout.shape, None
+        if output_rows is not None:
+            return shape, partial(self._forward_for_rows, shape, output_rows)
         num_rows = shape.num_rows
         if self._ep_group:
             rows_by_worker, decodes = self._ep_group.all_gather(torch.tensor([num_rows, is_decode])).T.tolist()
@@ -126,8 +132,16 @@ class GraphDispatcher:
             if size := _padded(self._mixed_sizes, num_rows):
                 return self._mixed_shape(size), self._forward_graph(self._mixed_shape(size))
             if self._ops.captures_cheaply:
-                return shape, self._exact_shape_graph(shape)
+                return shape, self._exact_shape_graph(self._forward, shape)
         return shape, partial(self._forward, *self._inputs.batch(shape, layout), rows_by_worker)
+
+    def _forward_for_rows(self, shape: BatchShape, rows: Sequence[int]) -> None:
+        input_ids, batch = self._inputs.batch(shape)
+        if self.capture_sizes:
+            self._exact_shape_graph(self._forward.fill_cache, shape)()
+        else:
+            self._forward.fill_cache(input_ids, batch)
+        self._forward.finish_rows(batch, rows)
 
     def compute_logits(self, num_rows: int) -> None:
         self._run_padded(self._logits_graphs, self._sampler.compute_logits, num_rows)

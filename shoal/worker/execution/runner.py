@@ -10,7 +10,7 @@ import torch
 from shoal.cache.copies import BlockCopy, TokenMove
 from shoal.cache.pool import DEVICE
 from shoal.cache.specs import Recurrent
-from shoal.kernels.device import PASSED_EVENT
+from shoal.kernels.device import PASSED_EVENT, GpuRuntime
 from shoal.kernels.ops import Ops, PagedKvCache
 from shoal.worker.distributed.groups import ProcessGroups
 from shoal.worker.execution.block_storage import BlockStorage
@@ -26,10 +26,13 @@ from shoal.worker.execution.staging import StagedInputs
 from shoal.worker.lora.store import LoraStore
 from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
+from shoal.worker.models.mtp import MtpHead
 from shoal.worker.speculation.runner import DraftRunner
 from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
 
 T = TypeVar("T")
+
+_MIN_SKIPPED_ROWS = 32  # for fewer, launching the last layer eagerly costs about as much as it saves
 
 
 class _ForwardOutputs(NamedTuple):
@@ -74,6 +77,9 @@ class ModelRunner:
         self._ep_group = groups.ep
         self._can_capture = model.is_capturable and can_capture(ops.runtime, groups.parallel)
         self._has_recurrent_state = any(spec == Recurrent() for spec, _ in self._layout.groups)
+        # An MTP head reads every row's hidden state. On a GPU, graphs and expert parallelism fix a step's rows.
+        needs_all_rows = isinstance(draft_model, MtpHead) or isinstance(ops.runtime, GpuRuntime)
+        self._skips_last_layer = model.can_skip_last_layer and not needs_all_rows
         self._inputs = InputBuffers(self.requests, self._staged, planner.limits, ops.device)
         self._deferred: _ForwardOutputs | None = None  # of a step that awaits `sample`
         minimal = [BlockStorage(ops, block_bytes, 1, 0) for _, block_bytes in self._layout.groups]
@@ -216,7 +222,9 @@ class ModelRunner:
         """Stage the step's inputs, upload them together, and run the model as far as the logits."""
         scheduled, layout = step.scheduled, BatchLayout.of(step.scheduled)
         query_ends: list[int] = layout.query_ends.tolist()
-        shape, run_forward = self.graphs.choose_forward(layout, self._is_decode(scheduled, layout.num_tokens))
+        is_decode = self._is_decode(scheduled, layout.num_tokens)
+        output_rows = None if is_decode else self._output_rows(step, query_ends)
+        shape, run_forward = self.graphs.choose_forward(layout, is_decode, output_rows)
         self._inputs.stage(layout, shape)
         rows = self.sampler.stage(scheduled, query_ends)
         unsampled = self._stage_unsampled(scheduled, query_ends)
@@ -239,6 +247,17 @@ class ModelRunner:
         if num_tokens == len(scheduled):
             return True
         return not self._has_recurrent_state and num_tokens == sum(1 + len(each.draft) for each in scheduled)
+
+    def _output_rows(self, step: Step, query_ends: list[int]) -> list[int] | None:
+        """The rows whose hidden states are read, if the others are to skip the last layer.
+
+        They are each request's last token and its draft, whether or not it samples: see `_sum_unsampled`.
+        """
+        if not self._skips_last_layer or step.pooled or any(each.scored for each in step.scheduled):
+            return None
+        ends = zip(step.scheduled, query_ends, strict=True)
+        rows = [row for each, end in ends for row in range(end - 1 - len(each.draft), end)]
+        return rows if query_ends[-1] - len(rows) >= _MIN_SKIPPED_ROWS else None
 
     def _upload_and_encode(self, step: Step) -> None:
         """Upload what is staged, with the request table's updates. The encoder needs those, and runs next."""

@@ -87,13 +87,7 @@ class Attention:
     def __call__(self, x: Tensor, step: ForwardContext, out: Tensor) -> None:
         ops, (kv_cache, plan) = self._ops, step.paged(self._cache_index)
         qkv, attention_output = self._qkv[: len(x)], self._attention_output[: len(x)]
-        self.qkv_proj(x, qkv)
-        if self._projection_norms is not None:
-            self._projection_norms(qkv)
-        if self._value_norm is not None:
-            values = qkv[:, (self._query_size + qkv.shape[1]) // 2 :]
-            ops.group_rms_norm(values, self._value_norm, self._config.rms_norm_eps)
-        ops.rotate_and_store(qkv, self._rope_table, self._qk_norm, step.batch, kv_cache)
+        self.write_cache(x, step)
         if self._query_factors is not None:
             ops.scale(qkv[:, : self._query_size], self._query_factors, step.batch.positions)
         ops.attention_backend.run(
@@ -103,6 +97,17 @@ class Attention:
             self.gate_proj(x, gate := self._gate[: len(x)])
             ops.sigmoid_gate(attention_output, gate)
         self.o_proj(attention_output, out)
+
+    def write_cache(self, x: Tensor, step: ForwardContext) -> None:
+        """Write the tokens' keys and values to the KV cache, and leave their rotated queries in the QKV buffer."""
+        ops, (kv_cache, _) = self._ops, step.paged(self._cache_index)
+        self.qkv_proj(x, qkv := self._qkv[: len(x)])
+        if self._projection_norms is not None:
+            self._projection_norms(qkv)
+        if self._value_norm is not None:
+            values = qkv[:, (self._query_size + qkv.shape[1]) // 2 :]
+            ops.group_rms_norm(values, self._value_norm, self._config.rms_norm_eps)
+        ops.rotate_and_store(qkv, self._rope_table, self._qk_norm, step.batch, kv_cache)
 
 
 def _head_norms(context: LayerContext, prefix: str, config: AttentionConfig) -> QkNorm:

@@ -89,17 +89,14 @@ class Mla:
 
     def __call__(self, x: Tensor, step: ForwardContext, out: Tensor) -> None:
         ops, (kv_cache, plan) = self._ops, step.paged(self._cache_index)
-        queries, absorbed, latents, latent_output, attention_output = (buffer[: len(x)] for buffer in self._buffers)
+        queries, absorbed, _, latent_output, attention_output = (buffer[: len(x)] for buffer in self._buffers)
         self.q_proj(self._q_proj_input(x), queries)
         if self._always_absorbs:
             plan = replace(plan, long_prefills=())
         absorbed_rows = plan.other_rows()
         for rows in absorbed_rows:
             self.w_uk(queries[rows], absorbed[rows])
-        self.kv_a_proj(x, latents)
-        ops.rotate_and_store_latent(
-            absorbed, latents, self._rope_table, self._kv_a_norm, _LATENT_NORM_EPS, step.batch, kv_cache
-        )
+        self.write_cache(x, step)
         ops.attention_backend.run_latent(plan, absorbed, kv_cache, latent_output, scale=self._scale)
         for rows in absorbed_rows:
             self.w_uv(latent_output[rows], attention_output[rows])
@@ -107,6 +104,15 @@ class Mla:
             weights = LatentProjections(self.w_uk.matrix.data, self.w_uv.matrix.data, self._rope_table)
             ops.attention_backend.run_unabsorbed(plan, queries, weights, kv_cache, attention_output, scale=self._scale)
         self.o_proj(attention_output, out)
+
+    def write_cache(self, x: Tensor, step: ForwardContext) -> None:
+        """Write the tokens' latents to the KV cache. The same op rotates whatever absorbed queries the buffer holds."""
+        _, absorbed, latents, _, _ = (buffer[: len(x)] for buffer in self._buffers)
+        kv_cache, _ = step.paged(self._cache_index)
+        self.kv_a_proj(x, latents)
+        self._ops.rotate_and_store_latent(
+            absorbed, latents, self._rope_table, self._kv_a_norm, _LATENT_NORM_EPS, step.batch, kv_cache
+        )
 
     def _q_proj_input(self, x: Tensor) -> Tensor:
         if self.q_a_proj is None:

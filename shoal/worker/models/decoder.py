@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.worker.layers.attention import AttentionConfig
 from shoal.worker.layers.constant import filled
 from shoal.worker.layers.context import Buffer, LayerContext
-from shoal.worker.layers.delta_net import DeltaNetConfig
+from shoal.worker.layers.delta_net import DeltaNet, DeltaNetConfig
 from shoal.worker.layers.embedding import ParallelLmHead, VocabParallelEmbedding
 from shoal.worker.layers.mla import MlaConfig
 from shoal.worker.layers.mlp import MlpConfig
@@ -99,6 +99,12 @@ class DecoderLayer:
         self._feed_forward(residual, x, out)
         self._finish_sublayer(out, self._mlp_output_norm)
 
+    def write_cache(self, residual: Tensor, pending: Tensor | None, step: ForwardContext, x: Tensor) -> None:
+        """Add `pending` to the residual, and write this layer's cache entries without computing its output."""
+        assert not isinstance(self.attention, DeltaNet)
+        self._ops.add_rms_norm(residual, pending, self._attention_input_norm, self._eps, x)
+        self.attention.write_cache(x, step)
+
     def _feed_forward(self, residual: Tensor, x: Tensor, out: Tensor) -> None:
         """out = the MLP of x, which is the normalised residual."""
         self.mlp(x, out)
@@ -128,6 +134,8 @@ class Decoder(Model):
         self._logit_scale = None if config.logit_scale == 1 else filled(context, config.logit_scale)
         self._residual = workspace.get(Buffer.RESIDUAL, hidden_size, torch.float32)
         self._layer_output = workspace.get(Buffer.SUBLAYER_OUTPUT, hidden_size)
+        # `finish_rows` takes its rows through the last layer a second time, which would advance a recurrent state.
+        self.can_skip_last_layer = not isinstance(config.attention[-1], DeltaNetConfig)
         cache_uses = [layer.attention.cache_use for layer in self.layers]
         super().__init__(context, cache_uses, workspace.get(Buffer.HIDDEN_STATES, hidden_size))
 
@@ -138,12 +146,37 @@ class Decoder(Model):
         super().load_weights(source)
 
     def forward(self, input_ids: Tensor, step: ForwardContext) -> None:
-        x, residual, output = (
-            each[: len(input_ids)] for each in (self.hidden_states, self._residual, self._layer_output)
-        )
+        pending = self._run_earlier_layers(input_ids, step)
+        self._run_last_layer(len(input_ids), pending, step)
+
+    def fill_cache(self, input_ids: Tensor, step: ForwardContext) -> None:
+        x, residual, _ = self._buffers(len(input_ids))
+        pending = self._run_earlier_layers(input_ids, step)
+        self.layers[-1].write_cache(residual, pending, step, x)
+
+    def finish_rows(self, rows: Tensor, step: ForwardContext) -> None:
+        x, residual, _ = self._buffers(len(rows))
+        residual.copy_(self._residual.index_select(0, rows))
+        self._run_last_layer(len(rows), None, step)
+        self.hidden_states.index_copy_(0, rows, x.clone())
+
+    def _buffers(self, num_rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        return self.hidden_states[:num_rows], self._residual[:num_rows], self._layer_output[:num_rows]
+
+    def _run_earlier_layers(self, input_ids: Tensor, step: ForwardContext) -> Tensor | None:
+        """Run the embedding and every layer but the last. Return what is still to be added to the residual."""
+        x, residual, output = self._buffers(len(input_ids))
         self.embed_tokens(input_ids, residual)
-        for index, layer in enumerate(self.layers):
-            layer(residual, output if index else None, step, x, output)
+        pending = None
+        for layer in self.layers[:-1]:
+            layer(residual, pending, step, x, output)
+            pending = output
+        return pending
+
+    def _run_last_layer(self, num_rows: int, pending: Tensor | None, step: ForwardContext) -> None:
+        """Run the last layer and the final norm."""
+        x, residual, output = self._buffers(num_rows)
+        self.layers[-1](residual, pending, step, x, output)
         self._ops.add_rms_norm(residual, output, self._norm, self._config.rms_norm_eps, x)
 
     def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:

@@ -73,6 +73,7 @@ class Model(ABC):
 
     is_capturable = True  # `forward` and `compute_logits` can be recorded by `Ops.capture`
     has_logits = True  # False for an encoder-only model, whose steps never sample
+    can_skip_last_layer = False  # it has `fill_cache` and `finish_rows`
 
     def __init__(self, context: LayerContext, cache_uses: Sequence[CacheUse], hidden_states: Tensor) -> None:
         self.weights = context.weights
@@ -106,6 +107,14 @@ class Model(ABC):
     @abstractmethod
     def compute_logits(self, hidden_states: Tensor, out: Tensor) -> None:
         """out [num_tokens, vocab_size] float32 = the logits of those hidden states."""
+
+    def fill_cache(self, input_ids: Tensor, step: ForwardContext) -> None:
+        """`forward` as far as the last layer's cache entries. The rest of that layer only gives hidden states."""
+        raise TypeError("this model cannot skip its last layer")
+
+    def finish_rows(self, rows: Tensor, step: ForwardContext) -> None:
+        """After `fill_cache`, fill these rows of `hidden_states`. `step` has only them, each a sequence of its own."""
+        raise TypeError("this model cannot skip its last layer")
 
     def encode(self, input_ids: Tensor, step: ForwardContext) -> None:
         """Run the encoder on whole inputs, and write the cross-attention caches, whose `lengths` are already set."""
