@@ -30,6 +30,7 @@ class MatrixStorage:
     dtype: torch.dtype
     keeps_fp8 = False  # FP8 weights stay 8-bit in memory, and are not dequantised as they load
     keeps_groups = False  # likewise, group-quantised weights keep their size
+    packs_weights = False  # if set, a backend that can gives later matrices a packed copy: see cpu/packed.py
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Allocate something large and long-lived. The KV pool must come from here: kernels may read past its end."""
@@ -52,6 +53,7 @@ class MatrixStorage:
         fp8_block: int | None = None,
         group_format: GroupFormat | None = None,
         count: int | None = None,
+        lookup_only: bool = False,
     ) -> Matrix:
         """Memory for [rows, inputs] weights, which `load_matrix` and `load_bias` fill.
 
@@ -59,6 +61,7 @@ class MatrixStorage:
         `fp8_block` says that the weights will be `Fp8Weight`s with that block, which matters only if `keeps_fp8`.
         `group_format` says that they will be `GroupWeight`s of that format, which matters only if `keeps_groups`.
         `count` makes a stack of that many matrices: one for each expert, or for each head.
+        `lookup_only` says that only `embed` will read it, so that it needs no packed copy.
         """
         stack = () if count is None else (count,)
         block = (fp8_block or 0) if self.keeps_fp8 else 0

@@ -64,7 +64,6 @@ class CpuOps(PanelStorage, Ops):
         self.activation_dtype = dtype if dtype == torch.bfloat16 and core.bf16_dot else torch.float32
         self.build = core.name
         self.panel = core.panel
-        self.packs_weights = False  # if set, matrices that are allocated afterwards get a packed copy: see packed.py
         self._type = TYPES[dtype]
         self._allocate = allocate or HugePageAllocator()
         self._launcher = Launcher(core, threads, self._allocate)
@@ -81,9 +80,9 @@ class CpuOps(PanelStorage, Ops):
         host._launch = host._launcher.launch
         return host
 
-    def allocate_matrix(self, rows: int, inputs: int, **options: Any) -> Matrix:
+    def allocate_matrix(self, rows: int, inputs: int, *, lookup_only: bool = False, **options: Any) -> Matrix:
         matrix = super().allocate_matrix(rows, inputs, **options)
-        if not (self.packs_weights and can_pack(matrix)):
+        if lookup_only or not (self.packs_weights and can_pack(matrix)):
             return matrix
         packed = self.empty((len(matrix.data), packed_panel_bytes(inputs, self.panel)), torch.uint8)
         return PackedMatrix(**vars(matrix), packed=packed)

@@ -8,7 +8,6 @@ import torch
 
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
-from shoal.kernels.cpu import CpuOps
 from shoal.kernels.device import DeviceRuntime, GpuRuntime
 from shoal.kernels.ops import Ops
 from shoal.worker.distributed.groups import ProcessGroups
@@ -75,8 +74,7 @@ def set_up_runner(
     runtime, use_graphs = ops.runtime, not config.enforce_eager
     estimated_free = planner.estimate_free_bytes(free_memory(runtime, config, host_memory))  # refuses what cannot fit
     plan = plan_memory(estimated_free) if planner.on_cpu else None
-    if plan is not None and isinstance(ops, CpuOps):
-        ops.packs_weights = plan.packed_bytes > 0
+    ops.packs_weights = plan is not None and plan.packed_bytes > 0
 
     files = [] if updated or config.load_format == "dummy" else checkpoint.weight_files()
     config_json = read_json(checkpoint.folder() / "config.json")

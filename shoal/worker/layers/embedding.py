@@ -32,13 +32,21 @@ class VocabParallelEmbedding(MatrixWeight):
     """The embedding table. Each shard looks up the tokens that it holds, and an all-reduce combines them.
 
     The checkpoint may store it under any of `names`. It is always dequantised, because rows are read from it directly.
+    `lookup_only` says that no LM head will share it.
     """
 
     def __init__(
-        self, context: LayerContext, names: Sequence[str], vocab_size: int, hidden_size: int, scale: float = 1.0
+        self,
+        context: LayerContext,
+        names: Sequence[str],
+        vocab_size: int,
+        hidden_size: int,
+        scale: float = 1.0,
+        *,
+        lookup_only: bool = False,
     ) -> None:
         self._token_ids = _vocab_range(context.tp_rank, context.tp_size, vocab_size)
-        super().__init__(context, names[0], MatrixShape(len(self._token_ids), hidden_size))
+        super().__init__(context, names[0], MatrixShape(len(self._token_ids), hidden_size, lookup_only=lookup_only))
         self.vocab_size = vocab_size
         self.hidden_size = hidden_size
         self._names = names

@@ -69,7 +69,7 @@ class MatrixWeight(Weight):
     @property
     def dense_matrix_bytes(self) -> int:
         is_dense = self._shape.count is None and self.nbytes == self._nbytes(UNQUANTIZED, self._shape)
-        return self.nbytes if is_dense else 0
+        return self.nbytes if is_dense and not self._shape.lookup_only else 0
 
     def tensors(self) -> list[Tensor]:
         return list(self.matrix.tensors.values())

@@ -126,11 +126,14 @@ class Decoder(Model):
         self._max_model_len = context.max_model_len
         scale = float(torch.tensor(config.embedding_scale, dtype=context.ops.dtype))  # rounded, as in training
         # Of two tied tensors, a checkpoint may have kept either.
-        names = ["model.embed_tokens", "lm_head"] if config.tie_word_embeddings else ["model.embed_tokens"]
-        self.embed_tokens = VocabParallelEmbedding(context, names, config.vocab_size, hidden_size, scale)
+        tied = config.tie_word_embeddings
+        names = ["model.embed_tokens", "lm_head"] if tied else ["model.embed_tokens"]
+        self.embed_tokens = VocabParallelEmbedding(
+            context, names, config.vocab_size, hidden_size, scale, lookup_only=not tied
+        )
         self.layers = [config.build_layer(context, index) for index in range(len(config.attention))]
         self._norm = norm_weight(context, "model.norm", hidden_size, zero_centered=config.zero_centered_norm)
-        self.lm_head = ParallelLmHead(context, "lm_head", self.embed_tokens, config.tie_word_embeddings)
+        self.lm_head = ParallelLmHead(context, "lm_head", self.embed_tokens, tied)
         self._logit_scale = None if config.logit_scale == 1 else filled(context, config.logit_scale)
         self._residual = workspace.get(Buffer.RESIDUAL, hidden_size, torch.float32)
         self._layer_output = workspace.get(Buffer.SUBLAYER_OUTPUT, hidden_size)

@@ -21,6 +21,7 @@ def test_packed_weights_can_be_turned_off_and_follow_an_update_after_sleep(tmp_p
     trained = save_model(tmp_path / "1", tie_word_embeddings=tied, seed=1)
     packed = start(tmp_path / "0", dtype="bfloat16")
     assert is_packed(packed)
+    assert isinstance(packed.worker.runner.model.embed_tokens.matrix, PackedMatrix) == tied
     before = packed.ask(SHORT)
 
     plain = Driver(tmp_path / "1", dtype="bfloat16", packed_weights=False)

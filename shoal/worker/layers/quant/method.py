@@ -38,6 +38,7 @@ class MatrixShape:
     gated: bool = False
     activation: Activation | None = None
     total_columns: int | None = None  # in the checkpoint, if the shards divide them
+    lookup_only: bool = False  # an embedding table that no LM head shares
 
     def allocate(self, ops: Ops, fp8_block: int | None = None, group_format: GroupFormat | None = None) -> Matrix:
         return ops.allocate_matrix(
@@ -49,6 +50,7 @@ class MatrixShape:
             fp8_block=fp8_block,
             group_format=group_format,
             count=self.count,
+            lookup_only=self.lookup_only,
         )
 
 
