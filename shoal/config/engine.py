@@ -210,8 +210,8 @@ class EngineConfig(Settings):
     packed_weights: bool = setting(
         True,
         BOOLEAN,
-        "Let a CPU worker with memory to spare keep a second, 12-bit copy of its bfloat16 weights, which decodes a "
-        "single stream faster. The answers are the same without it.",
+        "Let a CPU worker with memory to spare keep a second, 12-bit copy of its bfloat16 weights, which decodes up "
+        "to three streams faster. The answers are the same without it.",
     )
     kernels: str = setting(
         "auto",

@@ -179,8 +179,8 @@ class CpuOps(PanelStorage, Ops):
         """The last fields of `InterleavedGemv` in linear.h. There are no streams if the plain kernel is faster."""
         # Several streams gain 10% on an EPYC with only AVX2, and lose as much on one with AVX-512.
         is_wide = self.build.startswith("avx512")
-        if rows == 1 and isinstance(matrix, PackedMatrix):
-            return self._streams(matrix, 1 if is_wide else _MAX_PACKED_STREAMS), matrix.packed
+        if rows <= _FEW_ROWS and isinstance(matrix, PackedMatrix):
+            return self._streams(matrix, 1 if is_wide else math.ceil(_MAX_PACKED_STREAMS / rows)), matrix.packed
         if rows > _FEW_ROWS or is_wide or matrix.scales is not None:
             return 0, None
         return self._streams(matrix, _MAX_STREAMS), None

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal.errors import ConfigError
 
-_ABI_VERSION = 1  # as in core.c
+_ABI_VERSION = 2  # as in core.c
 _FASTEST_FIRST = ("avx512bf16", "avx512", "avx2", "neon")
 _WORDS_PER_OP = 40
 

@@ -1,4 +1,4 @@
-"""A second copy of a bfloat16 matrix, packed without loss into 12 bits a weight, for steps of one row.
+"""A second copy of a bfloat16 matrix, packed without loss into 12 bits a weight, for steps of up to three rows.
 
 Such a step is bound by reading the weights. Larger steps are bound by arithmetic, to which unpacking would add, so they
 read the plain panels. src/packed.h has the format.

@@ -19,7 +19,7 @@
 #include "route.h"
 #include "sample.h"
 
-#define ABI_VERSION 1  // as in core.py. Raise both when an opcode or the fields of an op change
+#define ABI_VERSION 2  // as in core.py. Raise both when an opcode or the fields of an op change
 #define SPINS_BEFORE_YIELD 200
 #define AWAKE_NS 300000  // the pool spins for this long after a program: about the gap between steps
 #define STACK_BYTES (8 << 20)

@@ -60,7 +60,7 @@ static void linear(const Linear *op, i64 task) {
 typedef struct {
     Linear linear;
     i64 streams;
-    char *packed;  // the weights' packed copy, if there is one row and that is to be read; or null
+    char *packed;  // the weights' packed copy, if that is to be read; or null
 } InterleavedGemv;
 
 static i64 interleaved_tasks(const InterleavedGemv *op) {
