@@ -84,6 +84,7 @@ class Ops(MatrixStorage, ABC):
         self.dtype = dtype  # of weights and unquantised blocks
         self.build = f"torch {torch.__version__}"  # backends with the same name and build round their sums alike
         self.activation_dtype = dtype  # of everything between ops, except the residual and the logits
+        self.packs_weights = False  # if set, later matrices get a packed copy. Only the C kernels have one
 
     def capture_sizes(self, max_rows: int) -> Sequence[int]:
         """The row counts for which decode steps are worth capturing, ascending to `max_rows`; or none."""

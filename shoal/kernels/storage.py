@@ -30,7 +30,6 @@ class MatrixStorage:
     dtype: torch.dtype
     keeps_fp8 = False  # FP8 weights stay 8-bit in memory, and are not dequantised as they load
     keeps_groups = False  # likewise, group-quantised weights keep their size
-    packs_weights = False  # if set, a backend that can gives later matrices a packed copy: see cpu/packed.py
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Allocate something large and long-lived. The KV pool must come from here: kernels may read past its end."""
