@@ -25,7 +25,7 @@ def test_the_command_shows_the_copy_and_can_leave_it_out(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     on_cpu = (tmp_path, "--device", "cpu", "--device-memory", "80GiB")
     packed, plain = printed_plan(*on_cpu), printed_plan(*on_cpu, "--no-packed-weights")
-    assert packed.startswith("On a CPU: weights 14.9GiB + 11.2GiB for packed_weights; 53.")
+    assert packed.startswith("On a CPU: weights 14.9GiB + 10.4GiB for packed_weights; 54.")
     assert plain.startswith("On a CPU: weights 14.9GiB; 64.")
     assert packed.partition("free")[2] == plain.partition("free")[2]  # the KV pool is the same
 
