@@ -235,6 +235,11 @@ class EngineCore:
         return self._prefill_timer.seconds_per_token
 
     @property
+    def pull_totals(self) -> tuple[int, float]:
+        """The bytes that this worker has pulled from peers, and the seconds that it took."""
+        return self._kv_transfer.fetcher.meter.totals
+
+    @property
     def has_kv_events(self) -> bool:
         return bool(self._cache.log)
 

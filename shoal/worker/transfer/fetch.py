@@ -14,6 +14,7 @@ from shoal.cache.hashing import BlockMeta, HashChain
 from shoal.cache.kv_cache import KvCache
 from shoal.cache.transfer import BlockRef, ImportList, block_refs, choose_imports, commit_imports, is_orphan
 from shoal.worker.step import BlockBytes, BlockWrite
+from shoal.worker.transfer.meter import PullMeter
 from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS, BlockSource, SourceClient
 from shoal.worker.transfer.write_back import WriteBack
 
@@ -63,6 +64,7 @@ class BlockFetcher:
         clock: Callable[[], float],
     ) -> None:
         self.num_from_peers = self.num_from_store = self.num_failures = 0
+        self.meter = PullMeter(clock)
         self._cache = cache
         self._block_bytes = block_bytes  # both by cache group
         self._batch_sizes = batch_sizes
@@ -129,7 +131,7 @@ class BlockFetcher:
             oldest = self._clock() - _PEER_IDLE_SECONDS
             self._peers = {other: peer for other, peer in self._peers.items() if peer.last_used > oldest}
             source, threads = self._connect_peer(name), self._new_threads()
-            self._peers[name] = SourceClient(name, source, threads, self._clock, _PEER_BACKOFF_SECONDS)
+            self._peers[name] = SourceClient(name, source, threads, self._clock, _PEER_BACKOFF_SECONDS, self.meter)
         return self._peers[name]
 
     def _new_deadline(self) -> float:

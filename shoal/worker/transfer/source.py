@@ -11,6 +11,7 @@ import numpy as np
 
 from shoal.cache.transfer import BlockRef
 from shoal.worker.step import BlockBytes
+from shoal.worker.transfer.meter import PullMeter
 
 T = TypeVar("T")
 
@@ -35,13 +36,20 @@ class SourceClient:
     """
 
     def __init__(
-        self, name: str, source: BlockSource, threads: Executor, clock: Callable[[], float], backoff_seconds: float
+        self,
+        name: str,
+        source: BlockSource,
+        threads: Executor,
+        clock: Callable[[], float],
+        backoff_seconds: float,
+        meter: PullMeter | None = None,
     ) -> None:
         self.last_used = clock()
         self._name = name
         self._source = source
         self._threads = threads
         self._clock = clock
+        self._meter = meter
         self._backoff_seconds = backoff_seconds
         self._backoff_until = self._last_warning = -math.inf
         self._probe: Future[None] | None = None  # an empty job, queued at the last back-off
@@ -59,7 +67,10 @@ class SourceClient:
         """Start to load these blocks of `size` bytes, up to the first that is missing or damaged."""
 
         def load() -> BlockBytes:
+            began = self._clock()
             blocks = list(takewhile(lambda block: len(block) == size, self._source.load(refs)))
+            if self._meter and blocks:
+                self._meter.record(size * len(blocks), began)
             return np.stack(blocks) if blocks else np.empty((0, size), np.uint8)
 
         return self._submit(load)

@@ -1,0 +1,24 @@
+"""Measures how fast this worker pulls blocks from its peers."""
+
+import threading
+from collections.abc import Callable
+
+
+class PullMeter:
+    """The bytes that have been pulled, and the seconds for which any load was in progress. Any thread may call it.
+
+    Loads that overlap share the link, so their time counts once. The time of a load that failed does not count.
+    """
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.totals = (0, 0.0)  # (bytes, seconds), replaced as one
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._counted_until = 0.0
+
+    def record(self, num_bytes: int, began: float) -> None:
+        """Count a load that has just ended."""
+        with self._lock:
+            now, (total_bytes, total_seconds) = self._clock(), self.totals
+            self.totals = (total_bytes + num_bytes, total_seconds + now - max(began, self._counted_until))
+            self._counted_until = now
