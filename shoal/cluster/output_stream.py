@@ -1,6 +1,6 @@
 """The stream of outputs from a worker to the request tracker: a socket, to which the engine thread writes directly.
 
-A Ray call would wake half a dozen threads for each step. A message is its length, and then an encoded list of outputs.
+A Ray call would wake half a dozen threads for each step. A message is an encoded list of outputs.
 
 Neither end waits for the other. While the socket is full, the worker merges each request's outputs, and a reader that
 is behind merges all the messages that have arrived. So a busy front end gets fewer, longer outputs.
@@ -14,24 +14,22 @@ import logging
 import math
 import socket
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import chain
 from typing import Any
 
+from shoal.cluster.framing import Read, frame, read_messages
 from shoal.cluster.messages import decode, encode, merge_outputs
 from shoal.cluster.sockets import BUFFER_BYTES, Endpoint, OneClientListener, failure_reason
 from shoal.request import Output
 
 _log = logging.getLogger("shoal")
-_LENGTH_BYTES = 8
 _RELAY_BYTES = 64 << 10  # Ray would put a much larger result in its object store
 _KEEPALIVE_PROBES = 4
 _MAX_KEEPALIVE_SECONDS = 60  # well within the time after which NAT gateways forget an idle connection
-
-Read = Callable[[], Awaitable[bytes]]  # gives the stream's next bytes, or none at its end
 
 
 class OutputSender:
@@ -98,8 +96,7 @@ class OutputSender:
 
 
 def _message(outputs: list[Output]) -> bytes:
-    data = encode(merge_outputs(outputs))
-    return len(data).to_bytes(_LENGTH_BYTES) + data
+    return frame(encode(merge_outputs(outputs)))
 
 
 def _write_some(connected: socket.socket, data: bytes) -> bytes:
@@ -139,19 +136,6 @@ def _keep_alive(connected: socket.socket, timeout: float) -> None:
 
 async def read_stream(read: Read, on_outputs: Callable[[list[Output]], None]) -> None:
     """Pass a stream's outputs to `on_outputs`, and return when it has ended."""
-    buffer = bytearray()
-    while data := await _read_or_end(read):
-        buffer += data
-        messages = []
-        while len(buffer) >= (end := _LENGTH_BYTES + int.from_bytes(buffer[:_LENGTH_BYTES])):
-            messages.append(decode(buffer[_LENGTH_BYTES:end], list[Output]))
-            del buffer[:end]
-        if messages:
-            on_outputs(messages[0] if len(messages) == 1 else merge_outputs(list(chain.from_iterable(messages))))
-
-
-async def _read_or_end(read: Read) -> bytes:
-    try:
-        return await read()
-    except OSError:
-        return b""
+    async for messages in read_messages(read):
+        lists = [decode(message, list[Output]) for message in messages]
+        on_outputs(lists[0] if len(lists) == 1 else merge_outputs(list(chain.from_iterable(lists))))

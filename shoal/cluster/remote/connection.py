@@ -10,17 +10,19 @@ import logging
 import pickle
 import socket
 from collections.abc import Awaitable
+from functools import partial
 from importlib.metadata import version
 from itertools import count
 from typing import Any, Self
 
+from shoal.cluster.framing import frame, read_messages
 from shoal.cluster.sockets import BUFFER_BYTES, HANDSHAKE_SECONDS, Endpoint
 from shoal.errors import ConfigError, EngineError, ShoalError
 
 _log = logging.getLogger("shoal")
 SHOAL_VERSION = version("shoal")
 _HEARTBEAT_SECONDS = 0.5  # a quarter of the shortest `worker_timeout`
-_LENGTH_BYTES, _VERSION_BYTES = 8, 128
+_VERSION_BYTES = 128
 _CALL, _RESULT, _ERROR, _HEARTBEAT = range(4)
 _NO_REPLY = 0  # the call id of a notification
 
@@ -108,9 +110,10 @@ class Connection:
         """Carry calls and replies, and return when the connection is lost."""
         heartbeats = asyncio.create_task(self._exchange_heartbeats())
         try:
-            while (message := await self._receive()) is not None:
+            async for messages in read_messages(partial(self._reader.read, BUFFER_BYTES)):
                 self._silent_seconds = 0.0
-                self._dispatch(handler, *message)
+                for message in messages:
+                    self._dispatch(handler, *pickle.loads(message))
         finally:
             self._writer.close()
             for task in (heartbeats, *self._running):
@@ -119,18 +122,9 @@ class Connection:
                 if not reply.done():
                     reply.set_exception(_lost())
 
-    async def _receive(self) -> tuple[int, int, Any] | None:
-        try:
-            data = await self._reader.readexactly(int.from_bytes(await self._reader.readexactly(_LENGTH_BYTES)))
-        except (OSError, EOFError):
-            return None
-        message: tuple[int, int, Any] = pickle.loads(data)
-        return message
-
     def _send(self, kind: int, call_id: int, content: object) -> None:
         if not self._writer.is_closing():
-            data = pickle.dumps((kind, call_id, content), pickle.HIGHEST_PROTOCOL)
-            self._writer.writelines((len(data).to_bytes(_LENGTH_BYTES), data))
+            self._writer.write(frame(pickle.dumps((kind, call_id, content), pickle.HIGHEST_PROTOCOL)))
 
     def _dispatch(self, handler: object, kind: int, call_id: int, content: Any) -> None:
         if kind == _CALL:
