@@ -337,6 +337,7 @@ class Request:
     grammar: str | None = None  # the structured-output constraint, in llguidance's format
     quarantined_until: int = 0  # suspected of causing a crash, it runs isolated until it has this many output tokens
     kv_source: str | None = None  # the peer worker to pull the prompt's KV blocks from
+    is_prefetch: bool = False  # only pull its blocks, as `kv_source` computes them. It comes again, with the same id
     eviction_hint: EvictionHint | None = None  # None while the order of eviction is LRU
     pooled: tuple[int, int] | None = None  # for an embedding: the start and end of the positions to average
     lora: LoraRef | None = None  # what `params.model` named when the request was first submitted

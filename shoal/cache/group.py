@@ -31,6 +31,14 @@ class GroupPlan(NamedTuple):
     num_host_blocks: int
 
 
+class Retention(NamedTuple):
+    """A block's retention priority, as it goes with the block to another worker, which has another clock."""
+
+    priority: int = DEFAULT_RETENTION
+    duration_ms: int | None = None
+    seconds_left: float | None = None  # of that duration. None if it has not begun, since the block is in use
+
+
 @dataclass(slots=True)
 class CacheCounters:
     """Running totals over all of a cache's groups. The field names are keys of the public status."""
@@ -91,14 +99,22 @@ class CacheGroup:
             self.num_referenced += block.ids[DEVICE] != NO_BLOCK
         block.ref_count += 1
 
-    def release(self, block: Block) -> None:
-        """Drop a reference. After the last, a committed block becomes evictable and a private one is freed."""
+    def release(self, block: Block, seconds_left: float | None = None) -> None:
+        """Drop a reference. After the last, a committed block becomes evictable and a private one is freed.
+
+        Its retention priority then lasts for its whole duration, or for `seconds_left`.
+        """
         block.ref_count -= 1
         if not block.ref_count:
             self.num_referenced -= block.ids[DEVICE] != NO_BLOCK
             if block.hash and block.duration_ms is not None:
-                self._schedule_expiry(block, self._clock() + block.duration_ms / 1000)
+                seconds = block.duration_ms / 1000 if seconds_left is None else seconds_left
+                self._schedule_expiry(block, self._clock() + seconds)
             self._recycle_if_idle(block)
+
+    def retention(self, block: Block) -> Retention:
+        seconds_left = None if block.expires_at is None else block.expires_at - self._clock()
+        return Retention(block.priority, block.duration_ms, seconds_left)
 
     def reserve(self, num_blocks: int) -> int:
         """Evict until so many device blocks are free or being offloaded. Return how many of them are free now."""

@@ -5,9 +5,9 @@ An imported block is committed like a computed one, so a request then finds it b
 
 import heapq
 from collections.abc import Container, Sequence
-from itertools import takewhile
+from itertools import repeat, takewhile
 
-from shoal.cache.group import CacheGroup
+from shoal.cache.group import CacheGroup, Retention
 from shoal.cache.hashing import BlockMeta, HashChain
 from shoal.cache.pool import DEVICE, Block
 from shoal.cache.specs import CrossAttention
@@ -61,29 +61,33 @@ def is_orphan(group: CacheGroup, meta: BlockMeta) -> bool:
     return group.spec.needs_ancestors and meta.block_index > 0 and meta.parent_hash not in group.tree.blocks
 
 
-def commit_imports(group: CacheGroup, metas: Sequence[BlockMeta]) -> list[int | None]:
+def commit_imports(
+    group: CacheGroup, metas: Sequence[BlockMeta], retentions: Sequence[Retention] | None = None
+) -> list[int | None]:
     """Allocate and commit as many imported blocks as there is room for now. The next step must write their content.
 
     Return a device block id for each block that was handled, or None if it was cached already or is an orphan.
     """
     cached = group.tree.blocks
-    referenced = [cached[meta.parent_hash] for meta in metas if meta.parent_hash in cached]
+    parents = [cached[meta.parent_hash] for meta in metas if meta.parent_hash in cached]
+    referenced = {block: group.retention(block).seconds_left for block in parents}  # this is no use that renews it
     for block in referenced:
         group.acquire(block)  # or making room might evict the parents
     block_ids: list[int | None] = []
     num_free = group.reserve(sum(meta.hash not in cached for meta in metas))
-    for meta in metas:
+    for meta, retention in zip(metas, retentions or repeat(Retention()), strict=False):
         if meta.hash in cached or is_orphan(group, meta):
             block_ids.append(None)
         elif num_free:
-            referenced.append(block := group.allocate())
+            block = group.allocate()
+            block.priority, block.duration_ms, referenced[block] = retention
             group.tree.add_imported(block, meta)
             block_ids.append(block.ids[DEVICE])
             num_free -= 1
         else:
             break
-    for block in reversed(referenced):
-        group.release(block)
+    for block, seconds_left in reversed(referenced.items()):
+        group.release(block, seconds_left)
     return block_ids
 
 

@@ -17,6 +17,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from shoal.kernels.host_buffers import HostBuffers
+
 Stream = Any  # each runtime's own type
 
 
@@ -55,6 +57,7 @@ class DeviceRuntime:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        self.host_buffers = HostBuffers()
 
     def upload(self, values: npt.ArrayLike, dtype: type[np.number[Any]]) -> Tensor:
         """Queue a copy of the values to the device. On a CPU the tensor may share the array's memory."""
@@ -67,6 +70,10 @@ class DeviceRuntime:
     def pin(self, tensor: Tensor) -> Tensor:
         """Return a host tensor's values in pinned memory, which is not reused before queued copies have read it."""
         return tensor
+
+    def host_buffer(self, *shape: int) -> npt.NDArray[np.uint8]:
+        """Return uninitialised bytes, which `pin` need not copy. Keep them until queued copies have read them."""
+        return self.host_buffers.empty(shape)
 
     def new_stream(self) -> Stream:
         return None
@@ -136,6 +143,10 @@ class CudaRuntime(GpuRuntime):
 
     def pin(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory()
+
+    def host_buffer(self, *shape: int) -> npt.NDArray[np.uint8]:
+        with torch.cuda.device(self.device):  # a new thread would otherwise open a context on the first GPU
+            return torch.empty(shape, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self.device)

@@ -41,10 +41,10 @@ from shoal.worker.scheduling.scheduler import Scheduler, SchedulerConfig
 from shoal.worker.speculation.draft_model import with_draft_model
 from shoal.worker.transfer.kv_transfer import KvTransfer
 from shoal.worker.transfer.opening import open_connector
-from shoal.worker.transfer.source import BlockSource
+from shoal.worker.transfer.source import MAX_CONCURRENT_LOADS, BlockSource
 from shoal.worker.transfer.store import Store
 
-_FETCH_THREADS = 8  # for each source of blocks
+_FETCH_THREADS = MAX_CONCURRENT_LOADS + 4  # the most for each source of blocks: its look-ups need some too
 
 
 @dataclass(frozen=True)
@@ -150,6 +150,7 @@ def build_worker(
         lambda: ThreadPoolExecutor(_FETCH_THREADS, "shoal-kv-fetch"),
         store=None if connector is None else Store(connector, hardware),
         connect_peer=(lambda name: connect_peer(name, hardware)) if connect_peer else None,
+        new_buffer=ops.runtime.host_buffer,
     )
     scheduler_config = SchedulerConfig(
         namespace=namespace,

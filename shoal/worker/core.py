@@ -16,7 +16,8 @@ from shoal.cache.events import EventBatch
 from shoal.cache.transfer import BlockRef, ImportList, hot_blocks
 from shoal.request import Output, Request
 from shoal.worker.scheduling.scheduler import Scheduler
-from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
+from shoal.worker.step import PendingStep, Runner, Step
+from shoal.worker.transfer.export import ExportedBlocks
 
 T = TypeVar("T")
 
@@ -86,12 +87,19 @@ class EngineCore:
         self._prefill_timer = _PrefillTimer()
 
     def add(self, request: Request) -> None:
-        """Queue a request. It must have an id of its own, and fit the KV cache when it is alone."""
-        self.scheduler.add(request)
+        """Queue a request. It must have an id of its own, and fit the KV cache when it is alone.
+
+        A request that `is_prefetch` does not run. It lasts until it is aborted, or is added again without that flag.
+        """
+        if request.is_prefetch:
+            self._kv_transfer.prefetcher.add(request, self.scheduler.config.namespace)
+        else:
+            self._kv_transfer.prefetcher.remove(request.id)
+            self.scheduler.add(request)
 
     def abort(self, request_id: str) -> bool:
         """Drop a request. Return whether it was still here."""
-        return self.scheduler.abort(request_id)
+        return self.scheduler.abort(request_id) or self._kv_transfer.prefetcher.remove(request_id)
 
     def run_on_shards(self, call: Callable[[Any], T]) -> list[T]:
         """Call a function with each shard's `ModelRunner`, after the steps so far: see `Runner.run_on_shards`."""
@@ -183,7 +191,7 @@ class EngineCore:
         return not (queues.running or queues.waiting or self._in_flight or self._postponed or is_copying)
 
     def request_ids(self) -> list[str]:
-        return self.scheduler.request_ids()
+        return self.scheduler.request_ids() + self._kv_transfer.prefetcher.request_ids()
 
     def wake(self, vote_number: int) -> None:
         """Note that another expert-parallel worker has work, and has called a vote."""
@@ -258,10 +266,15 @@ class EngineCore:
         """Whether any block is still to be fetched, exported to a peer or saved to the store."""
         return self._kv_transfer.is_busy
 
+    @property
+    def is_prefetching(self) -> bool:
+        """Whether a peer must be polled for new blocks, which takes a `step` now and then, even while `is_idle`."""
+        return self._kv_transfer.prefetcher.is_polling
+
     def contains_blocks(self, refs: Sequence[BlockRef]) -> list[bool]:
         return self._kv_transfer.exporter.contains(refs)
 
-    def export_blocks(self, refs: Sequence[BlockRef], answer: Future[BlockBytes]) -> None:
+    def export_blocks(self, refs: Sequence[BlockRef], answer: Future[ExportedBlocks]) -> None:
         """Have the next step read these blocks of one group, up to the first that is not cached, into `answer`."""
         self._kv_transfer.exporter.export(refs, answer)
 

@@ -9,7 +9,6 @@ import gc
 import logging
 import os
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
@@ -19,7 +18,6 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
-from shoal.cache.transfer import HANDOVER_FRACTION, BlockRef, ImportList
 from shoal.cluster.commands import decode_commands
 from shoal.cluster.messages import Heartbeat, NodeInfo, WorkerInfo, encode
 from shoal.cluster.output_stream import OutputSender
@@ -33,13 +31,13 @@ from shoal.cluster.worker_actor.rendezvous import RendezvousTable, store_hosted_
 from shoal.cluster.worker_actor.report_server import ReportServer
 from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.cluster.worker_actor.training_calls import TrainingCalls
+from shoal.cluster.worker_actor.transfer_calls import TransferCalls
 from shoal.cluster.worker_actor.visible_gpus import AssignedGpu, assigned_gpu, set_visible_gpus
 from shoal.config import EngineConfig
 from shoal.worker.distributed.parallel_config import SINGLE_PROCESS, ParallelConfig
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.lora.peft_files import PeftAdapter
 from shoal.worker.memory.host import free_host_memory
-from shoal.worker.step import BlockBytes
 
 if TYPE_CHECKING:
     from shoal.cluster.worker_actor.gpu_progress import GpuTimeBound
@@ -50,7 +48,6 @@ T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
-_PEER_QUIET_SECONDS = 0.5  # after so long without a call from a peer, none is taken to be pulling
 
 
 @dataclass(frozen=True)
@@ -63,7 +60,7 @@ class _Loaded:
     gpu_time_bound: "GpuTimeBound | None"  # None on a CPU
 
 
-class WorkerActor(TrainingCalls):
+class WorkerActor(TrainingCalls, TransferCalls):
     """One process of a worker. The supervisor calls `node_info`, `validate` and `load`, and only then anything else."""
 
     def __init__(
@@ -87,7 +84,6 @@ class WorkerActor(TrainingCalls):
         self._crash_record = CrashRecord()
         self._rendezvous = RendezvousTable()
         self._report_server = ReportServer(self.report, config.worker_timeout)
-        self._last_peer_call = 0.0
 
     @property
     def _loaded(self) -> _Loaded:
@@ -262,47 +258,6 @@ class WorkerActor(TrainingCalls):
         """Join an expert-parallel vote. None is called before the whole worker group has loaded."""
         loop = self._loaded.loop
         loop.call_soon(partial(loop.core.wake, vote_number))
-
-    async def contains_blocks(self, refs: Sequence[BlockRef], hardware_fingerprint: bytes) -> list[bool]:
-        """Return which blocks are cached here: none, for a peer whose hardware would have computed other bits."""
-        self._last_peer_call, worker = time.monotonic(), self._loaded.worker
-        is_compatible = hardware_fingerprint == worker.hardware_fingerprint
-        return worker.core.contains_blocks(refs) if is_compatible else [False] * len(refs)
-
-    async def export_blocks(self, refs: Sequence[BlockRef], hardware_fingerprint: bytes) -> BlockBytes:
-        """Return the content of these blocks of one cache group, up to the first that is not cached."""
-        if hardware_fingerprint != self._loaded.worker.hardware_fingerprint:
-            raise ValueError("these blocks were computed on other hardware")
-        self._last_peer_call, loop, answer = time.monotonic(), self._loaded.loop, Future[BlockBytes]()
-        loop.call_soon(partial(loop.core.export_blocks, refs, answer))
-        return await self._result_or_crash(answer)
-
-    # Draining.
-
-    async def export_hot_blocks(self) -> ImportList:
-        """Abort all requests, and return the cached blocks that another worker should import before this one exits."""
-        self._last_peer_call, loop = time.monotonic(), self._loaded.loop
-
-        def drain() -> ImportList:
-            loop.apply(loop.core.request_ids())
-            return loop.core.hot_blocks(HANDOVER_FRACTION)
-
-        return await self._between_steps(drain)
-
-    async def import_blocks(self, peer: str, imports: ImportList) -> None:
-        """Pull these blocks from a draining worker, and return when that has ended."""
-        loop, core = self._loaded.loop, self._loaded.loop.core
-        await self._between_steps(lambda: None if loop.is_paused else core.import_blocks(peer, imports))
-        while core.is_importing(peer):
-            await asyncio.sleep(_POLL_SECONDS)
-
-    async def finish_kv_transfers(self) -> None:
-        """Return when this worker's blocks have been saved to the store, and no peer is pulling any."""
-        core = self._loaded.loop.core
-        while time.monotonic() < self._last_peer_call + _PEER_QUIET_SECONDS or await self._between_steps(
-            lambda: core.is_transferring_kv
-        ):
-            await asyncio.sleep(_POLL_SECONDS)
 
     # The engine thread.
 

@@ -9,6 +9,7 @@ from shoal.cluster.worker_actor.output_batcher import OutputBatcher
 from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.request import Request
 from shoal.worker.core import EngineCore
+from shoal.worker.transfer.prefetch import POLL_SECONDS
 
 _IDLE_WAIT_SECONDS = 1.0  # an idle worker still iterates, so that retention priorities expire
 _TRANSFER_WAIT_SECONDS = 0.0005
@@ -38,7 +39,8 @@ class EngineLoop:
     def _run_queued_calls(self) -> None:
         try:
             if self.core.is_stalled:
-                self._calls.get(timeout=_IDLE_WAIT_SECONDS if self.core.is_idle else _TRANSFER_WAIT_SECONDS)()
+                idle_seconds = POLL_SECONDS if self.core.is_prefetching else _IDLE_WAIT_SECONDS
+                self._calls.get(timeout=idle_seconds if self.core.is_idle else _TRANSFER_WAIT_SECONDS)()
             while True:
                 self._calls.get_nowait()()
         except queue.Empty:

@@ -7,24 +7,20 @@ Staging is a call to every shard. The others go to the leader, which passes them
 """
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from shoal.cluster.messages import WorkerInfo
-from shoal.cluster.worker_actor.engine_loop import EngineLoop
+from shoal.cluster.worker_actor.actor_base import ActorBase
 from shoal.errors import ShoalError
 from shoal.worker.core import EngineCore
 from shoal.worker.loading.config_match import require_same_config
 from shoal.worker.loading.tensor_bytes import Bucket
 
 if TYPE_CHECKING:
-    from shoal.worker.build import Worker
     from shoal.worker.execution.setup import UpdatedWeights
     from shoal.worker.loading.weights import WeightSource
-
-T = TypeVar("T")
 
 _POLL_SECONDS = 0.001
 
@@ -35,23 +31,13 @@ def _weight_source(buckets: Sequence[Bucket]) -> "WeightSource":
     return NamedWeights({tensor.spec.name: tensor.view for bucket in buckets for tensor in bucket})
 
 
-class TrainingCalls(ABC):
+class TrainingCalls(ActorBase):
     """A base class of `WorkerActor`. An update is given as references to its buckets in Ray's object store."""
 
     def __init__(self) -> None:
+        super().__init__()
         self._to_load: tuple[list[Bucket], WorkerInfo, dict[str, Any]] | None = None
         self._has_slept = False  # since its graphs were captured
-
-    @property
-    @abstractmethod
-    def _worker(self) -> "Worker": ...
-
-    @property
-    @abstractmethod
-    def _loop(self) -> EngineLoop: ...
-
-    @abstractmethod
-    async def _between_steps(self, call: Callable[[], T]) -> T: ...
 
     async def load_from_update(self, buckets: Sequence[Any], model: WorkerInfo, served_config: dict[str, Any]) -> None:
         """Have `load` read this update, and not the weight files from which the first workers loaded `model`."""

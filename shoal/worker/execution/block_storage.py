@@ -91,10 +91,11 @@ class _Read(NamedTuple):
 
 
 class _Write(NamedTuple):
-    """A write for which no step has waited."""
+    """A write that may not have ended."""
 
-    block_ids: list[int]
+    block_ids: list[int]  # none, once a step has waited for it
     written: Future[Event]  # the future is done when the copies are queued, and the event when they have run
+    source: BlockBytes | None  # kept until then on a GPU, which reads pinned memory in place
 
 
 class BlockStorage:
@@ -120,7 +121,9 @@ class BlockStorage:
 
     def write(self, write: BlockWrite) -> None:
         """Start writing blocks from a peer or a store into the device tier. Call `await_writes` before using them."""
-        self.pending_writes.append(_Write(write.block_ids, self._write_queue.submit(partial(self._upload, write))))
+        written = self._write_queue.submit(partial(self._upload, write))
+        source = write.blocks if isinstance(self._runtime, GpuRuntime) else None
+        self.pending_writes.append(_Write(write.block_ids[:], written, source))
 
     def _upload(self, write: BlockWrite) -> Event:
         blocks = self._runtime.pin(torch.from_numpy(np.ascontiguousarray(write.blocks)))
@@ -134,7 +137,8 @@ class BlockStorage:
         for write in self.pending_writes:
             if not block_ids.isdisjoint(write.block_ids):
                 self._runtime.wait_event(write.written.result())
-            elif not (write.written.done() and write.written.result().query()):
+                write.block_ids.clear()
+            if not (write.written.done() and write.written.result().query()):
                 still_pending.append(write)
         self.pending_writes = still_pending
 
@@ -145,10 +149,17 @@ class BlockStorage:
         """
         device_ids, host_ids = ([i for tier, i in read.locations if tier == each] for each in (DEVICE, HOST))
         self._make_room_to_read(device_bytes := len(device_ids) * self.device_blocks.shape[1])
-        gathered = self.device_blocks.index_select(0, self._runtime.upload(device_ids, np.int64))
+        gathered = self._gather(device_ids)
         from_host = self._transfer_queue.thread.submit(lambda: self._host.numpy()[host_ids]) if host_ids else None
         blocks = self._read_queue.submit(partial(self._download, read, gathered, from_host))
         self._reads.append(_Read(read.id, blocks, device_bytes))
+
+    def _gather(self, device_ids: list[int]) -> Tensor:
+        indices = self._runtime.upload(device_ids, np.int64)
+        if isinstance(self._runtime, GpuRuntime):
+            return self.device_blocks.index_select(0, indices)
+        out = self._runtime.host_buffer(len(device_ids), self.device_blocks.shape[1])
+        return torch.index_select(self.device_blocks, 0, indices, out=torch.from_numpy(out))
 
     def _make_room_to_read(self, device_bytes: int) -> None:
         """Wait for the oldest reads, until the others and this one fit the memory that the plan leaves for reads."""
@@ -164,6 +175,8 @@ class BlockStorage:
         self._runtime.record_event().synchronize()
         if from_host is None:
             return blocks.numpy()
+        if not len(blocks):
+            return from_host.result()
         rows = {DEVICE: iter(blocks.numpy()), HOST: iter(from_host.result())}
         return np.stack([next(rows[tier]) for tier, _ in read.locations])
 

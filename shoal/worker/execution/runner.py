@@ -125,6 +125,7 @@ class ModelRunner:
         if self.drafter:
             self.drafter.memory.sleep(1)  # no update would bring its weights back
         self.memory.sleep(level)
+        self._runtime.host_buffers.release()
 
     def wake_up(self, tags: Sequence[str]) -> None:
         self.memory.wake_up(tags)

@@ -2,14 +2,27 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from itertools import count, takewhile
+from typing import NamedTuple
 
 import numpy as np
 
+from shoal.cache.group import Retention
 from shoal.cache.kv_cache import KvCache
 from shoal.cache.pool import DEVICE, HOST, Block
 from shoal.cache.transfer import BlockRef
 from shoal.worker.step import BlockBytes, BlockRead
+
+
+class ExportedBlocks(NamedTuple):
+    """The answer to a peer that pulls blocks."""
+
+    blocks: BlockBytes
+    retentions: list[Retention]  # one for each block
+
+
+NO_BLOCKS = ExportedBlocks(np.empty((0, 0), np.uint8), [])
 
 
 class BlockExporter:
@@ -17,7 +30,7 @@ class BlockExporter:
 
     def __init__(self, cache: KvCache) -> None:
         self._cache = cache
-        self._peer_requests: list[tuple[Sequence[BlockRef], Future[BlockBytes]]] = []
+        self._peer_requests: list[tuple[Sequence[BlockRef], Future[ExportedBlocks]]] = []
         self._receivers: dict[int, Callable[[BlockBytes], object]] = {}  # by the id of a read in progress
         self._read_ids = count()
 
@@ -29,7 +42,7 @@ class BlockExporter:
         """Return, for each block, whether it is cached here. Only this method may be called from another thread."""
         return [self._cache.get_block(ref) is not None for ref in refs]
 
-    def export(self, refs: Sequence[BlockRef], answer: Future[BlockBytes]) -> None:
+    def export(self, refs: Sequence[BlockRef], answer: Future[ExportedBlocks]) -> None:
         """Have the next step read these blocks of one group, up to the first that is not cached, into `answer`."""
         self._peer_requests.append((refs, answer))
 
@@ -38,9 +51,10 @@ class BlockExporter:
         reads = []
         for refs, answer in self._peer_requests:
             if blocks := [block for block in takewhile(bool, map(self._cache.get_block, refs)) if block]:
-                reads.append(self.read(refs[0][0], blocks, answer.set_result))
+                group = self._cache.groups[refs[0][0]]
+                reads.append(self.read(group.id, blocks, partial(_answer, answer, list(map(group.retention, blocks)))))
             else:
-                answer.set_result(np.empty((0, 0), np.uint8))
+                answer.set_result(NO_BLOCKS)
         self._peer_requests.clear()
         return reads
 
@@ -53,3 +67,7 @@ class BlockExporter:
 
     def finish_read(self, read_id: int, blocks: BlockBytes) -> None:
         self._receivers.pop(read_id)(blocks)
+
+
+def _answer(answer: Future[ExportedBlocks], retentions: list[Retention], blocks: BlockBytes) -> None:
+    answer.set_result(ExportedBlocks(blocks, retentions))

@@ -1,7 +1,7 @@
 """KV transfer between this worker's cache and its peers or its external store (the disk tier, or a connector).
 
-    fetch:    a thread asks who has which blocks -> a thread loads a batch -> it is committed, and a step writes it
-    export:   a step reads the blocks -> a peer's call returns them, or a thread saves them to the store
+    fetch:    a thread asks who has which blocks -> threads load batches -> each is committed, and a step writes it
+    export:   a step reads the blocks -> a thread sends them to a peer, or saves them to the store
 
 Blocks are written and read in step order, so none is pinned for another process, and no crash elsewhere can leak one.
 A request waits for its fetch before it is admitted. Whatever goes wrong, it only has more to compute.
@@ -11,12 +11,15 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
+import numpy as np
+
 from shoal.cache.hashing import HashChain
 from shoal.cache.kv_cache import KvCache
 from shoal.worker.step import BlockRead, BlockWrite
 from shoal.worker.transfer.export import BlockExporter
 from shoal.worker.transfer.fetch import BlockFetcher
-from shoal.worker.transfer.source import BlockSource
+from shoal.worker.transfer.prefetch import Prefetcher
+from shoal.worker.transfer.source import BlockSource, NewBuffer
 from shoal.worker.transfer.store import Store
 from shoal.worker.transfer.write_back import WriteBack
 
@@ -24,7 +27,7 @@ _BATCH_BYTES = 32 << 20  # of blocks that are loaded or saved together
 
 
 class KvTransfer:
-    """A worker's fetcher, exporter and write-back, and the block writes and reads that they need of the next step."""
+    """A worker's fetcher, prefetcher, exporter and write-back, and the writes and reads that they need of a step."""
 
     def __init__(
         self,
@@ -34,16 +37,20 @@ class KvTransfer:
         *,
         store: Store | None = None,
         connect_peer: Callable[[str], BlockSource] | None = None,
+        new_buffer: NewBuffer = lambda num_blocks, size: np.empty((num_blocks, size), np.uint8),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """`block_bytes` is by cache group, over all shards. `connect_peer` takes a worker's name.
 
-        `new_threads` is called once for each source of blocks.
+        `new_threads` is called once for each source of blocks, and `new_buffer` for each batch, on those threads.
         """
         batch_sizes = [max(1, _BATCH_BYTES // size) for size in block_bytes]
         self.exporter = BlockExporter(cache)
         self._write_back = WriteBack(cache, store, self.exporter, batch_sizes) if store else None
-        self.fetcher = BlockFetcher(cache, block_bytes, batch_sizes, new_threads, self._write_back, connect_peer, clock)
+        self.fetcher = BlockFetcher(
+            cache, block_bytes, batch_sizes, new_threads, new_buffer, self._write_back, connect_peer, clock
+        )
+        self.prefetcher = Prefetcher(cache, self.fetcher, clock)
 
     @property
     def is_busy(self) -> bool:
@@ -52,6 +59,7 @@ class KvTransfer:
 
     def take_writes(self) -> list[BlockWrite]:
         """Return the fetched blocks that the next step must write. Call it before anything is allocated for it."""
+        self.prefetcher.poll()
         return self.fetcher.poll()
 
     def take_reads(self) -> list[BlockRead]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 class PullMeter:
     """The bytes that have been pulled, and the seconds for which any load was in progress. Any thread may call it.
 
-    Loads that overlap share the link, so their time counts once. The time of a load that failed does not count.
+    Loads that overlap share the link, so their time counts once. A load that failed counts, with no bytes.
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:

@@ -2,22 +2,34 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
+from dataclasses import dataclass
 from itertools import takewhile
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-import numpy as np
-
+from shoal.cache.group import Retention
 from shoal.cache.transfer import BlockRef
 from shoal.worker.step import BlockBytes
 from shoal.worker.transfer.meter import PullMeter
+from shoal.worker.transfer.store import Store
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 FETCH_TIMEOUT_SECONDS = 10.0  # for a source to answer one look-up, or to load one batch
 _WARNING_INTERVAL_SECONDS = 60.0
+_MIN_CONCURRENT_LOADS = 4
+MAX_CONCURRENT_LOADS = 32
+
+NewBuffer = Callable[[int, int], BlockBytes]  # takes a number of blocks, and the bytes of each
+
+
+class LoadResult(NamedTuple):
+    """What a source has loaded."""
+
+    retentions: list[Retention]  # one for each block
+    wait_seconds: float | None = None  # before the first byte came, if the source is a peer that runs steps
 
 
 class BlockSource(Protocol):
@@ -25,8 +37,24 @@ class BlockSource(Protocol):
 
     def contains(self, refs: Sequence[BlockRef]) -> Sequence[bool]: ...
 
-    def load(self, refs: Sequence[BlockRef]) -> Iterable[BlockBytes]:
-        """Return the content of these blocks of one group, up to the first that the source does not have."""
+    def load(self, refs: Sequence[BlockRef], out: BlockBytes) -> LoadResult:
+        """Fill the rows of `out` with these blocks of one group, up to the first that is missing or damaged."""
+
+
+@dataclass(frozen=True)
+class StoreSource:
+    """The external store as a `BlockSource`. Its entries have no retention priority."""
+
+    store: Store
+
+    def contains(self, refs: Sequence[BlockRef]) -> Sequence[bool]:
+        return self.store.contains(refs)
+
+    def load(self, refs: Sequence[BlockRef], out: BlockBytes) -> LoadResult:
+        blocks = list(takewhile(lambda block: len(block) == out.shape[1], self.store.load(refs)))
+        for row, block in zip(out, blocks, strict=False):
+            row[:] = block
+        return LoadResult([Retention()] * len(blocks))
 
 
 class SourceClient:
@@ -45,6 +73,8 @@ class SourceClient:
         meter: PullMeter | None = None,
     ) -> None:
         self.last_used = clock()
+        self.max_loads = _MIN_CONCURRENT_LOADS  # that should be in progress at once
+        self._max_loads_if_busy = _MIN_CONCURRENT_LOADS
         self._name = name
         self._source = source
         self._threads = threads
@@ -63,17 +93,35 @@ class SourceClient:
         """Start to find which of these blocks the source has."""
         return self._submit(lambda: {ref for ref, has in zip(refs, self._source.contains(refs), strict=True) if has})
 
-    def load(self, refs: Sequence[BlockRef], size: int) -> Future[BlockBytes | None]:
-        """Start to load these blocks of `size` bytes, up to the first that is missing or damaged."""
+    def load(
+        self, refs: Sequence[BlockRef], new_buffer: Callable[[], BlockBytes]
+    ) -> Future[tuple[BlockBytes, list[Retention]] | None]:
+        """Start to load these blocks, up to the first that is missing or damaged."""
 
-        def load() -> BlockBytes:
-            began = self._clock()
-            blocks = list(takewhile(lambda block: len(block) == size, self._source.load(refs)))
-            if self._meter and blocks:
-                self._meter.record(size * len(blocks), began)
-            return np.stack(blocks) if blocks else np.empty((0, size), np.uint8)
+        def load() -> tuple[BlockBytes, list[Retention]]:
+            out, num_blocks, began = new_buffer(), 0, self._clock()
+            try:
+                retentions, wait_seconds = self._source.load(refs, out)
+                num_blocks = len(retentions)
+            finally:
+                if self._meter:
+                    self._meter.record(out[:num_blocks].nbytes, began)
+            self._adapt_max_loads(wait_seconds, self._clock() - began)
+            return out[:num_blocks], retentions
 
         return self._submit(load)
+
+    def _adapt_max_loads(self, wait_seconds: float | None, seconds: float) -> None:
+        """Allow more loads at once while they spend most of their time waiting for a busy peer, and fewer otherwise.
+
+        A peer reads blocks only between its steps, so with long steps the link would be idle for most of the time.
+        """
+        if wait_seconds is None:
+            self.max_loads = _MIN_CONCURRENT_LOADS  # more would only take memory
+            return
+        change = 1 if seconds / 2 < wait_seconds and seconds < FETCH_TIMEOUT_SECONDS / 4 else -1
+        wanted = max(self._max_loads_if_busy + change, _MIN_CONCURRENT_LOADS)
+        self.max_loads = self._max_loads_if_busy = min(wanted, MAX_CONCURRENT_LOADS)
 
     def abandon_if_late(self, call: Future[Any], deadline: float) -> bool:
         """Abandon an unfinished call if it is past its deadline, or if another call was. Return whether it is."""

@@ -267,6 +267,18 @@ def test_a_step_that_uses_an_incoming_block_comes_after_its_write(tiny, use):
         assert written.query()
 
 
+def test_the_memory_of_incoming_blocks_is_kept_until_the_device_has_read_it():
+    with SimulatedGpu() as gpu:
+        storage = BlockStorage(SimulatedOps(gpu), 8, 4, 0)
+        storage.write(BlockWrite(0, [3], blocks := np.ones((1, 8), np.uint8)))
+        storage.await_writes({3})
+        [write] = storage.pending_writes
+        assert write.source is blocks and not write.written.result().query()
+        on_host(gpu, storage.device_blocks[3])
+        storage.await_writes(set())
+        assert not storage.pending_writes
+
+
 def test_outgoing_blocks_go_to_pinned_memory_and_hold_up_no_offload(monkeypatch):
     with SimulatedGpu() as gpu:
         storage, released = BlockStorage(SimulatedOps(gpu), 8, 2, 1), hold(monkeypatch, gpu, "download")

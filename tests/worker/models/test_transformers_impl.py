@@ -21,6 +21,7 @@ from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.models.survey_transformers import small_config, small_model, survey
 from tests.worker.quantized.checkpoints import save_quantized
+from tests.worker.transfer.test_kv_transfer import deliver
 
 WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5}
 
@@ -74,11 +75,11 @@ def test_blocks_come_from_the_disk_and_from_a_peer(cohere, tmp_path):
     writer = Driver(cohere[0], disk_cache_dir=tmp_path)
     cold = writer.ask(PROMPT)
 
-    def load(refs):
+    def load(refs, out):
         writer.core.export_blocks(refs, blocks := Future())
         while not blocks.done():
             writer.core.step()
-        return blocks.result()
+        return deliver(blocks.result(), out)
 
     peer = SimpleNamespace(contains=writer.core.contains_blocks, load=load)
     restarted = Driver(cohere[0], disk_cache_dir=tmp_path)

@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from shoal.cache.group import Retention
+from shoal.worker.transfer.export import ExportedBlocks
 from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS
 from tests.cache.rig import Rig, span
 from tests.processes import wait_for
-from tests.worker.transfer.test_kv_transfer import FaultyConnector
+from tests.worker.transfer.test_kv_transfer import FaultyConnector, deliver
 
 NUM_THREADS = 5  # for each source
 PROMPTS = [span(100 * number, 9) for number in range(12)]
@@ -26,7 +28,7 @@ def world():
         refs = [(0, block.hash) for block in holder.blocks(prompt)]
         holder.core.export_blocks(refs, blocks := Future())
         holder.drain()
-        contents.update(zip(refs, blocks.result(), strict=True))
+        contents.update(zip(refs, blocks.result().blocks, strict=True))
     world = SimpleNamespace(frozen=set(), hung=[], thaw=thawed.set)
 
     def freezable(name, function):
@@ -38,10 +40,13 @@ def world():
 
         return call
 
+    def load(refs, out):
+        return deliver(ExportedBlocks([contents[ref] for ref in refs], [Retention()] * len(refs)), out)
+
     def connect_peer(name):
         return SimpleNamespace(
             contains=freezable(f"{name}.contains", holder.core.contains_blocks),
-            load=freezable(f"{name}.load", lambda refs: [contents[ref] for ref in refs]),
+            load=freezable(f"{name}.load", load),
         )
 
     def new_threads():
@@ -90,7 +95,7 @@ def test_a_frozen_peer_turns_off_neither_the_store_nor_another_peer(world, call,
 
     world.thaw()
     rig.now += 11
-    wait_for(lambda: rig.kv_transfer.fetcher._peer("frozen").is_available)
+    wait_for(lambda: rig.kv_transfer.fetcher.peer("frozen").is_available)
     assert cached_tokens(rig, add(rig, PROMPTS[11], "frozen")) == [8] and fetched(rig) == (4, 20)
 
 

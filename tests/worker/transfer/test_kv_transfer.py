@@ -6,14 +6,21 @@ For a wider search: python -m tests.worker.transfer.test_kv_transfer FIRST_SEED 
 import sys
 from collections import Counter
 from concurrent.futures import Future
+from dataclasses import replace
+from itertools import count
 from random import Random
 from types import SimpleNamespace
+from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 from shoal.cache import Connector
+from shoal.cache.group import Retention
 from shoal.cache.transfer import hot_blocks
-from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS
+from shoal.worker.transfer import kv_transfer
+from shoal.worker.transfer.prefetch import POLL_SECONDS
+from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS, MAX_CONCURRENT_LOADS, LoadResult
 from tests.cache.rig import Rig, keep, span
 from tests.cache.test_property import MODELS, World
 
@@ -44,8 +51,15 @@ class FaultyConnector(Connector):
         self.entries[key] = entry
 
 
+def deliver(exported, out):
+    """What a peer's `load` does with the blocks that it gets."""
+    for row, block in zip(out, exported.blocks, strict=False):
+        row[:] = block
+    return LoadResult(exported.retentions)
+
+
 def as_peer(rig, fails=lambda: False):
-    def load(names):
+    def load(names, out):
         if fails():
             raise ConnectionError
         rig.core.export_blocks(names, blocks := Future())
@@ -53,7 +67,7 @@ def as_peer(rig, fails=lambda: False):
         while not blocks.done():
             rig.step()
         rig.threads.is_due = is_due
-        return blocks.result()
+        return deliver(blocks.result(), out)
 
     return SimpleNamespace(contains=rig.core.contains_blocks, load=load)
 
@@ -66,7 +80,8 @@ def play(seed, model):
     def peer(index):
         return lambda name: as_peer(worlds[index].rig, lambda: random.random() < faults)
 
-    first, second = worlds = [World(seed, model, connector, peer(1 - index)) for index in range(2)]
+    with patch.object(kv_transfer, "_BATCH_BYTES", random.choice((1, 100, 1 << 20))):
+        first, second = worlds = [World(seed, model, connector, peer(1 - index)) for index in range(2)]
     second.random.seed(seed + 0.5)
     second.answers, second.rig.runner.meanings = first.answers, first.rig.runner.meanings
     for world in worlds:
@@ -77,12 +92,22 @@ def play(seed, model):
         while len(rig.open) < 6 and random.random() < 0.3:
             rig.kv_source = random.choice((None, "peer", "peer")) if rig.cache.config.enable_block_reuse else None
             world.submit()
+            if rig.kv_source and not rig.has_encoder and random.random() < 0.3:
+                other.rig.core.add(
+                    replace(world.answers[-1].request, id=f"early {len(world.answers)}", is_prefetch=True)
+                )
+        rig.now += POLL_SECONDS
+        if (prefetches := rig.kv_transfer.prefetcher.request_ids()) and random.random() < 0.1:
+            assert rig.core.abort(random.choice(prefetches))
         if random.random() < 0.02:
             rig.core.import_blocks("peer", hot_blocks(other.rig.cache.groups, 0.5))
         if random.random() < 0.01:
             world.pass_time(FETCH_TIMEOUT_SECONDS + 1)
         world.disturb()
         rig.step()
+    for world in worlds:
+        for request_id in world.rig.kv_transfer.prefetcher.request_ids():
+            world.rig.core.abort(request_id)
     for world in worlds:
         world.rig.drain(limit=20_000)
     for world in worlds:
@@ -186,9 +211,74 @@ def test_a_draining_workers_successor_gets_the_blocks_of_highest_priority_and_th
     receiver.core.import_blocks("source", hot_blocks(source.cache.groups, 9 / 64))
     receiver.drain()
     assert [len(receiver.blocks(span(start, 16))) for start in (0, 100, 200, 300)] == [4, 4, 0, 0]
+    assert [receiver.priorities(span(start, 16)) for start in (0, 100)] == [[90] * 4, [35] * 4]
+
+
+@pytest.fixture
+def small_batches(monkeypatch):
+    """Two blocks each."""
+    monkeypatch.setattr(kv_transfer, "_BATCH_BYTES", 64)
+
+
+def test_handed_over_blocks_keep_their_priority_for_the_rest_of_its_duration(small_batches):
+    source, receiver = pair(blocks=64)
+    source.run(span(0, 25), **keep(90, 10_000))
+    source.now, receiver.now = 7, 1000
+    receiver.core.import_blocks("source", hot_blocks(source.cache.groups, 6 / 64))
+    receiver.drain()
+    for receiver.now, priority in ((1002.9, 90), (1003.1, 35)):
+        receiver.step()
+        assert receiver.priorities(span(0, 24)) == [priority] * 6
+
+
+def test_pulled_blocks_keep_their_priority_and_their_use_renews_its_duration():
+    source, puller = pair(blocks=64)
+    source.run(span(0, 17), **keep(90, 10_000))
+    source.now = 7
+    assert puller.run(span(0, 21)).cached == 16
+    for puller.now, priority in ((9.9, 90), (10.1, 35)):
+        puller.step()
+        assert puller.priorities(span(0, 20)) == [priority] * 4 + [35]
+
+
+def test_a_fetch_loads_several_batches_at_once_and_leaves_another_its_share(small_batches):
+    source, puller = pair(blocks=128)
+    for start in (0, 1000):
+        source.run(span(start, 81))
+    answers = [puller.add(span(start, 81)) for start in (0, 1000)]
+    puller.step(2)
+    assert [len(fetch.batches) for fetch in puller.kv_transfer.fetcher._fetches.values()] == [2, 2]
+    puller.drain()
+    assert [answer.cached for answer in answers] == [80, 80]
+
+
+def test_a_peer_that_dies_half_way_costs_only_the_blocks_that_had_not_arrived(small_batches):
+    source, loads = Rig(blocks=64), count()
+    puller = Rig(blocks=64, connect_peer=lambda name: as_peer(source, lambda: next(loads) >= 5))
+    puller.runner.meanings, puller.kv_source = source.runner.meanings, "source"
+    source.run(span(0, 81))
+    assert puller.run(span(0, 81), 5).cached == 40 and puller.kv_transfer.stats()["failed_loads"] == 1
+
+
+@pytest.mark.parametrize(
+    ("wait_seconds", "seconds", "max_loads"),
+    [(0.3, 0.4, MAX_CONCURRENT_LOADS), (0.1, 0.4, 4), (3, 4, 4), (None, 0.4, 4)],
+    ids=["long steps", "slow link", "near the time limit", "idle peer"],
+)
+def test_more_batches_are_asked_for_at_once_only_while_the_peers_steps_hold_them_up(wait_seconds, seconds, max_loads):
+    def load(refs, out):
+        rig.now += seconds
+        return LoadResult([Retention()], wait_seconds)
+
+    rig = Rig(connect_peer=lambda name: SimpleNamespace(load=load))
+    peer = rig.kv_transfer.fetcher.peer("source")
+    for _ in range(40):
+        peer.load([(0, b"")], lambda: np.empty((1, 32), np.uint8))
+        rig.threads.run()
+    assert peer.max_loads == max_loads and rig.core.pull_totals == (40 * 32, pytest.approx(40 * seconds))
 
 
 if __name__ == "__main__":
-    start, count = map(int, sys.argv[1:])
+    start, number = map(int, sys.argv[1:])
     for name in MODELS:
-        print(name, dict(explore(range(start, start + count), name)))
+        print(name, dict(explore(range(start, start + number), name)))
