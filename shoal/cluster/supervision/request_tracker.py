@@ -13,6 +13,8 @@ A request that crashes its worker would crash each worker in turn. So after a cr
 *quarantined* for their next few tokens, and their new workers run each of them *isolated*, in steps of its own. A
 crash in such a step identifies the cause, and only that request fails.
 
+A request on a prefill worker has its next attempt routed ahead of time: see `decode_reservations.py`.
+
 During a rolling upgrade there are two deployments. A request is *pinned* to one as it is first routed, together with
 the other choices of its prompt, and runs only there.
 
@@ -21,7 +23,6 @@ The tracker reaches the cluster only through the `Cluster` and `Worker` protocol
 
 import asyncio
 import logging
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -29,7 +30,9 @@ from itertools import count, islice
 from weakref import WeakValueDictionary
 
 from shoal.cluster.messages import Failure
+from shoal.cluster.supervision.decode_reservations import DecodeReservations
 from shoal.cluster.supervision.deployment import Deployment
+from shoal.cluster.supervision.routing_batch import next_batch
 from shoal.cluster.supervision.tracked_request import QUARANTINE_TOKENS, Interrupted, Pin, TrackedRequest, note_hang
 from shoal.cluster.supervision.tracker_protocols import Cluster, Receiver, Worker
 from shoal.errors import EngineError, GenerationError, RequestError, ShoalError
@@ -37,8 +40,6 @@ from shoal.request import EvictionHint, Output, Request
 from shoal.training import ABORT, KEEP
 
 _log = logging.getLogger("shoal")
-_MAX_REQUESTS_PER_ROUTING_CALL = 128
-_MAX_TOKENS_PER_ROUTING_CALL = 1 << 20  # or 128 choices of a long prompt would hold up the controller
 _PING_SECONDS = 1.0  # an idle tracker still calls `Cluster.route` this often
 # A crash outside any step identifies no request, so a request that sees this many in a row fails regardless.
 _MAX_CRASHES = 5
@@ -58,8 +59,9 @@ class RequestTracker:
         self._pins = WeakValueDictionary[str, Pin]()  # by parent id
         self._open: dict[TrackedRequest, None] = {}  # an ordered set, by arrival
         self._attempts: dict[str, TrackedRequest] = {}  # current attempts, by attempt id
-        self._unrouted: dict[str, TrackedRequest] = {}  # those of them that have no worker yet
-        self._attempt_ids = count()
+        self._unrouted: dict[str, TrackedRequest] = {}  # those of them, and reservations, that have no worker yet
+        self._attempt_ids = map(str, count())
+        self._reservations = DecodeReservations(cluster, self._unrouted, self._attempt_ids)
         self._num_failovers = 0
         self._routing_needed = asyncio.Event()
         self._hold_reasons: set[str] = set()
@@ -189,12 +191,12 @@ class RequestTracker:
 
     # Attempts
 
-    def _start_attempt(self, tracked: TrackedRequest) -> None:
+    def _start_attempt(self, tracked: TrackedRequest, attempt_id: str | None = None) -> None:
         """Queue a new attempt for routing, unless the request has been closed or must be held."""
-        if self._hold_reasons and tracked not in self._finishing:
+        if self._must_hold(tracked):
             tracked.is_held = True
         elif tracked in self._open:
-            tracked.attempt_id = str(next(self._attempt_ids))
+            tracked.attempt_id = attempt_id or next(self._attempt_ids)
             self._attempts[tracked.attempt_id] = self._unrouted[tracked.attempt_id] = tracked
             if tracked.request.trace_headers and self._cluster.tracer:
                 tracked.spans = self._cluster.tracer.start_attempt(tracked.request)
@@ -207,6 +209,7 @@ class RequestTracker:
             self._unrouted.pop(tracked.attempt_id, None)
             if tracked.worker:
                 tracked.worker.abort(tracked.attempt_id)
+        self._reservations.cancel(tracked)
         if tracked.spans:
             tracked.spans.end()
         tracked.attempt_id = tracked.worker = tracked.spans = None
@@ -215,8 +218,14 @@ class RequestTracker:
         """Move a request off a live worker, from which its next worker may pull its blocks."""
         worker = tracked.worker
         tracked.kv_source = worker if worker and worker.deployment.config.peer_bytes_per_second else None
+        reserved = None if self._must_hold(tracked) else self._reservations.take(tracked)
         self._withdraw(tracked)
-        self._start_attempt(tracked)
+        self._start_attempt(tracked, reserved.attempt_id if reserved else None)
+        if reserved:
+            self._dispatch(reserved.attempt_id, reserved.worker, None, reserved.hint)
+
+    def _must_hold(self, tracked: TrackedRequest) -> bool:
+        return bool(self._hold_reasons) and tracked not in self._finishing
 
     def _fail(self, tracked: TrackedRequest, error: ShoalError) -> None:
         if tracked in self._open:
@@ -233,41 +242,19 @@ class RequestTracker:
         unsent: list[str] = []
         while True:
             self._routing_needed.clear()
-            batch, is_full = self._next_batch()
-            requests = [tracked.routing_request(has_encoder=self._cluster.has_encoder) for tracked in batch.values()]
+            batch, is_full = next_batch(self._unrouted, self._open, self._cluster.ready_workers())
+            requests = [each.routing_request(id_, has_encoder=self._cluster.has_encoder) for id_, each in batch.items()]
             targets = await self._cluster.route(requests, unsent)
             unsent = []
             for (attempt_id, tracked), target in zip(batch.items(), targets, strict=True):
                 if target and tracked.attempt_id == attempt_id:  # the attempt may have been withdrawn meanwhile
                     self._dispatch(attempt_id, *target)
-                else:
+                elif not (target and self._reservations.on_routed(tracked, attempt_id, target[0], target[2])):
                     unsent.append(attempt_id)
             if not (unsent or is_full):
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PING_SECONDS):
                         await self._routing_needed.wait()
-
-    def _next_batch(self) -> tuple[dict[str, TrackedRequest], bool]:
-        """The first unrouted attempts that have a worker to go to, and whether they fill a call.
-
-        New requests are pinned where the load is least.
-        """
-        num_workers = Counter(worker.deployment for worker in self._cluster.ready_workers())
-        choices = [deployment for deployment in num_workers if deployment.takes_requests]
-        loads = Counter(tracked.pin.deployment for tracked in self._open) if len(choices) > 1 else Counter()
-        batch, num_tokens = dict[str, TrackedRequest](), 0
-        new_pins: set[Pin] = set()  # their requests are not yet in `loads`
-        for attempt_id, tracked in self._unrouted.items() if num_workers else ():
-            if (pin := tracked.pin).deployment is None and choices:
-                pin.deployment = min(choices, key=lambda each: (loads[each] / num_workers[each], -each.number))
-                new_pins.add(pin)
-            loads[pin.deployment] += pin in new_pins
-            if pin.deployment in num_workers:
-                batch[attempt_id] = tracked
-                num_tokens += len(tracked.request.prompt) + len(tracked.request.generated)
-                if len(batch) == _MAX_REQUESTS_PER_ROUTING_CALL or num_tokens >= _MAX_TOKENS_PER_ROUTING_CALL:
-                    return batch, True
-        return batch, False
 
     def _dispatch(
         self, attempt_id: str, worker: Worker, routed_kv_source: Worker | None, hint: EvictionHint | None
@@ -280,6 +267,8 @@ class RequestTracker:
         if tracked.spans:
             tracked.spans.record_dispatch(worker.rank, worker.epoch, kv_source.rank if kv_source and name else None)
         worker.submit(replace(tracked.request, id=attempt_id, generated=tracked.request.generated[:], kv_source=name))
+        if worker.prefill_only and self._reservations.start(tracked):
+            self._routing_needed.set()
 
     # Notifications from the worker pool
 
@@ -308,11 +297,8 @@ class RequestTracker:
             if output.finish_reason:
                 self.abort(tracked)
             tracked.receiver(output)
-            if tracked.worker and tracked.worker.prefill_only and self._has_decode_worker(tracked.worker.deployment):
+            if tracked.worker and tracked.worker.prefill_only and self._reservations.has_decode_worker(tracked.worker):
                 self._migrate(tracked)  # disaggregated prefill: the first token is out
-
-    def _has_decode_worker(self, deployment: Deployment) -> bool:
-        return any(each.deployment is deployment and not each.prefill_only for each in self._cluster.ready_workers())
 
     def on_workers_changed(self) -> None:
         """Route again, because the set of ready workers may have changed."""
@@ -337,6 +323,8 @@ class RequestTracker:
 
         A diagnosis can take seconds, so only the quarantined requests wait for it: one of them may be the cause.
         """
+        if self._reservations.on_worker_lost(worker):
+            self._routing_needed.set()
         requests = [tracked for tracked in self._open if tracked.worker is worker]
         if requests:
             ids = ", ".join(repr(tracked.request.id) for tracked in requests)

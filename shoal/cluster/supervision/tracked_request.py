@@ -44,14 +44,15 @@ class TrackedRequest:
     def is_quarantined(self) -> bool:
         return len(self.request.generated) < self.request.quarantined_until
 
-    def routing_request(self, *, has_encoder: bool) -> RoutingRequest:
-        """That of the current attempt. An encoder-decoder model is routed by the encoder's input alone."""
+    def routing_request(self, attempt_id: str, *, has_encoder: bool) -> RoutingRequest:
+        """That of the current attempt, or of the next. An encoder-decoder is routed by the encoder's input alone."""
         request, deployment = self.request, self.pin.deployment
-        assert self.attempt_id and deployment
+        assert deployment
         ids = request.prompt if has_encoder else request.prompt + request.generated
         tokens = array("I", ids).tobytes()  # the same bytes as with "i", in a third of the time
         salt = request.params.cache_salt
-        return RoutingRequest(self.attempt_id, tokens, salt, bool(self.kv_source), request.lora, deployment.number)
+        has_kv_source = bool(self.kv_source) or attempt_id != self.attempt_id
+        return RoutingRequest(attempt_id, tokens, salt, has_kv_source, request.lora, deployment.number)
 
 
 @dataclass(frozen=True)

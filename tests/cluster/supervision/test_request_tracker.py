@@ -78,6 +78,13 @@ class FakeCluster:
         return diagnosis
 
 
+async def start_prefill(cluster):
+    """Returns a tracked request, its attempt on the prefill worker, and its prefetch on the decode worker."""
+    cluster.workers[0].prefill_only = True
+    tracked, _ = cluster.submit()
+    return tracked, await cluster.next_attempt(), await cluster.next_attempt(1)
+
+
 async def diagnose(diagnosis, failure):
     """Returns when the tracker has acted on the diagnosis, since a future's callbacks run in order."""
     diagnosis.add_done_callback((done := asyncio.Future()).set_result)
@@ -147,11 +154,50 @@ async def test_a_paused_request_resumes_from_its_tokens_and_its_old_attempt_is_i
 
 @on_a_fake_cluster
 async def test_a_request_leaves_a_prefill_worker_after_its_first_token_and_pulls_from_it(cluster):
-    cluster.workers[0].prefill_only = True
-    cluster.submit()
-    cluster.emit(prefill := await cluster.next_attempt(), 7)
+    _, prefill, prefetch = await start_prefill(cluster)
+    assert (prefetch.is_prefetch, prefetch.kv_source, prefill.is_prefetch) == (True, "first", False)
+    cluster.emit(prefill, 7)
     decode = await cluster.next_attempt(1)
     assert (decode.generated, decode.kv_source, cluster.workers[0].aborted) == ([7], "first", [prefill.id])
+    assert (decode.id, decode.is_prefetch, cluster.workers[1].aborted) == (prefetch.id, False, [])
+    assert [request.id for request in cluster.routed] == [prefill.id, decode.id]
+
+
+@on_a_fake_cluster
+async def test_a_first_token_that_comes_while_the_decode_worker_is_being_chosen_leaves_no_booking(cluster):
+    cluster.workers[0].prefill_only = True
+    cluster.submit()
+    cluster.emit(await cluster.next_attempt(), 7)
+    decode = await cluster.next_attempt(1)
+    assert (decode.is_prefetch, decode.kv_source, cluster.unsent) == (False, "first", [cluster.routed[1].id])
+
+
+@on_a_fake_cluster
+async def test_a_prefetch_is_aborted_with_its_request_and_with_its_prefill_worker(cluster):
+    tracked, _, first = await start_prefill(cluster)
+    cluster.tracker.abort(tracked)
+    _, _, second = await start_prefill(cluster)
+    cluster.replace_first_worker()
+    assert cluster.workers[1].aborted == [first.id, second.id]
+
+
+@on_a_fake_cluster
+async def test_a_prefetch_moves_on_if_its_decode_worker_is_lost(cluster):
+    _, prefill, _ = await start_prefill(cluster)
+    lost, cluster.workers[1] = cluster.workers[1], FakeWorker(1, "replacement")
+    cluster.tracker.on_worker_lost(lost, asyncio.Future())
+    prefetch = await cluster.next_attempt(1)
+    cluster.emit(prefill, 7)
+    assert prefetch.is_prefetch and (await cluster.next_attempt(1)).id == prefetch.id
+    assert cluster.tracker.stats()["failovers"] == 0
+
+
+@on_a_fake_cluster
+async def test_a_decode_worker_that_takes_no_more_requests_loses_its_reservation(cluster):
+    _, prefill, prefetch = await start_prefill(cluster)
+    draining, cluster.workers[1] = cluster.workers[1], FakeWorker(2, "third")
+    cluster.emit(prefill, 7)
+    assert (await cluster.next_attempt(1)).kv_source == "first" and draining.aborted == [prefetch.id]
 
 
 @on_a_fake_cluster

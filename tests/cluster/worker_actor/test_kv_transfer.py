@@ -39,6 +39,7 @@ def client(hybrid):
     with Server(hybrid, *flags, env=with_faults()) as server, Client(server.address) as connected:
         yield connected
         wait_until_idle(connected)
+        wait_until_routable(connected)
         assert not total(connected, "failed_loads")
 
 
@@ -97,6 +98,52 @@ def test_a_drained_worker_hands_over_its_hottest_prefix(client, is_cold_answer):
     assert source not in workers(client)
     answer = client.generate(prompt, PARAMS)
     assert answer.usage.cached_tokens == 576 and is_cold_answer(answer, prompt)
+
+
+def start_held_prefill(client, thread, prompt, salt):
+    """Returns the future answer once the blocks of the prompt's first 1,024 tokens are on a decode worker."""
+    before = total(client, "pulled_blocks")
+    future = thread.submit(client.generate, prompt, replace(PARAMS, cache_salt=salt))
+    wait_for(lambda: total(client, "pulled_blocks") == before + 32)
+    assert (workers(client)[0]["running"], total(client, "running"), total(client, "waiting")) == (1, 1, 0)
+    return future
+
+
+def test_a_prefill_worker_that_dies_half_way_costs_a_miss_and_later_workers_are_reachable(client, is_cold_answer):
+    client.scale(2)
+    wait_until_ready(client)
+    wait_until_idle(client)
+    [old] = workers(client).keys() - {0}
+    with ThreadPoolExecutor(1) as thread, holding(1025 - 1500) as salt:
+        future = start_held_prefill(client, thread, prompt := random_tokens(1500, seed=6), salt)
+        os.kill(workers(client)[0]["pid"], signal.SIGKILL)
+        wait_for(lambda: workers(client)[old]["running"])
+    assert is_cold_answer(future.result(), prompt)
+    client.scale(3)
+    wait_until_ready(client, 3)
+    [added] = workers(client).keys() - {0, old}
+
+    before = workers(client)
+    with ThreadPoolExecutor(1) as thread, holding(1025 - 1500) as salt:  # from the replacement, before its first token
+        future = start_held_prefill(client, thread, prompt := random_tokens(1500, seed=7), salt)
+        assert workers(client)[added]["cache"]["pulled_blocks"] == 32
+    assert is_cold_answer(future.result(), prompt) and before[0]["epoch"] == 1
+
+    wait_until_idle(client)
+    client.scale(2, drain=added)
+    wait_until_ready(client)
+    assert workers(client)[old]["cache"]["pulled_blocks"] >= before[old]["cache"]["pulled_blocks"] + 32
+
+
+def test_a_decode_worker_that_dies_during_the_prefill_leaves_nothing_behind(client, is_cold_answer):
+    before = workers(client)
+    with ThreadPoolExecutor(1) as thread, holding(1025 - 1500) as salt:
+        future = start_held_prefill(client, thread, prompt := random_tokens(1500, seed=8), salt)
+        [rank] = [rank for rank, pulled in zip(before, changes(client, before, "pulled_blocks"), strict=True) if pulled]
+        os.kill(before[rank]["pid"], signal.SIGKILL)
+        wait_for(lambda: workers(client)[rank]["epoch"] > before[rank]["epoch"])
+        wait_until_ready(client, len(before))
+    assert is_cold_answer(future.result(), prompt)
 
 
 def test_the_disk_outlives_a_full_restart(shared_ray, hybrid, tmp_path, is_cold_answer):
