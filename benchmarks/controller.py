@@ -21,7 +21,7 @@ import ray
 from shoal.cache.events import EventBatch, EventLog, Removed, Stored, StoredBlock
 from shoal.cache.hashing import HashChain, short_hash
 from shoal.cache.specs import FullAttention
-from shoal.cluster.messages import Report, RoutedDeployment, RoutingRequest, encode
+from shoal.cluster.messages import Measurements, Report, RoutedDeployment, RoutingRequest, encode
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.runtime.placement import create_actor
 from shoal.cluster.runtime.ray_session import ray_session
@@ -32,6 +32,7 @@ from shoal.config import EngineConfig
 CONFIG, SPEC = EngineConfig(model="none"), FullAttention(2**20)
 BLOCK_SIZE = CONFIG.kv_cache_config.tokens_per_block
 SECONDS, PROMPTS, PROMPTS_CACHED, ROUTES_PER_CALL = 8.0, 2048, 4, 128
+MEASURED = Measurements(20_000, 128 << 10, pulled=(25 * 10**6, 0.001))  # a pull takes a tenth of the time of prefill
 
 
 @dataclass
@@ -48,7 +49,7 @@ class FakeWorker:
         await self.has_report.wait()
         self.has_report.clear()
         ended, self.ended = self.ended, []
-        return encode(Report(self.log.take(), [(request_id, 0) for request_id in ended], ended, pull_cost=0.1))
+        return encode(Report(self.log.take(), [(request_id, 0) for request_id in ended], ended, measured=MEASURED))
 
 
 @dataclass

@@ -296,6 +296,7 @@ MESSAGES = {
         preemptions=12 steps=13 members=14 cache=15 predicted_cached_tokens=16 actual_cached_tokens=17 event_lag_ms=18
         prefills=19 drafted_tokens=20 accepted_tokens=21 stale=22 model_impl=23 max_num_seqs=24
         loaded_loras=25 lora_slots=26 restarts=27 last_failure_time=28 weight_version=29
+        prefill_tokens_per_second=30 pull_bytes_per_second=31 restore_bytes_per_second=32 indexed_store_blocks=33
     """,
     "SubscribeKvEventsRequest": "",
     "KvEvent": """
@@ -321,6 +322,8 @@ METRICS = """
     shoal:kv_cache_used_blocks{engine,tier} shoal:kv_event_lag_seconds{engine} shoal:open_requests
     shoal:requests_refused_total shoal:requests_served_total{engine} shoal:router_actual_cached_tokens_total{engine}
     shoal:router_indexed_blocks shoal:router_info{policy} shoal:router_predicted_cached_tokens_total{engine}
+    shoal:kv_cache_pull_bytes_per_second{engine} shoal:kv_cache_restore_bytes_per_second{engine}
+    shoal:prefill_tokens_per_second{engine} shoal:router_indexed_store_blocks{engine}
     shoal:steps_total{engine} shoal:worker_restarts_total{engine} shoal:worker_state{engine,state}
     vllm:cache_config_info{block_size,engine,num_cpu_blocks,num_gpu_blocks} vllm:e2e_request_latency_seconds
     vllm:generation_tokens_total vllm:inter_token_latency_seconds vllm:kv_cache_usage_perc{engine}

@@ -9,8 +9,9 @@ Nothing is synced. An entry that a power cut damages fails its checksum, and is 
 import fcntl
 import logging
 import os
+import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,10 +22,36 @@ _log = logging.getLogger(__name__)
 _TRIMMED_TO = 0.9  # of the limit. Eviction lists every file, so it frees room for many at once
 _FILE_SYSTEM_BLOCK_BYTES = 4096
 _USAGE_DIGITS = 20
+_ROOT_NAME = "shoal-kv-1"
+_ENTRY_NAME = re.compile("[0-9a-f]{64}")
 
 
 def _size_on_disk(size: int) -> int:
     return -(-size // _FILE_SYSTEM_BLOCK_BYTES) * _FILE_SYSTEM_BLOCK_BYTES
+
+
+def _entry_files(root: Path) -> Iterator[os.DirEntry[str]]:
+    """Yield the entries under `root`, leaving out any folder that is gone or cannot be read."""
+    for first_byte in range(256):
+        with suppress(OSError), os.scandir(root / f"{first_byte:02x}") as files:
+            yield from (file for file in files if _ENTRY_NAME.fullmatch(file.name))
+
+
+def _by_last_use(root: Path) -> list[tuple[int, str, int]]:
+    """Return each entry as (the time of its last use, its name, its size on disk), from the longest unused."""
+    entries = []
+    for file in _entry_files(root):
+        with suppress(OSError):
+            status = file.stat()
+            entries.append((status.st_mtime_ns, file.name, _size_on_disk(status.st_size)))
+    return sorted(entries)
+
+
+def entry_names(folder: str, limit: int) -> list[str]:
+    """Return the file names of a folder's entries, or of the `limit` most recently used. It takes no lock."""
+    root = Path(folder, _ROOT_NAME)
+    names = [file.name for file in _entry_files(root)]
+    return names if len(names) <= limit else [name for _, name, _ in _by_last_use(root)[-limit:]]
 
 
 class DiskCache(Connector):
@@ -33,8 +60,10 @@ class DiskCache(Connector):
     Finding and loading an entry need no write, so a disk that is full or read-only still gives what it has.
     """
 
-    def __init__(self, folder: str, limit: int) -> None:
-        self._root = Path(folder, "shoal-kv-1")
+    def __init__(self, folder: str, limit: int, on_trim: Callable[[list[str], float], None] = lambda *_: None) -> None:
+        """`on_trim` gets the file names that eviction has left, by last use, and the monotonic time when it began."""
+        self._root = Path(folder, _ROOT_NAME)
+        self._on_trim = on_trim
         self._limit = limit
         try:
             self._root.mkdir(0o700, parents=True, exist_ok=True)
@@ -101,14 +130,15 @@ class DiskCache(Connector):
 
     def _trim(self, target: int) -> int:
         """Evict the least recently used entries until at most `target` bytes are in use. Return the bytes in use."""
-        found = ((path.stat(), path) for path in self._root.glob("??/" + "[0-9a-f]" * 64))
-        entries = sorted((status.st_mtime_ns, _size_on_disk(status.st_size), path) for status, path in found)
-        used = sum(size for _, size, _ in entries)
-        for _, size, path in entries:
-            if used <= target:
-                break
-            path.unlink()
-            used -= size
+        began, entries, kept = time.monotonic(), _by_last_use(self._root), []
+        used = sum(size for _, _, size in entries)
+        for _, name, size in entries:
+            if used > target:
+                self._path(bytes.fromhex(name)).unlink(missing_ok=True)
+                used -= size
+            else:
+                kept.append(name)
+        self._on_trim(kept, began)
         return used
 
 

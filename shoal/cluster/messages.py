@@ -6,7 +6,7 @@ A batch of them is sent as one msgpack string, because a call costs far more tha
 import asyncio
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -15,6 +15,7 @@ from shoal.cache.events import EventBatch
 from shoal.cache.specs import CacheSpec, CrossAttention
 from shoal.config import EngineConfig
 from shoal.request import EvictionHint, LoraRef, Output, Request
+from shoal.worker.transfer.store_log import StoreUpdate
 
 T = TypeVar("T")
 
@@ -106,6 +107,14 @@ class Failure:
     froze: bool = False  # it stopped answering, which counts as a crash only if it happens to a request twice
 
 
+class Measurements(NamedTuple):
+    """Worker to controller: how fast it computes KV, and how fast it has pulled KV since its previous report."""
+
+    prefill_tokens_per_second: float = 0.0  # 0 before its first prefill
+    kv_bytes_per_token: float = 0.0
+    pulled: tuple[int, float] = (0, 0.0)  # the bytes, and the seconds that they took
+
+
 @dataclass(slots=True)
 class Report:
     """Worker to controller: the KV events and the requests' progress since the previous report.
@@ -117,8 +126,9 @@ class Report:
     prefilled: list[tuple[str, int]] = field(default_factory=list)  # (request id, its cached tokens)
     ended: list[str] = field(default_factory=list)  # the ids of finished and aborted requests
     age_seconds: float = 0.0  # how long the oldest item in the report has waited
-    pull_cost: float | None = None  # the time to pull a token from a peer, divided by the time to compute it
+    measured: Measurements = field(default_factory=Measurements)
     loras: list[bytes] = field(default_factory=list)  # the keys of the adapters in its slots
+    store: StoreUpdate | None = None
 
 
 @dataclass(slots=True)

@@ -237,11 +237,11 @@ class EngineConfig(Settings):
         "for longer, when the traffic shows that this gives more hits. It is LRU without cache-aware routing, and for "
         "hybrid models.",
     )
-    peer_bytes_per_second: int = setting(
-        10**9,
-        SIZE,
-        "The assumed bandwidth of KV transfer between workers, by which the router chooses between pulling a prefix "
-        "and recomputing it. 0 never pulls.",
+    peer_bytes_per_second: int | None = setting(
+        None,
+        SIZE.or_none,
+        "The bandwidth of KV transfer between workers, by which the router chooses between pulling a prefix and "
+        "recomputing it. 0 never pulls. By default, workers measure it, and a simulation takes 1GB.",
     )
     kv_connector: str | None = setting(
         None,
@@ -370,7 +370,7 @@ class EngineConfig(Settings):
             raise ConfigError("prefill_min_tokens needs prefill_workers")
         if self.prefill_workers and self.expert_parallel:
             raise ConfigError("expert_parallel workers step together, so prefill_workers would spare none of them")
-        if self.prefill_workers and not self.peer_bytes_per_second:
+        if self.prefill_workers and self.peer_bytes_per_second == 0:
             raise ConfigError("prefill_workers move blocks between workers: set peer_bytes_per_second above 0")
         if self.workers and self.prefill_workers >= self.workers:
             raise ConfigError(f"prefill_workers are among the workers: set workers above {self.prefill_workers}")

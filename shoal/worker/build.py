@@ -43,6 +43,7 @@ from shoal.worker.transfer.kv_transfer import KvTransfer
 from shoal.worker.transfer.opening import open_connector
 from shoal.worker.transfer.source import MAX_CONCURRENT_LOADS, BlockSource
 from shoal.worker.transfer.store import Store
+from shoal.worker.transfer.store_log import StoreLog
 
 _FETCH_THREADS = MAX_CONCURRENT_LOADS + 4  # the most for each source of blocks: its look-ups need some too
 
@@ -78,6 +79,7 @@ class Worker:
     namespace: bytes  # the root of its block hashes: all that shapes a block's bytes, except the hardware
     hardware_fingerprint: bytes  # blocks are exchanged only between workers that share it
     kv_bytes_per_token: float  # over all layers and shards
+    store_log: StoreLog | None  # None without a disk tier or a connector
     checked: list[str]  # the ops and steps that passed the start-up check; empty if it did not run
 
 
@@ -132,7 +134,9 @@ def build_worker(
     parallel, cache_config = groups.parallel, config.kv_cache_config
     planner = MemoryPlanner(config, spec, device.type, parallel)
     block_bytes = [group.block_bytes * parallel.tp_size for group in planner.layout.groups]  # over all shards
-    connector = None if parallel.tp_rank else open_connector(config, sum(block_bytes), is_required=hooks.requires_store)
+    store_log, connector = StoreLog(cache_config.disk_cache_dir), None
+    if not parallel.tp_rank:
+        connector = open_connector(config, sum(block_bytes), store_log, is_required=hooks.requires_store)
     exact = False if cache_config.cache_reuse or implementation_of(spec) == "transformers" else config.exact
     ops = ops or select_ops(device, planner.dtype, exact, threads, config.kernels)
     memory = _least_free_memory(ops, config, host_memory, groups)
@@ -141,14 +145,14 @@ def build_worker(
     namespace = _namespace(model.weights_fingerprint, config, planner, ops, parallel)
     hardware = _hardware_fingerprint(ops, groups)
 
-    exports_blocks = connector is not None or config.peer_bytes_per_second > 0
+    exports_blocks = connector is not None or config.peer_bytes_per_second != 0
     cache = KvCache(cache_config, model.plan.groups, exports_blocks=exports_blocks)
     connect_peer = hooks.connect_peer
     kv_transfer = KvTransfer(
         cache,
         block_bytes,
         lambda: ThreadPoolExecutor(_FETCH_THREADS, "shoal-kv-fetch"),
-        store=None if connector is None else Store(connector, hardware),
+        store=None if connector is None else Store(connector, hardware, log=store_log),
         connect_peer=(lambda name: connect_peer(name, hardware)) if connect_peer else None,
         new_buffer=ops.runtime.host_buffer,
     )
@@ -184,6 +188,7 @@ def build_worker(
         namespace=namespace,
         hardware_fingerprint=hardware,
         kv_bytes_per_token=sum(per_token) / cache_config.tokens_per_block,
+        store_log=None if connector is None else store_log,
         checked=checked,
     )
 

@@ -22,7 +22,7 @@ from shoal.worker.transfer.export import ExportedBlocks
 T = TypeVar("T")
 
 _MIN_TIMED_TOKENS = 16  # in one request's chunk: a decode step says nothing about the cost of prefill
-_TIMING_DECAY = 0.9
+_TIMING_HALF_LIFE_TOKENS = 4096
 _DUMMY_BATCH = Step(is_dummy_batch=True)  # the step of an expert-parallel worker whose scheduler has none to run
 
 
@@ -37,23 +37,29 @@ class StepSynchronizer(Protocol):
 
 
 class _PrefillTimer:
-    """A moving average of the seconds that a prefill token takes, which the router weighs against pulling its KV."""
+    """A moving average of the tokens that prefill computes in a second, which the router weighs against fetching KV.
+
+    Only long prefixes are fetched, and a short chunk's time is mostly that of reading the weights, or of the decodes
+    beside it. So a step counts, and ages the earlier ones, in proportion to its prefill tokens.
+    """
 
     def __init__(self) -> None:
         self._last_step_end = self._seconds = self._tokens = 0.0
 
     @property
-    def seconds_per_token(self) -> float | None:
-        return self._seconds / self._tokens if self._tokens else None
+    def tokens_per_second(self) -> float:
+        return self._tokens / self._seconds if self._seconds else 0.0
 
-    def record(self, step: Step, launched_at: float) -> None:
-        """Count a step that has just ended. It began when it was launched, or when the step before it ended."""
-        began, self._last_step_end = max(launched_at, self._last_step_end), time.monotonic()
+    def record(self, step: Step, launched_at: float, ended_at: float) -> None:
+        """Count a step that has ended. It began when it was launched, or when the step before it ended."""
+        began, self._last_step_end = max(launched_at, self._last_step_end), ended_at
         counts = [each.end - each.start - len(each.draft) for each in step.scheduled]
         counts += [len(each.tokens) for each in step.encoder_inputs if not each.is_cached]
         if max(counts, default=0) >= _MIN_TIMED_TOKENS:
-            self._seconds = _TIMING_DECAY * self._seconds + self._last_step_end - began
-            self._tokens = _TIMING_DECAY * self._tokens + sum(counts)
+            weight = sum(count for count in counts if count >= _MIN_TIMED_TOKENS)
+            decay = 0.5 ** (weight / _TIMING_HALF_LIFE_TOKENS)
+            self._seconds = decay * self._seconds + weight * (ended_at - began)
+            self._tokens = decay * self._tokens + weight * sum(counts)
 
 
 class EngineCore:
@@ -160,9 +166,9 @@ class EngineCore:
         step, launched_at, pending = self._in_flight.popleft()
         self.num_steps += 1
         result = pending.result()
+        self._prefill_timer.record(step, launched_at, time.monotonic())
         if step is _DUMMY_BATCH:
             return []
-        self._prefill_timer.record(step, launched_at)
         outputs = self.scheduler.update(step, result)
         if step.isolated:
             self._on_isolated(None)
@@ -238,9 +244,9 @@ class EngineCore:
     # What the router is told.
 
     @property
-    def prefill_seconds_per_token(self) -> float | None:
-        """The recent cost of a prefill token, or None before the first prefill."""
-        return self._prefill_timer.seconds_per_token
+    def prefill_tokens_per_second(self) -> float:
+        """The recent rate of prefill, or 0 before the first."""
+        return self._prefill_timer.tokens_per_second
 
     @property
     def pull_totals(self) -> tuple[int, float]:

@@ -38,6 +38,10 @@ _GAUGES = (
     ("vllm:kv_cache_usage_perc", "usage", "The fraction of device blocks that requests hold, from 0 to 1."),
     ("shoal:kv_cache_cached_blocks", "cached_num_blocks", "Blocks that a later prompt could reuse, in any tier."),
     ("shoal:kv_event_lag_seconds", "event_lag", "Age of the latest report's oldest event, as the router applied it."),
+    ("shoal:prefill_tokens_per_second", "prefill_tokens_per_second", "The measured rate of prefill, or 0."),
+    ("shoal:kv_cache_pull_bytes_per_second", "pull_bytes_per_second", "The measured rate of pulls from peers, or 0."),
+    ("shoal:kv_cache_restore_bytes_per_second", "restore_bytes_per_second", "The measured rate of the store, or 0."),
+    ("shoal:router_indexed_store_blocks", "indexed_store_blocks", "Blocks of its store that the router knows of."),
 )
 # (metric name, status key for the device tier, status key for the host tier, help text)
 _TIER_GAUGES = (

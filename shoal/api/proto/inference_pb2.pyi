@@ -1667,6 +1667,10 @@ class Status(_message.Message):
         RESTARTS_FIELD_NUMBER: _builtins.int
         LAST_FAILURE_TIME_FIELD_NUMBER: _builtins.int
         WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+        PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+        PULL_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+        RESTORE_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+        INDEXED_STORE_BLOCKS_FIELD_NUMBER: _builtins.int
         rank: _builtins.int
         epoch: _builtins.int
         """the number of earlier workers with this rank"""
@@ -1705,6 +1709,14 @@ class Status(_message.Message):
         last_failure_time: _builtins.float
         """in Unix time"""
         weight_version: _builtins.str
+        prefill_tokens_per_second: _builtins.float
+        """The rates that it has measured while serving. Each is 0 until then."""
+        pull_bytes_per_second: _builtins.float
+        """from peers"""
+        restore_bytes_per_second: _builtins.float
+        """from its disk or the connector"""
+        indexed_store_blocks: _builtins.int
+        """about how many blocks there the router knows of"""
         @_builtins.property
         def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Status.Member]:
             """the worker's shards"""
@@ -1747,10 +1759,14 @@ class Status(_message.Message):
             restarts: _builtins.int = ...,
             last_failure_time: _builtins.float | None = ...,
             weight_version: _builtins.str = ...,
+            prefill_tokens_per_second: _builtins.float = ...,
+            pull_bytes_per_second: _builtins.float = ...,
+            restore_bytes_per_second: _builtins.float = ...,
+            indexed_store_blocks: _builtins.int = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "cache", b"cache", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "kernels", b"kernels", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time", "loaded_loras", b"loaded_loras", "lora_slots", b"lora_slots", "max_num_seqs", b"max_num_seqs", "members", b"members", "model_impl", b"model_impl", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefills", b"prefills", "rank", b"rank", "requests_served", b"requests_served", "restarts", b"restarts", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting", "weight_version", b"weight_version"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure", "_last_failure_time", b"_last_failure_time", "accepted_tokens", b"accepted_tokens", "actual_cached_tokens", b"actual_cached_tokens", "cache", b"cache", "drafted_tokens", b"drafted_tokens", "epoch", b"epoch", "event_lag_ms", b"event_lag_ms", "exact", b"exact", "indexed_store_blocks", b"indexed_store_blocks", "kernels", b"kernels", "last_failure", b"last_failure", "last_failure_time", b"last_failure_time", "loaded_loras", b"loaded_loras", "lora_slots", b"lora_slots", "max_num_seqs", b"max_num_seqs", "members", b"members", "model_impl", b"model_impl", "node", b"node", "pid", b"pid", "predicted_cached_tokens", b"predicted_cached_tokens", "preemptions", b"preemptions", "prefill_tokens_per_second", b"prefill_tokens_per_second", "prefills", b"prefills", "pull_bytes_per_second", b"pull_bytes_per_second", "rank", b"rank", "requests_served", b"requests_served", "restarts", b"restarts", "restore_bytes_per_second", b"restore_bytes_per_second", "running", b"running", "stale", b"stale", "state", b"state", "steps", b"steps", "waiting", b"waiting", "weight_version", b"weight_version"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__last_failure: _TypeAlias = _typing.Literal["last_failure"]  # noqa: Y015
         _WhichOneofArgType__last_failure: _TypeAlias = _typing.Literal["_last_failure", b"_last_failure"]  # noqa: Y015

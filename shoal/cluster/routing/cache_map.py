@@ -18,8 +18,9 @@ from shoal.cache.events import Event
 from shoal.cache.hashing import HashChain, RecentHashes
 from shoal.cache.specs import CacheSpec, CrossAttention, FullAttention, SlidingWindow, TokenCacheSpec
 from shoal.cluster.routing.prefix_index import PrefixIndex
-from shoal.cluster.routing.rank_loads import Ints
+from shoal.cluster.routing.rank_loads import Costs, Ints
 from shoal.cluster.routing.run_index import RunIndex
+from shoal.cluster.routing.store_index import StoreIndex
 from shoal.config import KvCacheConfig
 from shoal.request import LoraRef
 
@@ -33,6 +34,7 @@ class HashedPrompt(NamedTuple):
     blocks: Sequence[int]  # each block's short hash; empty if prefix caching or KV events are off
     chain: HashChain
     lora_key: bytes | None = None
+    hashes: Sequence[bytes] = ()  # the whole hashes of `blocks`
 
 
 def _hit_runs(spec: CacheSpec, index: PrefixIndex, blocks: Sequence[int]) -> Iterator[_Run]:
@@ -71,7 +73,7 @@ def _window_hits(spec: SlidingWindow, masks: list[int]) -> list[int]:
 
 
 class CacheMap:
-    """One `PrefixIndex` for each cache group that routing looks at, and a `RunIndex` if `cache_reuse` is on.
+    """A `PrefixIndex` for each cache group that routing looks at, a `StoreIndex`, and a `RunIndex` for `cache_reuse`.
 
     For an encoder-decoder model only the cross-attention group is indexed, and a prompt hits it wholly or not at all.
     """
@@ -87,6 +89,9 @@ class CacheMap:
         ]
         self._indexes = {spec.window_size: PrefixIndex(0) for spec in self._specs}  # events name a group by this key
         self._runs = RunIndex(self.block_size, config.cache_reuse) if config.cache_reuse else None
+        # In a store, the group that needs the most of a prefix stands for all.
+        widest = max(self._specs, key=lambda spec: spec.window_size, default=None)
+        self.stores = StoreIndex(specs.index(widest) if widest else 0)
         self._num_ranks = 0
         self._hasher = RecentHashes()
 
@@ -108,7 +113,8 @@ class CacheMap:
             self._runs.apply(rank, event.change)
 
     def clear_rank(self, rank: int) -> None:
-        """Drop a rank's cached blocks."""
+        """Drop a rank's cached blocks, and its store."""
+        self.stores.remove_rank(rank)
         for index in self._indexes.values():
             index.clear_rank(rank)
         if self._runs:
@@ -129,15 +135,14 @@ class CacheMap:
         chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size, lora)
         hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes(self._hasher)
         blocks = np.frombuffer(b"".join(hashes), ">u8")[::4].tolist()  # each `short_hash`
-        return HashedPrompt(len(chain.tokens), blocks, chain, lora.key if lora else None)
+        return HashedPrompt(len(chain.tokens), blocks, chain, lora.key if lora else None, hashes)
 
     def overlaps(self, prompt: HashedPrompt) -> Ints:
         """Each rank's overlap with a prompt: the length, in blocks, of its longest hit in all cache groups at once.
 
         Item 2r counts rank r's blocks in any tier, and item 2r + 1 only those on its device. Pending blocks count.
         """
-        # A decoder must compute at least the prompt's last token, to sample from it.
-        blocks = prompt.blocks if self._has_encoder else prompt.blocks[: (prompt.length - 1) // self.block_size]
+        blocks = prompt.blocks[: self._max_hit(prompt)]
         hits, *other_groups = (_hit_runs(spec, self._indexes[spec.window_size], blocks) for spec in self._specs)
         for other in other_groups:
             hits = _runs_of(map(and_, _masks_of(hits), _masks_of(other)))
@@ -147,6 +152,19 @@ class CacheMap:
             if (num_blocks := num_blocks + length) >= shortest:
                 overlaps[self._bits(mask)] = num_blocks
         return overlaps
+
+    def _max_hit(self, prompt: HashedPrompt) -> int:
+        """The most blocks that a prompt can hit. A decoder must compute at least the last token, to sample from it."""
+        return len(prompt.blocks) if self._has_encoder else (prompt.length - 1) // self.block_size
+
+    def in_stores(self, prompt: HashedPrompt, overlaps: Ints) -> tuple[Ints, Costs] | None:
+        """Each rank's overlap with a prompt if it loads from its store, as in `StoreIndex.match`."""
+        if not self.stores:
+            return None
+        found = self.stores.match(prompt.hashes[: self._max_hit(prompt)], overlaps[::2])
+        if found and self._has_encoder:
+            found[0][found[0] < len(prompt.blocks)] = 0
+        return found
 
     def _bits(self, mask: int) -> npt.NDArray[np.bool_]:
         """A rank mask's bits, from the lowest."""

@@ -6,7 +6,7 @@ The supervisor tells it who the workers are, and it learns all else from them, s
 import asyncio
 import contextlib
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import ray
@@ -14,6 +14,7 @@ import ray
 from shoal.cluster.messages import RoutedDeployment, RoutingDecision, RoutingRequest, decode, encode
 from shoal.cluster.routing.cache_map import CacheMap
 from shoal.cluster.routing.event_buffer import EventBuffer
+from shoal.cluster.routing.rates import Rates
 from shoal.cluster.routing.report_reader import GatherClock, ReportReader
 from shoal.cluster.routing.router import Router
 from shoal.config import EngineConfig
@@ -31,6 +32,7 @@ def _new_router(deployment: RoutedDeployment) -> Router:
         0,
         cache_map,
         prefill_min_tokens=config.prefill_min_tokens,
+        rates=Rates(config.peer_bytes_per_second),
         max_loras=config.max_loras,
         eviction_policy=config.eviction_policy,
     )
@@ -97,14 +99,7 @@ class Controller:
 
     async def status(self) -> dict[str, Any]:
         """The controller's entry in the public status, and under "ranks" its additions to each worker's entry."""
-        ranks = {
-            rank: {
-                "predicted_cached_tokens": int(reader.router.loads.predicted_cached_tokens[rank]),
-                "actual_cached_tokens": int(reader.router.loads.actual_cached_tokens[rank]),
-                "event_lag_ms": reader.event_lag_ms,
-            }
-            for rank, reader in self._readers.items()
-        }
+        ranks = {rank: asdict(reader.stats()) for rank, reader in self._readers.items()}
         num_indexed = sum(len(router.map) for router in self._routers.values())
         own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": num_indexed}
         num_booked = sum(int(reader.router.loads.requests[rank]) for rank, reader in self._readers.items())

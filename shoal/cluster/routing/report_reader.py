@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,11 +15,25 @@ from shoal.cache.events import EventBatch, EventFollower
 from shoal.cluster.messages import GatheredEvents, Report, decode
 from shoal.cluster.remote.connection import Connection
 from shoal.cluster.routing.event_buffer import EventBuffer
+from shoal.cluster.routing.rates import TransferRate
 from shoal.cluster.routing.router import Router
 from shoal.cluster.sockets import failure_reason
 from shoal.errors import EngineError, ShoalError
 
 _log = logging.getLogger("shoal")
+
+
+@dataclass(frozen=True)
+class RoutingStats:
+    """The controller's additions to a worker's entry in the public status. A rate is 0 until it has been measured."""
+
+    predicted_cached_tokens: int = 0
+    actual_cached_tokens: int = 0
+    event_lag_ms: float = 0.0  # from the oldest item of its latest report to that report's being indexed
+    prefill_tokens_per_second: float = 0.0
+    pull_bytes_per_second: float = 0.0
+    restore_bytes_per_second: float = 0.0
+    indexed_store_blocks: int = 0
 
 
 class GatherClock:
@@ -54,12 +69,24 @@ class ReportReader:
         """Add a worker, which is given as in `RoutedDeployment`, to its deployment's router."""
         self.rank, self.epoch, self._prefill_only, self._actor = worker
         self.router = router
-        self.event_lag_ms = 0.0  # from the oldest item of its latest report to that report's being indexed
         self.indexed: asyncio.Future[None] = asyncio.get_running_loop().create_future()  # its first snapshot
         self._buffer = buffer
         self._clock = clock
         self._follower = EventFollower()
+        self._event_lag_ms = self._prefill_tokens_per_second = 0.0
+        self._pulls, self._restores = TransferRate(), TransferRate()
         router.add_rank(self.rank, self._prefill_only)
+
+    def stats(self) -> RoutingStats:
+        return RoutingStats(
+            predicted_cached_tokens=int(self.router.loads.predicted_cached_tokens[self.rank]),
+            actual_cached_tokens=int(self.router.loads.actual_cached_tokens[self.rank]),
+            event_lag_ms=self._event_lag_ms,
+            prefill_tokens_per_second=self._prefill_tokens_per_second,
+            pull_bytes_per_second=self._pulls.bytes_per_second or 0.0,
+            restore_bytes_per_second=self._restores.bytes_per_second or 0.0,
+            indexed_store_blocks=self.router.map.stores.num_keys(self.rank),
+        )
 
     async def run(self, controller_epoch: int) -> None:
         """Index the worker's snapshot, and then apply its reports until it fails."""
@@ -115,10 +142,14 @@ class ReportReader:
         if report.events.next_id > report.events.first_id:
             self._buffer.append(GatheredEvents(gather_number, self.rank, self.epoch, report.events))
         await self._index_events(report.events)
-        self.event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
+        self._event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
         router.loads.adapters[self.rank].reported = frozenset(report.loras)
-        if report.pull_cost:
-            router.update_pull_cost(report.pull_cost)
+        router.rates.record(report.measured)
+        self._prefill_tokens_per_second = report.measured.prefill_tokens_per_second
+        self._pulls.record(*report.measured.pulled)
+        if report.store:
+            router.map.stores.apply(self.rank, report.store)
+            self._restores.record(*report.store.loaded)
         for request_id, cached_tokens in report.prefilled:
             router.prefilled(request_id, cached_tokens)
         for request_id in report.ended:

@@ -3,7 +3,7 @@
 The cache-aware cost of a rank, in tokens, is continuous in both its overlap with the prompt and its load:
 
     the prompt tokens that it would compute, where a token in its host tier or cached at another position counts as
-      a quarter, and one that it would pull from a peer as `pull_cost`, but at least a half
+      a quarter, and one that it would fetch from a peer or its store by the time that takes, but at least as a half
     + QUEUE_WEIGHT x the prompt tokens that it has yet to compute for other requests
     + REQUEST_WEIGHT x its requests x (the prompt's length + REQUEST_BASE_TOKENS)
 
@@ -14,20 +14,19 @@ from all that follow. The last term grows with the prompt as the overlap does, s
 at the same lead in requests for short prompts and long ones.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
+from shoal.cluster.routing.fetch_options import FetchOptions
 from shoal.cluster.routing.rank_loads import Costs, Ints, RankLoads
+from shoal.cluster.routing.rates import Rates
 from shoal.cluster.routing.reuse_history import ReuseHistory
 from shoal.request import EvictionHint
 
 HOST_CREDIT = 0.75  # the part of a token's cost that is saved if it is in the host tier
-MAX_PULL_CREDIT = 0.5  # a pull also takes the source's time, and room for a second copy
-PULL_OVERHEAD_TOKENS = 128  # a pull's round trips cost as much as computing so many tokens
 QUEUE_WEIGHT = 0.1
 REQUEST_WEIGHT = 0.1
 REQUEST_BASE_TOKENS = 256
@@ -58,21 +57,21 @@ class Router:
         cache_map: CacheMap,
         *,
         prefill_min_tokens: int = 0,
-        pull_cost: float = math.inf,
+        rates: Rates | None = None,
         max_loras: int = 1,
         eviction_policy: str = "lru",
     ) -> None:
         """A prompt with at least `prefill_min_tokens` uncached tokens goes to a prefill-only rank, if there is one.
 
-        `pull_cost` is the time to pull a token from a peer, divided by the time to compute it.
+        Without `rates`, nothing is pulled from a peer.
         """
         self.map = cache_map
         self.loads = RankLoads()
+        self.rates = rates or Rates(peer_bytes_per_second=0)
         for rank in range(num_ranks):
             self.add_rank(rank)
         self._policy = policy
         self._prefill_min_tokens = prefill_min_tokens
-        self._pull_cost = pull_cost
         self._max_loras = max_loras
         self._assignments: dict[str, _Assignment] = {}  # by request id
         self._num_routed = 0
@@ -85,33 +84,39 @@ class Router:
 
         A request that `has_kv_source` pulls its blocks from the worker that it has left, and needs no prefill.
         """
-        overlaps, block_size = self.map.overlaps(prompt), self.map.block_size
-        may_pull = self._policy == "cache-aware" and self._pull_cost < 1 and not has_kv_source
-        pullable_blocks, kv_sources = self.map.kv_sources(prompt, overlaps) if may_pull else (0, overlaps[:0])
-        pull_threshold = pullable_blocks * block_size - PULL_OVERHEAD_TOKENS  # a rank with fewer tokens would pull
-        costs = self._costs(prompt, overlaps, pull_threshold)
-
-        def cached_tokens(rank: int) -> int:
-            own = int(overlaps[2 * rank]) * block_size
-            return min(pullable_blocks * block_size if own < pull_threshold else own, prompt.length)
-
+        overlaps = self.map.overlaps(prompt)
+        options, kv_sources = self._fetch_options(prompt, overlaps, has_kv_source)
+        costs = self._costs(prompt, overlaps, options)
         rank = self.loads.cheapest(costs, prefill_only=False)
-        prefers_prefill_rank = rank is None or (
-            not has_kv_source and prompt.length - cached_tokens(rank) >= self._prefill_min_tokens
-        )
-        if prefers_prefill_rank and (prefill_rank := self.loads.cheapest(costs, prefill_only=True)) is not None:
+        if (prefill_rank := self.loads.cheapest(costs, prefill_only=True)) is not None and (
+            rank is None
+            or (not has_kv_source and max(prompt.length - options.of_rank(rank).cheap, 0) >= self._prefill_min_tokens)
+        ):
             rank = prefill_rank
         if rank is None:
             return None
-        predicted = None if has_kv_source else cached_tokens(rank)
+        pulls, cached_tokens, _, only_on_peer = options.of_rank(rank)
+        if only_on_peer and self.rates.is_probing and self.rates.take_probe(only_on_peer):
+            pulls, cached_tokens = True, options.on_peer
+        predicted = None if has_kv_source else min(cached_tokens, prompt.length)
         queued_tokens = 0 if predicted is None else prompt.length - predicted
         pending_blocks = prompt.blocks[overlaps[2 * rank + 1] :]
-        pulls = overlaps[2 * rank] * block_size < pull_threshold
         kv_source = int(kv_sources[self.loads.queued_tokens[kv_sources].argmin()]) if pulls else None
         self._assign(
             request_id, _Assignment(rank, predicted, queued_tokens, pending_blocks, kv_source, prompt.lora_key)
         )
         return rank
+
+    def _fetch_options(self, prompt: HashedPrompt, overlaps: Ints, has_kv_source: bool) -> tuple[FetchOptions, Ints]:
+        """What each rank could fetch of a prompt, and the ranks from which it could pull."""
+        rates, block_size = self.rates, self.map.block_size
+        num_blocks, kv_sources, stored = 0, overlaps[:0], None
+        if self._policy == "cache-aware" and not has_kv_source:
+            if rates.pull_cost < 1 or rates.is_probing:
+                num_blocks, kv_sources = self.map.kv_sources(prompt, overlaps)
+            if found := self.map.in_stores(prompt, overlaps):
+                stored = block_size * found[0], rates.prefill_bytes_per_second * found[1]
+        return FetchOptions(block_size * overlaps[::2], block_size * num_blocks, rates.pull_cost, stored), kv_sources
 
     def kv_source(self, request_id: str) -> int | None:
         """The rank from which a routed request should pull its prefix, if any."""
@@ -124,7 +129,7 @@ class Router:
         ends, lifetimes = self._history.record(prompt.blocks, len(self.map)), self._history.lifetimes
         return EvictionHint(tuple(end * self.map.block_size for end in ends), lifetimes) if lifetimes else None
 
-    def _costs(self, prompt: HashedPrompt, overlaps: Ints, pull_threshold: int) -> Costs:
+    def _costs(self, prompt: HashedPrompt, overlaps: Ints, options: FetchOptions) -> Costs:
         """Each rank's cost under the policy. The module's docstring has the formula."""
         loads = self.loads
         if self._policy == "round-robin":
@@ -139,9 +144,7 @@ class Router:
         block_size, in_any_tier, on_device = self.map.block_size, overlaps[::2], overlaps[1::2]
         block_credit, device_bonus = block_size * HOST_CREDIT, block_size * (1 - HOST_CREDIT)
         costs: Costs = prompt.length - block_credit * in_any_tier - device_bonus * on_device + load_costs
-        if pull_threshold > 0:
-            gains = np.maximum(pull_threshold - block_size * in_any_tier, 0)  # in tokens, net of the overhead
-            costs -= min(MAX_PULL_CREDIT, 1 - self._pull_cost) * gains
+        costs -= options.savings()
         for rank, num_blocks in self.map.longest_runs(prompt, overlaps).items():
             costs[rank] -= block_credit * num_blocks
         return costs
@@ -185,10 +188,6 @@ class Router:
         if request_id not in self._assignments:
             self._assignments[request_id] = _Assignment(rank, None, 0, ())
             self.loads.requests[rank] += 1
-
-    def update_pull_cost(self, pull_cost: float) -> None:
-        """Replace the pull cost with one that a worker has measured."""
-        self._pull_cost = pull_cost
 
     def add_rank(self, rank: int, prefill_only: bool = False) -> None:
         """Start routing to a new worker, with no load."""

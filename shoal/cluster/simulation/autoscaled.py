@@ -6,7 +6,6 @@ It adds to the simulator's timing model:
 - A retired worker hands over its waiting requests and its hot blocks at once, and finishes those that it runs.
 """
 
-import math
 from functools import partial
 from itertools import count, pairwise
 from typing import Any, NamedTuple
@@ -108,7 +107,7 @@ class AutoscaledSimulation(Simulation):
             self._workers[rank].is_retired = True
             self._router.remove_rank(rank)
         for worker in (self._workers[rank] for rank in ranks):
-            if self._pull_cost < math.inf:
+            if self._peer_bytes_per_second:
                 self._hand_over_blocks(worker)
             self._route_again(worker, len(worker.queue))
 

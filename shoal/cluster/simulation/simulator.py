@@ -8,11 +8,11 @@ The timing model:
   peer and that are still there, and computes the rest.
 - Decoding overlaps with prefill, and takes a fixed time for each token, whatever the batch size.
 - Offloading takes no time.
-- The router learns of a change at the end of the gather period in which it happens.
+- The router learns of a change at the end of the gather period in which it happens. It knows the rates from
+  the start.
 """
 
 import heapq
-import math
 from array import array
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -29,7 +29,9 @@ from shoal.cache.kv_cache import KvCache
 from shoal.cache.lease import Lease
 from shoal.cache.pool import DEVICE
 from shoal.cache.specs import FullAttention
+from shoal.cluster.messages import Measurements
 from shoal.cluster.routing.cache_map import CacheMap
+from shoal.cluster.routing.rates import ASSUMED_PEER_BYTES_PER_SECOND, Rates
 from shoal.cluster.routing.router import Router
 from shoal.cluster.simulation.trace import TOKENS_PER_HASH, TracedRequest
 from shoal.config import EngineConfig, SimulationConfig
@@ -87,13 +89,15 @@ class Simulation:
         self._plan = plan
         self._workers = [self._new_worker() for _ in range(config.workers or config.fewest_workers)]  # by rank
         speed = config.peer_bytes_per_second
-        self._pull_cost = timing.kv_bytes_per_token / speed * timing.prefill_tokens_per_second if speed else math.inf
+        self._peer_bytes_per_second = ASSUMED_PEER_BYTES_PER_SECOND if speed is None else speed
+        rates = Rates(self._peer_bytes_per_second)
+        rates.record(Measurements(timing.prefill_tokens_per_second, timing.kv_bytes_per_token))
         cache_map = CacheMap(cache, b"", [plan.spec])
         self._router = Router(
             config.routing,
             len(self._workers),
             cache_map,
-            pull_cost=self._pull_cost,
+            rates=rates,
             eviction_policy=config.eviction_policy,
         )
         self._token_of: dict[int, int] = {}  # by hash id: the token id that is repeated to stand for its text
@@ -169,7 +173,7 @@ class Simulation:
             available -= available % self._block_size  # only full blocks are pulled
             request.pulled_tokens = max(available - match.num_tokens, 0)
             request.cached_tokens += request.pulled_tokens
-            seconds = request.pulled_tokens * self._pull_cost / self._timing.prefill_tokens_per_second
+            seconds = request.pulled_tokens * self._timing.kv_bytes_per_token / self._peer_bytes_per_second
         worker.queue.popleft()
         worker.running, worker.prefilling = worker.running + 1, True
         self._report(request.rank)

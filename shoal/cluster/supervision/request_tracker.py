@@ -217,7 +217,7 @@ class RequestTracker:
     def _migrate(self, tracked: TrackedRequest) -> None:
         """Move a request off a live worker, from which its next worker may pull its blocks."""
         worker = tracked.worker
-        tracked.kv_source = worker if worker and worker.deployment.config.peer_bytes_per_second else None
+        tracked.kv_source = worker if worker and worker.deployment.config.peer_bytes_per_second != 0 else None
         reserved = None if self._must_hold(tracked) else self._reservations.take(tracked)
         self._withdraw(tracked)
         self._start_attempt(tracked, reserved.attempt_id if reserved else None)

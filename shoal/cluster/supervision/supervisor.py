@@ -5,7 +5,7 @@ import os
 from collections.abc import AsyncGenerator
 from concurrent.futures import Future
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import count
 from typing import Any
 
@@ -13,6 +13,7 @@ from shoal.cluster.autoscaling.autoscaler import Autoscaler, retire_unplaced_wor
 from shoal.cluster.messages import GatheredEvents, RoutingRequest
 from shoal.cluster.routing.controller_handle import ControllerHandle
 from shoal.cluster.routing.event_reader import read_events
+from shoal.cluster.routing.report_reader import RoutingStats
 from shoal.cluster.runtime.ray_session import node_address, ray_session, uses_private_ray
 from shoal.cluster.supervision.changed_files import file_versions, require_same_files
 from shoal.cluster.supervision.deployment import Deployment, with_events_for_routing
@@ -30,7 +31,7 @@ from shoal.tracing import start_tracer
 from shoal.worker.loading.checkpoint import Checkpoint
 
 # The routing figures in the status of a worker that the controller does not know.
-_NO_ROUTING_STATS = {"predicted_cached_tokens": 0, "actual_cached_tokens": 0, "event_lag_ms": 0.0}
+_NO_ROUTING_STATS = asdict(RoutingStats())
 
 
 class Supervisor:

@@ -359,7 +359,7 @@ class WorkerPool:
         hot_blocks = await drained.actor.export_hot_blocks.remote()
         namespace = drained.deployment.namespace
         ready = [w for w in self.workers() if w.state is WorkerState.READY and w.deployment.namespace == namespace]
-        if ready := [worker for worker in ready if worker.deployment.config.peer_bytes_per_second]:
+        if ready := [worker for worker in ready if worker.deployment.config.peer_bytes_per_second != 0]:
             statuses = await asyncio.gather(*(worker.status() for worker in ready))
             num_cached = {w: status["cache"]["cached_num_blocks"] for w, status in zip(ready, statuses, strict=True)}
             recipient = min(ready, key=lambda worker: (worker.prefill_only, num_cached[worker]))

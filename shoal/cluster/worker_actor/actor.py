@@ -307,7 +307,7 @@ class WorkerActor(TrainingCalls, TransferCalls):
                 config, self._checkpoint, self._device, threads, host_memory, groups, hooks, min_model_len
             )
             del hooks  # this frame never ends, and would pin the updated weights in the object store
-            reporter = ControllerReporter(worker.core, worker.kv_bytes_per_token, config.peer_bytes_per_second)
+            reporter = ControllerReporter(worker, config.routing, ray.get_runtime_context().get_node_id())
             loop = EngineLoop(worker.core, OutputBatcher(config, self._device, outputs.send), reporter)
             gc.freeze()
             gc.enable()

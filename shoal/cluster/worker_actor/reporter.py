@@ -1,18 +1,25 @@
-"""A worker's reports to the controller: its KV events, and which requests have finished prefill or ended."""
+"""A worker's reports to the controller: its KV events, its requests' progress, its store, and its measured rates."""
 
 import time
 from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-from shoal.cluster.messages import Report, encode
-from shoal.worker.core import EngineCore
+from shoal.cluster.messages import Measurements, Report, encode
+
+if TYPE_CHECKING:
+    from shoal.worker.build import Worker
 
 
 class ControllerReporter:
     """Collects updates between the controller's long polls, and answers the waiting poll as soon as there is one."""
 
-    def __init__(self, core: EngineCore, kv_bytes_per_token: float, peer_bytes_per_second: float) -> None:
-        self._core = core
-        self._pull_seconds_per_token = kv_bytes_per_token / peer_bytes_per_second if peer_bytes_per_second else None
+    def __init__(self, worker: "Worker", routing: str, node: str) -> None:
+        """`routing` is the policy. `node` is equal for the workers that share a disk."""
+        self._worker = worker
+        self._core = worker.core
+        self._store_log = worker.store_log if routing == "cache-aware" else None
+        self._node = node
+        self._pull_totals = (0, 0.0)  # as of the last report
         self._controller_epoch = -1
         self._poll: Future[bytes] | None = None
         self._prefilled: list[tuple[str, int]] = []  # (request id, its cached tokens)
@@ -24,6 +31,8 @@ class ControllerReporter:
         """Report to this controller from now on, unless a newer one has attached already."""
         if controller_epoch >= self._controller_epoch:
             self._controller_epoch, self._poll, self._loras = controller_epoch, None, []
+            if self._store_log:
+                self._store_log.start_again()
 
     def poll(self, controller_epoch: int, answer: Future[bytes]) -> None:
         """Put the next report into `answer`. A controller that has been replaced never gets one."""
@@ -36,17 +45,21 @@ class ControllerReporter:
 
     def report_if_polled(self) -> None:
         loras = [lora.key for lora in self._core.scheduler.loras.resident]
-        if not (self._core.has_kv_events or self._prefilled or self._ended or loras != self._loras):
+        log = self._store_log
+        store_is_due = log and log.has_update and (log.is_urgent or self._core.is_idle)
+        if not (self._core.has_kv_events or self._prefilled or self._ended or loras != self._loras or store_is_due):
             return
         self._oldest_update_at = self._oldest_update_at or time.monotonic()
         if self._poll:
             age = time.monotonic() - self._oldest_update_at
-            report = Report(self._core.take_kv_events(), self._prefilled, self._ended, age, self._pull_cost(), loras)
+            report = Report(self._core.take_kv_events(), self._prefilled, self._ended, age, self._measure(), loras)
+            if log and log.has_update:
+                report.store = log.take(self._node, self._worker.hardware_fingerprint)
             self._loras = loras
             self._poll.set_result(encode(report))
             self._poll, self._oldest_update_at, self._prefilled, self._ended = None, None, [], []
 
-    def _pull_cost(self) -> float | None:
-        """Return the time to pull a token's KV from a peer, over the time to compute it."""
-        pulling, computing = self._pull_seconds_per_token, self._core.prefill_seconds_per_token
-        return pulling / computing if pulling and computing else None
+    def _measure(self) -> Measurements:
+        before, self._pull_totals = self._pull_totals, self._core.pull_totals
+        pulled = (self._pull_totals[0] - before[0], self._pull_totals[1] - before[1])
+        return Measurements(self._core.prefill_tokens_per_second, self._worker.kv_bytes_per_token, pulled)

@@ -11,13 +11,14 @@ from shoal.cache import Connector
 from shoal.cache.disk import DiskCache
 from shoal.config import EngineConfig
 from shoal.errors import ConfigError
+from shoal.worker.transfer.store_log import StoreLog
 
 _log = logging.getLogger(__name__)
 _DEFAULT_DISK_BYTES = 16 << 30
 _RETRY_SECONDS = 60.0
 
 
-def open_connector(config: EngineConfig, block_bytes: int, *, is_required: bool) -> Connector | None:
+def open_connector(config: EngineConfig, block_bytes: int, log: StoreLog, *, is_required: bool) -> Connector | None:
     """Return the disk tier or the user's connector, whichever the settings name. `block_bytes` covers all groups.
 
     A store that `is_required` raises ConfigError if it cannot be opened. Any other is opened in the background.
@@ -27,7 +28,7 @@ def open_connector(config: EngineConfig, block_bytes: int, *, is_required: bool)
     if cache.disk_cache_dir:
         if (limit := cache.disk_cache_size or _DEFAULT_DISK_BYTES) < 2 * block_bytes:  # with room for rounding
             raise ConfigError(f"disk_cache_size holds no block: it must be at least {2 * block_bytes} bytes")
-        connect = partial(DiskCache, cache.disk_cache_dir, limit)
+        connect = partial(DiskCache, cache.disk_cache_dir, limit, log.note_listing)
     elif cache.disk_cache_size:
         raise ConfigError("disk_cache_size needs disk_cache_dir")
     elif config.kv_connector:

@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from shoal.cache import Connector
 from shoal.cache.hashing import digest
 from shoal.cache.transfer import BlockRef
 from shoal.worker.step import BlockBytes
+from shoal.worker.transfer.store_log import StoreLog
 
 _log = logging.getLogger(__name__)
 _MAGIC = b"SHOALKV\x01"
@@ -24,42 +26,49 @@ _WARNING_INTERVAL_SECONDS = 60.0
 _NUM_READERS = 8  # a disk, like a network, is faster with several requests at once
 
 
+def entry_key(hardware_fingerprint: bytes, ref: BlockRef) -> bytes:
+    """Return the key of a block's entry. It covers the hardware, since other hardware gives other bits."""
+    group, block_hash = ref
+    return digest(_MAGIC, hardware_fingerprint, group.to_bytes(4), block_hash)
+
+
 def _header(key: bytes, block: BlockBytes) -> bytes:
     return _MAGIC + key + zlib.crc32(block.data).to_bytes(4)
 
 
 class Store:
-    """Saves and loads blocks through a connector. Keys cover the hardware, since other hardware gives other bits."""
+    """Saves and loads blocks through a connector, and notes them in `log` for the router."""
 
     def __init__(
         self,
         connector: Connector,
         hardware_fingerprint: bytes,
         *,
+        log: StoreLog | None = None,
         writer: Executor | None = None,
         readers: Executor | None = None,
     ) -> None:
         self.num_saved = self.num_failures = 0
         self._connector = connector
-        self._hardware_fingerprint = hardware_fingerprint
+        self._key = partial(entry_key, hardware_fingerprint)
+        self._log = log or StoreLog()
         self._writer = writer or ThreadPoolExecutor(1, "shoal-store")
         self._readers = readers or ThreadPoolExecutor(_NUM_READERS, "shoal-store-reader")
         self._last_warning = -_WARNING_INTERVAL_SECONDS
-
-    def _key(self, ref: BlockRef) -> bytes:
-        group, block_hash = ref
-        return digest(_MAGIC, self._hardware_fingerprint, group.to_bytes(4), block_hash)
 
     def contains(self, refs: Sequence[BlockRef]) -> Sequence[bool]:
         return self._connector.contains(list(map(self._key, refs)))
 
     def load(self, refs: Sequence[BlockRef]) -> list[BlockBytes]:
         """Return the content of these blocks, up to the first that is missing or damaged."""
-        blocks = []
-        for block in self._readers.map(self._load_block, map(self._key, refs)):
+        began, keys, blocks = time.monotonic(), list(map(self._key, refs)), []
+        for block in self._readers.map(self._load_block, keys):
             if block is None:
                 break
             blocks.append(block)
+        if blocks:
+            self._log.note_load(sum(map(len, blocks)), time.monotonic() - began)
+            self._log.note_entries(keys[: len(blocks)])
         return blocks
 
     def _load_block(self, key: bytes) -> BlockBytes | None:
@@ -77,6 +86,7 @@ class Store:
         try:
             for key, block in zip(map(self._key, refs), blocks, strict=True):
                 self._connector.save(key, _header(key, block) + block.data)
+                self._log.note_entries([key])
                 self.num_saved += 1
             for prefix in uses:
                 self.contains(prefix)

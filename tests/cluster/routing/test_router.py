@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from shoal.cache.events import Created, Event, Removed, Stored, StoredBlock, Updated
 from shoal.cache.hashing import HashChain, short_hash
 from shoal.cache.specs import FullAttention, SlidingWindow
+from shoal.cluster.messages import Measurements
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
+from shoal.cluster.routing.rates import Rates
 from shoal.cluster.routing.router import Router
 from shoal.config import KvCacheConfig
 from tests.cache.rig import NAMESPACE, WINDOW, Rig
@@ -30,6 +32,11 @@ def make_router(policy, ranks, specs=(FULL,), **config):
 
 def report(router, rank, change, spec=FULL):
     router.map.apply(rank, Event.of(0, spec.window_size, change))
+
+
+def set_pull_cost(router, pull_cost):
+    router.rates = Rates(peer_bytes_per_second=1000)
+    router.rates.record(Measurements(prefill_tokens_per_second=pull_cost, kv_bytes_per_token=1000))
 
 
 def prompt(blocks):
@@ -166,14 +173,14 @@ def test_one_hot_rank_does_not_turn_affinity_off_elsewhere(router):
 
 @pytest.mark.parametrize(("pull_cost", "lead", "kv_source"), [(2, 9, None), (0.8, 8, 2), (0.5, 5, 2), (0.01, 5, 2)])
 def test_a_prefix_is_pulled_when_that_is_cheaper_and_so_spreads_sooner(router, pull_cost, lead, kv_source):
-    router.update_pull_cost(pull_cost)
+    set_pull_cost(router, pull_cost)
     report(router, 2, stored(PREFIX))
     assert [route(router, str(i), PREFIX) for i in range(lead + 1)] == [2] * lead + [0]
     assert [router.kv_source(str(i)) for i in range(lead + 1)] == [None] * lead + [kv_source]
 
 
 def test_what_is_short_or_only_pending_is_not_pulled(router):
-    router.update_pull_cost(0.1)
+    set_pull_cost(router, 0.1)
     report(router, 2, stored(PREFIX[:4]))
     assert len({route(router, str(i), PREFIX) for i in range(40)}) == 4
     assert not any(router.kv_source(str(i)) is not None for i in range(40))

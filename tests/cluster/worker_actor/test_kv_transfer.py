@@ -82,6 +82,9 @@ def test_a_prefix_that_a_busy_worker_holds_is_pulled_by_an_idle_one(client, is_c
     assert sorted(changes(client, before, "pulled_blocks")) == [0, 0, 27 + 1]
     assert [result.usage.cached_tokens for result in results] == [0] + [864] * (len(results) - 1)
     assert all(is_cold_answer(result, prompt) for result in results[::-1][:2])
+    [puller] = [rank for rank, pulled in enumerate(changes(client, before, "pulled_blocks")) if pulled]
+    wait_for(lambda: workers(client)[puller]["pull_bytes_per_second"])
+    assert workers(client)[0]["prefill_tokens_per_second"] > 0 == workers(client)[0]["pull_bytes_per_second"]
 
 
 def test_a_drained_worker_hands_over_its_hottest_prefix(client, is_cold_answer):
@@ -150,7 +153,10 @@ def test_the_disk_outlives_a_full_restart(shared_ray, hybrid, tmp_path, is_cold_
     prompt = random_tokens(700, seed=4)
     for cached in (0, 672):
         with Engine(hybrid, disk_cache_dir=tmp_path) as engine:
+            wait_for(lambda cached=cached: total(engine, "indexed_store_blocks") >= cached // 32)
             answer = engine.generate(prompt, PARAMS)
+            wait_for(lambda cached=cached: total(engine, "predicted_cached_tokens") == cached)
+            assert (total(engine, "restore_bytes_per_second") > 0) == (cached > 0)
         assert answer.usage.cached_tokens == cached and is_cold_answer(answer, prompt)
 
 

@@ -17,11 +17,11 @@ from tests.worker.driver import Driver, random_tokens, request
 @pytest.fixture
 def start(tiny):
     def start(device, period):
-        core, messages = Driver(tiny).core, []
+        core, messages = (worker := Driver(tiny).worker).core, []
         core.scheduler.config = replace(core.scheduler.config, num_speculative_tokens=0)  # even under --speculate
         config = EngineConfig(model=str(tiny), stream_period_ms=period)
         batcher = OutputBatcher(config, device, lambda sent: messages.append(len(sent)), lambda: core.num_steps / 64)
-        return EngineLoop(core, batcher, ControllerReporter(core, 0, 0)), messages
+        return EngineLoop(core, batcher, ControllerReporter(worker, config.routing, "")), messages
 
     return start
 
