@@ -3,15 +3,14 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 from ray.exceptions import RayError
 
 from shoal.cache.events import EventBatch, EventFollower
+from shoal.cluster.backoff import next_backoff
 from shoal.cluster.messages import GatheredEvents, Report, decode
 from shoal.cluster.remote.connection import Connection
 from shoal.cluster.routing.event_buffer import EventBuffer
@@ -59,7 +58,7 @@ class GatherClock:
 class ReportReader:
     """Follows one worker. Each has its own task and one report in flight, so a slow worker delays no other.
 
-    Reports come over a socket, since a Ray call costs more than routing a long prompt. If none can be opened, they
+    Reports come over a socket, since a Ray call costs more than routing a long prompt. While none can be opened, they
     come by Ray calls.
     """
 
@@ -93,24 +92,49 @@ class ReportReader:
         with suppress(RayError):  # the supervisor sees the failure too, and tells the controller
             await self._index_snapshot(*await self._actor.attach.remote(controller_epoch))
             self.indexed.set_result(None)
-            while connection := await self._connect():
+            while True:
+                connection = await self._connect(warns=True) or await self._use_ray_until_connected(controller_epoch)
                 carrying = asyncio.create_task(connection.run(None))
                 try:
-                    await self._apply_reports(partial(connection.call, "report", controller_epoch))
+                    while True:
+                        await self._apply_report(await connection.call("report", controller_epoch))
                 except EngineError:
                     await self._attach_again(controller_epoch)
                 finally:
                     carrying.cancel()
-            await self._apply_reports(partial(self._actor.report.remote, controller_epoch))
 
-    async def _connect(self) -> Connection | None:
-        """Open a connection to the worker, or else warn and return None."""
+    async def _connect(self, *, warns: bool) -> Connection | None:
+        """Open a connection to the worker, or else return None."""
         try:
             return await Connection.connect(await self._actor.listen_for_controller.remote())
         except (OSError, ShoalError) as error:  # Ray raises an actor's error as its own type too
-            reason = failure_reason(error)
-            _log.warning("Cannot connect to worker %d (%s), so its reports go through Ray", self.rank, reason)
+            if warns:
+                message = "Cannot connect to worker %d (%s), so its reports go through Ray until that succeeds"
+                _log.warning(message, self.rank, failure_reason(error))
             return None
+
+    async def _use_ray_until_connected(self, controller_epoch: int) -> Connection:
+        """Apply reports that come by Ray calls, while trying to connect with a growing back-off.
+
+        It returns between two reports, so none is lost.
+        """
+        connecting = asyncio.create_task(self._connect_later(backoff := next_backoff(0)))
+        try:
+            while True:
+                await self._apply_report(await self._actor.report.remote(controller_epoch))
+                if connecting.done():
+                    if connection := connecting.result():
+                        _log.info("Connected to worker %d, whose reports no longer go through Ray", self.rank)
+                        return connection
+                    connecting = asyncio.create_task(self._connect_later(backoff := next_backoff(backoff)))
+        finally:
+            connecting.cancel()
+
+    async def _connect_later(self, seconds: float) -> Connection | None:
+        await asyncio.sleep(seconds)
+        with suppress(RayError):  # the poll for reports meets it too
+            return await self._connect(warns=False)
+        return None
 
     async def _attach_again(self, controller_epoch: int) -> None:
         """Replace all that is known of the worker, since a report may have been lost with its connection."""
@@ -129,10 +153,6 @@ class ReportReader:
         self._buffer.append(GatheredEvents(self._clock.num_gathers, self.rank, self.epoch, position))
         for request_id in request_ids:
             self.router.adopt(request_id, self.rank)
-
-    async def _apply_reports(self, poll: Callable[[], Awaitable[bytes]]) -> NoReturn:
-        while True:
-            await self._apply_report(await poll())
 
     async def _apply_report(self, data: bytes) -> None:
         """Wait for the end of the gather period, and then pass a report to the event buffer and the router."""

@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from itertools import count
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from shoal.cache.events import EventBatch, EventFollower, EventLog, Stored, Stor
 from shoal.cache.specs import FullAttention
 from shoal.cluster.messages import EventSlice, GatheredEvents, Report, RoutedDeployment, RoutingRequest, decode, encode
 from shoal.cluster.remote.connection import Connection
+from shoal.cluster.routing import report_reader
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.cluster.worker_actor.report_server import ReportServer
@@ -21,15 +23,17 @@ class FakeWorker:
     """An actor handle that gives `snapshot` and `open_ids`, and then the reports that are put in `reports`."""
 
     def __init__(self, snapshot, *, can_listen=True):
-        self.snapshot, self.open_ids = snapshot, []
+        self.snapshot, self.open_ids, self.can_listen = snapshot, [], can_listen
         self.reports, self.polls = asyncio.Queue(), asyncio.Queue()
+        self.num_listens = 0
         server = ReportServer(lambda _: self._report("socket"), 60)
 
         async def attach(controller_epoch):
             return encode(self.snapshot), self.open_ids
 
         async def listen():
-            if not can_listen:
+            self.num_listens += 1
+            if not self.can_listen:
                 raise OSError("no such address")
             return await server.listen("127.0.0.1")
 
@@ -98,6 +102,22 @@ def test_reports_come_over_a_socket_or_else_through_ray(way, caplog):
 
     asyncio.run(run())
     assert ("go through Ray" in caplog.text) == (way == "Ray")
+
+
+def test_reports_return_to_a_socket_once_one_can_be_opened_and_none_is_lost(caplog, monkeypatch):
+    async def run():
+        controller = await with_two_requests(worker := FakeWorker(EventBatch(), can_listen=False))
+        log, blocks = EventLog(10), count(1)
+        while await worker.polls.get() == "Ray":
+            worker.can_listen = worker.num_listens >= 3
+            log.append(4096, Stored(None, [StoredBlock(next(blocks), b"", 0, 35)]))
+            worker.reports.put_nowait(Report(log.take()))
+        assert worker.num_listens == 4
+        assert await blocks_and_requests(controller) == (next(blocks) - 1, 2)
+
+    monkeypatch.setattr(report_reader, "next_backoff", lambda _: 0)
+    asyncio.run(run())
+    assert caplog.text.count("go through Ray until") == 1
 
 
 def test_a_report_that_is_lost_leaves_no_block_and_no_request_behind():
