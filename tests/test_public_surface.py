@@ -316,25 +316,26 @@ METRICS = """
     shoal:kv_cache_failed_loads_total{engine} shoal:kv_cache_failed_saves_total{engine}
     shoal:kv_cache_failed_transfers_total{engine} shoal:kv_cache_missed_blocks_total{engine}
     shoal:kv_cache_moved_tokens_total{engine} shoal:kv_cache_offloaded_blocks_total{engine}
-    shoal:kv_cache_onboarded_blocks_total{engine} shoal:kv_cache_pulled_blocks_total{engine}
+    shoal:kv_cache_onboarded_blocks_total{engine} shoal:kv_cache_pull_bytes_per_second{engine}
+    shoal:kv_cache_pulled_blocks_total{engine} shoal:kv_cache_restore_bytes_per_second{engine}
     shoal:kv_cache_restored_blocks_total{engine} shoal:kv_cache_reused_blocks_total{engine}
     shoal:kv_cache_saved_blocks_total{engine} shoal:kv_cache_snapshot_missed_tokens_total{engine}
     shoal:kv_cache_used_blocks{engine,tier} shoal:kv_event_lag_seconds{engine} shoal:open_requests
-    shoal:requests_refused_total shoal:requests_served_total{engine} shoal:router_actual_cached_tokens_total{engine}
-    shoal:router_indexed_blocks shoal:router_info{policy} shoal:router_predicted_cached_tokens_total{engine}
-    shoal:kv_cache_pull_bytes_per_second{engine} shoal:kv_cache_restore_bytes_per_second{engine}
-    shoal:prefill_tokens_per_second{engine} shoal:router_indexed_store_blocks{engine}
-    shoal:steps_total{engine} shoal:worker_restarts_total{engine} shoal:worker_state{engine,state}
-    vllm:cache_config_info{block_size,engine,num_cpu_blocks,num_gpu_blocks} vllm:e2e_request_latency_seconds
-    vllm:generation_tokens_total vllm:inter_token_latency_seconds vllm:kv_cache_usage_perc{engine}
-    vllm:num_preemptions_total{engine} vllm:num_requests_running{engine} vllm:num_requests_waiting{engine}
-    vllm:prefix_cache_hits_total vllm:prefix_cache_queries_total vllm:prompt_tokens_cached_total
-    vllm:prompt_tokens_total vllm:request_decode_time_seconds vllm:request_generation_tokens
-    vllm:request_inference_time_seconds vllm:request_max_num_generation_tokens vllm:request_params_max_tokens
-    vllm:request_params_n vllm:request_prefill_kv_computed_tokens vllm:request_prefill_time_seconds
-    vllm:request_prompt_tokens vllm:request_queue_time_seconds vllm:request_success_total{finished_reason}
-    vllm:request_time_per_output_token_seconds vllm:spec_decode_num_accepted_tokens_total{engine}
-    vllm:spec_decode_num_draft_tokens_total{engine} vllm:time_to_first_token_seconds
+    shoal:prefill_tokens_per_second{engine} shoal:requests_refused_total shoal:requests_served_total{engine}
+    shoal:router_actual_cached_tokens_total{engine} shoal:router_indexed_blocks
+    shoal:router_indexed_store_blocks{engine} shoal:router_info{policy}
+    shoal:router_predicted_cached_tokens_total{engine} shoal:steps_total{engine} shoal:worker_restarts_total{engine}
+    shoal:worker_state{engine,state} vllm:cache_config_info{block_size,engine,num_cpu_blocks,num_gpu_blocks}
+    vllm:e2e_request_latency_seconds vllm:generation_tokens_total vllm:inter_token_latency_seconds
+    vllm:kv_cache_usage_perc{engine} vllm:num_preemptions_total{engine} vllm:num_requests_running{engine}
+    vllm:num_requests_waiting{engine} vllm:prefix_cache_hits_total vllm:prefix_cache_queries_total
+    vllm:prompt_tokens_cached_total vllm:prompt_tokens_total vllm:request_decode_time_seconds
+    vllm:request_generation_tokens vllm:request_inference_time_seconds vllm:request_max_num_generation_tokens
+    vllm:request_params_max_tokens vllm:request_params_n vllm:request_prefill_kv_computed_tokens
+    vllm:request_prefill_time_seconds vllm:request_prompt_tokens vllm:request_queue_time_seconds
+    vllm:request_success_total{finished_reason} vllm:request_time_per_output_token_seconds
+    vllm:spec_decode_num_accepted_tokens_total{engine} vllm:spec_decode_num_draft_tokens_total{engine}
+    vllm:time_to_first_token_seconds
 """
 
 

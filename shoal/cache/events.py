@@ -4,7 +4,7 @@ Replaying the log, or a snapshot and the events after it, rebuilds the cache's c
 hashes.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 
@@ -34,6 +34,7 @@ class Stored:
     approximate: bool = False  # they hold or follow moved tokens (`cache_reuse`), so no prefix match hits them
     lora_name: str | None = None  # of the adapter under which they were computed
     cache_salt: str | None = None  # for outside routers only, and so left out of the events' public form
+    device_hashes: list[int] | None = None  # in place of `blocks`: see `EventBatch.hashes_only`
 
 
 @dataclass(slots=True)
@@ -87,6 +88,18 @@ class EventBatch:
     next_id: int = 0
     events: list[Event] = field(default_factory=list)
     snapshot: bool = False
+    has_hashes_only: bool = False
+
+    def hashes_only(self) -> "EventBatch":
+        """Return the batch with only the hashes of stored blocks, which is enough for the router but for no other."""
+        events = []
+        for event in self.events:
+            if (stored := event.stored) and not any(block.cache_level for block in stored.blocks):
+                brief = Stored(stored.parent_hash, [], device_hashes=[block.block_hash for block in stored.blocks])
+                events.append(Event(event.event_id, event.window_size, stored=brief))
+            else:
+                events.append(event)
+        return replace(self, events=events, has_hashes_only=True)
 
 
 class EventLog:

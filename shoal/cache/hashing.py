@@ -8,7 +8,6 @@ The disk tier finds blocks by these hashes, so they are part of its stored forma
 """
 
 from array import array
-from collections.abc import Callable
 from copy import copy
 from functools import lru_cache
 from hashlib import sha256
@@ -18,7 +17,8 @@ from typing import NamedTuple
 from shoal.request import LoraRef
 
 TOKEN_BYTES = 4  # token ids are held as array("i"), and as its bytes
-_BLOCK_STATE = sha256((32).to_bytes(8))  # has the length of a parent's hash. Copying it is faster than a new state.
+HASH_BYTES = 32
+_BLOCK_STATE = sha256(HASH_BYTES.to_bytes(8))  # has a parent hash's length. Copying it is faster than a new state.
 
 
 def digest(*fields: bytes) -> bytes:
@@ -30,7 +30,7 @@ def hash_blocks(parent_hash: bytes, tokens: bytes, block_bytes: int) -> list[byt
     """Return the hashes of the full blocks in `tokens`. Each is `digest(its parent's hash, its tokens)`, inlined."""
     hashes, length, new_state = [], block_bytes.to_bytes(8), _BLOCK_STATE.copy
     for (block,) in iter_unpack(f"{block_bytes}s", tokens[: len(tokens) - len(tokens) % block_bytes]):
-        (state := new_state()).update(parent_hash + length + block)
+        (state := new_state()).update(length.join((parent_hash, block)))
         hashes.append(parent_hash := state.digest())
     return hashes
 
@@ -55,21 +55,26 @@ def common_prefix_length(a: bytes, b: bytes) -> int:
     return (size - (difference.bit_length() + 7) // 8) // TOKEN_BYTES
 
 
+def _join_hashes(parent_hash: bytes, tokens: bytes, block_bytes: int) -> bytes:
+    return b"".join(hash_blocks(parent_hash, tokens, block_bytes))
+
+
 class RecentHashes:
-    """`hash_blocks`, with a cache of the latest pieces of prompts. System prompts and earlier turns come again."""
+    """`hash_blocks`, joined, with a cache of the latest pieces of prompts. System prompts and turns come again."""
 
     _PIECE_BYTES = 1024 * TOKEN_BYTES
-    _MAX_PIECES = 2048  # about 14 MB, with blocks of 32 tokens
+    _MAX_PIECES = 2048  # about 11 MB, with blocks of 32 tokens
 
     def __init__(self) -> None:
-        self._hash_piece = lru_cache(self._MAX_PIECES)(hash_blocks)
+        self._hash_piece = lru_cache(self._MAX_PIECES)(_join_hashes)
 
-    def __call__(self, parent_hash: bytes, tokens: bytes, block_bytes: int) -> list[bytes]:
-        hashes, size = [parent_hash], max(self._PIECE_BYTES // block_bytes, 1) * block_bytes
+    def __call__(self, parent_hash: bytes, tokens: bytes, block_bytes: int) -> bytes:
+        pieces, size = [], max(self._PIECE_BYTES // block_bytes, 1) * block_bytes
         whole = len(tokens) - len(tokens) % size
         for start in range(0, whole, size):
-            hashes += self._hash_piece(hashes[-1], tokens[start : start + size], block_bytes)
-        return hashes[1:] + hash_blocks(hashes[-1], tokens[whole:], block_bytes)
+            pieces.append(self._hash_piece(parent_hash, tokens[start : start + size], block_bytes))
+            parent_hash = pieces[-1][-HASH_BYTES:]
+        return b"".join(pieces + hash_blocks(parent_hash, tokens[whole:], block_bytes))
 
 
 class BlockMeta(NamedTuple):
@@ -131,12 +136,12 @@ class HashChain:
         chain.first_approximate_block, chain._hashes = block_index, self.hashes()[:block_index]
         return chain
 
-    def hashes(self, hasher: Callable[[bytes, bytes, int], list[bytes]] = hash_blocks) -> list[bytes]:
-        """Return the hashes of the full blocks. `hasher` must give what `hash_blocks` does."""
+    def hashes(self) -> list[bytes]:
+        """Return the hashes of the full blocks."""
         hashes, size = self._hashes, self.tokens_per_block
         if len(self.tokens) >= (len(hashes) + 1) * size:
             unhashed = self.tokens[len(hashes) * size :].tobytes()
-            hashes += hasher(self.parent_hash(len(hashes)), unhashed, size * TOKEN_BYTES)
+            hashes += hash_blocks(self.parent_hash(len(hashes)), unhashed, size * TOKEN_BYTES)
         return hashes
 
     def all_hashes(self) -> list[bytes]:

@@ -106,9 +106,13 @@ class Connection:
         finally:
             del self._replies[call_id]
 
-    async def run(self, handler: object) -> None:
-        """Carry calls and replies, and return when the connection is lost."""
-        heartbeats = asyncio.create_task(self._exchange_heartbeats())
+    async def run(self, handler: object, *, is_one_of_many: bool = False) -> None:
+        """Carry calls and replies, and return when the connection is lost.
+
+        Heartbeats on hundreds of connections add up. So if it `is_one_of_many`, there are only four in each timeout.
+        """
+        period = self._timeout / 4 if is_one_of_many else _HEARTBEAT_SECONDS
+        heartbeats = asyncio.create_task(self._exchange_heartbeats(period))
         try:
             async for messages in read_messages(partial(self._reader.read, BUFFER_BYTES)):
                 self._silent_seconds = 0.0
@@ -153,13 +157,13 @@ class Connection:
             error = EngineError(f"the call failed: {type(error).__name__}: {error}")
         self._send(_ERROR, call_id, error)
 
-    async def _exchange_heartbeats(self) -> None:
+    async def _exchange_heartbeats(self, period: float) -> None:
         """Time is counted in iterations of this loop, so a pause of this process does not count against the other."""
         while (self._silent_seconds or 0) < self._timeout:
             self._send(_HEARTBEAT, _NO_REPLY, None)
-            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            await asyncio.sleep(period)
             if self._silent_seconds is not None:
-                self._silent_seconds += _HEARTBEAT_SECONDS
+                self._silent_seconds += period
         self.has_timed_out = True
         self._writer.transport.abort()
 

@@ -15,7 +15,7 @@ import numpy as np
 import numpy.typing as npt
 
 from shoal.cache.events import Event
-from shoal.cache.hashing import HashChain, RecentHashes
+from shoal.cache.hashing import HASH_BYTES, TOKEN_BYTES, HashChain, RecentHashes
 from shoal.cache.specs import CacheSpec, CrossAttention, FullAttention, SlidingWindow, TokenCacheSpec
 from shoal.cluster.routing.prefix_index import PrefixIndex
 from shoal.cluster.routing.rank_loads import Costs, Ints
@@ -34,7 +34,12 @@ class HashedPrompt(NamedTuple):
     blocks: Sequence[int]  # each block's short hash; empty if prefix caching or KV events are off
     chain: HashChain
     lora_key: bytes | None = None
-    hashes: Sequence[bytes] = ()  # the whole hashes of `blocks`
+    hashes: bytes = b""  # the whole hashes of `blocks`, joined
+
+
+def short_hashes(hashes: bytes) -> npt.NDArray[np.uint64]:
+    """The `short_hash` of each of these joined hashes."""
+    return np.frombuffer(hashes, ">u8")[:: HASH_BYTES // 8].astype(np.uint64)
 
 
 def _hit_runs(spec: CacheSpec, index: PrefixIndex, blocks: Sequence[int]) -> Iterator[_Run]:
@@ -44,12 +49,11 @@ def _hit_runs(spec: CacheSpec, index: PrefixIndex, blocks: Sequence[int]) -> Ite
     The runs may stop where all later masks are zero.
     """
     if isinstance(spec, SlidingWindow):
-        masks = [(cached or 0) | (pending or 0) for cached, pending in index.masks(blocks)]
-        yield from _runs_of(_window_hits(spec, masks))
+        yield from _runs_of(_window_hits(spec, list(index.masks(blocks))))
         return
     hits = -1
-    for (cached, pending), same in groupby(index.masks(blocks)):
-        if not (hits := hits & ((cached or 0) | (pending or 0))):
+    for mask, same in groupby(index.masks(blocks)):
+        if not (hits := hits & mask):
             return
         yield hits, len(list(same))
 
@@ -133,9 +137,14 @@ class CacheMap:
         """Hash a prompt's blocks. Bytes are those of an array("i")."""
         new_chain = HashChain.for_encoder_input if self._has_encoder else HashChain
         chain = new_chain(self.namespace, salt, array("i", tokens), self.block_size, lora)
-        hashes = [] if not self._has_events else chain.all_hashes() if self._has_encoder else chain.hashes(self._hasher)
-        blocks = np.frombuffer(b"".join(hashes), ">u8")[::4].tolist()  # each `short_hash`
-        return HashedPrompt(len(chain.tokens), blocks, chain, lora.key if lora else None, hashes)
+        if not self._has_events:
+            hashes = b""
+        elif self._has_encoder:
+            hashes = b"".join(chain.all_hashes())
+        else:
+            data = tokens if isinstance(tokens, bytes) else chain.tokens.tobytes()
+            hashes = self._hasher(chain.root_hash, data, self.block_size * TOKEN_BYTES)
+        return HashedPrompt(len(chain.tokens), short_hashes(hashes).tolist(), chain, lora.key if lora else None, hashes)
 
     def overlaps(self, prompt: HashedPrompt) -> Ints:
         """Each rank's overlap with a prompt: the length, in blocks, of its longest hit in all cache groups at once.
@@ -150,7 +159,7 @@ class CacheMap:
         shortest = max(len(blocks), 1) if self._has_encoder else 1
         for mask, length in hits:  # a longer hit overwrites a shorter one
             if (num_blocks := num_blocks + length) >= shortest:
-                overlaps[self._bits(mask)] = num_blocks
+                np.putmask(overlaps, self._bits(mask), num_blocks)
         return overlaps
 
     def _max_hit(self, prompt: HashedPrompt) -> int:
@@ -161,7 +170,7 @@ class CacheMap:
         """Each rank's overlap with a prompt if it loads from its store, as in `StoreIndex.match`."""
         if not self.stores:
             return None
-        found = self.stores.match(prompt.hashes[: self._max_hit(prompt)], overlaps[::2])
+        found = self.stores.match(prompt.hashes[: HASH_BYTES * self._max_hit(prompt)], overlaps[::2])
         if found and self._has_encoder:
             found[0][found[0] < len(prompt.blocks)] = 0
         return found
@@ -171,10 +180,14 @@ class CacheMap:
         data = np.frombuffer(mask.to_bytes(self._num_ranks // 4 + 1, "little"), np.uint8)
         return np.unpackbits(data, count=2 * self._num_ranks, bitorder="little").view(np.bool_)
 
-    def kv_sources(self, prompt: HashedPrompt, overlaps: Ints) -> tuple[int, Ints]:
-        """The longest prefix that could be pulled, in blocks, and the ranks that have it. Pending blocks cannot be."""
+    def kv_sources(self, prompt: HashedPrompt, overlaps: Ints, min_gain: int) -> tuple[int, Ints]:
+        """The longest prefix that could be pulled, in blocks, and the ranks that have it. Pending blocks cannot be.
+
+        There is none unless some rank would gain more than `min_gain` blocks.
+        """
         index, in_any_tier = self._indexes[self._specs[0].window_size], overlaps[::2]
-        for num_blocks in range(in_any_tier[in_any_tier.argmax()], 0, -1):
+        most, fewest = in_any_tier.item(in_any_tier.argmax()), in_any_tier.item(in_any_tier.argmin())
+        for num_blocks in range(most, fewest + min_gain, -1):
             if (mask := index.cached_mask(prompt.blocks[num_blocks - 1])) and len(
                 ranks := (self._bits(mask)[::2] & (in_any_tier >= num_blocks)).nonzero()[0]
             ):

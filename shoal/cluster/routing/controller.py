@@ -5,6 +5,7 @@ The supervisor tells it who the workers are, and it learns all else from them, s
 
 import asyncio
 import contextlib
+import gc
 import os
 from dataclasses import asdict, replace
 from typing import Any
@@ -19,6 +20,7 @@ from shoal.cluster.routing.report_reader import GatherClock, ReportReader
 from shoal.cluster.routing.router import Router
 from shoal.config import EngineConfig
 
+_YOUNG_OBJECTS = 20_000  # between collections: nearly all belong to one call or report, and need none
 _MAX_POLL_SECONDS = 5.0  # so that the calls of event readers that have disconnected do not pile up
 _ATTACH_TIMEOUT_SECONDS = 3.0  # a worker whose snapshot takes longer gets requests before its cache is known
 
@@ -47,9 +49,10 @@ def _route(router: Router | None, request: RoutingRequest) -> RoutingDecision | 
 
 
 class Controller:
-    """The Ray actor around the `EventBuffer` and each deployment's `Router`. `epoch` counts earlier controllers."""
+    """The calls of the controller, around the `EventBuffer` and each deployment's `Router`."""
 
     def __init__(self, config: EngineConfig, epoch: int) -> None:
+        """`epoch` counts earlier controllers."""
         self._epoch = epoch
         self._routers: dict[int, Router] = {}  # by deployment
         self._readers: dict[int, ReportReader] = {}  # by rank
@@ -104,3 +107,12 @@ class Controller:
         own = {"pid": os.getpid(), "node": ray.util.get_node_ip_address(), "indexed_blocks": num_indexed}
         num_booked = sum(int(reader.router.loads.requests[rank]) for rank, reader in self._readers.items())
         return own | {"booked_requests": num_booked, "ranks": ranks}
+
+
+class ControllerActor(Controller):
+    """A `Controller` that has a process to itself, and so may tune the garbage collector."""
+
+    def __init__(self, config: EngineConfig, epoch: int) -> None:
+        super().__init__(config, epoch)
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from shoal.cluster.messages import EventSlice, RoutedDeployment, RoutingDecision, RoutingRequest, decode, encode
-from shoal.cluster.routing.controller import Controller
+from shoal.cluster.routing.controller import ControllerActor
 from shoal.cluster.runtime.placement import create_actor
 from shoal.cluster.supervision.deployment import with_events_for_routing
 from shoal.cluster.supervision.worker_handle import WorkerHandle
@@ -43,7 +43,7 @@ class ControllerHandle:
         # The affinity is hard: under a soft one, Ray puts an actor that reserves nothing on any node.
         this_node = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         return create_actor(
-            self._cleanup, Controller, self._config, self._epoch, num_cpus=0, scheduling_strategy=this_node
+            self._cleanup, ControllerActor, self._config, self._epoch, num_cpus=0, scheduling_strategy=this_node
         )
 
     async def route(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import groupby, repeat
-from operator import attrgetter
+from operator import attrgetter, or_
 
 from shoal.cache.events import Change, Created, Removed, Stored
 from shoal.cache.pool import DEVICE
@@ -18,11 +18,14 @@ class PrefixIndex:
     a rank has not reported yet, but will compute for a request that has been routed to it.
 
     Most blocks are on one rank only. A run of such blocks is added and removed by `dict`'s own loops.
+    Most requests' pending blocks are in no other prompt. So they are indexed only once a prompt has the first of them,
+    which any prompt must have that has a later one.
     """
 
     def __init__(self, num_ranks: int) -> None:
         self._cached: dict[int, int] = {}  # short hash -> rank mask
         self._pending: dict[int, int] = {}  # short hash -> rank mask
+        self._unindexed: dict[int, tuple[int, Sequence[int]]] = {}  # first block -> (rank, a request's pending blocks)
         # By rank and short hash: the requests beyond the first that will compute a pending block.
         self._further_requests: list[Counter[int]] = []
         # By rank and tier: the mask of a block that only this rank has. Most blocks are such, and share these objects.
@@ -41,7 +44,9 @@ class PrefixIndex:
 
     def apply(self, rank: int, change: Change) -> None:
         """Apply one KV event of a rank."""
-        if isinstance(change, Stored):
+        if isinstance(change, Stored) and change.device_hashes:
+            self._set(self._cached, change.device_hashes, rank, DEVICE)
+        elif isinstance(change, Stored):
             for tier, blocks in groupby(change.blocks, _CACHE_LEVEL):
                 self._set(self._cached, list(map(_BLOCK_HASH, blocks)), rank, tier)
         elif isinstance(change, Removed):
@@ -61,7 +66,11 @@ class PrefixIndex:
         return {block: int(mask & both_bits != both_bits) for block, mask in self._cached.items() if mask & both_bits}
 
     def add_pending(self, rank: int, blocks: Sequence[int]) -> None:
-        """Count these blocks as on a rank's device, until a matching `remove_pending`."""
+        """Count these consecutive blocks as on a rank's device, until a matching `remove_pending`."""
+        if blocks and self._unindexed.setdefault(blocks[0], run := (rank, blocks)) is not run:
+            self._index_pending(rank, blocks)
+
+    def _index_pending(self, rank: int, blocks: Sequence[int]) -> None:
         if not self._pending.keys().isdisjoint(blocks):
             pending, bits = self._pending.get, self._rank_masks[rank][DEVICE]
             self._further_requests[rank].update(block for block in blocks if pending(block, 0) & bits)
@@ -69,6 +78,9 @@ class PrefixIndex:
 
     def remove_pending(self, rank: int, blocks: Sequence[int]) -> None:
         """Undo one `add_pending`. A block stays pending while another request will also compute it."""
+        if blocks and self._unindexed.get(blocks[0]) == (rank, blocks):
+            del self._unindexed[blocks[0]]
+            return
         further = self._further_requests[rank]
         if further and (staying := further.keys() & blocks):
             blocks = [block for block in blocks if block not in staying]
@@ -81,9 +93,12 @@ class PrefixIndex:
         """The mask of the ranks that have a block cached, and not merely pending."""
         return self._cached.get(block, 0)
 
-    def masks(self, blocks: Sequence[int]) -> Iterator[tuple[int | None, int | None]]:
-        """For each block, the masks of the ranks on which it is cached, and of those on which it is pending."""
-        return zip(map(self._cached.get, blocks), map(self._pending.get, blocks), strict=True)
+    def masks(self, blocks: Sequence[int]) -> Iterator[int]:
+        """For each of a prompt's blocks, the mask of the ranks on which it is cached or pending."""
+        for first in self._unindexed.keys() & blocks:
+            self._index_pending(*self._unindexed.pop(first))
+        cached = map(self._cached.get, blocks, repeat(0))
+        return map(or_, cached, map(self._pending.get, blocks, repeat(0))) if self._pending else cached
 
     def _set(self, masks: dict[int, int], blocks: Sequence[int], rank: int, tier: int) -> None:
         """Set a rank's two bits in each block's mask to say that the block is in this tier."""

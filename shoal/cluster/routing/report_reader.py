@@ -94,7 +94,7 @@ class ReportReader:
             self.indexed.set_result(None)
             while True:
                 connection = await self._connect(warns=True) or await self._use_ray_until_connected(controller_epoch)
-                carrying = asyncio.create_task(connection.run(None))
+                carrying = asyncio.create_task(connection.run(None, is_one_of_many=True))
                 try:
                     while True:
                         await self._apply_report(await connection.call("report", controller_epoch))
@@ -159,9 +159,11 @@ class ReportReader:
         received = time.monotonic()
         gather_number = await self._clock.next_gather()
         report, router = decode(data, Report), self.router
-        if report.events.next_id > report.events.first_id:
-            self._buffer.append(GatheredEvents(gather_number, self.rank, self.epoch, report.events))
-        await self._index_events(report.events)
+        if (batch := report.events).next_id > batch.first_id:
+            # A worker sends only hashes until a reader asks for its snapshot, which then covers these events.
+            for_readers = EventBatch(batch.next_id, batch.next_id) if batch.has_hashes_only else batch
+            self._buffer.append(GatheredEvents(gather_number, self.rank, self.epoch, for_readers))
+        await self._index_events(batch)
         self._event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
         router.loads.adapters[self.rank].reported = frozenset(report.loras)
         router.rates.record(report.measured)

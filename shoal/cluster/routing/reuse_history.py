@@ -18,8 +18,7 @@ Time is counted in prompt blocks routed, so neither idle time nor the speed of t
 
 import math
 from collections import OrderedDict, deque
-from collections.abc import Sequence
-from itertools import repeat
+from itertools import groupby, repeat
 
 import numpy as np
 import numpy.typing as npt
@@ -65,24 +64,28 @@ class ReuseHistory:
         # At each recent fit, the time and each class's uses so far.
         self._total_uses = deque([(0, np.zeros(NUM_FREQUENCY_CLASSES))], _HISTORY_CAPACITIES * _FITS_PER_CAPACITY * 4)
 
-    def record(self, blocks: Sequence[int], capacity: int) -> list[int]:
+    def record(self, blocks: npt.ArrayLike, capacity: int) -> list[int]:
         """Note a prompt's block hashes. For each class but the first, return how many leading blocks reach it.
 
         `capacity` is the number of blocks that the caches hold.
         """
-        self._now += len(blocks)
-        now, last_uses, counts, mask = self._now, self._last_uses, self._recent_counts, self._sample_mask
-        ends = [0] * NUM_FREQUENCY_CLASSES
-        for end, block in enumerate(blocks, 1):
-            if block & mask:
-                continue
-            last_use = last_uses.pop(block, 0)
+        hashes = np.asarray(blocks, np.uint64)
+        self._now += len(hashes)
+        now, last_uses, counts = self._now, self._last_uses, self._recent_counts
+        [indices] = (hashes & self._sample_mask == 0).nonzero()
+        sampled, ends, end = hashes[indices].tolist(), [0] * NUM_FREQUENCY_CLASSES, 0
+        # The blocks that were last used together are counted together.
+        for last_use, run in groupby(list(map(last_uses.pop, sampled, repeat(0)))):
+            end += (length := len(list(run)))
             if count := last_use & _MAX_COUNT:
                 age = now - (last_use >> _COUNT_BITS)
-                counts[_CLASS_OF_COUNT[count]][int(_BINS_PER_DOUBLING * math.log2(age or 1))] += 1
+                counts[_CLASS_OF_COUNT[count]][int(_BINS_PER_DOUBLING * math.log2(age or 1))] += length
             count += count < _MAX_COUNT
-            counts[frequency_class := _CLASS_OF_COUNT[count]][-1] += 1
-            ends[frequency_class], last_uses[block] = end, (now << _COUNT_BITS) + count
+            counts[frequency_class := _CLASS_OF_COUNT[count]][-1] += length
+            ends[frequency_class] = indices.item(end - 1) + 1
+            use = (now << _COUNT_BITS) + count
+            for block in sampled[end - length : end]:
+                last_uses[block] = use
         while len(last_uses) > self._max_entries:
             last_uses.popitem(last=False)
         if capacity and now - self._last_fit >= max(capacity // _FITS_PER_CAPACITY, _MIN_BLOCKS_PER_FIT):

@@ -19,8 +19,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt
-from shoal.cluster.routing.fetch_options import FetchOptions
+from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt, short_hashes
+from shoal.cluster.routing.fetch_options import PULL_OVERHEAD_TOKENS, FetchOptions
 from shoal.cluster.routing.rank_loads import Costs, Ints, RankLoads
 from shoal.cluster.routing.rates import Rates
 from shoal.cluster.routing.reuse_history import ReuseHistory
@@ -113,7 +113,7 @@ class Router:
         num_blocks, kv_sources, stored = 0, overlaps[:0], None
         if self._policy == "cache-aware" and not has_kv_source:
             if rates.pull_cost < 1 or rates.is_probing:
-                num_blocks, kv_sources = self.map.kv_sources(prompt, overlaps)
+                num_blocks, kv_sources = self.map.kv_sources(prompt, overlaps, PULL_OVERHEAD_TOKENS // block_size)
             if found := self.map.in_stores(prompt, overlaps):
                 stored = block_size * found[0], rates.prefill_bytes_per_second * found[1]
         return FetchOptions(block_size * overlaps[::2], block_size * num_blocks, rates.pull_cost, stored), kv_sources
@@ -126,7 +126,7 @@ class Router:
         """Add a routed prompt to the history, and return the hint for its worker. There is none while LRU is best."""
         if not self._history:
             return None
-        ends, lifetimes = self._history.record(prompt.blocks, len(self.map)), self._history.lifetimes
+        ends, lifetimes = self._history.record(short_hashes(prompt.hashes), len(self.map)), self._history.lifetimes
         return EvictionHint(tuple(end * self.map.block_size for end in ends), lifetimes) if lifetimes else None
 
     def _costs(self, prompt: HashedPrompt, overlaps: Ints, options: FetchOptions) -> Costs:

@@ -8,14 +8,14 @@ evicts. A connector's evictions are unknown, but a worker that misses a block th
 """
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import accumulate
 
 import numpy as np
 import numpy.typing as npt
 
-from shoal.cache.hashing import short_hash
+from shoal.cache.hashing import HASH_BYTES, short_hash
 from shoal.cluster.routing.rank_loads import Costs, Ints
 from shoal.cluster.routing.rates import TransferRate
 from shoal.worker.transfer.store import entry_key
@@ -64,16 +64,20 @@ class _Store:
         self._filter[:] = self.num_keys = 0
 
     def _add(self, short_keys: bytes) -> None:
-        keys = np.frombuffer(short_keys, ">u8")
-        words, patterns = (keys >> 64 - _WORD_BITS).astype(np.intp), _patterns()[keys.astype(np.uint16)]
-        self.num_keys += int(np.count_nonzero(patterns & ~self._filter[words]))
-        np.bitwise_or.at(self._filter, words, patterns)
+        keys = np.frombuffer(short_keys, ">u8").astype(np.uint64)
+        words, patterns = (keys >> 64 - _WORD_BITS).view(np.int64), _patterns().take(keys.astype(np.uint16))
+        if num_new := int(np.count_nonzero(patterns & ~self._filter.take(words))):
+            self.num_keys += num_new
+            np.bitwise_or.at(self._filter, words, patterns)
 
 
 def _longest_prefixes(
-    stores: list[_Store], key_of: Callable[[int], int], start: int, end: int
+    stores: list[_Store], key_of: Callable[[int], int], start: int, end: int, guess: int
 ) -> Iterator[tuple[list[_Store], int]]:
-    """Of the stores that have block `start`, yield those whose blocks end at one place, and that end."""
+    """Of the stores that have block `start`, yield those whose blocks end at one place, and that end.
+
+    Most end at `guess` or at `end`, so the search tries those first.
+    """
 
     def holders(stores: list[_Store], index: int) -> list[_Store]:
         word, pattern = (key := key_of(index)) >> 64 - _WORD_BITS, _patterns().item(key % (1 << _PATTERN_BITS))
@@ -85,7 +89,7 @@ def _longest_prefixes(
         if low == high:
             yield stores, low
             continue
-        middle = (low + high + 1) // 2
+        middle = next(each for each in (guess + 1, guess, end, (low + high + 1) // 2) if low < each <= high)
         # Two blocks are asked for, so that one false hit cannot add more than one block.
         if (longer := holders(stores, middle - 1)) and (longer := holders(longer, middle - 2)):
             searches.append((longer, middle, high))
@@ -131,24 +135,26 @@ class StoreIndex:
         self._sizes = np.array([len(store.ranks) for store in stores], np.intp)
         self._starts = np.array([0, *accumulate(self._sizes)][:-1], np.intp)
 
-    def match(self, hashes: Sequence[bytes], cached: Ints) -> tuple[Ints, Costs] | None:
+    def match(self, hashes: bytes, cached: Ints) -> tuple[Ints, Costs] | None:
         """By rank, the blocks of a prompt up to which its store goes on from its cache, and the store's seconds a byte.
 
-        `cached` has each rank's overlap in blocks. Returns None if no store adds a block. A rate that has not been
-        measured counts as infinite, so that the first load measures it.
+        `hashes` are the blocks' hashes, joined, and `cached` has each rank's overlap. Returns None if no store adds a
+        block. A rate that has not been measured counts as infinite, so that the first load measures it.
         """
-        stores = self._stores.values()
+        stores, num_blocks = self._stores.values(), len(hashes) // HASH_BYTES
         alike: defaultdict[tuple[bytes, int], list[_Store]] = defaultdict(list)
         for store, start in zip(stores, np.minimum.reduceat(cached[self._ranks], self._starts).tolist(), strict=True):
-            if start < len(hashes):
+            if start < num_blocks:
                 alike[store.hardware_fingerprint, start].append(store)
         ends: dict[_Store, int] = {}
+        longest_cached = cached.item(cached.argmax())
         for (hardware, start), candidates in alike.items():
 
             def key_of(index: int, hardware: bytes = hardware) -> int:
-                return short_hash(entry_key(hardware, (self._group, hashes[index])))
+                block_hash = hashes[index * HASH_BYTES : (index + 1) * HASH_BYTES]
+                return short_hash(entry_key(hardware, (self._group, block_hash)))
 
-            for holders, end in _longest_prefixes(candidates, key_of, start, len(hashes)):
+            for holders, end in _longest_prefixes(candidates, key_of, start, num_blocks, longest_cached):
                 ends |= dict.fromkeys(holders, end)
         if not ends:
             return None

@@ -250,7 +250,7 @@ class WorkerActor(TrainingCalls, TransferCalls):
 
     async def snapshot(self) -> bytes:
         """Return the KV cache's whole contents, as an encoded batch of events."""
-        return await self._between_steps(lambda: encode(self._loaded.loop.core.kv_event_snapshot()))
+        return await self._between_steps(self._loaded.loop.reporter.snapshot)
 
     # Calls from other workers.
 
@@ -307,7 +307,7 @@ class WorkerActor(TrainingCalls, TransferCalls):
                 config, self._checkpoint, self._device, threads, host_memory, groups, hooks, min_model_len
             )
             del hooks  # this frame never ends, and would pin the updated weights in the object store
-            reporter = ControllerReporter(worker, config.routing, ray.get_runtime_context().get_node_id())
+            reporter = ControllerReporter(worker, config, ray.get_runtime_context().get_node_id())
             loop = EngineLoop(worker.core, OutputBatcher(config, self._device, outputs.send), reporter)
             gc.freeze()
             gc.enable()

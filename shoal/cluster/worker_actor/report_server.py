@@ -29,7 +29,7 @@ class ReportServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         connection = self._current = Connection.of_accepted(reader, writer, self._timeout)
-        await connection.run(SimpleNamespace(report=partial(self._poll, connection)))
+        await connection.run(SimpleNamespace(report=partial(self._poll, connection)), is_one_of_many=True)
 
     async def _poll(self, connection: Connection, controller_epoch: int) -> bytes:
         if connection is not self._current:

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING
 
 from shoal.cluster.messages import Measurements, Report, encode
+from shoal.config import EngineConfig
 
 if TYPE_CHECKING:
     from shoal.worker.build import Worker
@@ -13,12 +14,14 @@ if TYPE_CHECKING:
 class ControllerReporter:
     """Collects updates between the controller's long polls, and answers the waiting poll as soon as there is one."""
 
-    def __init__(self, worker: "Worker", routing: str, node: str) -> None:
-        """`routing` is the policy. `node` is equal for the workers that share a disk."""
+    def __init__(self, worker: "Worker", config: EngineConfig, node: str) -> None:
+        """`node` is equal for the workers that share a disk."""
         self._worker = worker
         self._core = worker.core
-        self._store_log = worker.store_log if routing == "cache-aware" else None
+        self._store_log = worker.store_log if config.routing == "cache-aware" else None
         self._node = node
+        # Tokens are most of the cost of a report. The router needs them only for `cache_reuse`.
+        self._sends_tokens = bool(config.kv_cache_config.cache_reuse)
         self._pull_totals = (0, 0.0)  # as of the last report
         self._controller_epoch = -1
         self._poll: Future[bytes] | None = None
@@ -39,6 +42,11 @@ class ControllerReporter:
         if controller_epoch == self._controller_epoch:
             self._poll = answer
 
+    def snapshot(self) -> bytes:
+        """Return the encoded snapshot with which a reader of KV events starts. Later reports have whole events."""
+        self._sends_tokens = True
+        return encode(self._core.kv_event_snapshot())
+
     def note(self, prefilled: list[tuple[str, int]], ended: list[str]) -> None:
         self._prefilled += prefilled
         self._ended += ended
@@ -52,7 +60,9 @@ class ControllerReporter:
         self._oldest_update_at = self._oldest_update_at or time.monotonic()
         if self._poll:
             age = time.monotonic() - self._oldest_update_at
-            report = Report(self._core.take_kv_events(), self._prefilled, self._ended, age, self._measure(), loras)
+            events = self._core.take_kv_events()
+            events = events if self._sends_tokens else events.hashes_only()
+            report = Report(events, self._prefilled, self._ended, age, self._measure(), loras)
             if log and log.has_update:
                 report.store = log.take(self._node, self._worker.hardware_fingerprint)
             self._loras = loras

@@ -2,6 +2,7 @@
 
 import asyncio
 from array import array
+from concurrent.futures import Future
 from itertools import count
 from types import SimpleNamespace
 
@@ -15,8 +16,10 @@ from shoal.cluster.routing import report_reader
 from shoal.cluster.routing.controller import Controller
 from shoal.cluster.routing.event_buffer import EventBuffer
 from shoal.cluster.worker_actor.report_server import ReportServer
+from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.config import EngineConfig
 from shoal.errors import EngineError
+from tests.worker.driver import Driver, random_tokens
 
 
 class FakeWorker:
@@ -130,6 +133,38 @@ def test_a_report_that_is_lost_leaves_no_block_and_no_request_behind():
         assert await blocks_and_requests(controller) == (1, 1)
 
     asyncio.run(run())
+
+
+def test_events_with_only_hashes_are_indexed_and_show_a_reader_only_their_position():
+    async def run():
+        controller = await with_two_requests(worker := FakeWorker(EventBatch()))
+        cursor = decode(await controller.read_events(None), EventSlice).cursor
+        worker.reports.put_nowait(Report(log_of(7, 8, 9).hashes_only()))
+        [entry] = decode(await controller.read_events(cursor), EventSlice).entries
+        assert [await worker.polls.get() for _ in range(2)] == ["socket"] * 2
+        assert (entry.events, await blocks_and_requests(controller)) == (EventBatch(1, 1), (3, 2))
+
+    asyncio.run(run())
+
+
+@pytest.mark.parametrize("cache_reuse", [0, 64])
+def test_a_worker_reports_tokens_only_for_cache_reuse_or_once_a_reader_has_its_snapshot(tiny, cache_reuse):
+    driver = Driver(tiny)
+    config = EngineConfig.from_dict({"model": "m", "cache_reuse": cache_reuse})
+    reporter = ControllerReporter(driver.worker, config, "node")
+    reporter.attach(0)
+
+    def reports_tokens(seed):
+        driver.ask(random_tokens(64, seed=seed), 1)
+        reporter.poll(0, answer := Future())
+        reporter.report_if_polled()
+        stored = decode(answer.result(), Report).events.events[-1].stored
+        assert len(stored.blocks or stored.device_hashes) == 2
+        return bool(stored.blocks)
+
+    assert reports_tokens(0) == bool(cache_reuse)
+    assert decode(reporter.snapshot(), EventBatch).events[-1].stored.blocks[0].tokens
+    assert reports_tokens(1)
 
 
 def test_a_poll_from_before_the_latest_attach_takes_no_report():

@@ -12,7 +12,7 @@ from shoal.cluster.routing.cache_map import CacheMap
 from shoal.cluster.routing.rates import Rates
 from shoal.cluster.routing.router import Router
 from shoal.cluster.worker_actor.reporter import ControllerReporter
-from shoal.config import KvCacheConfig
+from shoal.config import EngineConfig, KvCacheConfig
 from shoal.worker.transfer import store_log
 from shoal.worker.transfer.store import entry_key
 from shoal.worker.transfer.store_log import StoreUpdate
@@ -42,7 +42,7 @@ class Nodes:
         self.router.map.stores.apply(rank, StoreUpdate(self._nodes[rank], b"gpu", **news))
 
     def keys(self, start=0, end=None):
-        return b"".join(entry_key(b"gpu", (0, each))[:8] for each in self.prompt.hashes[start:end])
+        return b"".join(entry_key(b"gpu", (0, each))[:8] for each in self.prompt.chain.hashes()[start:end])
 
     def save(self, rank, load_cost=None):
         self.update(rank, added=self.keys(), loaded=(int(KV_RATE), load_cost or 0))
@@ -100,6 +100,8 @@ def test_each_disks_prefix_is_found_to_the_block_and_may_go_on_from_the_caches()
         for rank, keys in ((0, nodes.keys(0, first)), (2, nodes.keys(0, second)), (4, nodes.keys(10, 50))):
             nodes.update(rank, added=keys)
         assert nodes.in_stores() == [first, first, second, second, 0, 0]
+    nodes.cache(0, 33)
+    assert nodes.in_stores() == [33, 33, 90, 90, 0, 0]
     nodes.cache(4, 10)
     nodes.cache(5, 20)
     assert nodes.in_stores()[4:] == [50, 50]
@@ -142,7 +144,7 @@ class Followed:
 
     def __init__(self, model, **settings):
         self.driver = Driver(model, **settings)
-        self._reporter = ControllerReporter(self.driver.worker, "cache-aware", "a")
+        self._reporter = ControllerReporter(self.driver.worker, EngineConfig(model="m"), "a")
         self.attach(lists="disk_cache_dir" in settings)
 
     def attach(self, *, lists=True):

@@ -21,7 +21,7 @@ def start(tiny):
         core.scheduler.config = replace(core.scheduler.config, num_speculative_tokens=0)  # even under --speculate
         config = EngineConfig(model=str(tiny), stream_period_ms=period)
         batcher = OutputBatcher(config, device, lambda sent: messages.append(len(sent)), lambda: core.num_steps / 64)
-        return EngineLoop(core, batcher, ControllerReporter(worker, config.routing, "")), messages
+        return EngineLoop(core, batcher, ControllerReporter(worker, config, "")), messages
 
     return start
 
