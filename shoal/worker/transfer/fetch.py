@@ -90,7 +90,8 @@ class BlockFetcher:
         return owner in self._fetches
 
     def cancel(self, owner: Hashable) -> None:
-        self._fetches.pop(owner, None)
+        if fetch := self._fetches.pop(owner, None):
+            _cancel_batches(fetch)
 
     def load_no_more(self, owner: Hashable) -> None:
         """Have a fetch end with the batches that it is loading."""
@@ -99,7 +100,8 @@ class BlockFetcher:
             fetch.remaining.clear()
 
     def cancel_all(self) -> None:
-        self._fetches.clear()
+        for owner in list(self._fetches):
+            self.cancel(owner)
 
     def reserved_tokens(self) -> list[int]:
         """Return, for each request that is fetching, the tokens that it will need room for. Admission keeps that."""

@@ -14,11 +14,18 @@ class PullMeter:
         self.totals = (0, 0.0)  # (bytes, seconds), replaced as one
         self._clock = clock
         self._lock = threading.Lock()
+        self._num_loads = 0  # in progress
         self._counted_until = 0.0
 
-    def record(self, num_bytes: int, began: float) -> None:
-        """Count a load that has just ended."""
+    def start_load(self) -> None:
+        with self._lock:
+            if not self._num_loads:
+                self._counted_until = self._clock()
+            self._num_loads += 1
+
+    def finish_load(self, num_bytes: int) -> None:
         with self._lock:
             now, (total_bytes, total_seconds) = self._clock(), self.totals
-            self.totals = (total_bytes + num_bytes, total_seconds + now - max(began, self._counted_until))
+            self.totals = (total_bytes + num_bytes, total_seconds + now - self._counted_until)
             self._counted_until = now
+            self._num_loads -= 1

@@ -100,12 +100,14 @@ class SourceClient:
 
         def load() -> tuple[BlockBytes, list[Retention]]:
             out, num_blocks, began = new_buffer(), 0, self._clock()
+            if self._meter:
+                self._meter.start_load()
             try:
                 retentions, wait_seconds = self._source.load(refs, out)
                 num_blocks = len(retentions)
             finally:
                 if self._meter:
-                    self._meter.record(out[:num_blocks].nbytes, began)
+                    self._meter.finish_load(out[:num_blocks].nbytes)
             self._adapt_max_loads(wait_seconds, self._clock() - began)
             return out[:num_blocks], retentions
 

@@ -278,6 +278,43 @@ def test_more_batches_are_asked_for_at_once_only_while_the_peers_steps_hold_them
     assert peer.max_loads == max_loads and rig.core.pull_totals == (40 * 32, pytest.approx(40 * seconds))
 
 
+def test_the_time_of_a_load_counts_in_full_when_a_later_one_ends_before_it():
+    def load(refs, out):
+        if refs == [(0, b"slow")]:
+            rig.now += 8
+            peer.load([(0, b"fast")], new_buffer)
+            rig.threads.run()
+        rig.now += 1
+        return LoadResult([Retention()])
+
+    def new_buffer():
+        return np.empty((1, 32), np.uint8)
+
+    rig = Rig(connect_peer=lambda name: SimpleNamespace(load=load))
+    peer = rig.kv_transfer.fetcher.peer("source")
+    for _ in range(2):
+        rig.now += 100
+        peer.load([(0, b"slow")], new_buffer)
+        rig.threads.run()
+    assert rig.core.pull_totals == (4 * 32, 20)
+
+
+@pytest.mark.parametrize("end", ["abort", "reset"])
+def test_a_cancelled_fetch_loads_none_of_the_batches_that_were_waiting_for_a_thread(small_batches, end):
+    source, puller = pair(blocks=64)
+    source.run(span(0, 81))
+    answer = puller.add(span(0, 81))
+    puller.step(2)
+    [fetch] = puller.kv_transfer.fetcher._fetches.values()
+    assert len(fetch.batches) == 4
+    if end == "abort":
+        puller.abort(answer)
+    else:
+        puller.core.reset_prefix_cache()
+    puller.threads.run()
+    assert not any(step.reads for step in source.runner.steps)
+
+
 if __name__ == "__main__":
     start, number = map(int, sys.argv[1:])
     for name in MODELS:
