@@ -6,6 +6,7 @@
 A prefetch holds no block. What it fetches is committed to the prefix cache, where it can be evicted as usual.
 """
 
+import math
 from array import array
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -21,6 +22,10 @@ from shoal.worker.transfer.fetch import BlockFetcher
 from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS, SourceClient
 
 POLL_SECONDS = 0.01
+# Each poll takes the GIL on the prefill worker, where the prompts of many decode workers may be waiting in the queue.
+# So the interval grows with the time for which no block has appeared.
+_MAX_POLL_SECONDS = 0.2
+_POLL_FRACTION = 0.25  # of that time
 
 
 @dataclass(eq=False)
@@ -52,7 +57,7 @@ class Prefetcher:
         self._clock = clock
         self._prefetches: dict[str, _Prefetch] = {}  # by request id, oldest first
         self._polls: dict[str, _Poll] = {}  # by peer
-        self._next_poll_at = 0.0
+        self._last_poll_at = self._last_progress_at = -math.inf
 
     def request_ids(self) -> list[str]:
         return list(self._prefetches)
@@ -76,6 +81,7 @@ class Prefetcher:
         }
         num_blocks = {group: len(indices) for group, indices in wanted.items()}
         self._prefetches[request.id] = _Prefetch(request.kv_source, chain, wanted, num_blocks)
+        self._last_progress_at = self._clock()
 
     def remove(self, request_id: str) -> bool:
         """End a prefetch, and return whether there was one. The batches that are on their way are still committed."""
@@ -89,9 +95,14 @@ class Prefetcher:
             if (is_done := poll.found.done()) or poll.source.abandon_if_late(poll.found, poll.deadline):
                 del self._polls[peer]
                 self._finish_poll(poll, poll.found.result() if is_done else None)
-        if self._prefetches and self._clock() >= self._next_poll_at:
-            self._next_poll_at = self._clock() + POLL_SECONDS
+        if self._prefetches and self._is_poll_due():
+            self._last_poll_at = self._clock()
             self._start_polls()
+
+    def _is_poll_due(self) -> bool:
+        now = self._clock()
+        interval = min(max(_POLL_FRACTION * (now - self._last_progress_at), POLL_SECONDS), _MAX_POLL_SECONDS)
+        return now >= self._last_poll_at + interval
 
     def _finish_poll(self, poll: _Poll, found: set[BlockRef] | None) -> None:
         for request_id, refs in poll.next_blocks.items():
@@ -99,6 +110,7 @@ class Prefetcher:
                 if found is None:  # the peer is dead or frozen
                     prefetch.wanted.clear()
                 elif not found.isdisjoint(refs):
+                    self._last_progress_at = self._clock()
                     self._fetch(prefetch)
 
     def _start_polls(self) -> None:

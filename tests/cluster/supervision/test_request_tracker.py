@@ -164,7 +164,7 @@ async def test_a_request_leaves_a_prefill_worker_after_its_first_token_and_pulls
 
 
 @on_a_fake_cluster
-async def test_a_first_token_that_comes_while_the_decode_worker_is_being_chosen_leaves_no_booking(cluster):
+async def test_a_first_token_that_comes_while_the_decode_worker_is_being_chosen_cancels_the_reservation(cluster):
     cluster.workers[0].prefill_only = True
     cluster.submit()
     cluster.emit(await cluster.next_attempt(), 7)

@@ -1,7 +1,7 @@
 """A decode worker pulls a prompt's blocks while a prefill worker computes the rest."""
 
 from dataclasses import replace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 
@@ -9,7 +9,7 @@ from shoal.cache.group import GroupPlan
 from shoal.cache.specs import FullAttention, Recurrent, SlidingWindow
 from shoal.worker.transfer.prefetch import POLL_SECONDS
 from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS
-from tests.cache.rig import WINDOW, Answer, Rig, span
+from tests.cache.rig import WINDOW, Answer, Rig, keep, span
 from tests.worker.transfer.test_kv_transfer import as_peer
 
 PROMPT = span(0, 201)  # 50 full blocks, of which a step computes 2
@@ -143,3 +143,27 @@ def test_a_later_prefetch_does_not_evict_the_blocks_of_an_earlier_one():
     assert pair.num_pulled == len(pair.decode.blocks(PROMPT)) == 50
     pair.decode.core.abort(first.request.id)
     pair.step_until(lambda: pair.num_pulled == 100)
+
+
+def test_blocks_that_are_pulled_early_have_their_requests_priority():
+    pair = Pair()
+    answer = pair.start(**keep(90, 10_000))
+    pair.step_until(lambda: pair.num_pulled >= 20)
+    assert not answer.tokens and pair.decode.priorities(PROMPT) == [90] * pair.num_pulled
+
+
+def test_a_prompt_that_waits_at_the_prefill_worker_is_polled_for_seldom_until_its_blocks_appear():
+    def polls_in(seconds):
+        pair.peer.contains.reset_mock()
+        for _ in range(round(seconds / POLL_SECONDS)):
+            pair.decode.now += POLL_SECONDS
+            pair.decode.step()
+        return pair.peer.contains.call_count
+
+    pair = Pair()
+    pair.peer.contains = Mock(wraps=pair.peer.contains)
+    pair.start()
+    polls_in(1)
+    assert 4 <= polls_in(1) <= 6
+    pair.step_until(lambda: pair.num_pulled >= 20)
+    assert polls_in(0.2) >= 5
