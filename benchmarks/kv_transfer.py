@@ -3,9 +3,11 @@
 The model has random weights and almost no width, but Llama 3.1 8B's KV cache: 128 KiB for each token. The plain speed
 is that of one TCP stream between two processes, from one reused buffer into another.
 
+With --step-ms, each of the source's steps lasts that long and takes no CPU time, as while a GPU runs requests.
+
 With --disaggregated it measures instead how long a stream pauses as it moves from a prefill worker to a decode worker.
 
-    python benchmarks/kv_transfer.py [--through-ray | --disaggregated]
+    python benchmarks/kv_transfer.py [--through-ray | --step-ms MS | --disaggregated]
 """
 
 import argparse
@@ -45,7 +47,18 @@ LONG_PROMPT_TOKENS = 4000
 class MeasuredWorker(WorkerActor):
     """A worker that can also be an end of the plain stream."""
 
-    refuses_connections = False
+    refuses_connections = has_long_steps = False
+
+    async def lengthen_steps(self, seconds: float) -> None:
+        def wait_for_device() -> None:
+            time.sleep(seconds)
+            iterate()
+
+        iterate, self.has_long_steps = self._loop.iterate, True
+        self._loop.iterate = wait_for_device  # type: ignore[method-assign]
+
+    def _is_busy(self) -> bool:
+        return self.has_long_steps
 
     async def refuse_connections(self) -> None:
         self.refuses_connections = True
@@ -105,7 +118,7 @@ def fill_cache(worker: Any) -> None:
         time.sleep(0.1)
 
 
-def measure_pull(through_ray: bool) -> None:
+def measure_pull(through_ray: bool, step_ms: float) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         save_model(folder)
         # A worker hands over a quarter of its pool.
@@ -118,6 +131,8 @@ def measure_pull(through_ray: bool) -> None:
             ray.get(source.refuse_connections.remote())
         fill_cache(source)
         imports = ray.get(source.export_hot_blocks.remote())
+        if step_ms:
+            ray.get(source.lengthen_steps.remote(step_ms / 1000))
         ray.get(puller.time_pull.remote("source", imports))  # touches the pool's memory for the first time
         pulls, plain = [], []
         for _ in range(ROUNDS):
@@ -147,12 +162,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     choice = parser.add_mutually_exclusive_group()
     choice.add_argument("--through-ray", action="store_true", help="as when a firewall blocks the workers' ports")
+    choice.add_argument("--step-ms", type=float, default=0, help="the length of each of the source's steps")
     choice.add_argument("--disaggregated", action="store_true")
     arguments = parser.parse_args()
     if arguments.disaggregated:
         measure_disaggregated()
     else:
-        measure_pull(arguments.through_ray)
+        measure_pull(arguments.through_ray, arguments.step_ms)
 
 
 if __name__ == "__main__":

@@ -21,10 +21,11 @@ from shoal.cluster.framing import frame, receive_message
 from shoal.cluster.messages import decode, encode
 from shoal.cluster.sockets import Endpoint, Listener, set_blocking_timeout
 from shoal.worker.transfer.export import ExportedBlocks
-from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS
+from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS, MAX_CONCURRENT_LOADS
 
 IDLE_SECONDS = 60.0  # after which a connection is closed
-_MAX_LOADS = 64  # in progress for all peers together, each of which holds a batch in host memory
+# In progress for all peers together. Each holds a batch in host memory, and one frozen peer must not hold them all.
+_MAX_LOADS = 2 * MAX_CONCURRENT_LOADS
 
 
 @dataclass(frozen=True)

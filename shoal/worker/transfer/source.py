@@ -20,7 +20,7 @@ _log = logging.getLogger(__name__)
 FETCH_TIMEOUT_SECONDS = 10.0  # for a source to answer one look-up, or to load one batch
 _WARNING_INTERVAL_SECONDS = 60.0
 _MIN_CONCURRENT_LOADS = 4
-MAX_CONCURRENT_LOADS = 32
+MAX_CONCURRENT_LOADS = 16  # each holds a batch in host memory, which is pinned on a GPU
 
 NewBuffer = Callable[[int, int], BlockBytes]  # takes a number of blocks, and the bytes of each
 
