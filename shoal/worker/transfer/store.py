@@ -61,13 +61,16 @@ class Store:
 
     def load(self, refs: Sequence[BlockRef]) -> list[BlockBytes]:
         """Return the content of these blocks, up to the first that is missing or damaged."""
-        began, keys, blocks = time.monotonic(), list(map(self._key, refs)), []
-        for block in self._readers.map(self._load_block, keys):
-            if block is None:
-                break
-            blocks.append(block)
+        keys, blocks = list(map(self._key, refs)), []
+        self._log.meter.start_load()
+        try:
+            for block in self._readers.map(self._load_block, keys):
+                if block is None:
+                    break
+                blocks.append(block)
+        finally:
+            self._log.meter.finish_load(sum(map(len, blocks)))
         if blocks:
-            self._log.note_load(sum(map(len, blocks)), time.monotonic() - began)
             self._log.note_entries(keys[: len(blocks)])
         return blocks
 

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from shoal.cache.disk import entry_names
+from shoal.worker.transfer.meter import PullMeter
 
 MAX_LISTED_KEYS = 1 << 19  # of a larger disk, only the most recently used entries are listed
 _MAX_ADDED_KEYS = 1 << 16  # between two reports
@@ -35,32 +36,28 @@ class StoreLog:
 
     def __init__(self, folder: str | None = None) -> None:
         """`folder` is that of the disk tier, or None for a connector, which cannot be listed."""
+        self.meter = PullMeter(time.monotonic)  # of the loads, several of which run at once
         self._folder = folder
         self._lock = threading.Lock()
         self._added: deque[bytes] = deque(maxlen=_MAX_ADDED_KEYS)
-        self._added_at = self._listed_at = self._load_seconds = 0.0
+        self._added_at = self._listed_at = 0.0
         self._listing: bytes | None = None
-        self._loaded_bytes = 0
-        self._has_new_reader = False
+        self._load_totals = self.meter.totals  # as of the last update
+        self._has_new_controller = False
 
     @property
     def is_urgent(self) -> bool:
         """Whether the update should not wait for a report. Added blocks can, since this worker has them cached."""
-        return self._has_new_reader or self._listing is not None
+        return self._has_new_controller or self._listing is not None
 
     @property
     def has_update(self) -> bool:
-        return self.is_urgent or bool(self._added or self._load_seconds)
+        return self.is_urgent or bool(self._added)
 
     def note_entries(self, keys: Iterable[bytes]) -> None:
         with self._lock:
             self._added += (key[:_SHORT_KEY_BYTES] for key in keys)
             self._added_at = time.monotonic()
-
-    def note_load(self, num_bytes: int, seconds: float) -> None:
-        with self._lock:
-            self._loaded_bytes += num_bytes
-            self._load_seconds += seconds
 
     def note_listing(self, names: Sequence[str], began: float) -> None:
         """Note the file names of all the disk's entries, with the most recently used last."""
@@ -70,9 +67,9 @@ class StoreLog:
                 self._listing, self._listed_at = listing, began
 
     def start_again(self) -> None:
-        """Prepare for a reader that knows nothing. The disk is listed on a thread of its own, since it may hang."""
+        """Prepare for a controller that knows nothing. The disk may hang, so it is listed on a thread of its own."""
         with self._lock:
-            self._has_new_reader, self._listing = True, None
+            self._has_new_controller, self._listing = True, None
         if folder := self._folder:
             began = time.monotonic()
             threading.Thread(
@@ -83,6 +80,8 @@ class StoreLog:
 
     def take(self, node: str, hardware_fingerprint: bytes) -> StoreUpdate:
         """Return what has been noted since the last call, for a worker on that node."""
+        before, self._load_totals = self._load_totals, self.meter.totals
+        num_bytes, seconds = self._load_totals[0] - before[0], self._load_totals[1] - before[1]
         with self._lock:
             update = StoreUpdate(
                 node if self._folder else "",
@@ -91,8 +90,8 @@ class StoreLog:
                 self._added_at,
                 self._listing,
                 self._listed_at,
-                (self._loaded_bytes, self._load_seconds),
+                (num_bytes, seconds if num_bytes else 0.0),  # a miss says nothing of the rate
             )
             self._added.clear()
-            self._listing, self._loaded_bytes, self._load_seconds, self._has_new_reader = None, 0, 0.0, False
+            self._listing, self._has_new_controller = None, False
         return update

@@ -2,8 +2,11 @@
 
 import random
 import shutil
-from concurrent.futures import Future
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import Barrier
 
+import numpy as np
 import pytest
 
 from shoal.cluster.messages import Report, decode
@@ -14,13 +17,14 @@ from shoal.cluster.routing.router import Router
 from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.config import EngineConfig, KvCacheConfig
 from shoal.worker.transfer import store_log
-from shoal.worker.transfer.store import entry_key
-from shoal.worker.transfer.store_log import StoreUpdate
+from shoal.worker.transfer.store import Store, entry_key
+from shoal.worker.transfer.store_log import StoreLog, StoreUpdate
 from tests.cluster.routing.test_rates import GPU
 from tests.cluster.routing.test_router import FULL, report, stored
 from tests.models import save_model
 from tests.processes import wait_for
 from tests.worker.driver import Driver, random_tokens
+from tests.worker.transfer.test_disk import DictConnector
 
 PROMPT = random_tokens(290)
 LONG = random_tokens(4100)
@@ -228,3 +232,16 @@ def test_a_connector_is_shared_by_all_and_is_learnt_from_saves_and_loads(tiny):
         assert worker.in_stores(PROMPT) == [0, 0, 0]
         assert worker.ask(PROMPT).cached_tokens == cached
         assert worker.in_stores(PROMPT) == [9, 9, 9]
+
+
+def test_loads_that_overlap_count_their_time_once(monkeypatch):
+    now, all_loading, connector = [0.0], Barrier(4, lambda: now.append(1.0), 60), DictConnector("overlap")
+    monkeypatch.setattr(time, "monotonic", lambda: now[-1])
+    store = Store(connector, b"gpu", log=(log := StoreLog()))
+    refs = [(0, bytes([number]) * 32) for number in range(4)]
+    store.start_saving(refs, np.zeros((4, 100), np.uint8), []).result()
+    load = connector.load
+    connector.load = lambda key: (all_loading.wait(), load(key))[1]
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(store.load, [[ref] for ref in refs]))
+    assert log.take("a", b"gpu").loaded == (400, 1.0)
