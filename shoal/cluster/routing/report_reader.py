@@ -181,6 +181,7 @@ class ReportReader:
         """Apply the worker's events to the cache map. If some are missing, apply a fresh snapshot instead."""
         events = self._follower.accept(batch)
         if events is None:
-            events = self._follower.accept(decode(await self._actor.snapshot.remote(), EventBatch))
+            snapshot = await self._actor.snapshot.remote(is_for_reader=False)
+            events = self._follower.accept(decode(snapshot, EventBatch))
         for event in events or ():
             self.router.map.apply(self.rank, event)

@@ -248,9 +248,9 @@ class WorkerActor(TrainingCalls, TransferCalls):
         loop.call_soon(partial(loop.reporter.poll, controller_epoch, answer))
         return await self._result_or_crash(answer)
 
-    async def snapshot(self) -> bytes:
+    async def snapshot(self, is_for_reader: bool = True) -> bytes:
         """Return the KV cache's whole contents, as an encoded batch of events."""
-        return await self._between_steps(self._loaded.loop.reporter.snapshot)
+        return await self._between_steps(partial(self._loaded.loop.reporter.snapshot, is_for_reader))
 
     # Calls from other workers.
 

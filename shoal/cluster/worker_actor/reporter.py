@@ -42,9 +42,9 @@ class ControllerReporter:
         if controller_epoch == self._controller_epoch:
             self._poll = answer
 
-    def snapshot(self) -> bytes:
-        """Return the encoded snapshot with which a reader of KV events starts. Later reports have whole events."""
-        self._sends_tokens = True
+    def snapshot(self, is_for_reader: bool) -> bytes:
+        """Return the cache's encoded snapshot. After one for a reader of KV events, reports have whole events."""
+        self._sends_tokens |= is_for_reader
         return encode(self._core.kv_event_snapshot())
 
     def note(self, prefilled: list[tuple[str, int]], ended: list[str]) -> None:

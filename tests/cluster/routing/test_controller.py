@@ -163,8 +163,10 @@ def test_a_worker_reports_tokens_only_for_cache_reuse_or_once_a_reader_has_its_s
         return bool(stored.blocks)
 
     assert reports_tokens(0) == bool(cache_reuse)
-    assert decode(reporter.snapshot(), EventBatch).events[-1].stored.blocks[0].tokens
-    assert reports_tokens(1)
+    reporter.snapshot(is_for_reader=False)
+    assert reports_tokens(1) == bool(cache_reuse)
+    assert decode(reporter.snapshot(is_for_reader=True), EventBatch).events[-1].stored.blocks[0].tokens
+    assert reports_tokens(2)
 
 
 def test_a_poll_from_before_the_latest_attach_takes_no_report():
