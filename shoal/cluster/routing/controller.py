@@ -45,7 +45,9 @@ def _route(router: Router | None, request: RoutingRequest) -> RoutingDecision | 
         return None
     prompt = router.map.hash_prompt(request.tokens, request.salt, request.lora)
     rank = router.route(request.id, prompt, has_kv_source=request.has_kv_source)
-    return None if rank is None else (rank, router.kv_source(request.id), router.eviction_hint(prompt))
+    if rank is None:
+        return None
+    return rank, router.kv_source(request.id), router.eviction_hint(prompt, is_counted=request.has_kv_source)
 
 
 class Controller:

@@ -15,8 +15,8 @@ _MAX_PROBE_INTERVAL = 64  # in tokens computed for each token that a probe pulls
 class TransferRate:
     """The rate of recent transfers: their median by bytes, or the latest rate if that is higher.
 
-    Delays and fixed costs only ever lower a sample. So one slow or small transfer among others changes nothing, and one
-    fast transfer is enough to try the next.
+    Delays and fixed costs only ever lower a sample. So one slow or small transfer among others does not lower it, and
+    one fast transfer is enough to try the next.
     """
 
     def __init__(self) -> None:
@@ -50,20 +50,27 @@ class Rates:
         self._probe_interval = 1
         self._tokens_until_probe = 0
 
-    def record(self, measured: Measurements) -> None:
-        """Take in what one worker has reported."""
+    def record(self, measured: Measurements, *, pulls_may_wait: bool = False) -> None:
+        """Take in what one worker has reported.
+
+        If its `pulls_may_wait` for a prefill, they went no faster than that prefill. So they can only raise the rate.
+        """
         if latest := measured.prefill_tokens_per_second * measured.kv_bytes_per_token:
             weight = _PREFILL_WEIGHT if self.prefill_bytes_per_second else 1
             self.prefill_bytes_per_second += weight * (latest - self.prefill_bytes_per_second)
-        self._pulls.record(*measured.pulled)
-        if (link := self._peer_bytes_per_second) is None:
-            link_rate = self._pulls.bytes_per_second or ASSUMED_PEER_BYTES_PER_SECOND
-        else:
-            link_rate = link
-        if link_rate and self.prefill_bytes_per_second:
+        num_bytes, seconds = measured.pulled
+        if not pulls_may_wait or num_bytes > seconds * self._link_rate:
+            self._pulls.record(num_bytes, seconds)
+        if (link_rate := self._link_rate) and self.prefill_bytes_per_second:
             self.pull_cost = self.prefill_bytes_per_second / link_rate
         if self.pull_cost < 1:
             self._probe_interval, self._tokens_until_probe = 1, 0
+
+    @property
+    def _link_rate(self) -> float:
+        if self._peer_bytes_per_second is None:
+            return self._pulls.bytes_per_second or ASSUMED_PEER_BYTES_PER_SECOND
+        return self._peer_bytes_per_second
 
     @property
     def is_probing(self) -> bool:

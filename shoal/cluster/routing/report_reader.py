@@ -166,7 +166,7 @@ class ReportReader:
         await self._index_events(batch)
         self._event_lag_ms = 1000 * (report.age_seconds + time.monotonic() - received)
         router.loads.adapters[self.rank].reported = frozenset(report.loras)
-        router.rates.record(report.measured)
+        router.record_rates(self.rank, report.measured)
         self._prefill_tokens_per_second = report.measured.prefill_tokens_per_second
         self._pulls.record(*report.measured.pulled)
         if report.store:

@@ -49,6 +49,11 @@ def _zero_counts() -> list[list[int]]:
     return [[0] * (_NUM_BINS + 1) for _ in range(NUM_FREQUENCY_CLASSES)]
 
 
+def _at_least(ends: list[int]) -> list[int]:
+    """From the end of each class's last block, the number of leading blocks that reach each class but the first."""
+    return [max(ends[frequency_class:]) for frequency_class in range(1, NUM_FREQUENCY_CLASSES)]
+
+
 class ReuseHistory:
     """Remembers recent prompts' blocks in bounded memory, and fits `lifetimes` to them."""
 
@@ -90,7 +95,15 @@ class ReuseHistory:
             last_uses.popitem(last=False)
         if capacity and now - self._last_fit >= max(capacity // _FITS_PER_CAPACITY, _MIN_BLOCKS_PER_FIT):
             self._fit(capacity)
-        return [max(ends[frequency_class:]) for frequency_class in range(1, NUM_FREQUENCY_CLASSES)]
+        return _at_least(ends)
+
+    def look_up(self, blocks: npt.ArrayLike) -> list[int]:
+        """Return what `record` does, for a prompt that it has counted already."""
+        ends = [0] * NUM_FREQUENCY_CLASSES
+        for end, block in enumerate(np.asarray(blocks, np.uint64).tolist(), 1):
+            if last_use := self._last_uses.get(block):
+                ends[_CLASS_OF_COUNT[last_use & _MAX_COUNT]] = end
+        return _at_least(ends)
 
     def _fit(self, capacity: int) -> None:
         span = _HISTORY_CAPACITIES * max(capacity, _MIN_BLOCKS_PER_FIT)

@@ -14,11 +14,13 @@ from all that follow. The last term grows with the prompt as the overlap does, s
 at the same lead in requests for short prompts and long ones.
 """
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from shoal.cluster.messages import Measurements
 from shoal.cluster.routing.cache_map import CacheMap, HashedPrompt, short_hashes
 from shoal.cluster.routing.fetch_options import PULL_OVERHEAD_TOKENS, FetchOptions
 from shoal.cluster.routing.rank_loads import Costs, Ints, RankLoads
@@ -32,7 +34,7 @@ REQUEST_WEIGHT = 0.1
 REQUEST_BASE_TOKENS = 256
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class _Assignment:
     """What one routed request adds to its rank's load, kept so that it can be subtracted again."""
 
@@ -74,6 +76,8 @@ class Router:
         self._prefill_min_tokens = prefill_min_tokens
         self._max_loras = max_loras
         self._assignments: dict[str, _Assignment] = {}  # by request id
+        # By rank: the requests that have yet to get their blocks from the worker that they are leaving.
+        self._handovers = defaultdict[int, set[_Assignment]](set)
         self._num_routed = 0
         # Where a hit also needs a window's blocks or a recurrent state, an older prefix alone is not worth keeping.
         adapts = eviction_policy == "adaptive" and policy == "cache-aware" and cache_map.has_only_full_attention
@@ -89,8 +93,7 @@ class Router:
         costs = self._costs(prompt, overlaps, options)
         rank = self.loads.cheapest(costs, prefill_only=False)
         if (prefill_rank := self.loads.cheapest(costs, prefill_only=True)) is not None and (
-            rank is None
-            or (not has_kv_source and max(prompt.length - options.of_rank(rank).cheap, 0) >= self._prefill_min_tokens)
+            rank is None or (not has_kv_source and self._needs_prefill(prompt, options, rank))
         ):
             rank = prefill_rank
         if rank is None:
@@ -102,10 +105,22 @@ class Router:
         queued_tokens = 0 if predicted is None else prompt.length - predicted
         pending_blocks = prompt.blocks[overlaps[2 * rank + 1] :]
         kv_source = int(kv_sources[self.loads.queued_tokens[kv_sources].argmin()]) if pulls else None
-        self._assign(
-            request_id, _Assignment(rank, predicted, queued_tokens, pending_blocks, kv_source, prompt.lora_key)
-        )
+        assignment = _Assignment(rank, predicted, queued_tokens, pending_blocks, kv_source, prompt.lora_key)
+        self._assign(request_id, assignment)
+        if has_kv_source:
+            self._handovers[rank].add(assignment)
         return rank
+
+    def _needs_prefill(self, prompt: HashedPrompt, options: FetchOptions, rank: int) -> bool:
+        """Whether a decode rank would compute enough of a prompt for it to go to a prefill rank.
+
+        The pending blocks of a handover are not yet there, and may be still to compute. So they count as missing.
+        """
+        cheap = options.of_rank(rank).cheap
+        awaited = {each.pending_blocks[0] for each in self._handovers[rank] if each.pending_blocks}
+        if first_blocks := awaited and awaited.intersection(prompt.blocks):
+            cheap = min(cheap, self.map.block_size * min(map(prompt.blocks.index, first_blocks)))
+        return max(prompt.length - cheap, 0) >= self._prefill_min_tokens
 
     def _fetch_options(self, prompt: HashedPrompt, overlaps: Ints, has_kv_source: bool) -> tuple[FetchOptions, Ints]:
         """What each rank could fetch of a prompt, and the ranks from which it could pull."""
@@ -122,11 +137,20 @@ class Router:
         """The rank from which a routed request should pull its prefix, if any."""
         return self._assignments[request_id].kv_source
 
-    def eviction_hint(self, prompt: HashedPrompt) -> EvictionHint | None:
-        """Add a routed prompt to the history, and return the hint for its worker. There is none while LRU is best."""
-        if not self._history:
+    def record_rates(self, rank: int, measured: Measurements) -> None:
+        """Take in the rates of a rank's report, before the progress of its requests."""
+        self.rates.record(measured, pulls_may_wait=bool(self._handovers[rank]))
+
+    def eviction_hint(self, prompt: HashedPrompt, *, is_counted: bool = False) -> EvictionHint | None:
+        """Add a routed prompt to the history, and return the hint for its worker. There is none while LRU is best.
+
+        A prompt `is_counted` already if its request is only moving to another worker, which is no reuse.
+        """
+        if not (history := self._history):
             return None
-        ends, lifetimes = self._history.record(short_hashes(prompt.hashes), len(self.map)), self._history.lifetimes
+        blocks = short_hashes(prompt.hashes)
+        ends = history.look_up(blocks) if is_counted else history.record(blocks, len(self.map))
+        lifetimes = history.lifetimes
         return EvictionHint(tuple(end * self.map.block_size for end in ends), lifetimes) if lifetimes else None
 
     def _costs(self, prompt: HashedPrompt, overlaps: Ints, options: FetchOptions) -> Costs:
@@ -181,6 +205,7 @@ class Router:
         if assignment.pending_blocks:
             self.map.remove_pending(assignment.rank, assignment.pending_blocks)
         self.loads.queued_tokens[assignment.rank] -= assignment.queued_tokens
+        self._handovers[assignment.rank].discard(assignment)
         assignment.queued_tokens, assignment.pending_blocks = 0, ()
 
     def adopt(self, request_id: str, rank: int) -> None:
