@@ -248,10 +248,9 @@ class EngineCore:
         """The recent rate of prefill, or 0 before the first."""
         return self._prefill_timer.tokens_per_second
 
-    @property
-    def pull_totals(self) -> tuple[int, float]:
-        """The bytes that this worker has pulled from peers, and the seconds that it took."""
-        return self._kv_transfer.fetcher.meter.totals
+    def take_pulled(self) -> tuple[int, float]:
+        """Return the bytes that this worker has pulled from peers since the last call, and the seconds that it took."""
+        return self._kv_transfer.fetcher.meter.take()
 
     @property
     def has_kv_events(self) -> bool:

@@ -22,7 +22,6 @@ class ControllerReporter:
         self._node = node
         # Tokens are most of the cost of a report. The router needs them only for `cache_reuse`.
         self._sends_tokens = bool(config.kv_cache_config.cache_reuse)
-        self._pull_totals = (0, 0.0)  # as of the last report
         self._controller_epoch = -1
         self._poll: Future[bytes] | None = None
         self._prefilled: list[tuple[str, int]] = []  # (request id, its cached tokens)
@@ -70,6 +69,5 @@ class ControllerReporter:
             self._poll, self._oldest_update_at, self._prefilled, self._ended = None, None, [], []
 
     def _measure(self) -> Measurements:
-        before, self._pull_totals = self._pull_totals, self._core.pull_totals
-        pulled = (self._pull_totals[0] - before[0], self._pull_totals[1] - before[1])
+        pulled = self._core.take_pulled()
         return Measurements(self._core.prefill_tokens_per_second, self._worker.kv_bytes_per_token, pulled)

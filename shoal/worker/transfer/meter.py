@@ -1,4 +1,4 @@
-"""Measures how fast this worker pulls blocks from its peers."""
+"""Measures how fast this worker loads blocks from its peers, or from its store."""
 
 import threading
 from collections.abc import Callable
@@ -11,7 +11,7 @@ class PullMeter:
     """
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self.totals = (0, 0.0)  # (bytes, seconds), replaced as one
+        self._bytes, self._seconds = 0, 0.0  # since the last `take`
         self._clock = clock
         self._lock = threading.Lock()
         self._num_loads = 0  # in progress
@@ -25,7 +25,15 @@ class PullMeter:
 
     def finish_load(self, num_bytes: int) -> None:
         with self._lock:
-            now, (total_bytes, total_seconds) = self._clock(), self.totals
-            self.totals = (total_bytes + num_bytes, total_seconds + now - self._counted_until)
+            now = self._clock()
+            self._bytes += num_bytes
+            self._seconds += now - self._counted_until
             self._counted_until = now
             self._num_loads -= 1
+
+    def take(self) -> tuple[int, float]:
+        """Return the bytes and the seconds that have been counted since the last call."""
+        with self._lock:
+            counted = self._bytes, self._seconds
+            self._bytes, self._seconds = 0, 0.0
+        return counted

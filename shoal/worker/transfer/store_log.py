@@ -42,7 +42,6 @@ class StoreLog:
         self._added: deque[bytes] = deque(maxlen=_MAX_ADDED_KEYS)
         self._added_at = self._listed_at = 0.0
         self._listing: bytes | None = None
-        self._load_totals = self.meter.totals  # as of the last update
         self._has_new_controller = False
 
     @property
@@ -80,8 +79,7 @@ class StoreLog:
 
     def take(self, node: str, hardware_fingerprint: bytes) -> StoreUpdate:
         """Return what has been noted since the last call, for a worker on that node."""
-        before, self._load_totals = self._load_totals, self.meter.totals
-        num_bytes, seconds = self._load_totals[0] - before[0], self._load_totals[1] - before[1]
+        num_bytes, seconds = self.meter.take()
         with self._lock:
             update = StoreUpdate(
                 node if self._folder else "",

@@ -275,7 +275,7 @@ def test_more_batches_are_asked_for_at_once_only_while_the_peers_steps_hold_them
     for _ in range(40):
         peer.load([(0, b"")], lambda: np.empty((1, 32), np.uint8))
         rig.threads.run()
-    assert peer.max_loads == max_loads and rig.core.pull_totals == (40 * 32, pytest.approx(40 * seconds))
+    assert peer.max_loads == max_loads and rig.core.take_pulled() == (40 * 32, pytest.approx(40 * seconds))
 
 
 def test_the_time_of_a_load_counts_in_full_when_a_later_one_ends_before_it():
@@ -296,7 +296,7 @@ def test_the_time_of_a_load_counts_in_full_when_a_later_one_ends_before_it():
         rig.now += 100
         peer.load([(0, b"slow")], new_buffer)
         rig.threads.run()
-    assert rig.core.pull_totals == (4 * 32, 20)
+    assert rig.core.take_pulled() == (4 * 32, 20)
 
 
 @pytest.mark.parametrize("end", ["abort", "reset"])
