@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, chdir, suppress
 from importlib.metadata import version
 from pathlib import Path
 from urllib.request import urlopen
@@ -93,9 +93,10 @@ def start(servers: ExitStack, port: int, *command: object, **environment: str) -
 
 def start_shoal(servers: ExitStack, name: str, model: str, checkout: Path) -> subprocess.Popen[bytes]:
     """Serve with the code in this checkout, sending each token at once as the peers do."""
-    python = (sys.executable, "-P")  # or the code in the current folder would come first
+    model, checkout = os.path.abspath(model) if os.path.isdir(model) else model, checkout.resolve()
     serve = ("-m", "shoal", "serve", model, "--grpc-port=0", "--stream-period-ms=0")
-    return start(servers, PORTS[name], *python, *serve, PYTHONPATH=str(checkout.resolve()))
+    with chdir(checkout):  # the server and Ray's workers all import from the current folder first
+        return start(servers, PORTS[name], sys.executable, *serve, PYTHONPATH=str(checkout))
 
 
 def start_vllm(servers: ExitStack, model: str, venv: Path) -> None:
