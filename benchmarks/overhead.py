@@ -24,7 +24,7 @@ from shoal.config import EngineConfig, ServerConfig
 from shoal.request import Request, SamplingParams
 from shoal.worker.build import build_worker
 from shoal.worker.loading.checkpoint import Checkpoint
-from shoal.worker.step import Step, StepResult
+from shoal.worker.step import ReadReceiver, Step, StepResult
 
 STREAMS, TOKENS, ROUNDS = 256, 1000, 3
 STEP_SECONDS = 0.006  # of the server's worker, so that it offers 42,667 tokens a second
@@ -38,6 +38,8 @@ CONFIG = EngineConfig.from_dict(
 
 
 class InstantRunner:
+    on_read: ReadReceiver
+
     def launch(self, step: Step) -> "InstantRunner":
         self._result = StepResult(
             {c.req_index: [1000 + (c.end * 7919 + c.req_index) % 29_000] for c in step.scheduled if c.samples}
@@ -52,8 +54,6 @@ class InstantRunner:
 
     def finished_transfers(self) -> list[Any]:
         return []
-
-    finished_reads = finished_transfers
 
     def run_on_shards(self, call: object) -> list[Any]:
         return []

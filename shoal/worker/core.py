@@ -85,6 +85,7 @@ class EngineCore:
         self._cache = scheduler.cache
         self._kv_transfer = scheduler.kv_transfer
         self._runner = runner
+        runner.on_read = self._kv_transfer.exporter.finish_read
         self._max_steps_in_flight = max_steps_in_flight
         self._lockstep = lockstep
         self._on_isolated = on_isolated
@@ -122,8 +123,6 @@ class EngineCore:
         """Launch the next step, then wait for the oldest unless more may be in flight. Return the new outputs."""
         for transfer_id, succeeded in self._runner.finished_transfers():
             self._cache.finish_transfer(transfer_id, succeeded)
-        for read_id, blocks in self._runner.finished_reads():
-            self._kv_transfer.exporter.finish_read(read_id, blocks)
         step = self._postponed or self.scheduler.schedule()
         outputs = self.scheduler.take_outputs()
         if self._lockstep:

@@ -22,6 +22,7 @@ POOLING_SCALE = 2**28
 
 # One block's content, or [blocks, block_bytes]. Under tensor parallelism a block is its shards' parts, in order.
 BlockBytes = npt.NDArray[np.uint8]
+ReadReceiver = Callable[[int, BlockBytes], object]  # takes the id of a `BlockRead`, and its blocks
 
 
 class BlockWrite(NamedTuple):
@@ -139,6 +140,9 @@ class PendingStep(Protocol):
 class Runner(Protocol):
     """Executes steps in the order in which they are launched."""
 
+    # Set by its owner, and called on any thread as soon as a read has ended. So a peer waits for no further step.
+    on_read: ReadReceiver
+
     def launch(self, step: Step) -> PendingStep:
         """Start a step. On a GPU this returns without waiting for the device.
 
@@ -149,10 +153,10 @@ class Runner(Protocol):
         """Start the sampling that the last step deferred, and return that whole step."""
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
-        """Return the id and success of each tier transfer that has ended since the last call."""
+        """Return the id and success of each tier transfer that has ended since the last call.
 
-    def finished_reads(self) -> list[tuple[int, BlockBytes]]:
-        """Return the id and content of each block read that has ended since the last call."""
+        Call it between steps while any read is unfinished, too. It raises if one has failed.
+        """
 
     def run_on_shards(self, call: Callable[[Any], T]) -> list[T]:
         """Call a picklable function with each shard's `ModelRunner`, in step order, and return the results by shard.

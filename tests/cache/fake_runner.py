@@ -288,10 +288,11 @@ class FakeRunner:
             destination[:] = self._blank()
         self._transfers[transfer.id] = transfer
 
-    def finished_reads(self):
+    def _deliver_reads(self):
         ended = [read for read in self._reads if self.fate(read) is not None]
         self._reads = [read for read in self._reads if not any(read is each for each in ended)]
-        return ended
+        for read in ended:
+            self.on_read(*read)
 
     def finished_transfers(self):
         ended = []
@@ -301,4 +302,5 @@ class FakeRunner:
                     destination[:] = source
                 self._pinned.difference_update(self._ends(transfer))
                 ended.append((self._transfers.pop(transfer.id).id, succeeded))
+        self._deliver_reads()
         return ended

@@ -3,7 +3,7 @@
 Every shard executes the same steps with the same block ids, on its own part of each block.
 """
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
@@ -12,16 +12,31 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.worker.distributed.groups import ProcessGroup
-from shoal.worker.step import BlockBytes, PendingStep, Runner, Step
+from shoal.worker.step import BlockBytes, PendingStep, ReadReceiver, Runner, Step
 
 T = TypeVar("T")
+
+
+class _EndedCopies:
+    """The transfers and the reads that have ended on this shard, which are kept until the leader polls for them."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._reads = reads = deque[tuple[int, BlockBytes]]()
+        runner.on_read = lambda read_id, blocks: reads.append((read_id, blocks))
+
+    def take(self) -> tuple[list[tuple[int, bool]], list[tuple[int, BlockBytes]]]:
+        return self._runner.finished_transfers(), [self._reads.popleft() for _ in range(len(self._reads))]
 
 
 class Leader:
     """Shard 0's runner for a whole sharded worker. A transfer or a read has ended when it has on every shard."""
 
+    on_read: ReadReceiver
+
     def __init__(self, runner: Runner, tp_group: ProcessGroup) -> None:
         self._runner = runner
+        self._own_copies = _EndedCopies(runner)
         self._tp_group = tp_group
         self._followers = range(1, tp_group.size)
         self._unfinished = 0  # transfers and reads. The shards are polled only while there are any
@@ -61,20 +76,21 @@ class Leader:
             return []
         self._tp_group.send(None, *self._followers)
         for shard in range(self._tp_group.size):
-            transfers, reads = self._tp_group.receive(shard) if shard else _finished(self._runner)
+            transfers, reads = self._tp_group.receive(shard) if shard else self._own_copies.take()
             for transfer_id, succeeded in transfers:
                 self._transfers[transfer_id].append(succeeded)
             for read_id, blocks in reads:
-                self._reads[read_id][shard] = blocks
+                self._add_read(read_id, shard, blocks)
         ended = [key for key, outcomes in self._transfers.items() if len(outcomes) == self._tp_group.size]
         self._unfinished -= len(ended)
         return [(key, all(self._transfers.pop(key))) for key in ended]
 
-    def finished_reads(self) -> list[tuple[int, BlockBytes]]:
-        """Return the reads that had ended on every shard when `finished_transfers` last polled them."""
-        ended = [key for key, parts in self._reads.items() if len(parts) == self._tp_group.size]
-        self._unfinished -= len(ended)
-        return [(key, np.hstack([part for _, part in sorted(self._reads.pop(key).items())])) for key in ended]
+    def _add_read(self, read_id: int, shard: int, blocks: BlockBytes) -> None:
+        """Keep one shard's part of a read. With the last part, deliver the whole blocks."""
+        self._reads[read_id][shard] = blocks
+        if len(self._reads[read_id]) == self._tp_group.size:
+            self._unfinished -= 1
+            self.on_read(read_id, np.hstack([part for _, part in sorted(self._reads.pop(read_id).items())]))
 
 
 def _result_or_error(runner: Runner, call: Callable[[Any], T]) -> T | ShoalError:
@@ -84,20 +100,16 @@ def _result_or_error(runner: Runner, call: Callable[[Any], T]) -> T | ShoalError
         return error
 
 
-def _finished(runner: Runner) -> tuple[list[tuple[int, bool]], list[tuple[int, BlockBytes]]]:
-    return runner.finished_transfers(), runner.finished_reads()
-
-
 def follow(runner: Runner, tp_group: ProcessGroup, on_isolated: Callable[[str | None], None]) -> NoReturn:
     """Run a shard other than 0.
 
     The leader sends it steps, a deferred step's grammar bitmasks, functions to call, and None as a poll.
     """
-    isolated = None
+    isolated, copies = None, _EndedCopies(runner)
     while True:
         match tp_group.receive(0):
             case None:
-                tp_group.send(_finished(runner), 0)
+                tp_group.send(copies.take(), 0)
             case Step() as step:
                 if step.isolated != isolated:
                     on_isolated(isolated := step.isolated)

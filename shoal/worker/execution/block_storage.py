@@ -27,7 +27,7 @@ from shoal.cache.pool import DEVICE, HOST
 from shoal.errors import ConfigError
 from shoal.kernels.device import DeviceRuntime, Event, GpuRuntime, Stream
 from shoal.kernels.ops import Ops
-from shoal.worker.step import BlockBytes, BlockRead, BlockWrite
+from shoal.worker.step import BlockBytes, BlockRead, BlockWrite, ReadReceiver
 
 _log = logging.getLogger(__name__)
 _MAX_READ_BYTES = 128 << 20  # of device memory, in the temporaries of one cache group's unfinished reads
@@ -83,11 +83,10 @@ class _CopyQueue:
 
 
 class _Read(NamedTuple):
-    """A read that `finished_reads` has not yet returned."""
+    """A read that may not have ended."""
 
-    id: int
-    blocks: Future[BlockBytes]
-    device_bytes: int  # of its temporary, which is freed when `blocks` is done
+    delivered: Future[object]
+    device_bytes: int  # of its temporary, which is freed when the read has been delivered
 
 
 class _Write(NamedTuple):
@@ -142,8 +141,8 @@ class BlockStorage:
                 still_pending.append(write)
         self.pending_writes = still_pending
 
-    def read(self, read: BlockRead) -> None:
-        """Start reading blocks for a peer or a store; `finished_reads` returns them.
+    def read(self, read: BlockRead, receiver: ReadReceiver) -> None:
+        """Start reading blocks for a peer or a store. The read queue's thread gives them to `receiver`.
 
         Device blocks are copied at once, in step order. Host blocks are copied after the transfers started so far.
         """
@@ -151,8 +150,8 @@ class BlockStorage:
         self._make_room_to_read(device_bytes := len(device_ids) * self.device_blocks.shape[1])
         gathered = self._gather(device_ids)
         from_host = self._transfer_queue.thread.submit(lambda: self._host.numpy()[host_ids]) if host_ids else None
-        blocks = self._read_queue.submit(partial(self._download, read, gathered, from_host))
-        self._reads.append(_Read(read.id, blocks, device_bytes))
+        delivered = self._read_queue.submit(lambda: receiver(read.id, self._download(read, gathered, from_host)))
+        self._reads.append(_Read(delivered, device_bytes))
 
     def _gather(self, device_ids: list[int]) -> Tensor:
         indices = self._runtime.upload(device_ids, np.int64)
@@ -166,7 +165,7 @@ class BlockStorage:
         for read in reversed(self._reads):
             device_bytes += read.device_bytes
             if device_bytes > _MAX_READ_BYTES:
-                read.blocks.result()  # reads end in order
+                read.delivered.result()  # reads end in order
                 return
 
     def _download(self, read: BlockRead, gathered: Tensor, from_host: Future[BlockBytes] | None) -> BlockBytes:
@@ -180,13 +179,10 @@ class BlockStorage:
         rows = {DEVICE: iter(blocks.numpy()), HOST: iter(from_host.result())}
         return np.stack([next(rows[tier]) for tier, _ in read.locations])
 
-    def finished_reads(self) -> list[tuple[int, BlockBytes]]:
-        """The id and the blocks of each read that has finished since the last call."""
-        finished = []
-        while self._reads and self._reads[0].blocks.done():
-            read = self._reads.popleft()
-            finished.append((read.id, read.blocks.result()))
-        return finished
+    def check_reads(self) -> None:
+        """Forget the reads that have ended, and raise the error of any that failed."""
+        while self._reads and self._reads[0].delivered.done():
+            self._reads.popleft().delivered.result()
 
     def copy(self, copy: BlockCopy) -> None:
         self.device_blocks[copy.destination] = self.device_blocks[copy.source]

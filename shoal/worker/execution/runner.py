@@ -28,7 +28,7 @@ from shoal.worker.memory.planner import MemoryPlanner
 from shoal.worker.models.interface import Model
 from shoal.worker.models.mtp import MtpHead
 from shoal.worker.speculation.runner import DraftRunner
-from shoal.worker.step import BlockBytes, EncoderInput, ScheduledRequest, Step
+from shoal.worker.step import EncoderInput, ReadReceiver, ScheduledRequest, Step
 
 T = TypeVar("T")
 
@@ -51,6 +51,8 @@ class ModelRunner:
     It starts with a KV cache of one block in each cache group, which is enough for the profile run that sizes the real
     one.
     """
+
+    on_read: ReadReceiver
 
     def __init__(
         self,
@@ -137,10 +139,9 @@ class ModelRunner:
         self.initialize_kv_cache(self.storages, use_graphs=self._use_graphs)
 
     def finished_transfers(self) -> list[tuple[int, bool]]:
+        for storage in self.storages:
+            storage.check_reads()
         return [finished for storage in self.storages for finished in storage.finished_transfers()]
-
-    def finished_reads(self) -> list[tuple[int, BlockBytes]]:
-        return [finished for storage in self.storages for finished in storage.finished_reads()]
 
     @torch.no_grad()
     def run_on_shards(self, call: Callable[["ModelRunner"], T]) -> list[T]:
@@ -197,7 +198,7 @@ class ModelRunner:
         for transfer in step.transfers:
             self.storages[transfer.group].start_transfer(transfer)
         for read in step.reads:
-            self.storages[read.group].read(read)
+            self.storages[read.group].read(read, self.on_read)
 
     def _blocks_taken_up(self, step: Step, group: int) -> set[int]:
         """The device blocks of a cache group that a step uses, apart from those that are already in a block table."""

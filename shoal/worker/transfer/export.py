@@ -39,7 +39,7 @@ class BlockExporter:
         return bool(self._peer_requests or self._receivers)
 
     def contains(self, refs: Sequence[BlockRef]) -> list[bool]:
-        """Return, for each block, whether it is cached here. Only this method may be called from another thread."""
+        """Return, for each block, whether it is cached here. Any thread may call this."""
         return [self._cache.get_block(ref) is not None for ref in refs]
 
     def export(self, refs: Sequence[BlockRef], answer: Future[ExportedBlocks]) -> None:
@@ -59,13 +59,14 @@ class BlockExporter:
         return reads
 
     def read(self, group: int, blocks: list[Block], receiver: Callable[[BlockBytes], object]) -> BlockRead:
-        """Return a read of these blocks, which the next step must execute. `receiver` will get their bytes."""
+        """Return a read of these blocks, which the next step must execute. Any thread may then call `receiver`."""
         locations = [(DEVICE, block.ids[DEVICE]) if block.on_device else (HOST, block.ids[HOST]) for block in blocks]
         read = BlockRead(next(self._read_ids), group, locations)
         self._receivers[read.id] = receiver
         return read
 
     def finish_read(self, read_id: int, blocks: BlockBytes) -> None:
+        """Pass a read's blocks to its receiver. Any thread may call this."""
         self._receivers.pop(read_id)(blocks)
 
 

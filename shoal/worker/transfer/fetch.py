@@ -79,8 +79,8 @@ class BlockFetcher:
         self._peers: dict[str, SourceClient] = {}  # by name
         self._store: SourceClient | None = None
         if write_back:
-            store = StoreSource(write_back.store)
-            self._store = SourceClient("the store", store, new_threads(), clock, _STORE_BACKOFF_SECONDS)
+            store, meter = StoreSource(write_back.store), write_back.store.log.meter
+            self._store = SourceClient("the store", store, new_threads(), clock, _STORE_BACKOFF_SECONDS, meter)
 
     @property
     def is_busy(self) -> bool:

@@ -70,7 +70,7 @@ class SourceClient:
         threads: Executor,
         clock: Callable[[], float],
         backoff_seconds: float,
-        meter: PullMeter | None = None,
+        meter: PullMeter,
     ) -> None:
         self.last_used = clock()
         self.max_loads = _MIN_CONCURRENT_LOADS  # that should be in progress at once
@@ -100,14 +100,12 @@ class SourceClient:
 
         def load() -> tuple[BlockBytes, list[Retention]]:
             out, num_blocks, began = new_buffer(), 0, self._clock()
-            if self._meter:
-                self._meter.start_load()
+            self._meter.start_load()
             try:
                 retentions, wait_seconds = self._source.load(refs, out)
                 num_blocks = len(retentions)
             finally:
-                if self._meter:
-                    self._meter.finish_load(out[:num_blocks].nbytes)
+                self._meter.finish_load(out[:num_blocks].nbytes)
             self._adapt_max_loads(wait_seconds, self._clock() - began)
             return out[:num_blocks], retentions
 

@@ -51,7 +51,7 @@ class Store:
         self.num_saved = self.num_failures = 0
         self._connector = connector
         self._key = partial(entry_key, hardware_fingerprint)
-        self._log = log or StoreLog()
+        self.log = log or StoreLog()
         self._writer = writer or ThreadPoolExecutor(1, "shoal-store")
         self._readers = readers or ThreadPoolExecutor(_NUM_READERS, "shoal-store-reader")
         self._last_warning = -_WARNING_INTERVAL_SECONDS
@@ -62,16 +62,12 @@ class Store:
     def load(self, refs: Sequence[BlockRef]) -> list[BlockBytes]:
         """Return the content of these blocks, up to the first that is missing or damaged."""
         keys, blocks = list(map(self._key, refs)), []
-        self._log.meter.start_load()
-        try:
-            for block in self._readers.map(self._load_block, keys):
-                if block is None:
-                    break
-                blocks.append(block)
-        finally:
-            self._log.meter.finish_load(sum(map(len, blocks)))
+        for block in self._readers.map(self._load_block, keys):
+            if block is None:
+                break
+            blocks.append(block)
         if blocks:
-            self._log.note_entries(keys[: len(blocks)])
+            self.log.note_entries(keys[: len(blocks)])
         return blocks
 
     def _load_block(self, key: bytes) -> BlockBytes | None:
@@ -89,7 +85,7 @@ class Store:
         try:
             for key, block in zip(map(self._key, refs), blocks, strict=True):
                 self._connector.save(key, _header(key, block) + block.data)
-                self._log.note_entries([key])
+                self.log.note_entries([key])
                 self.num_saved += 1
             for prefix in uses:
                 self.contains(prefix)

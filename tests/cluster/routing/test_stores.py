@@ -17,6 +17,7 @@ from shoal.cluster.routing.router import Router
 from shoal.cluster.worker_actor.reporter import ControllerReporter
 from shoal.config import EngineConfig, KvCacheConfig
 from shoal.worker.transfer import store_log
+from shoal.worker.transfer.source import SourceClient, StoreSource
 from shoal.worker.transfer.store import Store, entry_key
 from shoal.worker.transfer.store_log import StoreLog, StoreUpdate
 from tests.cluster.routing.test_rates import GPU
@@ -243,5 +244,7 @@ def test_loads_that_overlap_count_their_time_once(monkeypatch):
     load = connector.load
     connector.load = lambda key: (all_loading.wait(), load(key))[1]
     with ThreadPoolExecutor(4) as threads:
-        assert all(threads.map(store.load, [[ref] for ref in refs]))
+        client = SourceClient("the store", StoreSource(store), threads, time.monotonic, 0, log.meter)
+        loads = [client.load([ref], lambda: np.empty((1, 100), np.uint8)) for ref in refs]
+        assert all(load.result() for load in loads)
     assert log.take("a", b"gpu").loaded == (400, 1.0)

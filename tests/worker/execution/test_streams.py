@@ -3,6 +3,7 @@
 import ast
 import threading
 from array import array
+from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -47,9 +48,14 @@ def transfer(storage, destination, device_block, host_block):
     assert first(storage.finished_transfers) == (0, True)
 
 
+def start_read(storage, *locations):
+    blocks = Future()
+    storage.read(BlockRead(0, 0, list(locations)), lambda _, content: blocks.set_result(content))
+    return blocks
+
+
 def read(storage, *locations):
-    storage.read(BlockRead(0, 0, list(locations)))
-    return first(storage.finished_reads)[1][:, 0].tolist()
+    return start_read(storage, *locations).result()[:, 0].tolist()
 
 
 def prefill(tokens, **fields):
@@ -76,10 +82,9 @@ def read_blocks_that_are_then_overwritten(gpu, model):
     storage.device_blocks[0].fill_(1)
     transfer(storage, HOST, 0, 0)
     storage.device_blocks[1].fill_(2)
-    storage.read(BlockRead(5, 0, [(DEVICE, 1), (HOST, 0), (DEVICE, 0)]))
+    blocks = start_read(storage, (DEVICE, 1), (HOST, 0), (DEVICE, 0))
     storage.device_blocks.fill_(3)
-    read_id, blocks = first(storage.finished_reads)
-    assert (read_id, blocks[:, 0].tolist()) == (5, [2, 1, 1])
+    assert blocks.result()[:, 0].tolist() == [2, 1, 1]
 
 
 def write_blocks_that_a_step_still_uses(gpu, model):
@@ -282,23 +287,23 @@ def test_the_memory_of_incoming_blocks_is_kept_until_the_device_has_read_it():
 def test_outgoing_blocks_go_to_pinned_memory_and_hold_up_no_offload(monkeypatch):
     with SimulatedGpu() as gpu:
         storage, released = BlockStorage(SimulatedOps(gpu), 8, 2, 1), hold(monkeypatch, gpu, "download")
-        storage.read(BlockRead(0, 0, [(DEVICE, 0)]))
+        blocks = start_read(storage, (DEVICE, 0))
         transfer(storage, HOST, 1, 0)
-        assert not storage.finished_reads()
+        assert not blocks.done()
         released.set()
-        assert gpu.is_pinned(first(storage.finished_reads)[1].base)
+        assert gpu.is_pinned(blocks.result().base)
 
 
 def test_unfinished_reads_keep_within_their_device_memory(monkeypatch):
     monkeypatch.setattr(block_storage, "_MAX_READ_BYTES", 16)
     with SimulatedGpu() as gpu:
         storage, released = BlockStorage(SimulatedOps(gpu), 8, 2, 0), hold(monkeypatch, gpu, "download")
-        for read_id in range(2):
-            storage.read(BlockRead(read_id, 0, [(DEVICE, 0)]))
-        oldest = storage._reads[0].blocks
+        for _ in range(2):
+            start_read(storage, (DEVICE, 0))
+        oldest = storage._reads[0].delivered
         result = oldest.result
         oldest.result = lambda: released.set() or result()
-        storage.read(BlockRead(2, 0, [(DEVICE, 0)]))
+        start_read(storage, (DEVICE, 0))
         assert oldest.done()
 
 

@@ -1,6 +1,7 @@
 """Adapters in one worker's batches and caches. The oracle is each request alone, on a worker with only its adapter."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,8 +11,10 @@ from shoal.kernels.select import select_ops
 from shoal.request import LoraRef
 from shoal.worker.startup_check.calls import intercept
 from tests.adapters import load_adapter, with_lora
+from tests.processes import wait_for
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.execution.simulated_gpu import SimulatedGpu, SimulatedOps
+from tests.worker.transfer.test_kv_transfer import pulling_from
 
 PROMPT = random_tokens(70)
 SAMPLED = {"temperature": 0.9, "seed": 5}
@@ -91,6 +94,16 @@ def test_the_host_tier_keeps_adapters_apart(tiny, folders, alone):
     answers = driver.run(*requests(loras))
     assert answers == alone and all(answer.cached_tokens >= 64 for answer in answers)
     assert driver.stats["onboarded_blocks"]
+
+
+def test_a_decode_worker_pulls_early_only_the_blocks_of_its_requests_adapter(tiny, folders, alone):
+    prefill, loras = start(tiny, folders)
+    prefill.run(*requests(loras))
+    decode, _ = start(tiny, folders, hooks=pulling_from(prefill))
+    decode.core.add(replace(requests(loras[1:2])[0], kv_source="prefill", is_prefetch=True))
+    wait_for(lambda: decode.core.step() or decode.core.stats()["cache"]["pulled_blocks"] == 8)
+    answers = decode.run(*requests(loras))
+    assert answers == alone and [answer.cached_tokens for answer in answers] == [0, 64, 0, 0]
 
 
 def test_tokens_are_moved_only_within_an_adapter(tiny, folders):

@@ -2,8 +2,6 @@
 
 import json
 import sys
-from concurrent.futures import Future
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +10,7 @@ from transformers.models.cohere2 import modeling_cohere2
 
 from shoal import ConfigError
 from shoal.config import EngineConfig
-from shoal.worker.build import WorkerHooks, plan_worker
+from shoal.worker.build import plan_worker
 from shoal.worker.loading.checkpoint import Checkpoint
 from shoal.worker.models.transformers_impl import trace
 from tests.models import WINDOW, save_model, save_tokenizer, slow_except
@@ -21,7 +19,7 @@ from tests.worker.distributed.sharded import Sharded
 from tests.worker.driver import Driver, random_tokens, request
 from tests.worker.models.survey_transformers import small_config, small_model, survey
 from tests.worker.quantized.checkpoints import save_quantized
-from tests.worker.transfer.test_kv_transfer import deliver
+from tests.worker.transfer.test_kv_transfer import pulling_from
 
 WINDOWED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"], "logit_scale": 0.5}
 
@@ -74,17 +72,8 @@ def test_blocks_come_back_from_the_host_tier(cohere):
 def test_blocks_come_from_the_disk_and_from_a_peer(cohere, tmp_path):
     writer = Driver(cohere[0], disk_cache_dir=tmp_path)
     cold = writer.ask(PROMPT)
-
-    def load(refs, out):
-        writer.core.export_blocks(refs, blocks := Future())
-        while not blocks.done():
-            writer.core.step()
-        return deliver(blocks.result(), out)
-
-    peer = SimpleNamespace(contains=writer.core.contains_blocks, load=load)
     restarted = Driver(cohere[0], disk_cache_dir=tmp_path)
-    hooks = WorkerHooks(connect_peer=lambda name, hardware: peer)
-    neighbour = Driver(cohere[0], hooks=hooks)
+    neighbour = Driver(cohere[0], hooks=pulling_from(writer))
     pulling = request(PROMPT)
     pulling.kv_source = "peer"
     for answer in (restarted.ask(PROMPT), *neighbour.run(pulling)):

@@ -4,6 +4,7 @@ For a wider search: python -m tests.worker.transfer.test_kv_transfer FIRST_SEED 
 """
 
 import sys
+import threading
 from collections import Counter
 from concurrent.futures import Future
 from dataclasses import replace
@@ -18,6 +19,7 @@ import pytest
 from shoal.cache import Connector
 from shoal.cache.group import Retention
 from shoal.cache.transfer import hot_blocks
+from shoal.worker.build import WorkerHooks
 from shoal.worker.transfer import kv_transfer
 from shoal.worker.transfer.prefetch import POLL_SECONDS
 from shoal.worker.transfer.source import FETCH_TIMEOUT_SECONDS, MAX_CONCURRENT_LOADS, LoadResult
@@ -70,6 +72,20 @@ def as_peer(rig, fails=lambda: False):
         return deliver(blocks.result(), out)
 
     return SimpleNamespace(contains=rig.core.contains_blocks, load=load)
+
+
+def pulling_from(driver):
+    """The hooks of a worker whose one peer is that real worker, which takes a step only when it is asked for blocks."""
+    stepping = threading.Lock()
+
+    def load(refs, out):
+        with stepping:
+            driver.core.export_blocks(refs, blocks := Future())
+            driver.core.step()
+        return deliver(blocks.result(60), out)
+
+    peer = SimpleNamespace(contains=driver.core.contains_blocks, load=load)
+    return WorkerHooks(connect_peer=lambda name, hardware: peer)
 
 
 def play(seed, model):
