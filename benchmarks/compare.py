@@ -99,8 +99,8 @@ def start_shoal(servers: ExitStack, name: str, model: str, checkout: Path) -> su
         return start(servers, PORTS[name], sys.executable, *serve, PYTHONPATH=str(checkout))
 
 
-def start_vllm(servers: ExitStack, model: str, venv: Path) -> None:
-    vllm = ("-m", "vllm.entrypoints.openai.api_server", "--model", model, "--dtype=bfloat16", "--max-model-len=4096")
+def start_vllm(servers: ExitStack, model: str, venv: Path, dtype: str) -> None:
+    vllm = ("-m", "vllm.entrypoints.openai.api_server", "--model", model, "--dtype", dtype, "--max-model-len=4096")
     tuned = {"VLLM_CPU_KVCACHE_SPACE": "2", "VLLM_CPU_OMP_THREADS_BIND": f"0-{CORES - 1}"}
     tuned |= {"LD_PRELOAD": str(next(venv.rglob("libiomp5.so"), "")), "PATH": f"{venv / 'bin'}:{os.environ['PATH']}"}
     private = {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
@@ -148,6 +148,7 @@ def main() -> None:
     parser.add_argument("--gguf", required=True, help="the same model, in bfloat16")
     parser.add_argument("--llama-server", required=True)
     parser.add_argument("--vllm-env", required=True, type=Path, help="the virtual environment that has it")
+    parser.add_argument("--vllm-dtype", default="bfloat16", help="float32 may be faster without bfloat16 instructions")
     parser.add_argument("--baseline", type=Path, help="another checkout of Shoal, with its C kernels built in place")
     args = parser.parse_args()
     if args.baseline and not (args.baseline / "shoal/__init__.py").is_file():
@@ -166,7 +167,7 @@ def main() -> None:
             start_shoal(servers, "baseline", args.model, args.baseline)
         flags = ("-t", CORES, "-np", 16, "-c", 16384, "-kvu")
         start(servers, PORTS["llama.cpp"], args.llama_server, "-m", args.gguf, *flags)
-        start_vllm(servers, args.model, args.vllm_env)
+        start_vllm(servers, args.model, args.vllm_env, args.vllm_dtype)
         names = [name for name in PORTS if args.baseline or name != "baseline"]
         for index, workload in enumerate(WORKLOADS):
             row = table_row(workload, race(workload, names), roofline.tokens_per_second(workload))
