@@ -16,11 +16,11 @@ from shoal.api.server import listeners
 from shoal.api.server.admission import Admission
 from shoal.api.server.delivery import deliver_answers
 from shoal.api.server.grpc_server import GrpcServer
-from shoal.api.server.heap import trim_heap_periodically
 from shoal.api.server.http_responses import with_direct_send
 from shoal.api.server.http_server import create_app
 from shoal.api.server.shutdown import Shutdown
 from shoal.api.server.zmq_events import ZmqPublisher
+from shoal.cluster.heap import trim_heap_periodically
 from shoal.config import EngineConfig, ServerConfig
 from shoal.errors import EngineError
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
+from shoal.cluster.heap import trim_heap_periodically
 from shoal.cluster.remote.connection import Connection
 from shoal.cluster.remote.messages import SharedState, TrainingState
 from shoal.cluster.remote.session import FrontendSession
@@ -51,6 +52,7 @@ class SupervisorServer:
             server = await asyncio.start_server(on_connect, sock=self._listener.dup())
             tasks.create_task(self.supervisor.run(self.tracker))
             tasks.create_task(self.tracker.run())
+            tasks.create_task(trim_heap_periodically())
             try:
                 while True:
                     self.publish_state()
