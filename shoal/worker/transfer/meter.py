@@ -17,6 +17,10 @@ class PullMeter:
         self._num_loads = 0  # in progress
         self._counted_until = 0.0
 
+    @property
+    def has_bytes(self) -> bool:
+        return self._bytes > 0
+
     def start_load(self) -> None:
         with self._lock:
             if not self._num_loads:

@@ -51,7 +51,7 @@ class StoreLog:
 
     @property
     def has_update(self) -> bool:
-        return self.is_urgent or bool(self._added)
+        return self.is_urgent or bool(self._added) or self.meter.has_bytes
 
     def note_entries(self, keys: Iterable[bytes]) -> None:
         with self._lock:

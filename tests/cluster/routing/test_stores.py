@@ -248,3 +248,11 @@ def test_loads_that_overlap_count_their_time_once(monkeypatch):
         loads = [client.load([ref], lambda: np.empty((1, 100), np.uint8)) for ref in refs]
         assert all(load.result() for load in loads)
     assert log.take("a", b"gpu").loaded == (400, 1.0)
+
+
+def test_a_load_that_ends_after_its_entries_were_reported_is_still_reported():
+    (log := StoreLog()).meter.start_load()
+    log.note_entries([bytes(32)])
+    assert log.take("a", b"gpu").added and not log.has_update
+    log.meter.finish_load(100)
+    assert log.has_update and log.take("a", b"gpu").loaded[0] == 100

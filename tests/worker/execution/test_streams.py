@@ -3,7 +3,6 @@
 import ast
 import threading
 from array import array
-from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import Mock
@@ -49,9 +48,9 @@ def transfer(storage, destination, device_block, host_block):
 
 
 def start_read(storage, *locations):
-    blocks = Future()
-    storage.read(BlockRead(0, 0, list(locations)), lambda _, content: blocks.set_result(content))
-    return blocks
+    """Returns a future of the blocks, or of the read's error."""
+    storage.read(BlockRead(0, 0, list(locations)), lambda _, blocks: blocks)
+    return storage._reads[-1].delivered
 
 
 def read(storage, *locations):
@@ -263,7 +262,7 @@ def test_a_step_that_uses_an_incoming_block_comes_after_its_write(tiny, use):
     with SimulatedGpu() as gpu:
         driver = Driver(tiny, ops=SimulatedOps(gpu), enforce_eager=True, host_cache_size=1 << 20, **SMALL)
         runner = driver.worker.runner
-        [storage] = runner.storages
+        [storage], runner.on_read = runner.storages, Mock()
         runner.launch(Step(writes=[BlockWrite(0, [3], np.ones((1, storage.device_blocks.shape[1]), np.uint8))]))
         written = storage.pending_writes[0].written.result()
         runner.launch(Step()).result()
@@ -298,9 +297,7 @@ def test_unfinished_reads_keep_within_their_device_memory(monkeypatch):
     monkeypatch.setattr(block_storage, "_MAX_READ_BYTES", 16)
     with SimulatedGpu() as gpu:
         storage, released = BlockStorage(SimulatedOps(gpu), 8, 2, 0), hold(monkeypatch, gpu, "download")
-        for _ in range(2):
-            start_read(storage, (DEVICE, 0))
-        oldest = storage._reads[0].delivered
+        oldest, _ = (start_read(storage, (DEVICE, 0)) for _ in range(2))
         result = oldest.result
         oldest.result = lambda: released.set() or result()
         start_read(storage, (DEVICE, 0))
