@@ -175,4 +175,6 @@ def test_the_workers_outlive_the_command_that_started_them_until_the_cluster_is_
     assert shoal("stop", "fish", *rig.ray, env=rig.env).returncode == 0
     assert rig.second.process.wait(60) == 0 and "has been stopped" in rig.second.log
     wait_for(lambda: not any(map(is_alive, actors)))
-    assert "Traceback" not in rig.first.log + rig.second.log and "SupervisorActor" not in rig.first.log
+    assert "Traceback" not in rig.first.log + rig.second.log
+    # The actor prints nothing itself. Ray reports a retry if an earlier test's kill happened to land during a poll.
+    assert "SupervisorActor" not in rig.first.log.replace("Task SupervisorActor.poll failed", "")
