@@ -49,7 +49,12 @@ def transfer(storage, destination, device_block, host_block):
 
 def start_read(storage, *locations):
     """Returns a future of the blocks, or of the read's error."""
-    storage.read(BlockRead(0, 0, list(locations)), lambda _, blocks: blocks)
+
+    def receive(read_id, blocks):
+        assert read_id == 5
+        return blocks
+
+    storage.read(BlockRead(5, 0, list(locations)), receive)
     return storage._reads[-1].delivered
 
 
